@@ -1,0 +1,33 @@
+"""Expert-parallel Mixture-of-Experts on Triton kernels, with gradients you can check on a CPU."""
+
+from ep_moe import integrations
+from ep_moe.activation import SwiGLU
+from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig
+from ep_moe.experts.fused import fused_experts, moe_experts_forward
+from ep_moe.experts.swiglu import swiglu
+from ep_moe.kernels.permutation import generate_permute_indices
+from ep_moe.layer import MoE, expert_parallel
+from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
+from ep_moe.routing.result import Routing
+from ep_moe.simulation import simulate
+from ep_moe.transport.all_to_all import AllToAll
+
+__version__ = "0.1.0"
+__all__ = [
+    "AllToAll",
+    "MoE",
+    "MoEConfig",
+    "RouterConfig",
+    "Routing",
+    "SharedExpertConfig",
+    "SwiGLU",
+    "TokenReorderer",
+    "expert_parallel",
+    "fused_experts",
+    "generate_permute_indices",
+    "indices_padding_wrapper",
+    "integrations",
+    "moe_experts_forward",
+    "simulate",
+    "swiglu",
+]

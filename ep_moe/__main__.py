@@ -1,0 +1,5 @@
+import sys
+
+from ep_moe.cli import main
+
+sys.exit(main())

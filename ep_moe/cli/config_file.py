@@ -1,0 +1,74 @@
+"""Reading an `MoEConfig` from TOML. The keys and tables are the dataclass's fields."""
+
+import dataclasses
+import difflib
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any
+
+from ep_moe.config import MoEConfig
+
+_VERSION = 1
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the named configs inside the package; a checkout has them beside it.
+_NAMED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def named_configs() -> list[str]:
+    return sorted(path.stem for path in _NAMED.glob("*.toml"))
+
+
+def load_config(name_or_path: str) -> MoEConfig:
+    path = Path(name_or_path)
+    if not path.is_file():
+        name = name_or_path.lower().removesuffix(".toml")
+        if name not in named_configs():
+            raise FileNotFoundError(f"{name_or_path} is neither a file nor one of {', '.join(named_configs())}")
+        path = _NAMED / f"{name}.toml"
+    try:
+        values = _lower_keys(tomllib.loads(read_text(path)))
+        if (version := values.pop("version", _VERSION)) != _VERSION:
+            raise ValueError(f"version is {version!r}, but this release reads version {_VERSION}")
+        return _build(MoEConfig, values, "")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write."""
+    data = path.read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _lower_keys(values: dict[str, Any]) -> dict[str, Any]:
+    lowered = {key.lower(): value for key, value in values.items()}
+    if len(lowered) < len(values):
+        raise ValueError(f"two of these keys differ only in letter case: {', '.join(values)}")
+    return lowered
+
+
+def _build(kind: Any, values: dict[str, Any], prefix: str) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for key in values:
+        if key not in fields:
+            similar = difflib.get_close_matches(key, fields, 1)
+            hint = f"did you mean {prefix}{similar[0]}?" if similar else f"the keys are {', '.join(fields)}"
+            raise ValueError(f"unknown key {prefix}{key}; {hint}")
+    if missing := [
+        prefix + name for name, field in fields.items() if field.default is dataclasses.MISSING and name not in values
+    ]:
+        raise ValueError(f"missing {', '.join(missing)}")
+    return kind(**{key: _convert(fields[key].type, value, prefix + key) for key, value in values.items()})
+
+
+def _convert(annotation: Any, value: Any, key: str) -> Any:
+    kind = next(iter(typing.get_args(annotation)), annotation)  # `X | None` gives X, and a Literal one of its strings
+    kind = str if isinstance(kind, str) else kind
+    if dataclasses.is_dataclass(kind):
+        if not isinstance(value, dict):
+            raise ValueError(f"{key} must be a table, [{key}]")
+        return _build(kind, _lower_keys(value), f"{key}.")
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise ValueError(f"{key} must be of type {kind.__name__}, not {value!r}")
+    return value.lower() if kind is str else value

@@ -1,0 +1,48 @@
+"""Building a random layer from a config, for the verbs that test or time one."""
+
+import argparse
+import os
+
+import torch
+
+from ep_moe.cli import report
+from ep_moe.cli.config_file import named_configs
+from ep_moe.cli.ranks import Rank, positive
+from ep_moe.config import MoEConfig
+from ep_moe.layer import MoE
+
+
+def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
+    parser.add_argument("config", metavar="CONFIG", help=f"a TOML file, or one of: {', '.join(named_configs())}")
+    parser.add_argument("--tokens", type=positive, default=tokens, help=f"tokens on each rank (default: {tokens})")
+    parser.add_argument("--seed", type=int, default=0, help="of the random weights and tokens (default: 0)")
+
+
+def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace) -> MoE:
+    """The same layer at any number of ranks. Afterwards, each rank's random state differs."""
+    _require_memory(config, rank, args)
+    torch.manual_seed(args.seed)
+    layer = MoE(config, rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
+    for bias in (layer.router.bias, layer.router.selection_bias, layer.b13, layer.b2):
+        if bias is not None:  # zeros would prove nothing
+            torch.nn.init.normal_(bias, std=0.05)
+    torch.manual_seed(args.seed + 1 + rank.group.rank())
+    return layer
+
+
+def _require_memory(config: MoEConfig, rank: Rank, args: argparse.Namespace) -> None:
+    on_gpu = rank.device.type == "cuda"
+    neighbours = 1 if on_gpu and not args.share_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    experts = config.num_experts * (args.ranks or neighbours) / rank.group.size()
+    needed = 2 * experts * 3 * config.hidden_size * config.intermediate_size * rank.dtype.itemsize
+    if on_gpu:
+        present = torch.cuda.get_device_properties(rank.device).total_memory
+    elif hasattr(os, "sysconf"):
+        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > present:
+        raise ValueError(
+            f"the experts and their gradients need {report.size(needed)} on {rank.device}, which has "
+            f"{report.size(present)}; use more devices, a narrower --dtype or a smaller config"
+        )

@@ -1,0 +1,90 @@
+"""What defines an MoE layer."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ep_moe.activation import SwiGLU
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """How logits become each token's experts and weights.
+
+    The default is softmax, top-k, renormalise, which equals top-k followed by softmax.
+
+    Attributes:
+        score: Turns logits into scores.
+        normalize: Make each token's chosen scores sum to 1.
+        scale: Multiplies the weights last.
+        logit_bias: Add a trained bias to the logits.
+        selection_bias: Keep a bias that steers the choice and not the weights, for loss-free balancing.
+        num_groups: Equal, contiguous groups of experts, each ranked by the sum of its two best scores.
+        top_groups: How many of the best groups a token may choose from.
+        capacity_factor: Drop what a rank sends one expert beyond this multiple of an even share.
+    """
+
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    logit_bias: bool = False
+    selection_bias: bool = False
+    num_groups: int = 1
+    top_groups: int = 1
+    capacity_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.score not in ("softmax", "sigmoid"):
+            raise ValueError(f"score must be 'softmax' or 'sigmoid', not {self.score!r}")
+        require_positive(num_groups=self.num_groups, top_groups=self.top_groups)
+        if self.top_groups > self.num_groups:
+            raise ValueError(f"top_groups ({self.top_groups}) exceeds num_groups ({self.num_groups})")
+        for name, factor in (("scale", self.scale), ("capacity_factor", self.capacity_factor)):
+            if factor is not None and not 0 < factor < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {factor}")
+
+
+@dataclass(frozen=True)
+class SharedExpertConfig:
+    """An expert that every token visits. If `gated`, a learned sigmoid scales its output."""
+
+    intermediate_size: int
+    gated: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(intermediate_size=self.intermediate_size)
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """An `MoE` layer. `activation` and `interleaved` mean what they do in `fused_experts`."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    router: RouterConfig = RouterConfig()
+    activation: SwiGLU = SwiGLU()
+    interleaved: bool = False
+    expert_bias: bool = False
+    shared_expert: SharedExpertConfig | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            num_experts=self.num_experts,
+            top_k=self.top_k,
+        )
+        group_size, left_over = divmod(self.num_experts, self.router.num_groups)
+        if left_over:
+            raise ValueError(f"num_groups ({self.router.num_groups}) must divide num_experts ({self.num_experts})")
+        eligible = group_size * self.router.top_groups
+        if self.top_k > eligible:
+            raise ValueError(f"top_k ({self.top_k}) exceeds the {eligible} experts that a token can choose from")

@@ -1,0 +1,1 @@
+"""The compute of one rank's experts."""

@@ -1,0 +1,107 @@
+"""The public ways to run experts on one device."""
+
+import torch
+from torch import Tensor
+
+from ep_moe import kernels
+from ep_moe.activation import SwiGLU
+from ep_moe.config import require_positive
+from ep_moe.experts.compute import run_experts
+from ep_moe.experts.weights import GateUp, check_routing, prepare
+from ep_moe.kernels import Backend
+from ep_moe.kernels.checks import check_ids, require
+from ep_moe.kernels.types import Grouping
+
+
+def fused_experts(
+    x: Tensor,
+    w13: GateUp,
+    w2: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: SwiGLU = SwiGLU(),
+    interleaved: bool = False,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Run each token through its experts and return the weighted sums, `[T, H]`.
+
+    Differentiable in every floating-point argument. The Triton backend never syncs with the host.
+
+    Args:
+        x: Tokens, `[T, H]`.
+        w13: `[E, 2I, H]` with the gate rows first, or a `(gate, up)` pair of `[E, I, H]`. Any strides.
+        w2: `[E, H, I]`. Any strides.
+        ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
+        weights: Routing weights, `[T, K]`. Ignored where the id is -1.
+        activation: The form of SwiGLU.
+        interleaved: The rows of `w13` and the columns of `b13` alternate gate, up, gate, up.
+        b13: Bias of the first projection, `[E, 2I]`.
+        b2: Bias of the second projection, `[E, H]`. The routing weight multiplies it too.
+        backend: "triton", "torch", or "auto" for Triton on a GPU.
+    """
+    x, experts = prepare(x, w13, w2, b13, b2, activation, interleaved)
+    check_routing(x, ids, weights)
+    ops = kernels.select(backend, x.device, x.dtype)
+    if ops is kernels.torch_ops or not ids.is_cuda:  # on a GPU, the sort kernel asserts this
+        check_ids(ids, w2.shape[0])
+    return run_experts(ops, x, experts, ops.group_by_key(ids, w2.shape[0]), weights)
+
+
+def moe_experts_forward(
+    hidden_states: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    sorted_tok_ids: Tensor,
+    sorted_weights: Tensor,
+    expert_offsets: Tensor,
+    topk: int,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`fused_experts` for assignments that are already sorted by expert.
+
+    Args:
+        hidden_states: Tokens, `[T, H]`.
+        w13: `[E, 2I, H]`, gate rows first.
+        w2: `[E, H, I]`.
+        sorted_tok_ids: The token of each assignment, `[A]`.
+        sorted_weights: The routing weight of each assignment, `[A]`.
+        expert_offsets: Where each expert's assignments start, `[E + 1]`. Those outside every group are ignored.
+        topk: The most assignments that one token has.
+        backend: As in `fused_experts`.
+    """
+    x, experts = prepare(hidden_states, w13, w2, None, None, SwiGLU(), False)
+    require_positive(topk=topk)
+    if sorted_tok_ids.dim() != 1 or sorted_weights.shape != sorted_tok_ids.shape:
+        shapes = f"{tuple(sorted_tok_ids.shape)} and {tuple(sorted_weights.shape)}"
+        raise ValueError(f"sorted_tok_ids and sorted_weights must both be [A], not {shapes}")
+    if expert_offsets.shape != (len(w2) + 1,):
+        raise ValueError(f"expert_offsets must be [{len(w2) + 1}], not {tuple(expert_offsets.shape)}")
+    if sorted_tok_ids.is_floating_point() or expert_offsets.is_floating_point():
+        raise TypeError("sorted_tok_ids and expert_offsets must be integers")
+    offsets = expert_offsets.to(x.device, torch.int32).contiguous()
+    grouping = _group_by_token(sorted_tok_ids.to(x.device), offsets, len(x), topk)
+    # Position -1 picks the appended zero.
+    weights = torch.nn.functional.pad(sorted_weights.to(x.device), (0, 1))[grouping.positions]
+    return run_experts(kernels.select(backend, x.device, x.dtype), x, experts, grouping, weights)
+
+
+def _group_by_token(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
+    """Give each assignment a slot: its token's first free one."""
+    position = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device)
+    used = (position >= offsets[0]) & (position < offsets[-1])
+    ordered = (offsets.diff() >= 0).all() & (offsets[0] >= 0) & (offsets[-1] <= len(tokens))
+    require(ordered, "expert_offsets must not decrease, and must lie within sorted_tok_ids")
+    require(
+        (tokens.clamp(0, num_tokens - 1) == tokens) & (num_tokens > 0) | ~used, "a token id is outside hidden_states"
+    )
+    by_token, order = torch.where(used, tokens.int(), num_tokens).sort(stable=True)
+    k = position - torch.searchsorted(by_token, by_token, out_int32=True)
+    require((k < top_k) | (by_token == num_tokens), "a token has more than topk assignments")
+    spare = num_tokens * top_k  # where unused assignments go
+    slots = torch.empty_like(position).scatter_(0, order, (by_token * top_k + k).clamp(max=spare))
+    positions = position.new_full((spare + 1,), -1).scatter_(0, slots.long(), position)
+    return Grouping(slots, positions[:spare].view(num_tokens, top_k), offsets)

@@ -1,0 +1,85 @@
+"""One rank's expert weights, and the checks that a call's arguments agree with them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe.activation import SwiGLU
+
+GateUp = Tensor | tuple[Tensor, Tensor]
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Experts(NamedTuple):
+    """Borrowed for one call: never repacked or cached, since hosts swap storage between calls."""
+
+    w13: tuple[Tensor, ...]  # one [E, 2I, H], or gate and up [E, I, H]
+    w2: Tensor
+    b13: Tensor | None
+    b2: Tensor | None
+    activation: SwiGLU
+    interleaved: bool
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(t is not None and t.requires_grad for t in (*self.w13, self.w2, self.b13, self.b2))
+
+
+def prepare(
+    x: Tensor, w13: GateUp, w2: Tensor, b13: Tensor | None, b2: Tensor | None, activation: SwiGLU, interleaved: bool
+) -> tuple[Tensor, Experts]:
+    """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
+    parts = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
+    _require_tensor("x", x, "[T, H]", 2)
+    _require_tensor("w2", w2, "[E, H, I]", 3)
+    if not isinstance(activation, SwiGLU):
+        raise TypeError(f"activation must be a SwiGLU, not {activation!r}")
+    if len(parts) not in (1, 2) or (interleaved and len(parts) == 2):
+        raise ValueError("w13 must be one tensor, or a (gate, up) pair that is not interleaved")
+    (count, hidden, inter), device = w2.shape, x.device
+    if x.shape[1] != hidden or not hidden or not inter:
+        raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
+    expected = [("w13", part, (count, 2 * inter // len(parts), hidden)) for part in parts]
+    expected += [("w2", w2, (count, hidden, inter))]
+    expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, 2 * inter), ("b2", b2, hidden)) if b is not None]
+    autocast = torch.is_autocast_enabled(device.type) and x.dtype != torch.float64
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
+    for name, tensor, shape in expected:
+        _require_tensor(name, tensor, shape, len(shape))
+        if tensor.shape != shape:
+            raise ValueError(f"{name} is {tuple(tensor.shape)}, but w2 {tuple(w2.shape)} calls for {shape}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")
+        if tensor.dtype != x.dtype and not (tensor.dtype in _FLOATS and (autocast or name in ("b13", "b2"))):
+            raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast one, or use autocast")
+    if autocast:
+        dtype = torch.get_autocast_dtype(device.type)
+        x, w2, parts = x.to(dtype), w2.to(dtype), tuple(part.to(dtype) for part in parts)
+    b13, b2 = (None if b is None else b.contiguous() for b in (b13, b2))
+    return x, Experts(parts, w2, b13, b2, activation, interleaved)
+
+
+def check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    """Everything but the ids' values, which may live on a GPU."""
+    _require_tensor("ids", ids, "[T, K]", 2)
+    _require_tensor("weights", weights, "[T, K]", 2)
+    if ids.shape != weights.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
+        shapes = f"{tuple(ids.shape)} and {tuple(weights.shape)}"
+        raise ValueError(f"ids and weights must both be [{x.shape[0]}, K] with K > 0, not {shapes}")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
+    if weights.dtype not in _FLOATS:
+        raise TypeError(f"weights must be floating point, not {weights.dtype}")
+    if ids.device != x.device or weights.device != x.device:
+        raise ValueError(f"ids are on {ids.device} and weights on {weights.device}, but x is on {x.device}")
+    if ids.numel() >= 2**30:
+        raise ValueError(f"{ids.numel()} assignments exceed the limit of 2**30 a call")
+
+
+def _require_tensor(name: str, value: object, shape: object, dims: int) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dim() != dims:
+        raise ValueError(f"{name} must be {shape}, not {tuple(value.shape)}")

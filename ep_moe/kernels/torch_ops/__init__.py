@@ -1,0 +1,33 @@
+"""The plain torch twin of every kernel, for CPUs and fp64. It syncs with the host and loops over experts."""
+
+from ep_moe.kernels.torch_ops.indices import group_by_key, permute_indices
+from ep_moe.kernels.torch_ops.matmul import (
+    bias_gradient,
+    matmul,
+    plan_tiles,
+    swiglu_backward_matmul,
+    swiglu_matmul,
+    weight_gradient,
+)
+from ep_moe.kernels.torch_ops.route import route, route_backward
+from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
+from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
+
+NAME = "torch"
+
+__all__ = [
+    "bias_gradient",
+    "group_by_key",
+    "matmul",
+    "permute_indices",
+    "plan_tiles",
+    "route",
+    "route_backward",
+    "spread_rows",
+    "sum_rows",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_backward_matmul",
+    "swiglu_matmul",
+    "weight_gradient",
+]

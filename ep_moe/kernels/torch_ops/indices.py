@@ -1,0 +1,34 @@
+"""Index tables."""
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels.types import Grouping
+
+
+def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
+    """Stably sort the slots of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out."""
+    flat = keys.flatten()
+    last_if_absent = torch.where(flat < 0, num_groups, flat)
+    slots = last_if_absent.argsort(stable=True)
+    positions = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+    offsets = torch.bincount(last_if_absent + 1, minlength=num_groups + 2).cumsum(0)[:-1]
+    return Grouping(slots.int(), positions.masked_fill(flat < 0, -1).view(keys.shape).int(), offsets.int())
+
+
+def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`generate_permute_indices` for `counts [ranks, experts]`, with no group smaller than `min_size`."""
+    counts = counts.long()
+    sizes = ((counts.sum(0) + alignment - 1) // alignment * alignment).clamp(min=min_size)
+    ends = sizes.cumsum(0)
+    if (counts < 0).any():
+        raise ValueError(f"token counts must not be negative, but one is {int(counts.min())}")
+    if sizes.sum() > max_len:
+        raise ValueError(f"max_len is {max_len}, but the padded groups need {int(sizes.sum())} entries")
+    runs = counts.flatten()
+    sources = runs.cumsum(0) - runs
+    targets = (ends - sizes + counts.cumsum(0) - counts).flatten()
+    rows = torch.arange(int(runs.sum()), device=counts.device)
+    indices = torch.full((max_len,), -1, dtype=torch.int32, device=counts.device)
+    indices[rows + (targets - sources).repeat_interleave(runs)] = rows.int()
+    return indices, sizes.int(), ends.int()

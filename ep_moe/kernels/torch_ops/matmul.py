@@ -1,0 +1,112 @@
+"""Grouped matrix products.
+
+A matrix is either in token order, `[T, width]`, or sorted, `[A, width]`. A weight comes as a sequence of
+parts that stand for their concatenation: one tensor, or separate gate and up tensors.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe.activation import SwiGLU
+from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
+from ep_moe.kernels.types import Grouping, accumulator_dtype, split_gate_up
+
+
+class Tile(NamedTuple):
+    expert: int
+    rows: slice
+    slots: Tensor
+    tokens: Tensor
+
+
+class TilePlan(NamedTuple):
+    tiles: list[Tile]
+    length: int
+
+
+def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
+    """Cut the sorted rows into the pieces that the products below work on: here, one for each busy expert."""
+    slots, tokens = grouping.slots, grouping.slots // grouping.top_k
+    spans = enumerate(slice(*span) for span in pairwise(grouping.offsets.tolist()))
+    return TilePlan(
+        [Tile(e, rows, slots[rows], tokens[rows]) for e, rows in spans if rows.stop > rows.start], len(slots)
+    )
+
+
+def swiglu_matmul(
+    plan: TilePlan,
+    x: Tensor,
+    w13: Sequence[Tensor],
+    bias: Tensor | None,
+    activation: SwiGLU,
+    interleaved: bool,
+    keep_pre: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`."""
+    width = sum(part.shape[1] for part in w13)
+    act = x.new_empty(plan.length, width // 2)
+    pre = x.new_empty(plan.length, width) if keep_pre else None
+    for tile in plan.tiles:
+        inputs = x.index_select(0, tile.tokens)
+        product = torch.cat([inputs @ part[tile.expert].T for part in w13], dim=1).to(accumulator_dtype(x.dtype))
+        if bias is not None:
+            product += bias[tile.expert]
+        act[tile.rows] = activation(*split_gate_up(product, interleaved))
+        if pre is not None:
+            pre[tile.rows] = product
+    return act, pre
+
+
+def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
+    out = a.new_empty(plan.length, w[0].shape[1])
+    for tile in plan.tiles:
+        pairs = zip(a[tile.rows].chunk(len(w), dim=1), w, strict=True)
+        product = sum(inputs @ part[tile.expert].T for inputs, part in pairs)
+        out[tile.rows] = product if bias is None else product + bias[tile.expert]
+    return out
+
+
+def swiglu_backward_matmul(
+    plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
+
+    Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and the gradient
+    of `weights [T, K]`, less the down bias's share.
+    """
+    precise = accumulator_dtype(grad.dtype)
+    grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, w2.shape[2])
+    grad_weights = grad.new_zeros(weights.numel(), dtype=precise)
+    flat_weights = weights.flatten().to(precise)
+    for tile in plan.tiles:
+        grad_act = (grad.index_select(0, tile.tokens) @ w2[tile.expert]).to(precise)
+        weight = flat_weights[tile.slots, None]
+        act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
+        grad_weights[tile.slots] = (grad_act * act).sum(1)
+        weighted_act[tile.rows] = act * weight
+        for target, slope in zip(split_gate_up(grad_pre[tile.rows], interleaved), slopes, strict=True):
+            target.copy_(grad_act * weight * slope)
+    return grad_pre, weighted_act, grad_weights.view(weights.shape)
+
+
+def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
+    """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`."""
+    out.zero_()
+    for tile in plan.tiles:
+        out[tile.expert] = sorted_rows[tile.rows].T @ token_rows.index_select(0, tile.tokens)
+
+
+def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
+    """Fill `out [E, N]` with each expert's sum of sorted `rows`, or of weighted token `rows` if there are weights."""
+    out.zero_()
+    precise = accumulator_dtype(rows.dtype)
+    for tile in plan.tiles:
+        if weights is None:
+            out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
+        else:
+            out[tile.expert] = weights.flatten()[tile.slots].to(precise) @ rows[tile.tokens].to(precise)

@@ -1,0 +1,34 @@
+"""The Triton kernels. Each function has a twin in `torch_ops`, which documents it. None syncs with the host."""
+
+from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
+from ep_moe.kernels.triton_ops.group import group_by_key
+from ep_moe.kernels.triton_ops.matmul import matmul
+from ep_moe.kernels.triton_ops.permute import permute_indices
+from ep_moe.kernels.triton_ops.route import route, route_backward
+from ep_moe.kernels.triton_ops.rows import spread_rows, sum_rows
+from ep_moe.kernels.triton_ops.runtime import obstacle
+from ep_moe.kernels.triton_ops.swiglu import swiglu, swiglu_backward
+from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_matmul
+from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
+from ep_moe.kernels.triton_ops.tiles import plan_tiles
+from ep_moe.kernels.triton_ops.weight_gradient import weight_gradient
+
+NAME = "triton"
+
+__all__ = [
+    "bias_gradient",
+    "group_by_key",
+    "matmul",
+    "obstacle",
+    "permute_indices",
+    "plan_tiles",
+    "route",
+    "route_backward",
+    "spread_rows",
+    "sum_rows",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_backward_matmul",
+    "swiglu_matmul",
+    "weight_gradient",
+]

@@ -1,0 +1,92 @@
+"""Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ep_moe.kernels.triton_ops import runtime
+
+
+def suits_tma(tensor: Tensor) -> bool:
+    """Whether the copy engine can address `tensor`, with its last dimension innermost."""
+    *outer, inner = tensor.stride()
+    return (
+        tensor.itemsize == 2
+        and inner == 1
+        and tensor.data_ptr() % 16 == 0
+        and all(stride > 0 and stride % 8 == 0 for stride in outer)
+        and tensor.numel() > 0
+        and runtime.hardware(tensor.device).is_hopper
+    )
+
+
+def weight_operand(w: Tensor, block_n: int, block_k: int) -> tuple[Any, tuple[Any, ...]]:
+    """The `source` and `LAYOUT` with which `load_weights` reads `w [E, N, K]`."""
+    if suits_tma(w):
+        return TensorDescriptor.from_tensor(w, [1, block_n, block_k]), ("tma",)
+    if suits_tma(w.mT):
+        return TensorDescriptor.from_tensor(w.mT, [1, block_k, block_n]), ("transposed tma",)
+    return w, ("pointer", *w.shape[1:], *w.stride())
+
+
+@triton.jit
+def load_weights(
+    source: tl.tensor,
+    LAYOUT: tl.constexpr,
+    expert: tl.tensor,
+    first_n: tl.tensor,
+    first_k: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """A `[BLOCK_K, BLOCK_N]` block of one expert's transposed weights, with zeros past the edges."""
+    if LAYOUT[0] == "tma":
+        block = source.load([expert, first_n, first_k]).reshape(BLOCK_N, BLOCK_K).T
+    elif LAYOUT[0] == "transposed tma":
+        block = source.load([expert, first_k, first_n]).reshape(BLOCK_K, BLOCK_N)
+    else:
+        n, k = first_n + tl.arange(0, BLOCK_N)[None, :], first_k + tl.arange(0, BLOCK_K)[:, None]
+        offset = expert.to(tl.int64) * LAYOUT[3] + n.to(tl.int64) * LAYOUT[4] + k.to(tl.int64) * LAYOUT[5]
+        block = tl.load(source + offset, (n < LAYOUT[1]) & (k < LAYOUT[2]), 0.0)
+    return block
+
+
+@triton.jit
+def row_pointers(matrix: tl.tensor, row: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return matrix + row.to(tl.int64)[:, None] * STRIDE
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """`BLOCK` columns of the `present` ones among `rows`, with zeros elsewhere and past `WIDTH`."""
+    column = first + tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows + column, present[:, None] & (column < WIDTH), 0.0)
+
+
+@triton.jit
+def store_columns(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, block: tl.tensor) -> None:
+    column = first + tl.arange(0, block.shape[1])[None, :]
+    tl.store(rows + column, block, present[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def add_bias(block: tl.tensor, bias: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    column = first + tl.arange(0, block.shape[1])
+    return block + tl.load(bias + column, column < WIDTH, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def halves(block: tl.tensor) -> tl.tuple:
+    """The left and right halves. An epilogue that works in pieces needs fewer registers."""
+    return tl.split(block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def deinterleave(block: tl.tensor) -> tl.tuple:
+    """The even and odd columns."""
+    return tl.split(block.reshape(block.shape[0], block.shape[1] // 2, 2))

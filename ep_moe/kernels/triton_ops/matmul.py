@@ -1,0 +1,91 @@
+"""The plain grouped product: the down projection, and the input's gradient."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ep_moe.kernels.triton_ops.blocks import (
+    add_bias,
+    halves,
+    load_columns,
+    load_weights,
+    row_pointers,
+    store_columns,
+    suits_tma,
+    weight_operand,
+)
+from ep_moe.kernels.triton_ops.runtime import launch
+from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
+
+
+def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    _, width, depth = w[0].shape
+    out, tiling = a.new_empty(plan.length, width), choose_tiling(plan, a.dtype, width)
+    parts = a.view(plan.length, len(w), depth)
+    by_tma = suits_tma(parts)
+    source = TensorDescriptor.from_tensor(parts, [tiling.block_m, 1, tiling.block_k]) if by_tma else a
+    first = weight_operand(w[0], tiling.block_n, tiling.block_k)
+    second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else (None, None)
+    launch(
+        _matmul,
+        a.device,
+        tiling.grid(plan, width),
+        plan.table,
+        source,
+        by_tma,
+        *first,
+        *second,
+        bias,
+        out,
+        width,
+        depth,
+        **tiling.options(),
+    )
+    return out
+
+
+@triton.jit
+def _matmul(
+    table: tl.tensor,
+    a: tl.tensor,
+    A_BY_TMA: tl.constexpr,
+    w: tl.tensor,
+    LAYOUT: tl.constexpr,
+    second_w: tl.tensor,
+    SECOND_LAYOUT: tl.constexpr,
+    bias: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = 1 if second_w is None else 2
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    row_tiles = tl.load(table)
+    for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=PARTS == 1):
+        expert, start, end, column_tile = locate_tile(table, tile, row_tiles, COLUMN_TILES)
+        row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for part in tl.static_range(PARTS):
+            for k in range(0, DEPTH, BLOCK_K):
+                if A_BY_TMA:
+                    inputs = a.load([start, part, k]).reshape(BLOCK_M, BLOCK_K)
+                else:
+                    inputs = load_columns(
+                        row_pointers(a + part * DEPTH, row, PARTS * DEPTH), row < end, k, DEPTH, BLOCK_K
+                    )
+                if part == 0:
+                    block = load_weights(w, LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                else:
+                    block = load_weights(second_w, SECOND_LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                total = tl.dot(inputs, block, total, input_precision="ieee")
+        if bias is not None:
+            total = add_bias(total, bias + expert * WIDTH, n, WIDTH)
+        left, right = halves(total)
+        store_columns(row_pointers(out, row, WIDTH), row < end, n, WIDTH, left)
+        store_columns(row_pointers(out, row, WIDTH), row < end, n + BLOCK_N // 2, WIDTH, right)

@@ -1,0 +1,154 @@
+"""The standalone SwiGLU on interleaved columns, with flexpoint scaling."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.activation import SwiGLU
+from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops.activation import activate, activate_with_slopes, clamp, constants
+from ep_moe.kernels.triton_ops.blocks import deinterleave, load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.runtime import cdiv, launch, power_of_two
+from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, dtype_max
+
+
+def swiglu(a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None:
+    a, grid, blocks = _prepare(a)
+    actual, checksum = (None if t is None else t.view(torch.int32) for t in (flex.actual_scale, flex.checksum))
+    launch(
+        _swiglu, a.device, grid, a, out, len(a), flex.row_count, flex.input_scale, flex.expected_scale, actual,
+        checksum, flex.saturate, dtype_max(out.dtype), CHECKSUM_STRIDE, constants(activation), a.stride(0),
+        out.shape[1], *blocks,
+    )  # fmt: skip
+
+
+def swiglu_backward(a: Tensor, grad: Tensor, activation: SwiGLU, flex: Flexpoint, out_dtype: torch.dtype) -> Tensor:
+    a, grid, blocks = _prepare(a)
+    grad_a = a.new_empty(a.shape)
+    launch(
+        _swiglu_backward, a.device, grid, a, grad.contiguous(), grad_a, len(a), flex.row_count, flex.input_scale,
+        flex.expected_scale, flex.saturate, dtype_max(out_dtype), constants(activation), a.stride(0), grad.shape[1],
+        *blocks,
+    )  # fmt: skip
+    return grad_a
+
+
+def _prepare(a: Tensor) -> tuple[Tensor, tuple[int], tuple[int, int]]:
+    """`a` with adjacent columns, a persistent grid, and the block of outputs."""
+    width = a.shape[1] // 2
+    block_n = min(power_of_two(width), 128)
+    block_m = 4096 // a.itemsize // block_n
+    tiles = cdiv(len(a), block_m) * cdiv(width, block_n)
+    programs = min(max(tiles, 1), 32 * runtime.hardware(a.device).processors)
+    return a if a.stride(1) == 1 else a.contiguous(), (programs,), (block_m, block_n)
+
+
+def _name(specialization: Any) -> str:
+    """Such as `swiglu_fp8e4nv_to_bf16`."""
+    return f"swiglu_{specialization.signature['a'][1:]}_to_{specialization.signature['out'][1:]}"
+
+
+def _metadata(grid: tuple[int, ...], kernel: Any, args: dict[str, Any]) -> dict[str, Any]:
+    """What profilers show for a launch. With a row count, the bytes are an upper bound."""
+    moved = sum(args[name].numel() * args[name].itemsize for name in ("a", "grad", "out") if name in args)
+    return {"name": f"{kernel.name} [M={args['rows']}, N={args['N']}]", "bytes": moved}
+
+
+@triton.jit
+def _counted(rows: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    if row_count is not None:
+        rows = tl.maximum(tl.minimum(rows, tl.load(row_count)), 0).to(rows.dtype)
+    return rows
+
+
+@triton.jit
+def _load_inputs(
+    a: tl.tensor, present: tl.tensor, n: tl.tensor, input_scale: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    both = load_columns(a, present, 2 * n, 2 * N, 2 * BLOCK_N).to(tl.float32)
+    if input_scale is not None:
+        both *= tl.load(input_scale)
+    return deinterleave(both)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=_name, launch_metadata=_metadata)
+def _swiglu(
+    a: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    row_count: tl.tensor,
+    input_scale: tl.tensor,
+    expected_scale: tl.tensor,
+    actual_scale_bits: tl.tensor,
+    checksum: tl.tensor,
+    SATURATE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    DIGEST_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    STRIDE: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    BITS: tl.constexpr = tl.core.get_int_dtype(out.dtype.element_ty.primitive_bitwidth, True)
+    rows = _counted(rows, row_count)
+    absmax = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    digest = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M) * PIECES, tl.num_programs(0)):
+        row, n = tile // PIECES * BLOCK_M + tl.arange(0, BLOCK_M), tile % PIECES * BLOCK_N
+        gate, up = _load_inputs(row_pointers(a, row, STRIDE), row < rows, n, input_scale, N, BLOCK_N)
+        result = activate(gate, up, ACTIVATION)
+        absmax = tl.maximum(absmax, tl.where(result == result, tl.abs(result), float("inf")))
+        if expected_scale is not None:
+            result = tl.div_rn(result, tl.load(expected_scale))
+            if SATURATE:
+                result = clamp(result, LARGEST)
+        result = result.to(out.dtype.element_ty)
+        store_columns(row_pointers(out, row, N), row < rows, n, N, result)
+        if checksum is not None:
+            column = n + tl.arange(0, BLOCK_N)[None, :]
+            term = result.to(BITS, bitcast=True).to(tl.int32) * ((row[:, None] * N + column) * DIGEST_STRIDE + 1)
+            digest += tl.where((row[:, None] < rows) & (column < N), term, 0)
+    if actual_scale_bits is not None:  # positive floats are ordered as their bits are
+        tl.atomic_max(actual_scale_bits, (tl.max(absmax) / LARGEST + 1e-30).to(tl.int32, bitcast=True))
+    if checksum is not None:
+        tl.atomic_add(checksum, tl.sum(digest.to(tl.int64)).to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["rows"], launch_metadata=_metadata)
+def _swiglu_backward(
+    a: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    row_count: tl.tensor,
+    input_scale: tl.tensor,
+    expected_scale: tl.tensor,
+    SATURATE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    STRIDE: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    counted = _counted(rows, row_count)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M) * PIECES, tl.num_programs(0)):
+        row, n = tile // PIECES * BLOCK_M + tl.arange(0, BLOCK_M), tile % PIECES * BLOCK_N
+        gate, up = _load_inputs(row_pointers(a, row, STRIDE), row < counted, n, input_scale, N, BLOCK_N)
+        result, by_gate, by_up = activate_with_slopes(gate, up, ACTIVATION)
+        outer = load_columns(row_pointers(grad, row, N), row < counted, n, N, BLOCK_N).to(tl.float32)
+        if input_scale is not None:
+            outer *= tl.load(input_scale)
+        if expected_scale is not None:
+            outer /= tl.load(expected_scale)
+            if SATURATE:
+                outer = tl.where(tl.abs(result / tl.load(expected_scale)) > LARGEST, 0.0, outer)
+        store_columns(
+            row_pointers(out, row, 2 * N), row < rows, 2 * n, 2 * N, tl.interleave(outer * by_gate, outer * by_up)
+        )

@@ -1,0 +1,79 @@
+"""The gradient of an expert's weights: a product that sums over the expert's rows."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+
+from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops.blocks import halves, load_columns, row_pointers, store_columns, suits_tma
+from ep_moe.kernels.triton_ops.runtime import cdiv, launch
+from ep_moe.kernels.triton_ops.tiles import TilePlan, Tiling, in_bands
+
+
+def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
+    """`out` is contiguous within an expert, as it stands or transposed."""
+    experts, height, width = out.shape
+    tiling = _choose_tiling(out)
+    by_tma = suits_tma(sorted_rows)
+    source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
+    launch(
+        _weight_gradient, out.device, (experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),),
+        plan.grouping.offsets, plan.grouping.slots, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out,
+        out.stride(), plan.grouping.top_k, height, width, **tiling.options(),
+    )  # fmt: skip
+
+
+def _choose_tiling(out: Tensor) -> Tiling:
+    # Loading row numbers inside the loop halves the depth of the pipeline, hence the many stages.
+    if out.itemsize > 2:
+        return Tiling(64, 64, 32, 4, 3, 0)
+    if runtime.hardware(out.device).is_hopper:
+        return Tiling(128, 256, 64, 8, 7, 0)
+    return Tiling(128, 128, 32, 8, 5, 0)
+
+
+@triton.jit
+def _weight_gradient(
+    offsets: tl.tensor,
+    slots: tl.tensor,
+    sorted_rows: tl.tensor,
+    BY_TMA: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    token_rows: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDES: tl.constexpr,
+    TOP_K: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    ROW_TILES: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
+    COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    expert = tl.program_id(0) // (ROW_TILES * COLUMN_TILES)
+    row_tile, column_tile = in_bands(tl.program_id(0) % (ROW_TILES * COLUMN_TILES), ROW_TILES, COLUMN_TILES)
+    m, n = row_tile * BLOCK_M, column_tile * BLOCK_N
+    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+
+    # Both operands are zero past the group's end: one alone would let a neighbour's NaN in.
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(start, end, BLOCK_K):
+        row = first + tl.arange(0, BLOCK_K)
+        if BY_TMA:
+            left = load_ragged(sorted_rows, start, end - start, [first - start, m])
+        else:
+            left = load_columns(row_pointers(sorted_rows, row, ROW_STRIDE), row < end, m, M, BLOCK_M)
+        tokens = row_pointers(token_rows, tl.load(slots + row, row < end, 0) // TOP_K, N)
+        total = tl.dot(left.T, load_columns(tokens, row < end, n, N, BLOCK_N), total, input_precision="ieee")
+
+    out += expert.to(tl.int64) * OUT_STRIDES[0]
+    pieces = halves(total.to(out.dtype.element_ty))
+    for piece in tl.static_range(2):
+        if OUT_STRIDES[2] == 1:
+            line = m + tl.arange(0, BLOCK_M)
+            store_columns(row_pointers(out, line, OUT_STRIDES[1]), line < M, n + piece * BLOCK_N // 2, N, pieces[piece])
+        else:
+            line = n + piece * BLOCK_N // 2 + tl.arange(0, BLOCK_N // 2)
+            store_columns(row_pointers(out, line, OUT_STRIDES[2]), line < N, m, M, pieces[piece].T)

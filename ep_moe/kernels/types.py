@@ -1,0 +1,56 @@
+"""Values that both backends take and return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# fp16's is one step below its largest value, as in the flexpoint convention.
+DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float16: 65472.0}
+CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index * stride + 1` is odd
+
+
+class Grouping(NamedTuple):
+    """Slots sorted by expert, or by any other key. All int32."""
+
+    slots: Tensor  # [A] the slot at each sorted position; undefined from offsets[-1] on
+    positions: Tensor  # [T, K] the sorted position of each slot, or -1
+    offsets: Tensor  # [E + 1] where each group starts
+
+    @property
+    def top_k(self) -> int:
+        return self.positions.shape[1]
+
+    @classmethod
+    def from_slots(cls, slots: Tensor, offsets: Tensor, tokens: int, top_k: int) -> "Grouping":
+        """Complete a grouping whose `slots` are all defined."""
+        positions = slots.new_full((tokens * top_k,), -1)
+        positions[slots] = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
+        return cls(slots, positions.view(tokens, top_k), offsets)
+
+
+class Flexpoint(NamedTuple):
+    """The options of the standalone SwiGLU. Each tensor has one element; `ep_moe.swiglu` explains them."""
+
+    row_count: Tensor | None = None
+    input_scale: Tensor | None = None
+    expected_scale: Tensor | None = None
+    actual_scale: Tensor | None = None
+    checksum: Tensor | None = None
+    saturate: bool = False
+
+
+def dtype_max(dtype: torch.dtype) -> float:
+    return DTYPE_MAX.get(dtype) or torch.finfo(dtype).max
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def split_gate_up(tensor: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Views of the gate and up parts of the last dimension."""
+    if interleaved:
+        return tensor[..., 0::2], tensor[..., 1::2]
+    half = tensor.shape[-1] // 2
+    return tensor[..., :half], tensor[..., half:]

@@ -1,0 +1,102 @@
+"""The oracle: the layer's mathematics in fp64, with no sort, no index tables and no code shared with the rest.
+
+Everything here is differentiable by plain autograd.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ep_moe.activation import SwiGLU
+from ep_moe.config import MoEConfig
+
+
+def experts(
+    x: Tensor,
+    w13: Tensor | tuple[Tensor, Tensor],
+    w2: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: SwiGLU = SwiGLU(),
+    interleaved: bool = False,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+) -> Tensor:
+    """What `fused_experts` computes, by running every expert on every token."""
+    w13 = w13 if isinstance(w13, Tensor) else torch.cat(w13, dim=1)
+    pre = torch.einsum("th,enh->ten", x.double(), w13.double())
+    if b13 is not None:
+        pre = pre + b13.double()
+    gate, up = (pre[..., 0::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
+    chosen = ids[..., None] == torch.arange(len(w2), device=ids.device)
+    mixture = torch.where(chosen, weights.double()[..., None], 0).sum(dim=1)
+    out = torch.einsum("tei,ehi->th", _swiglu(gate, up, activation) * mixture[..., None], w2.double())
+    return out if b2 is None else out + mixture @ b2.double()
+
+
+def route(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> tuple[Tensor, Tensor]:
+    """The ids and weights that the router gives one rank's tokens. `state` is as in `moe`."""
+    router = config.router
+    logits = x.double() @ state["router.weight"].double().T
+    if router.logit_bias:
+        logits = logits + state["router.bias"].double()
+    scores = logits.softmax(-1) if router.score == "softmax" else logits.sigmoid()
+    merit = scores.detach() + (state["router.selection_bias"] if router.selection_bias else 0)
+    groups = merit.unflatten(1, (router.num_groups, -1))
+    strength = groups.sort(descending=True).values[..., :2].sum(-1)
+    outranked = strength.argsort(descending=True, stable=True).argsort() >= router.top_groups
+    merit = groups.masked_fill(outranked[..., None], -math.inf).flatten(1)
+    ids = merit.argsort(descending=True, stable=True)[:, : config.top_k]
+    weights = scores.gather(1, ids)
+    if router.normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    if router.capacity_factor is not None:
+        capacity = math.ceil(router.capacity_factor * ids.numel() / config.num_experts)
+        queue = torch.zeros_like(merit).scatter(1, ids, 1).cumsum(0)
+        ids = ids.masked_fill(queue.gather(1, ids) > capacity, -1)
+    return ids, weights * router.scale
+
+
+def moe(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> Tensor:
+    """What `MoE` computes for one rank's tokens `[T, H]`. `state` is the state dict of a layer with all experts."""
+    ids, weights = route(x, state, config)
+    out = experts(
+        x,
+        state["w13"],
+        state["w2"],
+        ids,
+        weights,
+        activation=config.activation,
+        interleaved=config.interleaved,
+        b13=state.get("b13"),
+        b2=state.get("b2"),
+    )
+    return out + shared_expert(x, state, config)
+
+
+def shared_expert(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> Tensor:
+    """The shared expert's part of `moe`: zeros if there is none."""
+    x = x.double()
+    if config.shared_expert is None:
+        return 0 * x
+    gate, up = (x @ state["shared.w13"].double().T).chunk(2, dim=-1)
+    out = _swiglu(gate, up, config.activation) @ state["shared.w2"].double().T
+    return out * (x @ state["shared.gate"].double().T).sigmoid() if config.shared_expert.gated else out
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """`|got - want| / |want|` in the Frobenius norm. A NaN, or anything but zeros for zeros, gives infinity."""
+    if got.shape != want.shape:
+        raise ValueError(f"shapes differ: {tuple(got.shape)} and {tuple(want.shape)}")
+    want = want.detach().double()
+    distance = (got.detach().to(want) - want).norm()
+    return 0.0 if distance == 0 else float((distance / want.norm()).nan_to_num(math.inf, math.inf))
+
+
+def _swiglu(gate: Tensor, up: Tensor, activation: SwiGLU) -> Tensor:
+    limit = activation.limit or math.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)

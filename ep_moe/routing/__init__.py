@@ -1,0 +1,1 @@
+"""Choosing experts for tokens."""

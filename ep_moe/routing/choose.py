@@ -1,0 +1,64 @@
+"""From tokens to experts and weights, with the backward."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ep_moe.config import RouterConfig
+from ep_moe.kernels.types import accumulator_dtype
+
+
+def choose_experts(
+    ops: ModuleType,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    config: RouterConfig,
+    top_k: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`. Autocast does not apply."""
+    with torch.autocast(x.device.type, enabled=False):
+        if x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype:
+            logits = _WideningLinear.apply(x, weight)
+        else:
+            precise = accumulator_dtype(x.dtype)
+            logits = x.to(precise) @ weight.to(precise).T
+    if bias is not None:
+        logits = logits + bias.to(logits.dtype)
+    ids, weights, load = _TopK.apply(logits, selection_bias, ops, config, top_k)
+    return ids, weights, logits, load
+
+
+class _WideningLinear(torch.autograd.Function):
+    """16-bit operands and an fp32 result, on tensor cores. torch has no backward for that product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.to(x.dtype)
+        return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None
+
+
+class _TopK(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, selection_bias: Tensor | None, ops: ModuleType, config: RouterConfig, top_k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ids, weights, load = ops.route(logits, selection_bias, config, top_k)
+        ctx.save_for_backward(logits, ids, weights)
+        ctx.ops, ctx.config = ops, config
+        return ids, weights, load
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _ids: Tensor, grad: Tensor, _load: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.ops.route_backward(*ctx.saved_tensors, grad, ctx.config), None, None, None, None

@@ -1,0 +1,37 @@
+"""What the router decided in one call, and the auxiliary losses on it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+class Routing(NamedTuple):
+    """The routing of one rank's tokens in one call."""
+
+    ids: Tensor  # [T, K] -1 where a capacity dropped the assignment
+    weights: Tensor  # [T, K]
+    logits: Tensor  # [T, E]
+    load: Tensor  # [E] how often each expert was chosen, before any drop
+    score: str  # as in `RouterConfig`
+
+    def balance_loss(self, group: ProcessGroup | None = None) -> Tensor:
+        """`E * sum(share of assignments * mean probability)` over experts: 1 when both are uniform.
+
+        With a `group`, a collective: the mean of its ranks' results is then the loss of their joint batch.
+        """
+        experts = self.logits.shape[1]
+        scores = self.logits if self.score == "softmax" else torch.nn.functional.logsigmoid(self.logits)
+        load, ranks = self.load.clone(), 1
+        if group is not None:
+            dist.all_reduce(load, group=group)
+            ranks = group.size()
+        assignments = load.sum().clamp(min=1).to(scores.dtype)
+        mean_probability = scores.softmax(-1).sum(0) * (ranks * self.ids.shape[1] / assignments)
+        return experts * (load / assignments * mean_probability).sum()
+
+    def z_loss(self) -> Tensor:
+        """The mean over tokens of `logsumexp(logits) ** 2`."""
+        return self.logits.logsumexp(-1).square().sum() / max(len(self.logits), 1)

@@ -1,0 +1,92 @@
+"""The router module: its weights, its counters and loss-free balancing."""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils.module_tracker import ModuleTracker
+
+from ep_moe import kernels
+from ep_moe.config import MoEConfig
+from ep_moe.kernels import Backend
+from ep_moe.routing.choose import choose_experts
+from ep_moe.routing.result import Routing
+
+_PASS = ModuleTracker()
+
+
+class Router(nn.Module):
+    """Scores every token against all experts, in fp32, and picks the best.
+
+    Attributes:
+        load: `[E]`, how often this rank's tokens chose each expert since `reset_counters`.
+        dropped: `[E]`, how many of those choices the capacity dropped.
+        selection_bias: `[E]` in fp32, if the config asks for it. `update_selection_bias` moves it.
+    """
+
+    load: Tensor
+    dropped: Tensor
+    selection_bias: Tensor | None
+    _load_since_update: Tensor
+
+    def __init__(
+        self, config: MoEConfig, backend: Backend, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.config, self.top_k, self.backend = config.router, config.top_k, backend
+        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, device=device, dtype=dtype))
+        per_expert = self.weight.new_zeros(config.num_experts)
+        self.bias = nn.Parameter(per_expert.clone()) if self.config.logit_bias else None
+        self.register_buffer("selection_bias", per_expert.float() if self.config.selection_bias else None)
+        for counter in ("load", "dropped", "_load_since_update"):
+            self.register_buffer(counter, per_expert.long(), persistent=False)
+
+    def forward(self, x: Tensor) -> Routing:
+        ops = kernels.select(self.backend, x.device, x.dtype)
+        ids, weights, logits, load = choose_experts(
+            ops, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k
+        )
+        counting = not _PASS.is_bw  # activation checkpointing runs the forward again during the backward
+        if counting:
+            self.load += load
+            if self.training and self.selection_bias is not None:
+                self._load_since_update += load
+        if self.config.capacity_factor is not None:
+            capacity = math.ceil(self.config.capacity_factor * ids.numel() / len(load))
+            ids = _drop_latest(ops, ids, len(load), capacity)
+            if counting:
+                self.dropped += (load - capacity).clamp(min=0)
+        return Routing(ids, weights, logits, load, self.config.score)
+
+    def update_selection_bias(self, rate: float, group: ProcessGroup | None) -> None:
+        if self.selection_bias is None:
+            raise RuntimeError("this router has no selection bias; set RouterConfig(selection_bias=True)")
+        load = self._load_since_update
+        if group is not None:
+            dist.all_reduce(load, group=group)
+        self.selection_bias += rate * (load.sum() - len(load) * load).sign()
+        load.zero_()
+
+    def reset_counters(self) -> None:
+        self.load.zero_()
+        self.dropped.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let buffers move but not be cast: bf16 would swallow the bias's small steps."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if (new := getattr(self, name)).dtype != old.dtype:
+                setattr(self, name, old.to(new.device))
+        return self
+
+
+def _drop_latest(ops: ModuleType, ids: Tensor, num_experts: int, capacity: int) -> Tensor:
+    """Each expert keeps its earliest tokens, so that a token's fate does not depend on later ones."""
+    grouping = ops.group_by_key(ids, num_experts)
+    return ids.masked_fill(grouping.positions - grouping.offsets[ids] >= capacity, -1)

@@ -1,0 +1,101 @@
+"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import ep_moe
+from ep_moe import kernels
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.triton_ops import runtime
+
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(capability, report):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    runtime.hardware = lambda device: runtime.Hardware(132, divmod(capability, 10))
+    kernels.select = lambda *_: triton_ops
+    run = triton.JITFunction.run
+    triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
+
+
+def train_step(tokens, dtype, hidden=512, inter=256, paired=False, gpt_oss=False):
+    def parameter(*shape):
+        return torch.empty(shape, dtype=dtype).requires_grad_()
+
+    def weight(rows, columns):
+        return parameter(4, columns, rows).mT if gpt_oss else parameter(4, rows, columns)
+
+    w13 = (weight(inter, hidden), weight(inter, hidden)) if paired else weight(2 * inter, hidden)
+    form = (
+        dict(
+            interleaved=True,
+            b13=parameter(4, 2 * inter),
+            activation=ep_moe.SwiGLU(1.702, 7.0, 1.0),
+            b2=torch.empty(4, hidden),
+        )
+        if gpt_oss
+        else {}
+    )
+    arguments = (
+        parameter(tokens, hidden),
+        w13,
+        weight(hidden, inter),
+        torch.zeros(tokens, 2, dtype=torch.int64),
+        torch.empty(tokens, 2),
+    )
+    ep_moe.fused_experts(*arguments, **form).sum().backward()
+    with torch.no_grad():
+        ep_moe.fused_experts(*arguments, **form)
+
+
+def other_kernels(capability):
+    ep_moe.generate_permute_indices(torch.ones(6, dtype=torch.int64), 3, 2, 64, 8)
+    triton_ops.spread_rows(torch.empty(4, 512), torch.zeros(4, 2, dtype=torch.int32), 8)
+    for config in (ep_moe.RouterConfig(normalize=False), ep_moe.RouterConfig("sigmoid", num_groups=8, top_groups=4)):
+        logits = torch.empty(5, 96)
+        ids, weights, _ = triton_ops.route(logits, torch.empty(96), config, 6)
+        triton_ops.route_backward(logits, ids, weights, weights, config)
+    options = {name: torch.ones(1) for name in ("input_scale", "expected_scale", "actual_scale")}
+    options |= {name: torch.ones(1, dtype=torch.int32) for name in ("row_count", "checksum")}
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn if capability >= 89 else torch.float8_e5m2):
+        a = torch.empty(8, 600, dtype=dtype, requires_grad=True)
+        out = ep_moe.swiglu(a, 1.702, 7.0, saturate=True, **options)
+        out.backward(out.detach())
+
+
+def main(capability):
+    def report(kernel):
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
+        print(
+            kernel.name, *(word for word in ("wgmma", "cp.async.bulk.tensor", "mma.sync") if word in kernel.asm["ptx"])
+        )
+
+    compile_instead_of_launching(capability, report)
+    train_step(512, torch.bfloat16)
+    train_step(512, torch.float16, gpt_oss=True)
+    train_step(64, torch.bfloat16, paired=True)
+    train_step(2, torch.bfloat16)
+    train_step(512, torch.float32, hidden=65, inter=33)
+    other_kernels(capability)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

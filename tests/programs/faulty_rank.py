@@ -1,0 +1,27 @@
+"""Under torchrun: rank 1 raises or is killed between forward and backward. usage: faulty_rank.py raise|kill DIR"""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+from ep_moe import MoE, MoEConfig
+from ep_moe.cli import ranks
+
+
+def step(rank):
+    Path(sys.argv[2], str(os.getpid())).touch()
+    out = MoE(MoEConfig(8, 4, 4, 2), rank.group)(torch.randn(5, 8))
+    if rank.group.rank() == 1:
+        if sys.argv[1] == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ZeroDivisionError("rank 1 broke")
+    out.sum().backward()
+
+
+parser = argparse.ArgumentParser()
+ranks.add_arguments(parser)
+ranks.run_on_ranks(step, parser.parse_args(["--device=cpu", "--timeout=30"]))

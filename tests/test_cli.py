@@ -1,0 +1,60 @@
+import pytest
+
+from ep_moe import MoEConfig, RouterConfig, SwiGLU
+from ep_moe.cli import main
+from ep_moe.cli.config_file import load_config
+from ep_moe.kernels import torch_ops
+
+SIZES = "hidden_size = 16\nintermediate_size = 8\nnum_experts = 6\ntop_k = 2\n"
+
+
+@pytest.mark.parametrize("ranks", [1, 4, 8])
+def test_check_passes(ranks, tmp_path, capsys):
+    path = tmp_path / "layer.toml"
+    path.write_text(SIZES + "expert_bias = true\n[router]\nselection_bias = true\ncapacity_factor = 1\n")
+    assert main(["check", str(path), "--ranks", str(ranks), "--tokens", "20", "--device", "cpu"]) == 0
+    assert "gradient of b2" in capsys.readouterr().out
+
+
+def test_check_finds_a_wrong_gradient(monkeypatch, capsys):
+    right = torch_ops.weight_gradient
+    monkeypatch.setattr(torch_ops, "weight_gradient", lambda plan, rows, *rest: right(plan, 1.001 * rows, *rest))
+    assert main(["check", "tiny", "--ranks", "2", "--device", "cpu"]) == 1
+    failed = [line.split()[2] for line in capsys.readouterr().out.splitlines() if line.endswith(" FAILED")]
+    assert failed == ["w13", "w2"]
+
+
+def test_named_configs():
+    assert load_config("gpt-oss-20b").activation == SwiGLU(1.702, 7.0, 1.0)
+    assert load_config("DeepSeek-V3").router == RouterConfig(
+        "sigmoid", scale=2.5, selection_bias=True, num_groups=8, top_groups=4
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(encoding, tmp_path):
+    path = tmp_path / "layer.toml"
+    path.write_text(SIZES.upper() + '\n[Router]\nScore = "Sigmoid"\n', encoding=encoding, newline="\r\n")
+    assert load_config(str(path)) == MoEConfig(16, 8, 6, 2, RouterConfig("sigmoid"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            SIZES + "[router]\nnormalise = true",
+            "layer.toml: unknown key router.normalise; did you mean router.normalize?",
+        ),
+        (SIZES + "interleaved = 1", "interleaved must be of type bool"),
+        (SIZES + "router = 'sigmoid'", "router must be a table"),
+        (SIZES + "version = 2", "this release reads version 1"),
+        ("top_k = 2", "missing hidden_size, intermediate_size, num_experts"),
+        ("top_k 2", "line 1"),
+        (SIZES.replace("16", "1_000_000_000_000"), "the experts and their gradients need"),
+    ],
+)
+def test_a_bad_config_gets_one_line(text, message, tmp_path, capsys):
+    (tmp_path / "layer.toml").write_text(text)
+    assert main(["check", str(tmp_path / "layer.toml")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

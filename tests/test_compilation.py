@@ -1,0 +1,27 @@
+import pytest
+from processes import PROGRAMS, python, succeeded
+
+PRODUCTS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gradient"}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("capability", "instructions"), [(80, {"mma.sync"}), (90, {"wgmma", "cp.async.bulk.tensor"})])
+def test_kernels_compile_without_a_gpu(capability, instructions):
+    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", capability)).splitlines()]
+    assert {name for name, *used in kernels if instructions <= set(used)} >= PRODUCTS
+    assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_slots"} <= {name for name, *_ in kernels}
+
+
+def test_the_core_needs_torch_alone():
+    program = """
+import sys
+sys.modules.update(triton=None, transformers=None)
+import torch, ep_moe
+from ep_moe.cli import main
+assert main(["check", "tiny", "--ranks", "2", "--device", "cpu"]) == 0
+assert main(["check", "tiny", "--backend", "triton"]) == main(["run"]) == 1
+"""
+    result = python("-c", program)
+    succeeded(result)
+    assert "pip install triton" in result.stderr
+    assert "pip install 'transformers" in result.stderr

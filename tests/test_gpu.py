@@ -1,0 +1,138 @@
+"""What only a GPU can show."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from cases import FORMS, Problem, assert_close
+from processes import python
+
+from ep_moe import MoE, MoEConfig, RouterConfig, fused_experts, moe_experts_forward, simulate, swiglu
+
+pytestmark = pytest.mark.gpu
+BF16 = dict(device="cuda", dtype=torch.bfloat16)
+
+
+@contextlib.contextmanager
+def sync_debug_mode(mode):
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("tokens", [3, 40, 3000])
+def test_many_tiles_a_program(form, tokens):
+    problem = Problem(tokens, 1024, 512, 16, 4, torch.bfloat16, **FORMS[form])
+    problem["ids"][problem["ids"] == 5] = -1
+    problem.check("triton")
+
+
+def test_no_host_sync():
+    router = RouterConfig("sigmoid", selection_bias=True, num_groups=2, capacity_factor=1.0)
+    layer, x = MoE(MoEConfig(1024, 512, 16, 4, router, expert_bias=True), **BF16), torch.randn(3000, 1024, **BF16)
+    tokens, offsets = torch.arange(32, device="cuda"), torch.arange(0, 33, 2, device="cuda")
+    with sync_debug_mode("error"):
+        out, routing = layer(x.requires_grad_(), return_routing=True)
+        (out.sum() + routing.balance_loss() + routing.z_loss()).backward()
+        layer.update_selection_bias()
+        presorted = moe_experts_forward(x[:40], layer.w13, layer.w2, tokens, x[0, :32], offsets, 4)
+        activated = swiglu(x, 1.702, row_count=offsets[-1])
+    assert all(t.isfinite().all() for t in (x.grad, presorted, activated[:32]))
+
+
+def test_all_to_all_syncs_once_a_forward():
+    def on_rank(group):
+        layer, x = MoE(MoEConfig(64, 32, 8, 2), group, **BF16), torch.randn(256, 64, **BF16).requires_grad_()
+        layer(x).sum().backward()
+        with sync_debug_mode("warn"), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            layer(x).sum().backward()
+        return [
+            w.filename for w in caught if "synchronizing" in str(w.message) and "ep_moe/simulation" not in w.filename
+        ]
+
+    (syncs,) = simulate(on_rank, 1)
+    assert [name.rpartition("/")[2] for name in syncs] == ["handshake.py"]
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 3000])
+def test_repeat_runs_are_bit_equal(tokens):
+    problem = Problem(tokens, 1024, 512, 16, 8, torch.bfloat16)
+
+    def run():
+        with torch.no_grad():
+            inference = fused_experts(*(problem[name] for name in ("x", "w13", "w2", "ids", "weights")))
+        return [inference, *problem.solve(fused_experts).values()]
+
+    first = run()
+    assert all(all(map(torch.equal, first, run())) for _ in range(100))
+
+
+@pytest.mark.parametrize("tokens", [3, 40, 3000])
+def test_a_graph_replays_with_other_routing(tokens):
+    problem = Problem(tokens, 1024, 512, 16, 4, torch.bfloat16)
+    problem.solve(fused_experts)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = problem.solve(fused_experts)
+    problem["ids"].fill_(7)
+    graph.replay()
+    assert all(map(torch.equal, captured.values(), problem.solve(fused_experts).values()))
+
+
+def test_new_token_counts_seldom_compile(monkeypatch):
+    import triton
+
+    layer, compiled = MoE(MoEConfig(128, 192, 16, 2), **BF16), []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name))
+    for tokens in range(1, 2000, 10):
+        layer(torch.randn(tokens, 128, **BF16).requires_grad_()).sum().backward()
+    assert 0 < len(compiled) <= 30, compiled
+
+
+def test_a_wrong_id_stops_the_program_and_names_the_cause():
+    program = """
+import torch, ep_moe
+x, w = torch.ones(4, 8).cuda(), torch.ones(2, 16, 8).cuda()
+print(ep_moe.fused_experts(x, w, w[:, :8], torch.full((4, 1), 99).cuda(), x[:, :1]).cpu())
+"""
+    result = python("-c", program)
+    assert result.returncode != 0
+    assert "an expert id is outside" in result.stdout + result.stderr
+
+
+def test_offsets_past_32_bits():
+    """One test for all three cases, so that they do not hold their memory at once."""
+    if torch.cuda.mem_get_info()[0] < 36 * 2**30:
+        pytest.skip("needs 36 GiB")
+    small = Problem(300, 4096, 128, 2, 1, torch.bfloat16)
+    small["ids"].fill_(1)
+    want = small.exact()
+
+    rows = 2**19 + 300
+    large = {name: t[:1].expand(rows, -1).clone() if len(t) == 300 else t for name, t in small.tensors.items()}
+    large["ids"].fill_(0)
+    for name in ("x", "ids", "weights", "grad"):
+        large[name][-300:] = small[name]
+    got = small.solve(fused_experts, large)
+    assert_close(
+        {name: got[name][-300:] if len(got[name]) == rows else got[name][1] for name in got},
+        {name: t if len(t) == 300 else t[1] for name, t in want.items()},
+        torch.bfloat16,
+    )
+    torch.testing.assert_close(swiglu(large["x"], 1.702)[-300:], swiglu(small["x"], 1.702), rtol=0, atol=0)
+    del large, got
+
+    experts = 2**12 + 2
+    large = small.tensors | {name: small[name][1].expand(experts, -1, -1).clone() for name in ("w13", "w2")}
+    large["ids"] = small["ids"] * (experts - 1)
+    large["w13"][:-1], large["w2"][:-1] = 0, 0
+    got = small.solve(fused_experts, large)
+    assert_close(
+        {name: t[-1] if t.dim() == 3 else t for name, t in got.items()},
+        {name: t[-1] if t.dim() == 3 else t for name, t in want.items()},
+        torch.bfloat16,
+    )
