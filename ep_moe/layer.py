@@ -77,7 +77,8 @@ class MoE(nn.Module):
 
         hidden, inter, shared = config.hidden_size, config.intermediate_size, config.shared_expert
         self.w13, self.w2 = per_expert(2 * inter, hidden), per_expert(hidden, inter)
-        self.b13, self.b2 = (per_expert(2 * inter), per_expert(hidden)) if config.expert_bias else (None, None)
+        self.b13 = per_expert(2 * inter) if config.expert_bias else None
+        self.b2 = per_expert(hidden) if config.expert_bias else None
         self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)
         self.reset_parameters()
 

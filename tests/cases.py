@@ -48,6 +48,10 @@ class Problem:
     def __setitem__(self, name, tensor):
         self.tensors[name] = tensor.to(DEVICE)
 
+    def arguments(self, tensors):
+        pair = dict(w13=(tensors["gate"], tensors["up"])) if "gate" in tensors else {}
+        return {name: t for name, t in tensors.items() if name not in ("gate", "up", "grad")} | pair | self.options
+
     def solve(self, function, tensors=None, frozen=(), **extra):
         """The output and every gradient."""
         tensors = {name: t.detach() for name, t in (tensors or self.tensors).items()}
@@ -55,9 +59,7 @@ class Problem:
         leaves = {
             name: t.requires_grad_() for name, t in tensors.items() if t.is_floating_point() and name not in frozen
         }
-        if "gate" in tensors:
-            tensors["w13"] = tensors.pop("gate"), tensors.pop("up")
-        out = function(**tensors, **self.options, **extra)
+        out = function(**self.arguments(tensors), **extra)
         out.backward(grad.to(out.dtype))
         return {"out": out.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
 
@@ -68,7 +70,11 @@ class Problem:
     def check(self, backend, **extra):
         got = self.solve(fused_experts, backend=backend, **extra)
         assert got["out"].dtype == self.dtype
-        assert_close(got, self.exact(**extra), self.dtype)
+        want = self.exact(**extra)
+        assert_close(got, want, self.dtype)
+        with torch.no_grad():  # inference has kernels of its own
+            out = fused_experts(**self.arguments(self.tensors), backend=backend)
+        assert_close(dict(out=out), dict(out=want["out"]), self.dtype)
         return got
 
     def share(self, group, tokens_per_rank):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ep_moe import MoEConfig, RouterConfig, SwiGLU
@@ -58,3 +60,26 @@ def test_a_bad_config_gets_one_line(text, message, tmp_path, capsys):
     assert main(["check", str(tmp_path / "layer.toml")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bench_as_json(ranks, capsys):
+    assert main(["bench", "tiny", f"--ranks={ranks}", "--tokens=100", "--repeats=2", "--dtype=fp32", "--json"]) == 0
+    forward, train = json.loads(capsys.readouterr().out)["modes"].values()
+    assert train["stages_ms"].keys() - forward["stages_ms"].keys() == {"SwiGLU backward", "weight gradients"}
+    assert ("all-to-all" in forward["stages_ms"]) == (forward["wire_bytes"] > 0) == (ranks > 1)
+    if ranks == 1:  # each token visits two routed experts and the shared one
+        assert forward["TFLOP/s"] * forward["ms"] * 1e9 == pytest.approx(100 * 3 * 6 * 64 * 32)
+
+
+def test_bench_as_table_and_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["bench", "tiny", "--tokens=100", "--repeats=2", "--mode=forward", f"--plot={tmp_path}/a.svg"]) == 0
+    assert "up + SwiGLU" in capsys.readouterr().out
+    assert "up + SwiGLU" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_bench_under_a_graph(capsys):
+    assert main(["bench", "tiny", "--tokens=1", "--graph", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["modes"]["forward"]["peak_bytes"] > 0

@@ -3,16 +3,23 @@ import random
 
 import pytest
 import torch
-from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, Problem, assert_close
+from cases import DEVICE, FORMS, GPT_OSS, HALF, Problem, assert_close
 
-from ep_moe import SwiGLU, fused_experts, moe_experts_forward, reference
+from ep_moe import SwiGLU, fused_experts, kernels, moe_experts_forward, reference
 
 
-@pytest.fixture(params=["hopper", "ampere"])
+@pytest.fixture(params=[pytest.param("gluon", marks=pytest.mark.gpu), "tma", "pointers"])
 def each_triton_path(request, monkeypatch):
     runtime = pytest.importorskip("ep_moe.kernels.triton_ops.runtime")
-    if request.param == "ampere":
+    if request.param == "gluon" and not runtime.runs_gluon(torch.device("cuda", 0)):
+        pytest.skip("needs Hopper and Triton 3.6")
+    if request.param == "tma":
+        monkeypatch.setattr(runtime, "runs_gluon", lambda device: False)
+    if request.param == "pointers":
         monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(5, (8, 0)))
+    kernels.select.cache_clear()
+    yield
+    kernels.select.cache_clear()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -33,6 +40,14 @@ def test_every_form_on_large_tiles(form):
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, HALF), (9, torch.float16), (70, HALF), (70, torch.float32)], ids=str)
 def test_small_tiles(form, tokens, dtype):
     Problem(tokens, 136, 72, 4, 2, dtype, **FORMS[form]).check("triton")
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("form", ["stacked", "paired-transposed", "biased", "gpt-oss"])
+def test_decoding_without_a_sort(backend, form):
+    problem = Problem(2, 40, 21, 48, 3, HALF, **FORMS[form])
+    problem["ids"][1, 0], problem["weights"][1, 0] = -1, math.nan
+    problem.check(backend)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -194,7 +209,6 @@ def test_sums_are_fp32(backend):
     assert presorted(backend)(torch.ones(1, 1, **bf16), w13, torch.ones(8, 1, 1, **bf16), ids, weights) == 264
 
 
-@pytest.mark.skipif(GPU, reason="a device assertion would end the process")
 @pytest.mark.parametrize(
     ("tokens", "offsets", "message"),
     [
@@ -209,7 +223,14 @@ def test_bad_presorted_input_is_named(tokens, offsets, message):
     problem = Problem(2, 8, 6, 2, 1)
     with pytest.raises(ValueError, match=message):
         moe_experts_forward(
-            problem["x"], problem["w13"], problem["w2"], torch.tensor(tokens), torch.ones(2), torch.tensor(offsets), 1
+            problem["x"],
+            problem["w13"],
+            problem["w2"],
+            torch.tensor(tokens),
+            torch.ones(2),
+            torch.tensor(offsets),
+            1,
+            backend="torch",
         )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,7 +60,7 @@ def _errors(layer: MoE, tokens: int, rank: Rank) -> dict[str, float]:
     (want, grad_x, grad_weights), expert_errors = _exact_experts(layer, rank, exact_x, ids, weights, grad.double())
     shared = reference.shared_expert(exact_x, exact, layer.config)
     torch.autograd.backward([exact_x, weights, shared], [grad_x, grad_weights, grad.double()])
-    pairs = {"output": (out[same], (want + shared)[same]), "gradient of x": (x.grad, exact_x.grad)}
+    pairs: dict[str, Any] = {"output": (out[same], (want + shared)[same]), "gradient of x": (x.grad, exact_x.grad)}
     pairs |= {
         f"gradient of {name}": (p.grad, exact[name].grad) for name, p in layer.named_parameters() if name in exact
     }

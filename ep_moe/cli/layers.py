@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the random weights and tokens (default: 0)")
 
 
-def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace) -> MoE:
-    """The same layer at any number of ranks. Afterwards, each rank's random state differs."""
+def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local: bool = False) -> MoE:
+    """The same layer at any number of ranks; with no transport if `local`. Then seeds each rank differently."""
     _require_memory(config, rank, args)
     torch.manual_seed(args.seed)
-    layer = MoE(config, rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
+    layer = MoE(config, None if local else rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
     for bias in (layer.router.bias, layer.router.selection_bias, layer.b13, layer.b2):
         if bias is not None:  # zeros would prove nothing
             torch.nn.init.normal_(bias, std=0.05)

@@ -6,11 +6,10 @@ from torch import Tensor
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
-from ep_moe.experts.compute import run_experts
+from ep_moe.experts.compute import needs_backward, run_experts
 from ep_moe.experts.weights import GateUp, check_routing, prepare
 from ep_moe.kernels import Backend
-from ep_moe.kernels.checks import check_ids, require
-from ep_moe.kernels.types import Grouping
+from ep_moe.kernels.checks import check_ids
 
 
 def fused_experts(
@@ -45,8 +44,13 @@ def fused_experts(
     x, experts = prepare(x, w13, w2, b13, b2, activation, interleaved)
     check_routing(x, ids, weights)
     ops = kernels.select(backend, x.device, x.dtype)
-    if ops is kernels.torch_ops or not ids.is_cuda:  # on a GPU, the sort kernel asserts this
+    if ops.NAME == "torch" or not ids.is_cuda:  # on a GPU, the first kernel asserts this
         check_ids(ids, w2.shape[0])
+    # Sorting pays only when tokens share experts.
+    if (x.shape[0] == 1 or 8 * ids.numel() <= w2.shape[0]) and not needs_backward(x, experts, weights):
+        ids, weights = ids.contiguous(), weights.contiguous()
+        act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, activation, interleaved)
+        return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)
     return run_experts(ops, x, experts, ops.group_by_key(ids, w2.shape[0]), weights)
 
 
@@ -83,25 +87,8 @@ def moe_experts_forward(
     if sorted_tok_ids.is_floating_point() or expert_offsets.is_floating_point():
         raise TypeError("sorted_tok_ids and expert_offsets must be integers")
     offsets = expert_offsets.to(x.device, torch.int32).contiguous()
-    grouping = _group_by_token(sorted_tok_ids.to(x.device), offsets, len(x), topk)
-    # Position -1 picks the appended zero.
-    weights = torch.nn.functional.pad(sorted_weights.to(x.device), (0, 1))[grouping.positions]
-    return run_experts(kernels.select(backend, x.device, x.dtype), x, experts, grouping, weights)
-
-
-def _group_by_token(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
-    """Give each assignment a slot: its token's first free one."""
-    position = torch.arange(len(tokens), dtype=torch.int32, device=tokens.device)
-    used = (position >= offsets[0]) & (position < offsets[-1])
-    ordered = (offsets.diff() >= 0).all() & (offsets[0] >= 0) & (offsets[-1] <= len(tokens))
-    require(ordered, "expert_offsets must not decrease, and must lie within sorted_tok_ids")
-    require(
-        (tokens.clamp(0, num_tokens - 1) == tokens) & (num_tokens > 0) | ~used, "a token id is outside hidden_states"
-    )
-    by_token, order = torch.where(used, tokens.int(), num_tokens).sort(stable=True)
-    k = position - torch.searchsorted(by_token, by_token, out_int32=True)
-    require((k < top_k) | (by_token == num_tokens), "a token has more than topk assignments")
-    spare = num_tokens * top_k  # where unused assignments go
-    slots = torch.empty_like(position).scatter_(0, order, (by_token * top_k + k).clamp(max=spare))
-    positions = position.new_full((spare + 1,), -1).scatter_(0, slots.long(), position)
-    return Grouping(slots, positions[:spare].view(num_tokens, top_k), offsets)
+    ops = kernels.select(backend, x.device, x.dtype)
+    grouping = ops.group_presorted(sorted_tok_ids.to(x.device), offsets, len(x), topk)
+    # Position -1 picks some weight, which is then ignored.
+    weights = sorted_weights if len(sorted_weights) else torch.nn.functional.pad(sorted_weights, (0, 1))
+    return run_experts(ops, x, experts, grouping, weights.to(x.device)[grouping.positions])

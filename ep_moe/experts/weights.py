@@ -40,6 +40,7 @@ def prepare(
     (count, hidden, inter), device = w2.shape, x.device
     if x.shape[1] != hidden or not hidden or not inter:
         raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
+    expected: list[tuple[str, Tensor, tuple[int, ...]]]
     expected = [("w13", part, (count, 2 * inter // len(parts), hidden)) for part in parts]
     expected += [("w2", w2, (count, hidden, inter))]
     expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, 2 * inter), ("b2", b2, hidden)) if b is not None]

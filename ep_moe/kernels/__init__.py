@@ -1,6 +1,7 @@
 """The operations that move or multiply data, twice: `triton_ops` and its plain twin `torch_ops`.
 
 Both packages export the same functions, and `torch_ops` documents them. Neither knows of autograd.
+`gluon_ops` is `triton_ops` with faster products for Hopper.
 
 Shapes, here and in the rest of the package:
     T tokens (on the expert side, rows received)    K experts per token    E experts
@@ -17,12 +18,14 @@ import torch
 
 from ep_moe.kernels import torch_ops
 
-Backend = Literal["auto", "torch", "triton"]
+Backend = Literal["auto", "torch", "triton"] | ModuleType  # a module with the same functions serves as it is
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The package of operations that serves `backend` for such tensors."""
+    if isinstance(backend, ModuleType):
+        return backend
     if backend not in ("auto", "torch", "triton"):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
     if backend == "torch" or (backend == "auto" and device.type == "cpu"):
@@ -34,8 +37,18 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Module
     else:
         obstacle = triton_ops.obstacle(device, dtype)
     if obstacle is None:
-        return triton_ops
+        return _fastest_triton(device, dtype)
     if backend == "triton":
         raise RuntimeError(f"the Triton backend cannot run: {obstacle}")
     logging.getLogger("ep_moe").warning("Falling back to the slower torch backend: %s", obstacle)
     return torch_ops
+
+
+def _fastest_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    from ep_moe.kernels import triton_ops
+
+    if dtype.itemsize != 2 or not triton_ops.runtime.runs_gluon(device):
+        return triton_ops
+    from ep_moe.kernels import gluon_ops
+
+    return gluon_ops

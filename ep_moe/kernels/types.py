@@ -48,6 +48,10 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def as_integers(tensor: Tensor) -> Tensor:
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
 def split_gate_up(tensor: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Views of the gate and up parts of the last dimension."""
     if interleaved:

@@ -17,6 +17,7 @@ from ep_moe.simulation.scheduler import Call, Scheduler
 
 _BACKEND = "simulated"
 _this_thread = threading.local()  # on a rank's thread: world, scheduler and rank
+_names_per_thread = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
 _one_at_a_time = threading.Lock()
 
 
@@ -56,11 +57,11 @@ def isolated_ranks(world_size: int) -> Iterator[None]:
             c10d._world = _WorldOfThisThread(c10d._world)  # type: ignore[assignment]
         excepthook = sys.excepthook  # init_process_group wraps it
         dist.Backend.register_backend(_BACKEND, _CheckedGroup, extended_api=True, devices=["cpu", "cuda"])
-        torch._C._distributed_c10d._set_thread_isolation_mode(True)
+        _names_per_thread(True)
         try:
             yield
         finally:
-            torch._C._distributed_c10d._set_thread_isolation_mode(False)
+            _names_per_thread(False)
             del dist.Backend._plugins[_BACKEND.upper()]
             sys.excepthook = excepthook
 
@@ -158,7 +159,8 @@ class _Message(dist.Work):
 def _collective(name: str) -> Callable[..., dist.Work]:
     def method(self: _CheckedGroup, *args: Any, **kwargs: Any) -> dist.Work:
         run = getattr(self.open_gloo(), name)
-        call = Call(*self.identity, *describe(name, [*args, *kwargs.values()], self.size()))
+        summary, sends, receives = describe(name, [*args, *kwargs.values()], self.size())
+        call = Call(*self.identity, summary, sends, receives)
         with self.scheduler.blocking(self.global_rank, call):
             work = run(*args, **kwargs)
             work.wait()

@@ -74,7 +74,7 @@ class AllToAll(Transport):
         self.traffic.assignments += sum(agreement.records.send)
         self.traffic.rows += sum(agreement.rows.send)
 
-        plan = _Plan(ops, self._exchange, agreement, by_rank.positions)
+        plan = _Plan(ops, self.exchange, agreement, by_rank.positions)
         sent_slots = by_expert.slots[: sum(agreement.records.send)]
         rows, weights, slots = _Dispatch.apply(
             x, weights.to(accumulator_dtype(x.dtype)), plan, sent_slots, remote_slots
@@ -88,7 +88,8 @@ class AllToAll(Transport):
     def combine(self, rows: Tensor, plan: _Plan) -> Tensor:
         return _Combine.apply(rows, plan)
 
-    def _exchange(self, items: Tensor, splits: Splits) -> Tensor:
+    def exchange(self, items: Tensor, splits: Splits) -> Tensor:
+        """The all-to-all that every row and record passes through."""
         received = items.new_empty(sum(splits.receive), items.shape[1])
         dist.all_to_all_single(received, items.contiguous(), splits.receive, splits.send, group=self.group)
         self.traffic.bytes += (len(items) - splits.send[self.group.rank()]) * items.shape[1] * items.itemsize

@@ -31,7 +31,9 @@ class AbsentGpu:
 def compile_instead_of_launching(capability, report):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     runtime.hardware = lambda device: runtime.Hardware(132, divmod(capability, 10))
-    kernels.select = lambda *_: triton_ops
+    triton_ops.obstacle = lambda *_: None
+    select = kernels.select.__wrapped__
+    kernels.select = lambda backend, device, dtype: select("triton", device, dtype)
     run = triton.JITFunction.run
     triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
 
@@ -68,6 +70,7 @@ def train_step(tokens, dtype, hidden=512, inter=256, paired=False, gpt_oss=False
 
 def other_kernels(capability):
     ep_moe.generate_permute_indices(torch.ones(6, dtype=torch.int64), 3, 2, 64, 8)
+    triton_ops.group_presorted(torch.zeros(9, dtype=torch.int64), torch.zeros(4, dtype=torch.int32), 5, 6)
     triton_ops.spread_rows(torch.empty(4, 512), torch.zeros(4, 2, dtype=torch.int32), 8)
     for config in (ep_moe.RouterConfig(normalize=False), ep_moe.RouterConfig("sigmoid", num_groups=8, top_groups=4)):
         logits = torch.empty(5, 96)
@@ -84,15 +87,22 @@ def other_kernels(capability):
 def main(capability):
     def report(kernel):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
+        if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
+            sass = kernel.asm["sass"]
+            assert sass.count("HGMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
         print(
             kernel.name, *(word for word in ("wgmma", "cp.async.bulk.tensor", "mma.sync") if word in kernel.asm["ptx"])
         )
 
     compile_instead_of_launching(capability, report)
+    if runtime.runs_gluon(torch.device("cpu")):
+        train_step(512, torch.bfloat16)
+        train_step(512, torch.float16, gpt_oss=True)
+        runtime.runs_gluon = lambda device: False
     train_step(512, torch.bfloat16)
     train_step(512, torch.float16, gpt_oss=True)
     train_step(64, torch.bfloat16, paired=True)
-    train_step(2, torch.bfloat16)
+    train_step(1, torch.bfloat16)
     train_step(512, torch.float32, hidden=65, inter=33)
     other_kernels(capability)
 

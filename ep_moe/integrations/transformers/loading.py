@@ -30,7 +30,9 @@ def from_pretrained(
     with _patching_globals:
         config = hf_kwargs.pop("config", None) or name
         if not isinstance(config, PreTrainedConfig):
-            loading = {option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs}
+            loading: dict[str, Any] = {
+                option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs
+            }
             config, hf_kwargs = AutoConfig.from_pretrained(
                 config, return_unused_kwargs=True, **remote_code, **hub_options, **hf_kwargs
             )

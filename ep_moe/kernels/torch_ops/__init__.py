@@ -1,6 +1,6 @@
 """The plain torch twin of every kernel, for CPUs and fp64. It syncs with the host and loops over experts."""
 
-from ep_moe.kernels.torch_ops.indices import group_by_key, permute_indices
+from ep_moe.kernels.torch_ops.indices import group_by_key, group_presorted, permute_indices
 from ep_moe.kernels.torch_ops.matmul import (
     bias_gradient,
     matmul,
@@ -9,6 +9,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     swiglu_matmul,
     weight_gradient,
 )
+from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
@@ -18,7 +19,9 @@ NAME = "torch"
 __all__ = [
     "bias_gradient",
     "group_by_key",
+    "group_presorted",
     "matmul",
+    "matvec_sum",
     "permute_indices",
     "plan_tiles",
     "route",
@@ -29,5 +32,6 @@ __all__ = [
     "swiglu_backward",
     "swiglu_backward_matmul",
     "swiglu_matmul",
+    "swiglu_matvec",
     "weight_gradient",
 ]

@@ -16,6 +16,22 @@ def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
     return Grouping(slots.int(), positions.masked_fill(flat < 0, -1).view(keys.shape).int(), offsets.int())
 
 
+def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
+    """The grouping of assignments that are sorted already. Each takes the first free slot of its token."""
+    if offsets[0] < 0 or offsets[-1] > len(tokens) or (offsets.diff() < 0).any():
+        raise ValueError("expert_offsets must not decrease, and must lie within sorted_tok_ids")
+    first, end = int(offsets[0]), int(offsets[-1])
+    by_token, order = tokens[first:end].long().sort(stable=True)
+    if ((by_token < 0) | (by_token >= num_tokens)).any():
+        raise ValueError("a token id is outside hidden_states")
+    k = torch.arange(end - first, device=tokens.device) - torch.searchsorted(by_token, by_token)
+    if (k >= top_k).any():
+        raise ValueError("a token has more than topk assignments")
+    slots, positions = offsets.new_zeros(len(tokens)), offsets.new_full((num_tokens, top_k), -1)
+    slots[first + order], positions[by_token, k] = (by_token * top_k + k).int(), (first + order).int()
+    return Grouping(slots, positions, offsets)
+
+
 def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """`generate_permute_indices` for `counts [ranks, experts]`, with no group smaller than `min_size`."""
     counts = counts.long()

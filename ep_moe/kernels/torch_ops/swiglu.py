@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
-from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, accumulator_dtype, dtype_max, split_gate_up
-
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, accumulator_dtype, as_integers, dtype_max, split_gate_up
 
 
 def swiglu_slopes(gate: Tensor, up: Tensor, activation: SwiGLU) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,7 +33,7 @@ def swiglu(a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None:
     result = result.to(out.dtype)
     out[: len(result)] = result
     if flex.checksum is not None:
-        bits = result.flatten().view(_INTEGER_OF_SIZE[out.itemsize]).long()
+        bits = as_integers(result).flatten().long()
         multipliers = torch.arange(len(bits), device=bits.device) * CHECKSUM_STRIDE + 1
         flex.checksum.view(torch.int32).add_((bits * multipliers).sum().int())
 

@@ -3,7 +3,9 @@
 from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
 from ep_moe.kernels.triton_ops.group import group_by_key
 from ep_moe.kernels.triton_ops.matmul import matmul
+from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.triton_ops.permute import permute_indices
+from ep_moe.kernels.triton_ops.presorted import group_presorted
 from ep_moe.kernels.triton_ops.route import route, route_backward
 from ep_moe.kernels.triton_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.triton_ops.runtime import obstacle
@@ -18,7 +20,9 @@ NAME = "triton"
 __all__ = [
     "bias_gradient",
     "group_by_key",
+    "group_presorted",
     "matmul",
+    "matvec_sum",
     "obstacle",
     "permute_indices",
     "plan_tiles",
@@ -30,5 +34,6 @@ __all__ = [
     "swiglu_backward",
     "swiglu_backward_matmul",
     "swiglu_matmul",
+    "swiglu_matvec",
     "weight_gradient",
 ]

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import TilePlan
 
 _BLOCK = 64
@@ -42,6 +42,7 @@ def _bias_gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    follow_previous_kernel()
     expert, n = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * BLOCK
     end = tl.load(offsets + expert + 1)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)

@@ -87,6 +87,11 @@ def halves(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
 def deinterleave(block: tl.tensor) -> tl.tuple:
     """The even and odd columns."""
     return tl.split(block.reshape(block.shape[0], block.shape[1] // 2, 2))

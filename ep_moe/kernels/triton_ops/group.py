@@ -5,17 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
 _STEP = 128  # slots ranked against each other at a time
-_MAX_SPANS = 256  # every program reads every span's counts
+_MAX_SPANS = 128  # every program reads every span's counts
 
 
 def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
     span = _STEP * max(cdiv(length, _STEP * _MAX_SPANS), 1)
-    spans, bins = max(cdiv(length, span), 1), max(power_of_two(num_groups + 1), 32)
+    spans, bins = max(cdiv(length, span), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans, bins, dtype=torch.int32, device=device)
     slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
     launch(_count_keys, device, (spans,), keys, counts, length, span, num_groups, bins, **WITH_ASSERTS)
@@ -30,6 +30,7 @@ def _count_keys(
     keys: tl.tensor, counts: tl.tensor, length: tl.tensor, span: tl.tensor, GROUPS: tl.constexpr, BINS: tl.constexpr
 ) -> None:
     BLOCK: tl.constexpr = 512
+    follow_previous_kernel()
     start = tl.program_id(0) * span
     end = tl.minimum(start + span, length)
     total = tl.zeros((BINS,), tl.int32)
@@ -54,7 +55,8 @@ def _place_slots(
     BINS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    SPANS_AT_ONCE: tl.constexpr = (16384 + BINS - 1) // BINS
+    SPANS_AT_ONCE: tl.constexpr = (8192 + BINS - 1) // BINS
+    follow_previous_kernel()
     group = tl.arange(0, BINS)
     total = tl.zeros((BINS,), tl.int32)
     earlier = tl.zeros((BINS,), tl.int32)
@@ -65,7 +67,8 @@ def _place_slots(
         earlier += tl.sum(tl.where(other < tl.program_id(0), count, 0), 0)
     group_start = tl.cumsum(total, 0) - total
     if tl.program_id(0) == 0:
-        tl.store(offsets + group, group_start, group <= GROUPS)
+        tl.store(offsets + group, group_start, group < GROUPS)
+        tl.store(offsets + GROUPS, tl.sum(total))
 
     cursor = group_start + earlier
     lane = tl.arange(0, STEP)

@@ -17,39 +17,29 @@ from ep_moe.kernels.triton_ops.blocks import (
     suits_tma,
     weight_operand,
 )
-from ep_moe.kernels.triton_ops.runtime import launch
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 
 
 def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
     _, width, depth = w[0].shape
     out, tiling = a.new_empty(plan.length, width), choose_tiling(plan, a.dtype, width)
-    parts = a.view(plan.length, len(w), depth)
+    parts = a.view(plan.length, len(w), depth).transpose(0, 1)
     by_tma = suits_tma(parts)
-    source = TensorDescriptor.from_tensor(parts, [tiling.block_m, 1, tiling.block_k]) if by_tma else a
+    source = TensorDescriptor.from_tensor(parts, [1, tiling.block_m, tiling.block_k]) if by_tma else a
     first = weight_operand(w[0], tiling.block_n, tiling.block_k)
     second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else (None, None)
-    launch(
-        _matmul,
-        a.device,
-        tiling.grid(plan, width),
-        plan.table,
-        source,
-        by_tma,
-        *first,
-        *second,
-        bias,
-        out,
-        width,
-        depth,
-        **tiling.options(),
-    )
+    tiling.launch(
+        _matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), source, by_tma, *first, *second, bias, out,
+        width, depth,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _matmul(
     table: tl.tensor,
+    EXPERTS: tl.constexpr,
     a: tl.tensor,
     A_BY_TMA: tl.constexpr,
     w: tl.tensor,
@@ -66,15 +56,15 @@ def _matmul(
 ) -> None:
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    row_tiles = tl.load(table)
-    for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=PARTS == 1):
-        expert, start, end, column_tile = locate_tile(table, tile, row_tiles, COLUMN_TILES)
+    follow_previous_kernel()
+    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=PARTS == 1):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for part in tl.static_range(PARTS):
             for k in range(0, DEPTH, BLOCK_K):
                 if A_BY_TMA:
-                    inputs = a.load([start, part, k]).reshape(BLOCK_M, BLOCK_K)
+                    inputs = a.load([part, start, k]).reshape(BLOCK_M, BLOCK_K)
                 else:
                     inputs = load_columns(
                         row_pointers(a + part * DEPTH, row, PARTS * DEPTH), row < end, k, DEPTH, BLOCK_K

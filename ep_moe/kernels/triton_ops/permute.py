@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
 
 
 def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,6 +35,7 @@ def _permute_indices(
 ) -> None:
     """Each program writes the run of rows that one rank sent to one expert."""
     BLOCK: tl.constexpr = 512
+    follow_previous_kernel()
     my_expert, my_rank = tl.program_id(0), tl.program_id(1)
     expert, rank = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_RANKS)[:, None]
     run, my_run = rank * EXPERTS + expert[None, :], my_rank * EXPERTS + my_expert

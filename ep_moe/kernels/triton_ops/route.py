@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.config import RouterConfig
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 
 
 def route(
@@ -82,6 +82,7 @@ def _route(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
     lane = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]  # each group padded to a power of two
     expert = lane if SIZE == BLOCK_SIZE else lane // BLOCK_SIZE * SIZE + lane % BLOCK_SIZE
@@ -141,6 +142,7 @@ def _route_backward(
     BLOCK_T: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
     expert, present = tl.arange(0, BLOCK_E)[None, :], token < tokens
     by_log_score, spread_weights = tl.zeros((BLOCK_T, BLOCK_E), tl.float32), tl.zeros((BLOCK_T, BLOCK_E), tl.float32)

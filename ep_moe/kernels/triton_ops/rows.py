@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 
 
 def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
@@ -48,6 +48,7 @@ def _my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
 def _spread_rows(
     x: tl.tensor, positions: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    follow_previous_kernel()
     token, column = _my_piece(WIDTH, BLOCK)
     row = tl.load(x + token * WIDTH + column, column < WIDTH)
     for k in tl.static_range(TOP_K):
@@ -65,6 +66,7 @@ def _sum_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token, column = _my_piece(WIDTH, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):

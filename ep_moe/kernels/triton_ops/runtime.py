@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+COMPILED = tl.constexpr(not INTERPRETED)
+PDL = True
 # Without this, Triton compiles `device_assert` away.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
 # The interpreter patches Triton's globals while a kernel runs.
 _launch_lock = threading.Lock() if INTERPRETED else nullcontext()
+_launch_hooks = triton.knobs.runtime.launch_enter_hook
+_current_device = torch.cuda.current_device
+_compiled: dict[tuple[Any, ...], Any] = {}
+_variable_positions: dict[Any, list[int]] = {}
 
 
 class Hardware(NamedTuple):
@@ -48,11 +57,60 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Gluon's interface changes with each Triton release, so it is used only with the one it has run on."""
+    return not INTERPRETED and hardware(device).is_hopper and triton.__version__.startswith("3.6.")
+
+
 def launch(kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel` on `device`, which need not be the current one. An empty grid does nothing."""
-    if all(grid):
-        with _launch_lock, torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel.run(*args, grid=grid, warmup=False, **options)
+    """Run `kernel` on `device`, which need not be the current one. An empty grid does nothing.
+
+    From Hopper on, it may start before its predecessor ends, so it must begin with `follow_previous_kernel`.
+    """
+    if not all(grid):
+        return
+    # Triton's own dispatch costs several times the launch. So remember what it chose, unless a profiler listens.
+    direct = not (INTERPRETED or _launch_hooks.calls) and device.index is not None and device.index == _current_device()
+    if direct:
+        traits, values = _specialize(kernel, args)
+        key = (kernel.fn, device.index, PDL, *options.items(), *traits)
+        if compiled := _compiled.get(key):
+            stream = triton.runtime.driver.active.get_current_stream(device.index)
+            compiled.run(
+                *(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *values
+            )
+            return
+    if PDL and hardware(device).capability[0] >= 9:
+        options["launch_pdl"] = True
+    with _launch_lock, torch.cuda.device(-1 if device.index is None else device.index):
+        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+    if direct:
+        _compiled[key] = compiled
+
+
+def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """All that Triton compiles a kernel for in each argument, and the arguments with addresses for tensors."""
+    traits, values = list(args), list(args)
+    if (positions := _variable_positions.get(kernel.fn)) is None:
+        positions = _variable_positions[kernel.fn] = [p.num for p in kernel.params if not p.is_constexpr]
+    for i in positions:
+        arg = args[i]
+        if isinstance(arg, torch.Tensor):
+            values[i] = address = arg.data_ptr()
+            traits[i] = arg.dtype, address % 16 == 0
+        elif isinstance(arg, int):
+            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
+        elif arg is not None:  # a TMA descriptor
+            traits[i] = arg.base.dtype, *arg.block_shape
+    return traits, values
+
+
+@triton.jit
+def follow_previous_kernel() -> None:
+    """Wait for the previous kernel's results, and let the next one get ready meanwhile."""
+    if COMPILED and cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 # Triton's own two helpers cost microseconds a call on the host.

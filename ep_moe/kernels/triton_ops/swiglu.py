@@ -11,18 +11,20 @@ from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, activate_with_slopes, clamp, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, load_columns, row_pointers, store_columns
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch, power_of_two
-from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, dtype_max
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, as_integers, dtype_max
 
 
 def swiglu(a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None:
     a, grid, blocks = _prepare(a)
-    actual, checksum = (None if t is None else t.view(torch.int32) for t in (flex.actual_scale, flex.checksum))
+    actual_bits = None if flex.actual_scale is None else flex.actual_scale.view(torch.int32)
     launch(
-        _swiglu, a.device, grid, a, out, len(a), flex.row_count, flex.input_scale, flex.expected_scale, actual,
-        checksum, flex.saturate, dtype_max(out.dtype), CHECKSUM_STRIDE, constants(activation), a.stride(0),
-        out.shape[1], *blocks,
+        _swiglu, a.device, grid, a, out, len(a), flex.row_count, flex.input_scale, flex.expected_scale, actual_bits,
+        flex.saturate, dtype_max(out.dtype), constants(activation), a.stride(0), out.shape[1], *blocks,
     )  # fmt: skip
+    if flex.checksum is not None:  # a pass of its own: fused with the cast to fp8, it crashes ptxas
+        bits, total = as_integers(out), flex.checksum.view(torch.int32)
+        launch(_checksum, a.device, grid, bits, total, len(a), flex.row_count, out.shape[1], CHECKSUM_STRIDE)
 
 
 def swiglu_backward(a: Tensor, grad: Tensor, activation: SwiGLU, flex: Flexpoint, out_dtype: torch.dtype) -> Tensor:
@@ -83,10 +85,8 @@ def _swiglu(
     input_scale: tl.tensor,
     expected_scale: tl.tensor,
     actual_scale_bits: tl.tensor,
-    checksum: tl.tensor,
     SATURATE: tl.constexpr,
     LARGEST: tl.constexpr,
-    DIGEST_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     STRIDE: tl.constexpr,
     N: tl.constexpr,
@@ -94,29 +94,38 @@ def _swiglu(
     BLOCK_N: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    BITS: tl.constexpr = tl.core.get_int_dtype(out.dtype.element_ty.primitive_bitwidth, True)
+    follow_previous_kernel()
     rows = _counted(rows, row_count)
     absmax = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    digest = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    if expected_scale is not None:
+        inverse_scale = tl.div_rn(1.0, tl.load(expected_scale))
     for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M) * PIECES, tl.num_programs(0)):
         row, n = tile // PIECES * BLOCK_M + tl.arange(0, BLOCK_M), tile % PIECES * BLOCK_N
         gate, up = _load_inputs(row_pointers(a, row, STRIDE), row < rows, n, input_scale, N, BLOCK_N)
         result = activate(gate, up, ACTIVATION)
-        absmax = tl.maximum(absmax, tl.where(result == result, tl.abs(result), float("inf")))
+        absmax = tl.maximum(absmax, tl.abs(result), propagate_nan=tl.PropagateNan.ALL)
         if expected_scale is not None:
-            result = tl.div_rn(result, tl.load(expected_scale))
+            result *= inverse_scale
             if SATURATE:
                 result = clamp(result, LARGEST)
-        result = result.to(out.dtype.element_ty)
         store_columns(row_pointers(out, row, N), row < rows, n, N, result)
-        if checksum is not None:
-            column = n + tl.arange(0, BLOCK_N)[None, :]
-            term = result.to(BITS, bitcast=True).to(tl.int32) * ((row[:, None] * N + column) * DIGEST_STRIDE + 1)
-            digest += tl.where((row[:, None] < rows) & (column < N), term, 0)
     if actual_scale_bits is not None:  # positive floats are ordered as their bits are
-        tl.atomic_max(actual_scale_bits, (tl.max(absmax) / LARGEST + 1e-30).to(tl.int32, bitcast=True))
-    if checksum is not None:
-        tl.atomic_add(checksum, tl.sum(digest.to(tl.int64)).to(tl.int32))
+        absmax = tl.where(absmax == absmax, absmax, float("inf"))
+        tl.atomic_max(actual_scale_bits, (tl.max(absmax) / LARGEST + 1e-30).to(tl.int32, bitcast=True), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _checksum(
+    bits: tl.tensor, total: tl.tensor, rows: tl.tensor, row_count: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr
+) -> None:
+    BLOCK: tl.constexpr = 1024
+    follow_previous_kernel()
+    length = _counted(rows, row_count).to(tl.int64) * N
+    digest = tl.zeros((BLOCK,), tl.int64)
+    for block in range(tl.program_id(0), tl.cdiv(length, BLOCK).to(tl.int32), tl.num_programs(0)):
+        index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        digest += tl.load(bits + index, index < length, 0).to(tl.int32) * (index.to(tl.int32) * STRIDE + 1)
+    tl.atomic_add(total, tl.sum(digest).to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["rows"], launch_metadata=_metadata)
@@ -137,6 +146,7 @@ def _swiglu_backward(
     BLOCK_N: tl.constexpr,
 ) -> None:
     PIECES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    follow_previous_kernel()
     counted = _counted(rows, row_count)
     for tile in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M) * PIECES, tl.num_programs(0)):
         row, n = tile // PIECES * BLOCK_M + tl.arange(0, BLOCK_M), tile % PIECES * BLOCK_N

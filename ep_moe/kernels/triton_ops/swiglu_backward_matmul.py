@@ -16,7 +16,7 @@ from ep_moe.kernels.triton_ops.blocks import (
     store_columns,
     weight_operand,
 )
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 
 
@@ -28,11 +28,10 @@ def swiglu_backward_matmul(
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, width)
     # One share for each column tile, summed afterwards in a fixed order.
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
-    launch(
-        _swiglu_backward_matmul, grad.device, tiling.grid(plan, width), plan.table, plan.grouping.slots,
+    tiling.launch(
+        _swiglu_backward_matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), plan.grouping.slots,
         grad.contiguous(), *weight_operand(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
         weighted_act, shares, weights.numel(), constants(activation), interleaved, plan.grouping.top_k, hidden, width,
-        **tiling.options(),
     )  # fmt: skip
     return grad_pre, weighted_act, shares.sum(0)
 
@@ -40,6 +39,7 @@ def swiglu_backward_matmul(
 @triton.jit(do_not_specialize=["num_slots"])
 def _swiglu_backward_matmul(
     table: tl.tensor,
+    EXPERTS: tl.constexpr,
     slots: tl.tensor,
     grad: tl.tensor,
     w: tl.tensor,
@@ -61,9 +61,9 @@ def _swiglu_backward_matmul(
 ) -> None:
     COLUMN_TILES: tl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     PIECE: tl.constexpr = BLOCK_N // 4
-    row_tiles = tl.load(table)
-    for tile in range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0)):
-        expert, start, end, column_tile = locate_tile(table, tile, row_tiles, COLUMN_TILES)
+    follow_previous_kernel()
+    for tile in range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row = start + tl.arange(0, BLOCK_M)
         present = row < end
         slot = tl.load(slots + row, present, 0)

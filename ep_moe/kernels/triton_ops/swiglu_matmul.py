@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops.activation import activate, constants
@@ -15,10 +16,12 @@ from ep_moe.kernels.triton_ops.blocks import (
     load_columns,
     load_weights,
     row_pointers,
+    side_by_side,
     store_columns,
+    suits_tma,
     weight_operand,
 )
-from ep_moe.kernels.triton_ops.runtime import launch
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 
 
@@ -34,15 +37,18 @@ def swiglu_matmul(
     width = w13[0].shape[1] * len(w13)
     act, tiling = x.new_empty(plan.length, width // 2), choose_tiling(plan, x.dtype, width)
     pre = x.new_empty(plan.length, width) if keep_pre else None
+    weights: tuple[object, ...]
     if interleaved:
         weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k), None, None)
+    elif len(w13) == 1 and suits_tma(stacked := w13[0].unflatten(1, (2, -1))):
+        weights = (TensorDescriptor.from_tensor(stacked, [1, 2, tiling.block_n // 2, tiling.block_k]), None, None, None)
     else:
         gate, up = w13 if len(w13) == 2 else w13[0].chunk(2, dim=1)
         block = tiling.block_n // 2, tiling.block_k
         weights = (*weight_operand(gate, *block), *weight_operand(up, *block))
-    launch(
-        _swiglu_matmul, x.device, tiling.grid(plan, width), plan.table, plan.grouping.slots, x.contiguous(), *weights,
-        bias, act, pre, constants(activation), plan.grouping.top_k, x.shape[1], width // 2, **tiling.options(),
+    tiling.launch(
+        _swiglu_matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), plan.grouping.slots, x.contiguous(),
+        *weights, bias, act, pre, constants(activation), interleaved, plan.grouping.top_k, x.shape[1], width // 2,
     )  # fmt: skip
     return act, pre
 
@@ -50,6 +56,7 @@ def swiglu_matmul(
 @triton.jit
 def _swiglu_matmul(
     table: tl.tensor,
+    EXPERTS: tl.constexpr,
     slots: tl.tensor,
     x: tl.tensor,
     w: tl.tensor,
@@ -60,6 +67,7 @@ def _swiglu_matmul(
     act: tl.tensor,
     pre: tl.tensor,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TOP_K: tl.constexpr,
     H: tl.constexpr,
     I: tl.constexpr,
@@ -67,43 +75,41 @@ def _swiglu_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`w` holds the gate's rows, or with no `up_w` both kinds, interleaved."""
+    """One wide product if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
-    row_tiles = tl.load(table)
-    for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=True):
-        expert, start, end, column_tile = locate_tile(table, tile, row_tiles, COLUMN_TILES)
+    follow_previous_kernel()
+    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=up_w is None):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF
         present = row < end
         tokens = row_pointers(x, tl.load(slots + row, present, 0) // TOP_K, H)
         if up_w is None:
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in range(0, H, BLOCK_K):
-                inputs = load_columns(tokens, present, k, H, BLOCK_K)
-                both = tl.dot(
-                    inputs, load_weights(w, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K), both, input_precision="ieee"
-                )
-            if bias is not None:
-                both = add_bias(both, bias + expert * 2 * I, 2 * n, 2 * I)
-            if pre is not None:
-                left, right = halves(both)
-                store_columns(row_pointers(pre, row, 2 * I), present, 2 * n, 2 * I, left)
-                store_columns(row_pointers(pre, row, 2 * I), present, 2 * n + HALF, 2 * I, right)
-            gate, up = deinterleave(both)
+                if INTERLEAVED:
+                    block = load_weights(w, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
+                else:
+                    block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
+                both = tl.dot(load_columns(tokens, present, k, H, BLOCK_K), block, both, input_precision="ieee")
+            first, second = halves(both)
         else:
-            gate, up = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
+            first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
             for k in range(0, H, BLOCK_K):
                 inputs = load_columns(tokens, present, k, H, BLOCK_K)
-                gate = tl.dot(
-                    inputs, load_weights(w, LAYOUT, expert, n, k, HALF, BLOCK_K), gate, input_precision="ieee"
-                )
-                up = tl.dot(
-                    inputs, load_weights(up_w, UP_LAYOUT, expert, n, k, HALF, BLOCK_K), up, input_precision="ieee"
-                )
-            if bias is not None:
-                gate = add_bias(gate, bias + expert * 2 * I, n, I)
-                up = add_bias(up, bias + expert * 2 * I + I, n, I)
-            if pre is not None:
-                store_columns(row_pointers(pre, row, 2 * I), present, n, I, gate)
-                store_columns(row_pointers(pre + I, row, 2 * I), present, n, I, up)
+                gate_block = load_weights(w, LAYOUT, expert, n, k, HALF, BLOCK_K)
+                up_block = load_weights(up_w, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)
+                first = tl.dot(inputs, gate_block, first, input_precision="ieee")
+                second = tl.dot(inputs, up_block, second, input_precision="ieee")
+
+        # Where the two halves lie in a row of the pre-activation: adjacent, or one in each of its parts.
+        first_n, second_n = (2 * n, 2 * n + HALF) if INTERLEAVED else (n, I + n)
+        FIRST_END: tl.constexpr = 2 * I if INTERLEAVED else I
+        if bias is not None:
+            first = add_bias(first, bias + expert * 2 * I, first_n, FIRST_END)
+            second = add_bias(second, bias + expert * 2 * I, second_n, 2 * I)
+        if pre is not None:
+            store_columns(row_pointers(pre, row, 2 * I), present, first_n, FIRST_END, first)
+            store_columns(row_pointers(pre, row, 2 * I), present, second_n, 2 * I, second)
+        gate, up = deinterleave(side_by_side(first, second)) if INTERLEAVED else (first, second)
         store_columns(row_pointers(act, row, I), present, n, I, activate(gate, up, ACTIVATION))

@@ -8,19 +8,27 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
+
+_SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
+TALLEST_BAND = 24
+SMALL = None
 
 
 class TilePlan(NamedTuple):
-    grouping: Grouping
-    block_m: int
-    # The number of row tiles, then (expert, first row, the group's end) for each. Sized for the worst routing.
-    table: Tensor
+    """Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2.
 
-    @property
-    def length(self) -> int:
-        return self.grouping.slots.shape[0]
+    `table` holds the number of row tiles; each expert with its group's start and end, busiest first; and for each
+    row tile its expert, its band's first row, its group's end, its band's first row tile and its band's height.
+    """
+
+    grouping: Grouping
+    length: int
+    experts: int
+    block_m: int
+    most_row_tiles: int  # under the worst routing
+    table: Tensor
 
 
 class Tiling(NamedTuple):
@@ -29,21 +37,23 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    programs_per_processor: int
+    persistent: bool = False  # one program for each multiprocessor, not for each tile
 
-    def grid(self, plan: TilePlan, width: int) -> tuple[int]:
-        """Persistent programs: each walks the tiles in steps of the grid's size."""
-        most_tiles = plan.table.shape[0] // 3 * cdiv(width, self.block_n)
-        return (min(most_tiles, runtime.hardware(plan.table.device).processors * self.programs_per_processor),)
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            "BLOCK_K": self.block_k,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-        }
+    def launch(self, kernel: triton.JITFunction, plan: TilePlan, tiles: int, *args: Any) -> None:
+        """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` on at most `tiles` tiles."""
+        device = plan.table.device
+        programs = min(tiles, runtime.hardware(device).processors) if self.persistent else tiles
+        launch(
+            kernel,
+            device,
+            (programs,),
+            plan.table,
+            plan.experts,
+            *args,
+            *self[:3],
+            num_warps=self.warps,
+            num_stages=self.stages,
+        )
 
 
 def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
@@ -51,58 +61,86 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     # Only three heights, so that a new token count seldom compiles anything.
     block_m = 16 if length <= 12 * experts else 64 if length <= 56 * experts or dtype.itemsize > 2 else 128
     most_tiles = length // block_m + min(experts, length) if experts else 0
-    table = grouping.offsets.new_empty(1 + 3 * most_tiles)
+    table = grouping.offsets.new_empty(1 + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(
-        _fill_table, device, (experts,), grouping.offsets, table, experts, power_of_two(experts), block_m, num_warps=1
+        _fill_table,
+        device,
+        (experts,),
+        grouping.offsets,
+        table,
+        experts,
+        power_of_two(experts),
+        block_m,
+        TALLEST_BAND,
+        num_warps=1,
     )
-    return TilePlan(grouping, block_m, table)
+    return TilePlan(grouping, length, experts, block_m, most_tiles, table)
 
 
 def choose_tiling(plan: TilePlan, dtype: torch.dtype, width: int) -> Tiling:
     """The tiles for a product of sorted rows with `width` output columns."""
     if dtype.itemsize > 2:
-        return Tiling(plan.block_m, 64, 32, 4, 3, 4)
+        return Tiling(plan.block_m, 64, 32, 4, 3)
+    if SMALL:
+        return Tiling(plan.block_m, *SMALL)
     if plan.block_m == 16:
-        return Tiling(16, 64, 128, 4, 4, 4)
+        return Tiling(16, 64, 128, 4, 4)
     if plan.block_m == 64:
-        return Tiling(64, 128, 64, 4, 4, 2)
+        return Tiling(64, 128, 64, 4, 4)
     if runtime.hardware(plan.table.device).is_hopper:
-        return Tiling(128, 256 if width > 128 else 128, 64, 8, 4, 1)
-    return Tiling(128, 128, 64, 8, 3, 2)  # fits the 99 KiB of shared memory that the smaller GPUs have
+        return Tiling(128, 256 if width > 128 else 128, 64, 8, 4, persistent=True)
+    return Tiling(128, 128, 64, 8, 3)  # fits the 99 KiB of shared memory that the smaller GPUs have
 
 
 @triton.jit
 def _fill_table(
-    offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+    offsets: tl.tensor,
+    table: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    TALLEST_BAND: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     me, expert = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
-    sizes = tl.load(offsets + expert + 1, expert < me, 0) - tl.load(offsets + expert, expert < me, 0)
-    earlier = tl.sum(tl.cdiv(sizes, BLOCK_M))
+    sizes = tl.load(offsets + expert + 1, expert < EXPERTS, 0) - tl.load(offsets + expert, expert < EXPERTS, 0)
     start, end = tl.load(offsets + me), tl.load(offsets + me + 1)
-    mine = tl.cdiv(end - start, BLOCK_M)
-    for first in range(0, mine, 32):
-        tile = first + tl.arange(0, 32)
-        entry = table + 1 + 3 * (earlier + tile)
-        tl.store(entry, me, tile < mine)
-        tl.store(entry + 1, start + tile * BLOCK_M, tile < mine)
-        tl.store(entry + 2, end, tile < mine)
+    earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)
     if me == EXPERTS - 1:
         tl.store(table, earlier + mine)
+    busier = (sizes > end - start) | ((sizes == end - start) & (expert < me))
+    summary = table + 1 + _SUMMARY * tl.sum(busier.to(tl.int32))
+    tl.store(summary, me)
+    tl.store(summary + 1, start)
+    tl.store(summary + 2, end)
+    for first in range(0, mine, 32):
+        tile = first + tl.arange(0, 32)
+        height = tl.cdiv(mine, tl.cdiv(mine, TALLEST_BAND))
+        band = tile // height * height
+        entry = table + 1 + _SUMMARY * EXPERTS + _ENTRY * (earlier + tile)
+        tl.store(entry, me, tile < mine)
+        tl.store(entry + 1, start + band * BLOCK_M, tile < mine)
+        tl.store(entry + 2, end, tile < mine)
+        tl.store(entry + 3, earlier + band, tile < mine)
+        tl.store(entry + 4, tl.minimum(mine - band, height), tile < mine)
 
 
 @triton.jit
-def in_bands(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.constexpr) -> tl.tuple:
-    """The row and column of the `tile`-th tile, in an order that lets tiles in flight share operands in L2."""
-    BAND: tl.constexpr = 8
-    band_start = tile // (BAND * column_tiles) * BAND
-    height = tl.minimum(row_tiles - band_start, BAND)
-    within = tile % (BAND * column_tiles)
-    return band_start + within % height, within // height
-
-
-@triton.jit
-def locate_tile(table: tl.tensor, tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.tuple:
+def locate_tile(
+    table: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, COLUMN_TILES: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tuple:
     """The tile's expert, first row, the end of its group, and its column number."""
-    row_tile, column_tile = in_bands(tile, row_tiles, COLUMN_TILES)
-    entry = table + 1 + 3 * row_tile
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), column_tile
+    entry = table + 1 + _SUMMARY * EXPERTS + _ENTRY * (tile // COLUMN_TILES)
+    within, height = tile - tl.load(entry + 3) * COLUMN_TILES, tl.load(entry + 4)
+    return tl.load(entry), tl.load(entry + 1) + within % height * BLOCK_M, tl.load(entry + 2), within // height
+
+
+@triton.jit
+def locate_weight_tile(
+    table: tl.tensor, tile: tl.tensor, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+) -> tl.tuple:
+    """A weight tile's expert, its group's start and end, and its row and column numbers. Long sums come first."""
+    summary, tile = table + 1 + _SUMMARY * (tile // (ROW_TILES * COLUMN_TILES)), tile % (ROW_TILES * COLUMN_TILES)
+    band, within = tile // (BAND * COLUMN_TILES) * BAND, tile % (BAND * COLUMN_TILES)
+    height = tl.minimum(ROW_TILES - band, BAND)
+    return tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), band + within % height, within // height

@@ -7,8 +7,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import halves, load_columns, row_pointers, store_columns, suits_tma
-from ep_moe.kernels.triton_ops.runtime import cdiv, launch
-from ep_moe.kernels.triton_ops.tiles import TilePlan, Tiling, in_bands
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
+from ep_moe.kernels.triton_ops.tiles import TilePlan, Tiling, locate_weight_tile
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
@@ -17,25 +17,26 @@ def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out
     tiling = _choose_tiling(out)
     by_tma = suits_tma(sorted_rows)
     source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
-    launch(
-        _weight_gradient, out.device, (experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),),
-        plan.grouping.offsets, plan.grouping.slots, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out,
-        out.stride(), plan.grouping.top_k, height, width, **tiling.options(),
+    tiling.launch(
+        _weight_gradient, plan, experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),
+        plan.grouping.slots, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out, out.stride(),
+        plan.grouping.top_k, height, width,
     )  # fmt: skip
 
 
 def _choose_tiling(out: Tensor) -> Tiling:
     # Loading row numbers inside the loop halves the depth of the pipeline, hence the many stages.
     if out.itemsize > 2:
-        return Tiling(64, 64, 32, 4, 3, 0)
+        return Tiling(64, 64, 32, 4, 3)
     if runtime.hardware(out.device).is_hopper:
-        return Tiling(128, 256, 64, 8, 7, 0)
-    return Tiling(128, 128, 32, 8, 5, 0)
+        return Tiling(128, 256, 64, 8, 7)
+    return Tiling(128, 128, 32, 8, 5)
 
 
 @triton.jit
 def _weight_gradient(
-    offsets: tl.tensor,
+    table: tl.tensor,
+    EXPERTS: tl.constexpr,
     slots: tl.tensor,
     sorted_rows: tl.tensor,
     BY_TMA: tl.constexpr,
@@ -52,10 +53,9 @@ def _weight_gradient(
 ) -> None:
     ROW_TILES: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    expert = tl.program_id(0) // (ROW_TILES * COLUMN_TILES)
-    row_tile, column_tile = in_bands(tl.program_id(0) % (ROW_TILES * COLUMN_TILES), ROW_TILES, COLUMN_TILES)
+    follow_previous_kernel()
+    expert, start, end, row_tile, column_tile = locate_weight_tile(table, tl.program_id(0), ROW_TILES, COLUMN_TILES, 16)
     m, n = row_tile * BLOCK_M, column_tile * BLOCK_N
-    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
 
     # Both operands are zero past the group's end: one alone would let a neighbour's NaN in.
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

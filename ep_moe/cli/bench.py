@@ -1,0 +1,152 @@
+"""Time a layer against the device's measured ceilings, stage by stage."""
+
+import argparse
+import functools
+import importlib.util
+import json
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep_moe import kernels
+from ep_moe.cli import bench_report, layers, ranks
+from ep_moe.cli.config_file import load_config
+from ep_moe.cli.ranks import Rank
+from ep_moe.cli.timing import Clock, Stages
+from ep_moe.config import MoEConfig
+from ep_moe.layer import MoE
+
+_STAGE_OF_OPERATION = {
+    "route": "top-k",
+    "route_backward": "top-k",
+    "group_by_key": "sort",
+    "plan_tiles": "sort",
+    "swiglu_matmul": "up + SwiGLU",
+    "swiglu_matvec": "up + SwiGLU",
+    "matmul": "down, input gradient",
+    "matvec_sum": "down, input gradient",
+    "swiglu_backward_matmul": "SwiGLU backward",
+    "weight_gradient": "weight gradients",
+    "bias_gradient": "weight gradients",
+    "spread_rows": "pack",
+    "sum_rows": "sum",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    layers.add_arguments(parser, tokens=4096)
+    parser.add_argument(
+        "--mode",
+        type=str.lower,
+        choices=["forward", "train", "both"],
+        default="both",
+        help="inference, or forward and backward (default: both)",
+    )
+    parser.add_argument("--repeats", type=ranks.positive, default=20, help="timed calls (default: 20)")
+    parser.add_argument("--graph", action="store_true", help="replay a CUDA graph, as decoding does; one GPU only")
+    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the stages, as .png, .svg or .pdf")
+    ranks.add_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ModuleNotFoundError("--plot needs matplotlib: pip install matplotlib")
+    return ranks.run_on_ranks(functools.partial(_bench, load_config(args.config), args), args)
+
+
+def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
+    on_gpu, alone = rank.device.type == "cuda", rank.group.size() == 1
+    if args.graph and not (on_gpu and alone):
+        raise ValueError("--graph needs one rank on a GPU: the all-to-all syncs with the host")
+    clock, layer = Clock(rank.device), layers.random_layer(config, rank, args, local=alone)
+    modes = ["forward", "train"] if args.mode == "both" else [args.mode]
+    # Each mode is as slow as its slowest rank.
+    results = {
+        mode: max(rank.gather(_measure(layer, mode, clock, args, rank)), key=lambda r: r["ms"]) for mode in modes
+    }
+    if rank.is_first:
+        peak_flops, peak_bytes = clock.ceilings(rank.dtype)
+        summary = {
+            "version": 1,
+            "config": args.config,
+            "tokens": args.tokens,
+            "setting": rank.setting,
+            "device": torch.cuda.get_device_name(rank.device) if on_gpu else "CPU",
+            "ceiling": {"TFLOP/s": peak_flops, "TB/s": peak_bytes},
+            "modes": results,
+        }
+        print(json.dumps(summary, indent=2) if args.json else bench_report.text(summary), flush=True)
+        if args.plot:
+            bench_report.plot(summary, args.plot)
+    return 0
+
+
+def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:
+    x, grad = torch.randn(2, args.tokens, layer.config.hidden_size, device=rank.device, dtype=rank.dtype).unbind()
+    on_gpu, leaves = x.is_cuda, [x.requires_grad_(), *layer.parameters()]
+
+    def step() -> None:
+        with torch.set_grad_enabled(mode == "train"):
+            out = layer(x)
+        if mode == "train":
+            torch.autograd.grad(out, leaves, grad)
+
+    layer.router.reset_counters()
+    sent_before = 0 if layer.transport is None else layer.transport.traffic.bytes
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    step()
+    peak = torch.cuda.max_memory_allocated() - clock.own_bytes if on_gpu else None
+    sent = 0 if layer.transport is None else layer.transport.traffic.bytes - sent_before
+    flops, weight_bytes = _least_work(layer, args.tokens, rank)
+    passes = 3 if mode == "train" else 1  # training reads the weights twice and writes their gradients
+
+    ms = clock.median_milliseconds(_captured(step) if args.graph else step, args.repeats)
+    return {
+        "ms": ms,
+        "TFLOP/s": passes * flops / ms / 1e9,
+        "TB/s": passes * weight_bytes / ms / 1e9,
+        "peak_bytes": peak,
+        "wire_bytes": sent,
+        "stages_ms": _time_stages(layer, step, clock, args.repeats),
+    }
+
+
+def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
+    """The operations of this rank's experts in the forward just counted, and the bytes of those that it used."""
+    config, load = layer.config, layer.router.load - layer.router.dropped
+    dist.all_reduce(load, group=rank.group)
+    mine = load[layer.local_experts.start : layer.local_experts.stop]
+    routed = 3 * config.hidden_size * config.intermediate_size
+    shared = 0 if config.shared_expert is None else 3 * config.hidden_size * config.shared_expert.intermediate_size
+    return 2 * (int(mine.sum()) * routed + tokens * shared), (
+        int(mine.count_nonzero()) * routed + shared
+    ) * rank.dtype.itemsize
+
+
+def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: int) -> dict[str, float]:
+    """Run the same layer on a backend and a transport that time each call."""
+    stages, backend, transport = Stages(clock), layer.backend, layer.transport
+    ops, timed = kernels.select(backend, layer.w2.device, layer.w2.dtype), ModuleType("timed_ops")
+    vars(timed).update(
+        vars(ops), **{op: stages.timed(stage, getattr(ops, op)) for op, stage in _STAGE_OF_OPERATION.items()}
+    )
+    layer.backend = layer.router.backend = timed
+    if transport is not None:
+        vars(transport)["exchange"] = stages.timed("all-to-all", transport.exchange)
+    times = stages.median_milliseconds(stages.timed("other", step), repeats)
+    layer.backend = layer.router.backend = backend
+    if transport is not None:
+        del vars(transport)["exchange"]
+    return times | {"other": max(2 * times["other"] - sum(times.values()), 0)}

@@ -1,0 +1,87 @@
+"""Timing work on a CPU or a GPU: whole calls, the stages inside them, and the device's ceilings."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CACHE_FLUSH_BYTES = 256 * 2**20
+
+
+class Clock:
+    """Marks points in the device's stream of work, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.own_bytes = _CACHE_FLUSH_BYTES if device.type == "cuda" else 0
+        self._flush = torch.empty(self.own_bytes, dtype=torch.uint8, device=device)
+
+    def mark(self) -> Any:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        if self.device.type != "cuda":
+            return 1e3 * (end - start)
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    def flush_cache(self, times: int = 1) -> None:
+        for _ in range(times):
+            self._flush.zero_()
+
+    def median_milliseconds(self, work: Callable[[], object], repeats: int) -> float:
+        """After one untimed call, and with a GPU's L2 cache flushed before each timed one."""
+        work()
+        spans = []
+        for _ in range(repeats):
+            self.flush_cache()
+            start = self.mark()
+            work()
+            spans.append((start, self.mark()))
+        return statistics.median(self.milliseconds(*span) for span in spans)
+
+    def ceilings(self, dtype: torch.dtype) -> tuple[float, float]:
+        """TFLOP/s of a large dense product, and TB/s of a large copy, reads and writes both counted."""
+        side, length = (8192, 2**30) if self.device.type == "cuda" else (768, 2**26)
+        a, b = torch.randn(2, side, side, device=self.device, dtype=dtype)
+        source, target = torch.ones(2, length, device=self.device, dtype=torch.uint8)
+        product_ms = self.median_milliseconds(lambda: a @ b.T, 10)
+        return 2 * side**3 / product_ms / 1e9, 2 * length / self.median_milliseconds(
+            lambda: target.copy_(source), 10
+        ) / 1e9
+
+
+class Stages:
+    """Collects the time spent in wrapped functions, by name."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.spans: list[tuple[str, Any, Any]] = []
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start = self.clock.mark()
+            result = function(*args, **kwargs)
+            self.spans.append((name, start, self.clock.mark()))
+            return result
+
+        return wrapper
+
+    def median_milliseconds(self, work: Callable[[], object], repeats: int) -> dict[str, float]:
+        runs = []
+        for _ in range(repeats):
+            self.spans.clear()
+            self.clock.flush_cache(30)  # a head start for the host, so that launch gaps do not count as work
+            work()
+            totals: dict[str, float] = defaultdict(float)
+            for name, start, end in self.spans:
+                totals[name] += self.clock.milliseconds(start, end)
+            runs.append(totals)
+        return {name: statistics.median(run[name] for run in runs) for name in runs[0]}

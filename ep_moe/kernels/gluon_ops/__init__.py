@@ -1,0 +1,15 @@
+"""`triton_ops`, with the four large products as warp-specialised Gluon kernels for Hopper.
+
+Each hands the call to its plain Triton form when the groups are short or an operand does not suit TMA.
+`ring` explains the design that they share.
+"""
+
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.matmul import matmul
+from ep_moe.kernels.gluon_ops.swiglu_backward_matmul import swiglu_backward_matmul
+from ep_moe.kernels.gluon_ops.swiglu_matmul import swiglu_matmul
+from ep_moe.kernels.gluon_ops.weight_gradient import weight_gradient
+
+NAME = triton_ops.NAME
+__all__ = ["matmul", "swiglu_backward_matmul", "swiglu_matmul", "weight_gradient"]
+globals().update({name: getattr(triton_ops, name) for name in triton_ops.__all__ if name not in __all__})

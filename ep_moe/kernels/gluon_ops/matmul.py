@@ -1,0 +1,117 @@
+"""The plain grouped product: the down projection, and the input's gradient."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.operands import add_bias, describe_parts, load_weights
+from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at
+from ep_moe.kernels.gluon_ops.ring import (
+    BLOCK_M,
+    Ring,
+    accumulator_layout,
+    acquire,
+    finish,
+    launch_persistent,
+    multiply,
+    my_id,
+    run,
+    store_all,
+)
+from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+
+
+def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    _, width, depth = w[0].shape
+    weights = describe_parts(plan, w)
+    if weights is None:
+        return triton_ops.matmul(plan, a, w, bias)
+    out = a.new_empty(plan.length, width)
+    launch_persistent(
+        _matmul, a.device, plan.table, plan.experts, describe_sorted(a, len(w)), *weights, bias, describe_sorted(out),
+        width, depth,
+    )  # fmt: skip
+    return out
+
+
+@gluon.jit
+def _matmul(
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    a: gl.tensor,
+    w: gl.tensor,
+    second_w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    bias: gl.tensor,
+    out: gl.tensor,
+    WIDTH: gl.constexpr,
+    DEPTH: gl.constexpr,
+) -> None:
+    COLUMN_TILES: gl.constexpr = (WIDTH + 255) // 256
+    STEPS: gl.constexpr = (DEPTH + PAGE - 1) // PAGE * (1 if second_w is None else 2)
+    run(
+        _produce,
+        (table, EXPERTS, COLUMN_TILES, a, w, second_w, TRANSPOSED, DEPTH),
+        _consume,
+        (table, EXPERTS, COLUMN_TILES, TRANSPOSED, STEPS, bias, out, WIDTH),
+        a.dtype,
+        False,
+    )
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    a: gl.tensor,
+    w: gl.tensor,
+    second_w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    DEPTH: gl.constexpr,
+) -> None:
+    step = 0
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        for part in gl.static_range(1 if second_w is None else 2):
+            for k in range(0, DEPTH, PAGE):
+                stage, full = acquire(ring, step, 6)
+                load_weights(ring, stage, second_w if part else w, TRANSPOSED, expert, column_tile * 256, k, 0, 4)
+                for half in gl.static_range(2):
+                    load_page(a, sorted_at(start + half * PAGE, end, part, k), ring.left.index(2 * stage + half), full)
+                step += 1
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    STEPS: gl.constexpr,
+    bias: gl.tensor,
+    out: gl.tensor,
+    WIDTH: gl.constexpr,
+) -> None:
+    done = finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), out.dtype)
+    step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        total = multiply(
+            ring, HALF, step, STEPS, 256, False, not TRANSPOSED, False, out, done, _places(done_row, done_end, done_n)
+        )
+        done_row, done_end, done_n = start + HALF * PAGE, end, column_tile * 256
+        done = finish(add_bias(total, bias, expert * WIDTH, done_n, WIDTH), out.dtype)
+        step += STEPS
+    store_all(ring, HALF, out, done, _places(done_row, done_end, done_n))
+
+
+@gluon.jit
+def _places(row: gl.tensor, end: gl.tensor, n: gl.tensor) -> gl.tuple:
+    return [sorted_at(row, end, 0, n + i * PAGE) for i in (0, 1, 2, 3)]

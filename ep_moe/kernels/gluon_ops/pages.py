@@ -1,0 +1,111 @@
+"""Pages, and moving them with the copy engine (TMA).
+
+A page is 64 by 64 16-bit values in shared memory, swizzled for the tensor cores. Every copy moves one page, and
+every operand, whichever way it is oriented, is a run of adjacent pages.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, suits_tma
+
+PAGE = gl.constexpr(64)
+PAGE_BYTES = gl.constexpr(64 * 64 * 2)
+PAGE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+_FAR = gl.constexpr(2**30)
+_LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's slow checks: `suits_tma` has made them."""
+
+
+def describe_weights(w: Tensor) -> tuple[TensorDescriptor, bool] | None:
+    """A descriptor of `w [E, N, K]` and False, or of its transpose and True, or None if neither suits TMA."""
+    transposed = w.stride(2) != 1
+    stored = w.mT if transposed else w
+    if not suits_tma(stored):
+        return None
+    return _Descriptor(stored, stored.shape, stored.stride(), [1, 64, 64], _LAYOUTS[3]), transposed
+
+
+def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
+    """A descriptor of sorted `rows [A, parts * width]` that clips each page at its part's edge and its group's end.
+
+    TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
+    and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
+    """
+    stride, width = rows.stride(0), rows.shape[1] // parts
+    shape, strides = [2**31 - 1, 2**31 - 1, parts, 2**30, width], [2**34 - stride, stride, width, stride, 1]
+    return _Descriptor(rows, shape, strides, [1, 1, 1, 64, 64], _LAYOUTS[5])
+
+
+@gluon.jit
+def sorted_at(row: gl.tensor, end: gl.tensor, part: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates of a page in a descriptor from `describe_sorted`."""
+    return _FAR, end, part, _FAR - (end - row), column
+
+
+@gluon.jit
+def span(
+    pages: gl.shared_memory_descriptor, first: gl.tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Adjacent pages as one matrix: stacked, or side by side."""
+    return pages.index(first)._reinterpret(pages.dtype, [ROWS, COLUMNS], PAGE_LAYOUT)
+
+
+@gluon.jit
+def load_page(
+    source: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor, arrival: gl.shared_memory_descriptor
+) -> None:
+    tma.async_copy_global_to_shared(
+        source, at, arrival, page._reinterpret(page.dtype, source.block_shape, source.layout)
+    )
+
+
+@gluon.jit
+def store_page(target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor) -> None:
+    tma.async_copy_shared_to_global(target, at, page._reinterpret(page.dtype, target.block_shape, target.layout))
+
+
+@gluon.jit
+def store_values(
+    target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor, values: gl.tensor
+) -> None:
+    """Send registers out through `page`. Callers alternate between two pages, so one store may stay in flight."""
+    tma.store_wait(1)
+    gl.thread_barrier()
+    page.store(values)
+    fence_async_shared()
+    gl.thread_barrier()
+    store_page(target, at, page)
+
+
+@gluon.jit
+def cut_into_pages(block: gl.tensor) -> gl.tuple:
+    """The two or four pages' worth of `block [64, 128 or 256]`, at no cost: each stays in its registers."""
+    pieces = halves(block)
+    if block.shape[1] > 2 * PAGE:
+        pieces = halves(pieces[0]) + halves(pieces[1])
+    return pieces
+
+
+@gluon.jit
+def pack(block: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two values a register.
+
+    After a plain cast ptxas would postpone the rounding, keep the accumulator alive, and serialise the products.
+    """
+    even, odd = deinterleave(block)
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CONVERT, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpack(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    twice = gl.join(pairs, pairs).reshape(PAGE, PAGE)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, True, 2).to(DTYPE, bitcast=True)

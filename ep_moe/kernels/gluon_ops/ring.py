@@ -1,0 +1,247 @@
+"""The pipeline that the Gluon kernels share.
+
+One program stays on each multiprocessor, with three warp groups. A producer fills a ring of stages in shared
+memory, by TMA and, for gathered rows, by `cp.async`. Two consumers each multiply 64 rows of a 128-row tile. A consumer
+keeps a finished tile in registers, rounded to 16 bits, and stores it while the tensor cores work on the next.
+
+Rows past a group's end are multiplied too, as zeros. Skipping them is slower: the programs fall out of step, and
+stop finding each other's operands in L2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ep_moe.kernels.gluon_ops.pages import (
+    PAGE,
+    PAGE_BYTES,
+    PAGE_LAYOUT,
+    cut_into_pages,
+    pack,
+    span,
+    store_values,
+    unpack,
+)
+from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
+
+STAGES = gl.constexpr(4)
+BLOCK_M = gl.constexpr(128)
+import os
+
+WBAND = gl.constexpr(int(os.environ.get("K_WBAND", 16)))
+SMID = gl.constexpr(int(os.environ.get("K_SMID", 0)))
+_STEPS_PER_STORE = gl.constexpr(
+    int(os.environ.get("K_GAP", 3))
+)  # time for one pair of pages to leave before the next needs the room
+
+
+class Ring(NamedTuple):
+    left: gl.shared_memory_descriptor  # two pages a stage: one for each consumer
+    right: gl.shared_memory_descriptor  # four pages a stage, which both consumers read
+    outgoing: gl.shared_memory_descriptor  # two pages a consumer
+    full: gl.shared_memory_descriptor  # a barrier a stage
+    empty: gl.shared_memory_descriptor
+
+
+def launch_persistent(kernel: Any, device: torch.device, *args: Any) -> None:
+    """One program for each multiprocessor."""
+    grid = (runtime.hardware(device).processors,)
+    runtime.launch(kernel, device, grid, *args)
+
+
+@gluon.jit
+def run(
+    PRODUCE: gl.constexpr,
+    producer_args: gl.tuple,
+    CONSUME: gl.constexpr,
+    consumer_args: gl.tuple,
+    DTYPE: gl.constexpr,
+    GATHERS: gl.constexpr,
+) -> None:
+    """Call `PRODUCE(ring, ...)` on one warp group and `CONSUME(ring, half, ...)` on two."""
+    ring = Ring(
+        gl.allocate_shared_memory(DTYPE, [2 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
+        gl.allocate_shared_memory(DTYPE, [4 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
+        gl.allocate_shared_memory(DTYPE, [4, PAGE, PAGE], PAGE_LAYOUT),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+    )
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(ring.full.index(stage), count=1 + 128 * GATHERS)  # TMA, and each gathering thread
+        mbarrier.init(ring.empty.index(stage), count=2)
+    fence_async_shared()
+    follow_previous_kernel()
+    gl.warp_specialize(
+        [
+            (_as_producer, (PRODUCE, ring, producer_args)),
+            (_as_consumer, (CONSUME, ring, 0, consumer_args)),
+            (_as_consumer, (CONSUME, ring, 1, consumer_args)),
+        ],
+        [4, 4],
+        [224, 224],  # registers a thread, which leaves the producer 56
+    )
+
+
+@gluon.jit
+def _as_producer(PRODUCE: gl.constexpr, ring: Ring, args: gl.tuple) -> None:
+    PRODUCE(ring, *args)
+
+
+@gluon.jit
+def _as_consumer(CONSUME: gl.constexpr, ring: Ring, HALF: gl.constexpr, args: gl.tuple) -> None:
+    CONSUME(ring, HALF, *args)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def acquire(ring: Ring, step: gl.tensor, PAGES_BY_TMA: gl.constexpr) -> gl.tuple:
+    """Producer: wait for the stage of `step`. Returns it, and the barrier that its loads must signal."""
+    stage = step & (STAGES - 1)
+    mbarrier.wait(ring.empty.index(stage), _lap(step) ^ 1)
+    mbarrier.expect(ring.full.index(stage), PAGES_BY_TMA * PAGE_BYTES)
+    return stage, ring.full.index(stage)
+
+
+@gluon.jit
+def gather(
+    target: gl.shared_memory_descriptor, pointers: gl.tensor, present: gl.tensor, full: gl.shared_memory_descriptor
+) -> None:
+    """Producer: copy what is `present`, and zeros for the rest."""
+    async_copy.async_copy_global_to_shared(target, pointers, present)
+    gathered_all(full)
+
+
+@gluon.jit
+def gathered_all(full: gl.shared_memory_descriptor) -> None:
+    async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def receive(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Consumer: wait until the stage of `step` is filled, and return it."""
+    mbarrier.wait(ring.full.index(step & (STAGES - 1)), _lap(step))
+    return step & (STAGES - 1)
+
+
+@gluon.jit
+def release(ring: Ring, step: gl.tensor) -> None:
+    """Consumer: hand the stage of `step` back."""
+    gl.thread_barrier()  # one thread signals for all four warps
+    mbarrier.arrive(ring.empty.index(step & (STAGES - 1)))
+
+
+@gluon.jit
+def my_id():
+    if SMID == 0:
+        me = gl.program_id(0)
+    else:
+        me = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, True, 1)
+        if SMID == 2:
+            me = gl.where(me < 128, me // 2 % 8 * 16 + me // 16 * 2 + me % 2, me)
+    return me
+
+
+@gluon.constexpr_function
+def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.jit
+def multiply(
+    ring: Ring,
+    HALF: gl.constexpr,
+    first_step: gl.tensor,
+    steps: gl.tensor,
+    WIDTH: gl.constexpr,
+    LEFT_TRANSPOSED: gl.constexpr,
+    RIGHT_TRANSPOSED: gl.constexpr,
+    GATHERS: gl.constexpr,
+    target: gl.tensor,
+    pieces: gl.tuple,
+    places: gl.tuple,
+    TRANSPOSE: gl.constexpr = False,
+) -> gl.tensor:
+    """Consumer: sum `left @ right` over `steps >= 1` stages into `[64, WIDTH]`.
+
+    Meanwhile store the previous tile's `pieces` at their `places` in `target`.
+    """
+    total = gl.zeros([PAGE, WIDTH], gl.float32, accumulator_layout(WIDTH))
+    total = _add_product(ring, HALF, first_step, total, False, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
+    # A loop before each pair of stores and one after: a branch among the products would make ptxas serialise them.
+    done = 1
+    for pair in gl.static_range(len(pieces) // 2 + 1):
+        until = gl.minimum(steps, (pair + 1) * _STEPS_PER_STORE) if 2 * pair < len(pieces) else steps
+        for step in range(first_step + done, first_step + until):
+            total = _add_product(ring, HALF, step, total, True, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
+        done = until
+        store_all(ring, HALF, target, pieces[2 * pair : 2 * pair + 2], places[2 * pair : 2 * pair + 2], TRANSPOSE)
+    total = warpgroup_mma_wait(0, [total])
+    release(ring, first_step + steps - 1)
+    return total
+
+
+@gluon.jit
+def _add_product(
+    ring: Ring,
+    HALF: gl.constexpr,
+    step: gl.tensor,
+    total: gl.tensor,
+    CONTINUES: gl.constexpr,
+    LEFT_TRANSPOSED: gl.constexpr,
+    RIGHT_TRANSPOSED: gl.constexpr,
+    GATHERS: gl.constexpr,
+) -> gl.tensor:
+    """Start this stage's product, and release the stage before it once that one's has ended."""
+    stage = receive(ring, step)
+    if GATHERS:
+        fence_async_shared()
+    left = ring.left.index(2 * stage + HALF)
+    if LEFT_TRANSPOSED:
+        left = left.permute((1, 0))
+    if RIGHT_TRANSPOSED:
+        right = span(ring.right, 4 * stage, total.shape[1], PAGE).permute((1, 0))
+    else:
+        right = span(ring.right, 4 * stage, PAGE, total.shape[1])
+    total = warpgroup_mma_wait(1, [warpgroup_mma(left, right, total, use_acc=CONTINUES, is_async=True)])
+    if CONTINUES:
+        release(ring, step - 1)
+    return total
+
+
+@gluon.jit
+def store_all(
+    ring: Ring,
+    HALF: gl.constexpr,
+    target: gl.tensor,
+    pieces: gl.tuple,
+    places: gl.tuple,
+    TRANSPOSE: gl.constexpr = False,
+) -> None:
+    """Consumer: store an even number of `pieces` now."""
+    for i in gl.static_range(len(pieces)):
+        values = unpack(pieces[i], target.dtype)
+        if TRANSPOSE:
+            values = values.permute(1, 0)
+        store_values(target, places[i], ring.outgoing.index(2 * HALF + i % 2), values)
+
+
+@gluon.jit
+def finish(total: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """A tile as the `pieces` that `multiply` and `store_all` take."""
+    return [pack(piece, DTYPE) for piece in cut_into_pages(total)]
+
+
+@gluon.jit
+def _lap(step: gl.tensor) -> gl.tensor:
+    return ((step & STAGES) != 0).to(gl.int32)

@@ -1,0 +1,219 @@
+"""The down projection's backward, with the gather before it and SwiGLU's derivative after it.
+
+The pre-activation arrives through the ring, behind each tile's operands. Its gradient and the weighted
+activation are written over that stage, and leave from there.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from ep_moe.activation import SwiGLU
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.operands import describe_parts, gather_tokens, load_weights, token_pointers
+from ep_moe.kernels.gluon_ops.pages import PAGE, cut_into_pages, describe_sorted, load_page, sorted_at, span, store_page
+from ep_moe.kernels.gluon_ops.ring import (
+    BLOCK_M,
+    Ring,
+    accumulator_layout,
+    acquire,
+    gathered_all,
+    launch_persistent,
+    multiply,
+    my_id,
+    receive,
+    release,
+    run,
+)
+from ep_moe.kernels.gluon_ops.swiglu_matmul import pre_at
+from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
+from ep_moe.kernels.triton_ops.blocks import deinterleave
+from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+
+
+def swiglu_backward_matmul(
+    plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, (_, hidden, inter) = grad.contiguous(), w2.shape
+    described = describe_parts(plan, [w2.mT])
+    if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
+        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved)
+    block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
+    grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
+    shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
+    launch_persistent(
+        _swiglu_backward_matmul, grad.device, plan.table, plan.experts, plan.grouping.slots, grad, described[0],
+        described[2], describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
+        describe_sorted(weighted_act), shares, weights.numel(),
+        constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
+        block_n,
+    )  # fmt: skip
+    return grad_pre, weighted_act, shares.sum(0)
+
+
+@gluon.jit(do_not_specialize=["num_slots"])
+def _swiglu_backward_matmul(
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    slots: gl.tensor,
+    grad: gl.tensor,
+    w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    pre: gl.tensor,
+    weights: gl.tensor,
+    grad_pre: gl.tensor,
+    weighted_act: gl.tensor,
+    shares: gl.tensor,
+    num_slots: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    TOP_K: gl.constexpr,
+    H: gl.constexpr,
+    I: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+) -> None:
+    COLUMN_TILES: gl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
+    run(
+        _produce,
+        (table, EXPERTS, COLUMN_TILES, slots, TRANSPOSED, INTERLEAVED, H, BLOCK_N, grad, w, pre, TOP_K),
+        _consume,
+        (
+            table,
+            EXPERTS,
+            COLUMN_TILES,
+            slots,
+            TRANSPOSED,
+            INTERLEAVED,
+            H,
+            BLOCK_N,
+            weights,
+            grad_pre,
+            weighted_act,
+            shares,
+            num_slots,
+            ACTIVATION,
+        ),
+        pre.dtype,
+        True,
+    )
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    slots: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    H: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    grad: gl.tensor,
+    w: gl.tensor,
+    pre: gl.tensor,
+    TOP_K: gl.constexpr,
+) -> None:
+    step = 0
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        pointers, present = token_pointers(grad, slots, start, end, TOP_K, H)
+        for k in range(0, H, PAGE):
+            stage = acquire(ring, step, BLOCK_N // PAGE)[0]
+            load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * BLOCK_N, k, 0, BLOCK_N // PAGE)
+            gather_tokens(ring, stage, pointers, present, k, H)
+            step += 1
+        for n in range(column_tile * BLOCK_N, column_tile * BLOCK_N + BLOCK_N, PAGE):
+            stage, full = acquire(ring, step, 4)
+            for page in gl.static_range(4):
+                at = pre_at(start + page // 2 * PAGE, end, n, page % 2, INTERLEAVED)
+                load_page(pre, at, ring.right.index(4 * stage + page), full)
+            gathered_all(full)
+            step += 1
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    slots: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    H: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    weights: gl.tensor,
+    grad_pre: gl.tensor,
+    weighted_act: gl.tensor,
+    shares: gl.tensor,
+    num_slots: gl.tensor,
+    ACTIVATION: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
+    PIECES: gl.constexpr = BLOCK_N // PAGE
+    ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(PAGE))
+    step = 0
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        _, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        first_row = start + HALF * PAGE
+        row = first_row + gl.arange(0, PAGE, ROWS)
+        slot = gl.load(slots + row, row < end, 0)
+        weight = gl.load(weights + slot)
+        pieces = cut_into_pages(multiply(ring, HALF, step, STEPS, BLOCK_N, False, not TRANSPOSED, True, None, (), ()))
+        share = gl.zeros([PAGE], gl.float32, ROWS)
+        for i in gl.static_range(PIECES):
+            stage, n = receive(ring, step + STEPS + i), column_tile * BLOCK_N + i * PAGE
+            first_page, act_page = 4 * stage + 2 * HALF, ring.left.index(2 * stage + HALF)
+            share += _differentiate(pieces[i], weight, ring.right, first_page, act_page, ACTIVATION, INTERLEAVED)
+            fence_async_shared()
+            gl.thread_barrier()
+            for page in gl.static_range(2):
+                store_page(grad_pre, pre_at(first_row, end, n, page, INTERLEAVED), ring.right.index(first_page + page))
+            store_page(weighted_act, sorted_at(first_row, end, 0, n), act_page)
+            if i > 0:
+                tma.store_wait(3)
+                release(ring, step + STEPS + i - 1)
+        gl.store(shares + column_tile.to(gl.int64) * num_slots + slot, share, row < end)
+        tma.store_wait(0)
+        release(ring, step + STEPS + PIECES - 1)
+        step += STEPS + PIECES
+
+
+@gluon.jit
+def _differentiate(
+    grad_act: gl.tensor,
+    weight: gl.tensor,
+    pages: gl.shared_memory_descriptor,
+    first_page: gl.tensor,
+    act_page: gl.shared_memory_descriptor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+) -> gl.tensor:
+    """Turn two pages of the pre-activation into their gradient, fill `act_page`, and return `<grad_act, act>`."""
+    LAYOUT: gl.constexpr = accumulator_layout(PAGE)
+    grad_act, weight = gl.convert_layout(grad_act, LAYOUT, assert_trivial=True), weight.to(gl.float32)[:, None]
+    if INTERLEAVED:
+        both = span(pages, first_page, PAGE, 2 * PAGE)
+        gate, up = deinterleave(both.load(gl.join(grad_act, grad_act).reshape(PAGE, 2 * PAGE).type.layout))
+        gate, up = (
+            gl.convert_layout(gate, LAYOUT, assert_trivial=True),
+            gl.convert_layout(up, LAYOUT, assert_trivial=True),
+        )
+    else:
+        gate, up = pages.index(first_page).load(LAYOUT), pages.index(first_page + 1).load(LAYOUT)
+    act, by_gate, by_up = activate_with_slopes(gate.to(gl.float32), up.to(gl.float32), ACTIVATION)
+    share = gl.sum(grad_act * act, 1)
+    grad_act *= weight
+    grad_gate, grad_up = (grad_act * by_gate).to(pages.dtype), (grad_act * by_up).to(pages.dtype)
+    act_page.store((act * weight).to(pages.dtype))
+    if INTERLEAVED:
+        both.store(gl.join(grad_gate, grad_up).reshape(PAGE, 2 * PAGE))
+    else:
+        pages.index(first_page).store(grad_gate)
+        pages.index(first_page + 1).store(grad_up)
+    return share

@@ -1,0 +1,174 @@
+"""The up projection, with the gather before it and SwiGLU after it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ep_moe.activation import SwiGLU
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.operands import add_bias, describe_parts, gather_tokens, load_weights, token_pointers
+from ep_moe.kernels.gluon_ops.pages import PAGE, cut_into_pages, describe_sorted, pack, sorted_at, store_values
+from ep_moe.kernels.gluon_ops.ring import (
+    BLOCK_M,
+    Ring,
+    accumulator_layout,
+    acquire,
+    finish,
+    launch_persistent,
+    multiply,
+    my_id,
+    run,
+    store_all,
+)
+from ep_moe.kernels.triton_ops.activation import activate, constants
+from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
+from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+
+
+def swiglu_matmul(
+    plan: TilePlan,
+    x: Tensor,
+    w13: Sequence[Tensor],
+    bias: Tensor | None,
+    activation: SwiGLU,
+    interleaved: bool,
+    keep_pre: bool,
+) -> tuple[Tensor, Tensor | None]:
+    x, inter = x.contiguous(), w13[0].shape[1] * len(w13) // 2
+    weights = describe_parts(plan, w13)
+    if weights is None or inter % 8 or x.data_ptr() % 16:
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
+    act, pre = x.new_empty(plan.length, inter), x.new_empty(plan.length, 2 * inter) if keep_pre else None
+    launch_persistent(
+        _swiglu_matmul, x.device, plan.table, plan.experts, plan.grouping.slots, x, *weights, bias,
+        describe_sorted(act), None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
+        constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, x.shape[1], inter,
+    )  # fmt: skip
+    return act, pre
+
+
+@gluon.jit
+def _swiglu_matmul(
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    slots: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    up_w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    bias: gl.tensor,
+    act: gl.tensor,
+    pre: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    TOP_K: gl.constexpr,
+    H: gl.constexpr,
+    I: gl.constexpr,
+) -> None:
+    COLUMN_TILES: gl.constexpr = (I + 127) // 128
+    run(
+        _produce,
+        (table, EXPERTS, COLUMN_TILES, slots, x, w, up_w, TRANSPOSED, INTERLEAVED, TOP_K, H, I),
+        _consume,
+        (table, EXPERTS, COLUMN_TILES, TRANSPOSED, bias, act, pre, ACTIVATION, INTERLEAVED, H, I),
+        act.dtype,
+        True,
+    )
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    slots: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    up_w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    TOP_K: gl.constexpr,
+    H: gl.constexpr,
+    I: gl.constexpr,
+) -> None:
+    step = 0
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        pointers, present = token_pointers(x, slots, start, end, TOP_K, H)
+        n = column_tile * 128
+        for k in range(0, H, PAGE):
+            stage = acquire(ring, step, 4)[0]
+            if INTERLEAVED:
+                load_weights(ring, stage, w, TRANSPOSED, expert, 2 * n, k, 0, 4)
+            else:
+                load_weights(ring, stage, w, TRANSPOSED, expert, n, k, 0, 2)
+                if up_w is None:
+                    load_weights(ring, stage, w, TRANSPOSED, expert, I + n, k, 2, 2)
+                else:
+                    load_weights(ring, stage, up_w, TRANSPOSED, expert, n, k, 2, 2)
+            gather_tokens(ring, stage, pointers, present, k, H)
+            step += 1
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    bias: gl.tensor,
+    act: gl.tensor,
+    pre: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    H: gl.constexpr,
+    I: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
+    done = () if pre is None else finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), act.dtype)
+    step, row, done_end, n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
+    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        places = _places(row, done_end, n, INTERLEAVED)
+        pieces = cut_into_pages(multiply(ring, HALF, step, STEPS, 256, False, not TRANSPOSED, True, pre, done, places))
+        row, done_end, n = start + HALF * PAGE, end, column_tile * 128
+        rounded = ()  # type: gl.tuple
+        for i in gl.static_range(2):
+            if INTERLEAVED:
+                first = add_bias(pieces[2 * i], bias, expert * 2 * I, 2 * n + 2 * i * PAGE, 2 * I)
+                second = add_bias(pieces[2 * i + 1], bias, expert * 2 * I, 2 * n + (2 * i + 1) * PAGE, 2 * I)
+                gate, up = deinterleave(side_by_side(first, second))
+            else:
+                first = add_bias(pieces[i], bias, expert * 2 * I, n + i * PAGE, I)
+                second = add_bias(pieces[2 + i], bias, expert * 2 * I + I, n + i * PAGE, I)
+                gate, up = first, second
+            rounded += (pack(first, act.dtype), pack(second, act.dtype))
+            values = activate(gate, up, ACTIVATION).to(act.dtype)
+            store_values(act, sorted_at(row, end, 0, n + i * PAGE), ring.outgoing.index(2 * HALF + i), values)
+        if pre is not None:
+            done = rounded
+        step += STEPS
+    store_all(ring, HALF, pre, done, _places(row, done_end, n, INTERLEAVED))
+
+
+@gluon.jit
+def _places(row: gl.tensor, end: gl.tensor, n: gl.tensor, INTERLEAVED: gl.constexpr) -> gl.tuple:
+    return [pre_at(row, end, n, page, INTERLEAVED) for page in (0, 1, 2, 3)]
+
+
+@gluon.jit
+def pre_at(
+    row: gl.tensor, end: gl.tensor, n: gl.tensor, PAGE_NUMBER: gl.constexpr, INTERLEAVED: gl.constexpr
+) -> gl.tuple:
+    """The pre-activation's pages from activation column `n` on: two for each page of the activation."""
+    if INTERLEAVED:
+        at = sorted_at(row, end, 0, 2 * n + PAGE_NUMBER * PAGE)
+    else:
+        at = sorted_at(row, end, PAGE_NUMBER % 2, n + PAGE_NUMBER // 2 * PAGE)
+    return at

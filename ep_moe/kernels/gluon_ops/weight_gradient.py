@@ -1,0 +1,155 @@
+"""The gradient of an expert's weights: a product that sums over the expert's rows.
+
+The gathered tokens are always the narrow, left operand, since they cost more to load than the sorted rows do.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.operands import describe_parts
+from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at, span
+from ep_moe.kernels.gluon_ops.ring import (
+    BLOCK_M,
+    WBAND,
+    Ring,
+    accumulator_layout,
+    acquire,
+    finish,
+    gather,
+    launch_persistent,
+    multiply,
+    my_id,
+    run,
+    store_all,
+)
+from ep_moe.kernels.triton_ops.blocks import suits_tma
+from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_weight_tile
+
+_SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
+    token_rows, (_, width, hidden) = token_rows.contiguous(), out.shape
+    described = describe_parts(plan, [out.mT])
+    if described is None or not suits_tma(sorted_rows) or token_rows.data_ptr() % 16:
+        return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
+    grouping, block_n = plan.grouping, 256 if width > 128 else 128
+    launch_persistent(
+        _weight_gradient, out.device, plan.table, plan.experts, grouping.slots, token_rows,
+        describe_sorted(sorted_rows), described[0], described[2], grouping.top_k, hidden, cdiv(width, block_n), block_n,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _weight_gradient(
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    slots: gl.tensor,
+    tokens: gl.tensor,
+    sorted_rows: gl.tensor,
+    out: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    TOP_K: gl.constexpr,
+    H: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+) -> None:
+    ROW_TILES: gl.constexpr = (H + BLOCK_M - 1) // BLOCK_M
+    run(
+        _produce,
+        (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, slots, tokens, sorted_rows, TOP_K, H),
+        _consume,
+        (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, out, TRANSPOSED),
+        out.dtype,
+        True,
+    )
+
+
+@gluon.jit
+def _my_turns(TILES: gl.constexpr) -> gl.tensor:
+    whole = TILES // gl.num_programs(0)
+    return whole + (_my_tile(whole) < TILES).to(gl.int32)
+
+
+@gluon.jit
+def _my_tile(turn: gl.tensor) -> gl.tensor:
+    """Tiles get cheaper as they go, so dealing them back and forth evens out the programs' loads."""
+    me, programs = my_id(), gl.num_programs(0)
+    return turn * programs + gl.where(turn % 2 == 0, me, programs - 1 - me)
+
+
+@gluon.jit
+def _locate(
+    table: gl.tensor, turn: gl.tensor, ROW_TILES: gl.constexpr, COLUMN_TILES: gl.constexpr, BLOCK_N: gl.constexpr
+) -> gl.tuple:
+    """The expert, its rows, the steps they take (an idle expert sums zeros), and the tile's corner."""
+    expert, start, end, row_tile, column_tile = locate_weight_tile(
+        table, _my_tile(turn), ROW_TILES, COLUMN_TILES, WBAND
+    )
+    return expert, start, end, gl.maximum(gl.cdiv(end - start, PAGE), 1), row_tile * BLOCK_M, column_tile * BLOCK_N
+
+
+@gluon.jit
+def _produce(
+    ring: Ring,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    ROW_TILES: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    slots: gl.tensor,
+    tokens: gl.tensor,
+    sorted_rows: gl.tensor,
+    TOP_K: gl.constexpr,
+    H: gl.constexpr,
+) -> None:
+    lane = gl.arange(0, PAGE, gl.SliceLayout(1, _SIXTEEN_BYTES_A_THREAD))
+    step = 0
+    for turn in range(_my_turns(EXPERTS * ROW_TILES * COLUMN_TILES)):
+        _, start, end, steps, m, n = _locate(table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
+        column = (m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, _SIXTEEN_BYTES_A_THREAD)))[None, :]
+        slot = gl.load(slots + start + lane, start + lane < end, 0)
+        for row in range(start, start + steps * PAGE, PAGE):
+            next_slot = gl.load(slots + row + PAGE + lane, row + PAGE + lane < end, 0)
+            stage, full = acquire(ring, step, BLOCK_N // PAGE)
+            for page in gl.static_range(BLOCK_N // PAGE):
+                load_page(
+                    sorted_rows, sorted_at(row, end, 0, n + page * PAGE), ring.right.index(4 * stage + page), full
+                )
+            pointers = tokens + (slot // TOP_K).to(gl.int64)[:, None] * H + column
+            gather(
+                span(ring.left, 2 * stage, PAGE, BLOCK_M), pointers, (row + lane < end)[:, None] & (column < H), full
+            )
+            slot = next_slot
+            step += 1
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    ROW_TILES: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    out: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+) -> None:
+    done = finish(gl.zeros([PAGE, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N)), out.dtype)
+    step, done_expert, done_m, done_n = 0, EXPERTS, 0, 0  # an expert past the last: nothing to store yet
+    for turn in range(_my_turns(EXPERTS * ROW_TILES * COLUMN_TILES)):
+        expert, _, _, steps, m, n = _locate(table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
+        places = _places(done_expert, done_m, done_n, TRANSPOSED)
+        total = multiply(ring, HALF, step, steps, BLOCK_N, True, False, True, out, done, places, TRANSPOSED)
+        done, done_expert, done_m, done_n = finish(total, out.dtype), expert, m + HALF * PAGE, n
+        step += steps
+    store_all(ring, HALF, out, done, _places(done_expert, done_m, done_n, TRANSPOSED), TRANSPOSED)
+
+
+@gluon.jit
+def _places(expert: gl.tensor, m: gl.tensor, n: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
+    return [(expert, n + i * PAGE, m) if TRANSPOSED else (expert, m, n + i * PAGE) for i in (0, 1, 2, 3)]

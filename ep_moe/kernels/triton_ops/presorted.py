@@ -1,0 +1,82 @@
+"""Slots for assignments that arrive sorted by expert."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.types import Grouping
+
+_BLOCK = 256
+
+
+def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
+    length, experts, device = len(tokens), len(offsets) - 1, tokens.device
+    slots, positions, taken = (
+        offsets.new_empty(length),
+        offsets.new_empty(num_tokens, top_k),
+        offsets.new_zeros(num_tokens),
+    )
+    launch(
+        _claim_slots, device, (max(cdiv(length, _BLOCK), 1),), tokens.contiguous(), offsets, taken, positions, length,
+        num_tokens, experts, top_k, power_of_two(experts), _BLOCK, **WITH_ASSERTS,
+    )  # fmt: skip
+    block_k = power_of_two(top_k)
+    block_t = cdiv(_BLOCK, block_k)
+    launch(
+        _order_slots, device, (cdiv(num_tokens, block_t),), taken, positions, slots, num_tokens, top_k, block_t, block_k
+    )
+    return Grouping(slots, positions, offsets)
+
+
+@triton.jit(do_not_specialize=["length", "num_tokens"])
+def _claim_slots(
+    tokens: tl.tensor,
+    offsets: tl.tensor,
+    taken: tl.tensor,
+    positions: tl.tensor,
+    length: tl.tensor,
+    num_tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    expert = tl.arange(0, BLOCK_EXPERTS)
+    start, end = tl.load(offsets + expert, expert < EXPERTS, 0), tl.load(offsets + expert + 1, expert < EXPERTS, 0)
+    tl.device_assert(
+        (start >= 0) & (start <= end) & (end <= length),
+        "ep_moe: expert_offsets must not decrease, and must lie within sorted_tok_ids",
+    )
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    used = (position >= tl.load(offsets)) & (position < tl.minimum(tl.load(offsets + EXPERTS), length))
+    token = tl.load(tokens + position, used, 0)
+    known = used & (token >= 0) & (token < num_tokens)
+    tl.device_assert(known == used, "ep_moe: a token id is outside hidden_states")
+    k = tl.atomic_add(taken + token, 1, known, sem="relaxed")
+    tl.device_assert((k < TOP_K) | ~known, "ep_moe: a token has more than topk assignments")
+    tl.store(positions + token * TOP_K + k, position, known & (k < TOP_K))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _order_slots(
+    taken: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    num_tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Slots were claimed in whatever order the programs ran. Sorting them makes the sums repeatable."""
+    follow_previous_kernel()
+    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    slot, inside = token * TOP_K + k, (token < num_tokens) & (k < TOP_K)
+    claimed = inside & (k < tl.load(taken + token, token < num_tokens, 0))
+    position = tl.load(positions + slot, claimed, 2**31 - 1)
+    rank = tl.sum((position[:, None, :] < position[:, :, None]).to(tl.int32), 2)
+    tl.debug_barrier()  # the stores below overwrite what other threads have just read
+    slot = tl.where(claimed, token * TOP_K + rank, slot)
+    tl.store(positions + slot, tl.where(claimed, position, -1), inside)
+    tl.store(slots + position, slot, claimed)

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Run an ep-moe command under Slurm. Submit it from the checkout, on a file system that the nodes share:
+#   sbatch --nodes 2 --gpus-per-node 8 launch/slurm.sbatch check deepseek-v3
+#SBATCH --job-name ep-moe
+#SBATCH --ntasks-per-node 1
+#SBATCH --exclusive
+set -euo pipefail
+source "$SLURM_SUBMIT_DIR/launch/setup.sh" # once, so that the nodes do not race to install
+
+HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export HEAD NODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID
+srun --kill-on-bad-exit "$root/launch/nodes.sh" "$@"

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Set up, then run the tests. Arguments go to pytest: -m "not download" skips the 2.7 GB model.
+set -euo pipefail
+EXTRAS=${EXTRAS:-test}
+source "$(dirname "$0")/setup.sh"
+cd "$root"
+exec python -m pytest -q --numprocesses auto --maxprocesses 16 --dist worksteal "$@"
