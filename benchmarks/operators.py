@@ -1,28 +1,23 @@
 """Time `swiglu` against a device copy, and `moe_experts_forward` against a loop over experts."""
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
+from measure import median_ms
 from torch import Tensor
-from triton.testing import do_bench
 
 from ep_moe import moe_experts_forward, swiglu
 from ep_moe.reference import relative_error
 
 
-def milliseconds(fn: Callable[[], object]) -> float:
-    return do_bench(fn, warmup=20, rep=150, return_mode="median")
-
-
 def time_swiglu() -> None:
     source = torch.randn(65536, 2 * 2880, device="cuda", dtype=torch.bfloat16)
     target, one = torch.empty_like(source), torch.ones(1, device="cuda")
-    copy_rate = 2 * source.nbytes / milliseconds(lambda: target.copy_(source)) / 1e9
+    copy_rate = 2 * source.nbytes / median_ms(lambda: target.copy_(source)) / 1e9
     print(f"copy: {copy_rate:.2f} TB/s")
     scales = dict(input_scale=one, expected_scale=one, actual_scale=one.clone(), saturate=True)
     for a, options in ((source, {}), (source.to(torch.float8_e4m3fn), scales)):
-        rate = 1.5 * a.nbytes / milliseconds(lambda a=a, options=options: swiglu(a, 1.702, 7.0, **options)) / 1e9
+        rate = 1.5 * a.nbytes / median_ms(lambda a=a, options=options: swiglu(a, 1.702, 7.0, **options)) / 1e9
         print(f"swiglu, {a.dtype}: {rate:.2f} TB/s, {rate / copy_rate:.0%} of the copy")
 
 
@@ -55,8 +50,8 @@ def time_presorted_experts() -> None:
         )
         error = relative_error(moe_experts_forward(*args, top_k), expert_loop(*args))
         ours, loop = (
-            milliseconds(lambda a=args: moe_experts_forward(*a, top_k)),
-            milliseconds(lambda a=args: expert_loop(*a)),
+            median_ms(lambda a=args: moe_experts_forward(*a, top_k)),
+            median_ms(lambda a=args: expert_loop(*a)),
         )
         print(
             f"moe_experts_forward, {tokens} tokens: {ours:.3f} ms, loop {loop:.1f} ms, "

@@ -136,3 +136,18 @@ def test_offsets_past_32_bits():
         {name: t[-1] if t.dim() == 3 else t for name, t in want.items()},
         torch.bfloat16,
     )
+
+
+def test_any_seating_gives_the_same_bits(monkeypatch):
+    from ep_moe.kernels.triton_ops import runtime
+
+    device = torch.device("cuda", 0)
+    if not runtime.runs_gluon(device):
+        pytest.skip("needs Hopper and Triton 3.6")
+    from ep_moe.kernels.gluon_ops import seating
+
+    problem, seats = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), seating.preferred_seats(device)
+    assert sorted(seats.tolist()) == list(range(len(seats))) != seats.tolist()
+    want = problem.solve(fused_experts)
+    monkeypatch.setitem(seating._seats, device, torch.full_like(seats, -7))  # every program wants the same seat
+    assert all(map(torch.equal, want.values(), problem.solve(fused_experts).values()))

@@ -17,7 +17,6 @@ from ep_moe.kernels.gluon_ops.ring import (
     finish,
     launch_persistent,
     multiply,
-    my_id,
     run,
     store_all,
 )
@@ -26,19 +25,19 @@ from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
 
 def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
     _, width, depth = w[0].shape
-    weights = describe_parts(plan, w)
+    weights = describe_parts(w) if plan.block_m == BLOCK_M.value else None
     if weights is None:
         return triton_ops.matmul(plan, a, w, bias)
     out = a.new_empty(plan.length, width)
     launch_persistent(
-        _matmul, a.device, plan.table, plan.experts, describe_sorted(a, len(w)), *weights, bias, describe_sorted(out),
-        width, depth,
+        _matmul, plan, describe_sorted(a, len(w)), *weights, bias, describe_sorted(out), width, depth,
     )  # fmt: skip
     return out
 
 
 @gluon.jit
 def _matmul(
+    seats: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     a: gl.tensor,
@@ -53,6 +52,8 @@ def _matmul(
     COLUMN_TILES: gl.constexpr = (WIDTH + 255) // 256
     STEPS: gl.constexpr = (DEPTH + PAGE - 1) // PAGE * (1 if second_w is None else 2)
     run(
+        seats,
+        table,
         _produce,
         (table, EXPERTS, COLUMN_TILES, a, w, second_w, TRANSPOSED, DEPTH),
         _consume,
@@ -75,7 +76,7 @@ def _produce(
     DEPTH: gl.constexpr,
 ) -> None:
     step = 0
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         for part in gl.static_range(1 if second_w is None else 2):
             for k in range(0, DEPTH, PAGE):
@@ -101,7 +102,7 @@ def _consume(
 ) -> None:
     done = finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), out.dtype)
     step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         total = multiply(
             ring, HALF, step, STEPS, 256, False, not TRANSPOSED, False, out, done, _places(done_row, done_end, done_n)

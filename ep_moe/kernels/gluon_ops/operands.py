@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels.gluon_ops.pages import PAGE, describe_weights, load_page, span
 from ep_moe.kernels.gluon_ops.ring import BLOCK_M, Ring, gather
-from ep_moe.kernels.triton_ops.tiles import TilePlan
 
 _SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -60,10 +59,10 @@ def add_bias(block: gl.tensor, bias: gl.tensor, offset: gl.tensor, first: gl.ten
     return block
 
 
-def describe_parts(plan: TilePlan, parts: Sequence[Tensor]) -> tuple[Any, Any, bool] | None:
-    """Descriptors of one or two weights, and whether they are transposed; None if the plain kernels must serve."""
+def describe_parts(parts: Sequence[Tensor]) -> tuple[Any, Any, bool] | None:
+    """Descriptors of one or two weights, and whether they are transposed; None if they do not suit TMA."""
     _, height, width = parts[0].shape
-    if plan.block_m != BLOCK_M.value or height % 8 or width % 8:
+    if height % 8 or width % 8:
         return None
     first = describe_weights(parts[0])
     second = describe_weights(parts[1]) if len(parts) > 1 else (None, first and first[1])

@@ -10,7 +10,6 @@ stop finding each other's operands in L2.
 
 from typing import Any, NamedTuple
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -32,21 +31,19 @@ from ep_moe.kernels.gluon_ops.pages import (
     store_values,
     unpack,
 )
+from ep_moe.kernels.gluon_ops.seating import preferred_seats, take_seat
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
+from ep_moe.kernels.triton_ops.tiles import COUNTERS, TilePlan
 
 STAGES = gl.constexpr(4)
 BLOCK_M = gl.constexpr(128)
-import os
 
-WBAND = gl.constexpr(int(os.environ.get("K_WBAND", 16)))
-SMID = gl.constexpr(int(os.environ.get("K_SMID", 0)))
-_STEPS_PER_STORE = gl.constexpr(
-    int(os.environ.get("K_GAP", 3))
-)  # time for one pair of pages to leave before the next needs the room
+_STEPS_PER_STORE = gl.constexpr(3)  # time for one pair of pages to leave before the next needs the room
 
 
 class Ring(NamedTuple):
+    seat: gl.tensor  # stands in for the program's id
     left: gl.shared_memory_descriptor  # two pages a stage: one for each consumer
     right: gl.shared_memory_descriptor  # four pages a stage, which both consumers read
     outgoing: gl.shared_memory_descriptor  # two pages a consumer
@@ -54,14 +51,17 @@ class Ring(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
-def launch_persistent(kernel: Any, device: torch.device, *args: Any) -> None:
-    """One program for each multiprocessor."""
+def launch_persistent(kernel: Any, plan: TilePlan, *args: Any) -> None:
+    """Run `kernel(seats, table, EXPERTS, *args)` with one program for each multiprocessor."""
+    device = plan.table.device
     grid = (runtime.hardware(device).processors,)
-    runtime.launch(kernel, device, grid, *args)
+    runtime.launch(kernel, device, grid, preferred_seats(device), plan.table, plan.experts, *args)
 
 
 @gluon.jit
 def run(
+    seats: gl.tensor,
+    table: gl.tensor,
     PRODUCE: gl.constexpr,
     producer_args: gl.tuple,
     CONSUME: gl.constexpr,
@@ -70,7 +70,9 @@ def run(
     GATHERS: gl.constexpr,
 ) -> None:
     """Call `PRODUCE(ring, ...)` on one warp group and `CONSUME(ring, half, ...)` on two."""
+    follow_previous_kernel()
     ring = Ring(
+        take_seat(seats, table + COUNTERS),
         gl.allocate_shared_memory(DTYPE, [2 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
         gl.allocate_shared_memory(DTYPE, [4 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
         gl.allocate_shared_memory(DTYPE, [4, PAGE, PAGE], PAGE_LAYOUT),
@@ -81,7 +83,6 @@ def run(
         mbarrier.init(ring.full.index(stage), count=1 + 128 * GATHERS)  # TMA, and each gathering thread
         mbarrier.init(ring.empty.index(stage), count=2)
     fence_async_shared()
-    follow_previous_kernel()
     gl.warp_specialize(
         [
             (_as_producer, (PRODUCE, ring, producer_args)),
@@ -139,17 +140,6 @@ def release(ring: Ring, step: gl.tensor) -> None:
     """Consumer: hand the stage of `step` back."""
     gl.thread_barrier()  # one thread signals for all four warps
     mbarrier.arrive(ring.empty.index(step & (STAGES - 1)))
-
-
-@gluon.jit
-def my_id():
-    if SMID == 0:
-        me = gl.program_id(0)
-    else:
-        me = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, True, 1)
-        if SMID == 2:
-            me = gl.where(me < 128, me // 2 % 8 * 16 + me // 16 * 2 + me % 2, me)
-    return me
 
 
 @gluon.constexpr_function

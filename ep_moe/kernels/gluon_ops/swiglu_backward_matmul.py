@@ -22,7 +22,6 @@ from ep_moe.kernels.gluon_ops.ring import (
     gathered_all,
     launch_persistent,
     multiply,
-    my_id,
     receive,
     release,
     run,
@@ -38,15 +37,15 @@ def swiglu_backward_matmul(
     plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, (_, hidden, inter) = grad.contiguous(), w2.shape
-    described = describe_parts(plan, [w2.mT])
+    described = describe_parts([w2.mT]) if plan.block_m == BLOCK_M.value else None
     if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
         return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved)
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
     shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
     launch_persistent(
-        _swiglu_backward_matmul, grad.device, plan.table, plan.experts, plan.grouping.slots, grad, described[0],
-        described[2], describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
+        _swiglu_backward_matmul, plan, plan.grouping.slots, grad, described[0], described[2],
+        describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
         describe_sorted(weighted_act), shares, weights.numel(),
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
         block_n,
@@ -56,6 +55,7 @@ def swiglu_backward_matmul(
 
 @gluon.jit(do_not_specialize=["num_slots"])
 def _swiglu_backward_matmul(
+    seats: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     slots: gl.tensor,
@@ -77,6 +77,8 @@ def _swiglu_backward_matmul(
 ) -> None:
     COLUMN_TILES: gl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     run(
+        seats,
+        table,
         _produce,
         (table, EXPERTS, COLUMN_TILES, slots, TRANSPOSED, INTERLEAVED, H, BLOCK_N, grad, w, pre, TOP_K),
         _consume,
@@ -118,7 +120,7 @@ def _produce(
     TOP_K: gl.constexpr,
 ) -> None:
     step = 0
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         pointers, present = token_pointers(grad, slots, start, end, TOP_K, H)
         for k in range(0, H, PAGE):
@@ -158,7 +160,7 @@ def _consume(
     PIECES: gl.constexpr = BLOCK_N // PAGE
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(PAGE))
     step = 0
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         _, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         first_row = start + HALF * PAGE
         row = first_row + gl.arange(0, PAGE, ROWS)

@@ -19,7 +19,6 @@ from ep_moe.kernels.gluon_ops.ring import (
     finish,
     launch_persistent,
     multiply,
-    my_id,
     run,
     store_all,
 )
@@ -38,13 +37,13 @@ def swiglu_matmul(
     keep_pre: bool,
 ) -> tuple[Tensor, Tensor | None]:
     x, inter = x.contiguous(), w13[0].shape[1] * len(w13) // 2
-    weights = describe_parts(plan, w13)
+    weights = describe_parts(w13) if plan.block_m == BLOCK_M.value else None
     if weights is None or inter % 8 or x.data_ptr() % 16:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
     act, pre = x.new_empty(plan.length, inter), x.new_empty(plan.length, 2 * inter) if keep_pre else None
     launch_persistent(
-        _swiglu_matmul, x.device, plan.table, plan.experts, plan.grouping.slots, x, *weights, bias,
-        describe_sorted(act), None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
+        _swiglu_matmul, plan, plan.grouping.slots, x, *weights, bias, describe_sorted(act),
+        None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
         constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, x.shape[1], inter,
     )  # fmt: skip
     return act, pre
@@ -52,6 +51,7 @@ def swiglu_matmul(
 
 @gluon.jit
 def _swiglu_matmul(
+    seats: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     slots: gl.tensor,
@@ -70,6 +70,8 @@ def _swiglu_matmul(
 ) -> None:
     COLUMN_TILES: gl.constexpr = (I + 127) // 128
     run(
+        seats,
+        table,
         _produce,
         (table, EXPERTS, COLUMN_TILES, slots, x, w, up_w, TRANSPOSED, INTERLEAVED, TOP_K, H, I),
         _consume,
@@ -96,7 +98,7 @@ def _produce(
     I: gl.constexpr,
 ) -> None:
     step = 0
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         pointers, present = token_pointers(x, slots, start, end, TOP_K, H)
         n = column_tile * 128
@@ -133,7 +135,7 @@ def _consume(
     STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
     done = () if pre is None else finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), act.dtype)
     step, row, done_end, n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
-    for tile in range(my_id(), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         places = _places(row, done_end, n, INTERLEAVED)
         pieces = cut_into_pages(multiply(ring, HALF, step, STEPS, 256, False, not TRANSPOSED, True, pre, done, places))

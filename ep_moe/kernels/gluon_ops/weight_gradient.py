@@ -12,7 +12,6 @@ from ep_moe.kernels.gluon_ops.operands import describe_parts
 from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at, span
 from ep_moe.kernels.gluon_ops.ring import (
     BLOCK_M,
-    WBAND,
     Ring,
     accumulator_layout,
     acquire,
@@ -20,7 +19,6 @@ from ep_moe.kernels.gluon_ops.ring import (
     gather,
     launch_persistent,
     multiply,
-    my_id,
     run,
     store_all,
 )
@@ -33,18 +31,19 @@ _SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
     token_rows, (_, width, hidden) = token_rows.contiguous(), out.shape
-    described = describe_parts(plan, [out.mT])
+    described = describe_parts([out.mT])
     if described is None or not suits_tma(sorted_rows) or token_rows.data_ptr() % 16:
         return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
     grouping, block_n = plan.grouping, 256 if width > 128 else 128
     launch_persistent(
-        _weight_gradient, out.device, plan.table, plan.experts, grouping.slots, token_rows,
-        describe_sorted(sorted_rows), described[0], described[2], grouping.top_k, hidden, cdiv(width, block_n), block_n,
+        _weight_gradient, plan, grouping.slots, token_rows, describe_sorted(sorted_rows), described[0], described[2],
+        grouping.top_k, hidden, cdiv(width, block_n), block_n,
     )  # fmt: skip
 
 
 @gluon.jit
 def _weight_gradient(
+    seats: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     slots: gl.tensor,
@@ -59,6 +58,8 @@ def _weight_gradient(
 ) -> None:
     ROW_TILES: gl.constexpr = (H + BLOCK_M - 1) // BLOCK_M
     run(
+        seats,
+        table,
         _produce,
         (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, slots, tokens, sorted_rows, TOP_K, H),
         _consume,
@@ -69,25 +70,30 @@ def _weight_gradient(
 
 
 @gluon.jit
-def _my_turns(TILES: gl.constexpr) -> gl.tensor:
+def _my_turns(ring: Ring, TILES: gl.constexpr) -> gl.tensor:
     whole = TILES // gl.num_programs(0)
-    return whole + (_my_tile(whole) < TILES).to(gl.int32)
+    return whole + (_my_tile(ring, whole) < TILES).to(gl.int32)
 
 
 @gluon.jit
-def _my_tile(turn: gl.tensor) -> gl.tensor:
+def _my_tile(ring: Ring, turn: gl.tensor) -> gl.tensor:
     """Tiles get cheaper as they go, so dealing them back and forth evens out the programs' loads."""
-    me, programs = my_id(), gl.num_programs(0)
+    me, programs = ring.seat, gl.num_programs(0)
     return turn * programs + gl.where(turn % 2 == 0, me, programs - 1 - me)
 
 
 @gluon.jit
 def _locate(
-    table: gl.tensor, turn: gl.tensor, ROW_TILES: gl.constexpr, COLUMN_TILES: gl.constexpr, BLOCK_N: gl.constexpr
+    ring: Ring,
+    table: gl.tensor,
+    turn: gl.tensor,
+    ROW_TILES: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    BLOCK_N: gl.constexpr,
 ) -> gl.tuple:
     """The expert, its rows, the steps they take (an idle expert sums zeros), and the tile's corner."""
     expert, start, end, row_tile, column_tile = locate_weight_tile(
-        table, _my_tile(turn), ROW_TILES, COLUMN_TILES, WBAND
+        table, _my_tile(ring, turn), ROW_TILES, COLUMN_TILES, 16
     )
     return expert, start, end, gl.maximum(gl.cdiv(end - start, PAGE), 1), row_tile * BLOCK_M, column_tile * BLOCK_N
 
@@ -108,8 +114,8 @@ def _produce(
 ) -> None:
     lane = gl.arange(0, PAGE, gl.SliceLayout(1, _SIXTEEN_BYTES_A_THREAD))
     step = 0
-    for turn in range(_my_turns(EXPERTS * ROW_TILES * COLUMN_TILES)):
-        _, start, end, steps, m, n = _locate(table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
+    for turn in range(_my_turns(ring, EXPERTS * ROW_TILES * COLUMN_TILES)):
+        _, start, end, steps, m, n = _locate(ring, table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
         column = (m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, _SIXTEEN_BYTES_A_THREAD)))[None, :]
         slot = gl.load(slots + start + lane, start + lane < end, 0)
         for row in range(start, start + steps * PAGE, PAGE):
@@ -141,8 +147,8 @@ def _consume(
 ) -> None:
     done = finish(gl.zeros([PAGE, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N)), out.dtype)
     step, done_expert, done_m, done_n = 0, EXPERTS, 0, 0  # an expert past the last: nothing to store yet
-    for turn in range(_my_turns(EXPERTS * ROW_TILES * COLUMN_TILES)):
-        expert, _, _, steps, m, n = _locate(table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
+    for turn in range(_my_turns(ring, EXPERTS * ROW_TILES * COLUMN_TILES)):
+        expert, _, _, steps, m, n = _locate(ring, table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
         places = _places(done_expert, done_m, done_n, TRANSPOSED)
         total = multiply(ring, HALF, step, steps, BLOCK_N, True, False, True, out, done, places, TRANSPOSED)
         done, done_expert, done_m, done_n = finish(total, out.dtype), expert, m + HALF * PAGE, n

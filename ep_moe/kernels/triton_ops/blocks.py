@@ -1,5 +1,6 @@
 """Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
 
+import math
 from typing import Any
 
 import triton
@@ -16,8 +17,8 @@ def suits_tma(tensor: Tensor) -> bool:
     return (
         tensor.itemsize == 2
         and inner == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(stride > 0 and stride % 8 == 0 for stride in outer)
+        and min(outer) > 0
+        and math.gcd(tensor.data_ptr(), 2 * math.gcd(*outer)) % 16 == 0
         and tensor.numel() > 0
         and runtime.hardware(tensor.device).is_hopper
     )
@@ -52,6 +53,12 @@ def load_weights(
         offset = expert.to(tl.int64) * LAYOUT[3] + n.to(tl.int64) * LAYOUT[4] + k.to(tl.int64) * LAYOUT[5]
         block = tl.load(source + offset, (n < LAYOUT[1]) & (k < LAYOUT[2]), 0.0)
     return block
+
+
+@triton.jit
+def within(index: tl.tensor, size: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """`(index < size) & (row >= 0)` for a scalar `row`, in a form that every version of the interpreter accepts."""
+    return index < tl.where(row >= 0, size, 0)
 
 
 @triton.jit

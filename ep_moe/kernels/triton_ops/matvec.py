@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops.activation import activate, constants
+from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
 
 # Few rows a program make many programs. Transposed weights need this many, to read whole 32-byte sectors.
@@ -113,7 +114,7 @@ def _load_slots(
 ) -> tl.tuple:
     blocks = ()  # type: tl.tuple
     for j in tl.static_range(len(experts)):
-        mask = (experts[j] >= 0) & (n < H)[:, None] & (k < I)[None, :]
+        mask = within(n, H, experts[j])[:, None] & (k < I)[None, :]
         blocks += (_load_block(w + experts[j] * STRIDES[0], STRIDES, n, k, mask),)
     return blocks
 
@@ -151,11 +152,11 @@ def _matvec_sum(
         next_blocks = _load_slots(w, STRIDES, experts, n, k + BLOCK_K, H, I)
         columns = tl.broadcast_to(k[None, :], total.shape)  # loaded in the weights' shape, to share their layout
         for j in tl.static_range(TOP_K):
-            inputs = tl.load(act + (token * TOP_K + j) * I + columns, (experts[j] >= 0) & (columns < I), 0.0)
+            inputs = tl.load(act + (token * TOP_K + j) * I + columns, within(columns, I, experts[j]), 0.0)
             total += blocks[j].to(tl.float32) * inputs.to(tl.float32) * scales[j]
         blocks = next_blocks
     result = tl.sum(total, 1)
     if bias is not None:
         for j in tl.static_range(TOP_K):
-            result += scales[j] * tl.load(bias + experts[j] * H + n, (experts[j] >= 0) & (n < H), 0.0).to(tl.float32)
+            result += scales[j] * tl.load(bias + experts[j] * H + n, within(n, H, experts[j]), 0.0).to(tl.float32)
     tl.store(out + token * H + n, result, n < H)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
 
 
@@ -53,4 +54,4 @@ def _permute_indices(
     length = tl.minimum(tl.load(counts + my_run), max_len - target).to(tl.int32)
     for first in range(0, length, BLOCK):
         row = first + tl.arange(0, BLOCK)
-        tl.store(indices + target + row, source + row, (row < length) & (target >= 0))
+        tl.store(indices + target + row, source + row, within(row, length, target))

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 
 
@@ -53,7 +54,7 @@ def _spread_rows(
     row = tl.load(x + token * WIDTH + column, column < WIDTH)
     for k in tl.static_range(TOP_K):
         position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-        tl.store(out + position * WIDTH + column, row, (position >= 0) & (column < WIDTH))
+        tl.store(out + position * WIDTH + column, row, within(column, WIDTH, position))
 
 
 @triton.jit
@@ -71,7 +72,7 @@ def _sum_rows(
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
         position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-        term = tl.load(rows + position * WIDTH + column, (position >= 0) & (column < WIDTH), 0.0).to(tl.float32)
+        term = tl.load(rows + position * WIDTH + column, within(column, WIDTH, position), 0.0).to(tl.float32)
         if weights is not None:
             term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(tl.float32), 0.0)
         total += term

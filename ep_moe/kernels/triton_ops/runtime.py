@@ -13,14 +13,12 @@ from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILED = tl.constexpr(not INTERPRETED)
-PDL = True
 # Without this, Triton compiles `device_assert` away.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
 # The interpreter patches Triton's globals while a kernel runs.
 _launch_lock = threading.Lock() if INTERPRETED else nullcontext()
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
-_current_device = torch.cuda.current_device
 _compiled: dict[tuple[Any, ...], Any] = {}
 _variable_positions: dict[Any, list[int]] = {}
 
@@ -70,22 +68,22 @@ def launch(kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ..
     if not all(grid):
         return
     # Triton's own dispatch costs several times the launch. So remember what it chose, unless a profiler listens.
-    direct = not (INTERPRETED or _launch_hooks.calls) and device.index is not None and device.index == _current_device()
+    index = device.index
+    direct = index is not None and not (INTERPRETED or _launch_hooks.calls) and index == torch.cuda.current_device()
     if direct:
         traits, values = _specialize(kernel, args)
-        key = (kernel.fn, device.index, PDL, *options.items(), *traits)
-        if compiled := _compiled.get(key):
-            stream = triton.runtime.driver.active.get_current_stream(device.index)
-            compiled.run(
-                *(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *values
-            )
+        key = (kernel.fn, index, *options.items(), *traits)
+        if known := _compiled.get(key):
+            run, current_stream, function, metadata = known
+            run(*(*grid, 1, 1)[:3], current_stream(index), function, metadata, None, None, None, *values)
             return
-    if PDL and hardware(device).capability[0] >= 9:
+    if hardware(device).capability[0] >= 9:
         options["launch_pdl"] = True
-    with _launch_lock, torch.cuda.device(-1 if device.index is None else device.index):
+    with _launch_lock, torch.cuda.device(-1 if index is None else index):
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if direct:
-        _compiled[key] = compiled
+        current_stream = triton.runtime.driver.active.get_current_stream
+        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata
 
 
 def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -94,13 +92,14 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
     if (positions := _variable_positions.get(kernel.fn)) is None:
         positions = _variable_positions[kernel.fn] = [p.num for p in kernel.params if not p.is_constexpr]
     for i in positions:
-        arg = args[i]
-        if isinstance(arg, torch.Tensor):
+        if (arg := args[i]) is None:
+            continue
+        if type(arg) is int:
+            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
+        elif isinstance(arg, torch.Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = arg.dtype, address % 16 == 0
-        elif isinstance(arg, int):
-            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
-        elif arg is not None:  # a TMA descriptor
+        else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values
 

@@ -11,16 +11,18 @@ from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
+COUNTERS = tl.constexpr(1)
+_HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
 TALLEST_BAND = 24
-SMALL = None
 
 
 class TilePlan(NamedTuple):
     """Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2.
 
-    `table` holds the number of row tiles; each expert with its group's start and end, busiest first; and for each
-    row tile its expert, its band's first row, its group's end, its band's first row tile and its band's height.
+    `table` holds the number of row tiles; zeros from `COUNTERS` on, for kernels to count with; each expert with its
+    group's start and end, busiest first; and for each row tile its expert, its band's first row, its group's end, its
+    band's first row tile and its band's height.
     """
 
     grouping: Grouping
@@ -61,7 +63,7 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     # Only three heights, so that a new token count seldom compiles anything.
     block_m = 16 if length <= 12 * experts else 64 if length <= 56 * experts or dtype.itemsize > 2 else 128
     most_tiles = length // block_m + min(experts, length) if experts else 0
-    table = grouping.offsets.new_empty(1 + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
+    table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(
         _fill_table,
         device,
@@ -81,8 +83,6 @@ def choose_tiling(plan: TilePlan, dtype: torch.dtype, width: int) -> Tiling:
     """The tiles for a product of sorted rows with `width` output columns."""
     if dtype.itemsize > 2:
         return Tiling(plan.block_m, 64, 32, 4, 3)
-    if SMALL:
-        return Tiling(plan.block_m, *SMALL)
     if plan.block_m == 16:
         return Tiling(16, 64, 128, 4, 4)
     if plan.block_m == 64:
@@ -107,9 +107,10 @@ def _fill_table(
     start, end = tl.load(offsets + me), tl.load(offsets + me + 1)
     earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)
     if me == EXPERTS - 1:
-        tl.store(table, earlier + mine)
+        word = tl.arange(0, _HEADER)
+        tl.store(table + word, tl.where(word == 0, earlier + mine, 0))
     busier = (sizes > end - start) | ((sizes == end - start) & (expert < me))
-    summary = table + 1 + _SUMMARY * tl.sum(busier.to(tl.int32))
+    summary = table + _HEADER + _SUMMARY * tl.sum(busier.to(tl.int32))
     tl.store(summary, me)
     tl.store(summary + 1, start)
     tl.store(summary + 2, end)
@@ -117,7 +118,7 @@ def _fill_table(
         tile = first + tl.arange(0, 32)
         height = tl.cdiv(mine, tl.cdiv(mine, TALLEST_BAND))
         band = tile // height * height
-        entry = table + 1 + _SUMMARY * EXPERTS + _ENTRY * (earlier + tile)
+        entry = table + _HEADER + _SUMMARY * EXPERTS + _ENTRY * (earlier + tile)
         tl.store(entry, me, tile < mine)
         tl.store(entry + 1, start + band * BLOCK_M, tile < mine)
         tl.store(entry + 2, end, tile < mine)
@@ -130,7 +131,7 @@ def locate_tile(
     table: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, COLUMN_TILES: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
     """The tile's expert, first row, the end of its group, and its column number."""
-    entry = table + 1 + _SUMMARY * EXPERTS + _ENTRY * (tile // COLUMN_TILES)
+    entry = table + _HEADER + _SUMMARY * EXPERTS + _ENTRY * (tile // COLUMN_TILES)
     within, height = tile - tl.load(entry + 3) * COLUMN_TILES, tl.load(entry + 4)
     return tl.load(entry), tl.load(entry + 1) + within % height * BLOCK_M, tl.load(entry + 2), within // height
 
@@ -140,7 +141,7 @@ def locate_weight_tile(
     table: tl.tensor, tile: tl.tensor, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
 ) -> tl.tuple:
     """A weight tile's expert, its group's start and end, and its row and column numbers. Long sums come first."""
-    summary, tile = table + 1 + _SUMMARY * (tile // (ROW_TILES * COLUMN_TILES)), tile % (ROW_TILES * COLUMN_TILES)
+    summary, tile = table + _HEADER + _SUMMARY * (tile // (ROW_TILES * COLUMN_TILES)), tile % (ROW_TILES * COLUMN_TILES)
     band, within = tile // (BAND * COLUMN_TILES) * BAND, tile % (BAND * COLUMN_TILES)
     height = tl.minimum(ROW_TILES - band, BAND)
     return tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), band + within % height, within // height

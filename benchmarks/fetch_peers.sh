@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Put the libraries that compare.py times into benchmarks/.peers, leaving the environment's torch and Triton alone.
+# They need einops and cuda-bindings from the environment.
+set -euo pipefail
+site=${PEERS:-$(dirname "$0")/.peers}
+wheels=$(mktemp -d)
+trap 'rm -rf "$wheels"' EXIT
+
+python -m pip install --quiet --no-deps --upgrade --target "$site" sonic-moe==0.1.2.post1 quack-kernels==0.3.11 \
+  nvidia-cutlass-dsl==4.4.2 nvidia-cutlass-dsl-libs-base==4.4.2 apache-tvm-ffi==0.1.10 liger-kernel==0.8.5
+
+# vLLM's wheel has both its own Triton kernel and a copy of triton_kernels. Neither needs the rest of it.
+python -m pip download --quiet --no-deps --only-binary :all: --dest "$wheels" vllm==0.35.0
+python -m zipfile --extract "$wheels"/vllm-*.whl "$wheels"
+cp -r "$wheels/vllm/third_party/triton_kernels" "$site/"
+cp "$wheels/vllm/model_executor/layers/fused_moe/fused_moe.py" "$site/vllm_fused_moe.txt"
