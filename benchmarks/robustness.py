@@ -118,12 +118,11 @@ def main() -> None:
     def apart(name: str, **options: Any) -> None:
         subprocess.run([sys.executable, __file__, "--only", name], check=True, **options)
 
-    with tempfile.TemporaryDirectory() as empty, ThreadPoolExecutor(12) as pool:
-        # The other processes only fill the compiler's cache.
-        jobs = [pool.submit(apart, "cold first step", env=dict(os.environ, TRITON_CACHE_DIR=empty))]
+    with tempfile.TemporaryDirectory() as empty:
+        apart("cold first step", env=dict(os.environ, TRITON_CACHE_DIR=empty))
+    with ThreadPoolExecutor(12) as pool:  # only to fill the compiler's cache
         distinct = [name for name in everything if not name.endswith(("163840 tokens", "skewed", "time", "plain form"))]
-        for job in jobs + [pool.submit(apart, name, stdout=subprocess.DEVNULL) for name in distinct]:
-            job.result()
+        list(pool.map(lambda name: apart(name, stdout=subprocess.DEVNULL), distinct))
     for name, run in everything.items():
         print(f"{name}: {run()}", flush=True)
 

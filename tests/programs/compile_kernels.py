@@ -38,7 +38,7 @@ def compile_instead_of_launching(capability, report):
     triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
 
 
-def train_step(tokens, dtype, hidden=512, inter=256, paired=False, gpt_oss=False):
+def train_step(tokens, dtype, hidden=512, inter=320, paired=False, gpt_oss=False):
     def parameter(*shape):
         return torch.empty(shape, dtype=dtype).requires_grad_()
 

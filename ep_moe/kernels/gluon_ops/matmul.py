@@ -25,7 +25,8 @@ from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
 
 def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
     _, width, depth = w[0].shape
-    weights = describe_parts(w) if plan.block_m == BLOCK_M.value else None
+    # A shallow product is bound by its stores, and the plain kernel's are wider.
+    weights = describe_parts(w) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
     if weights is None:
         return triton_ops.matmul(plan, a, w, bias)
     out = a.new_empty(plan.length, width)
