@@ -74,7 +74,7 @@ def whole_layer() -> str:
     tokens, *sizes = SHAPES["qwen3-30b"]
     layer = MoE(MoEConfig(*sizes), device="cuda", dtype=torch.bfloat16)
     x = torch.randn(tokens, sizes[0], device="cuda", dtype=torch.bfloat16)
-    inputs = x, layer.w13, layer.w2, *layer.router(x)[:2]
+    inputs = x, layer.experts.w13, layer.experts.w2, *layer.router(x)[:2]
     rounds = [(median_ms(lambda: layer(x)), median_ms(lambda: fused_experts(*inputs))) for _ in range(3)]
     whole, alone = map(median, zip(*rounds, strict=True))
     return f"{whole:.3f} ms, its experts alone {alone:.3f} ms, {whole / alone - 1:+.1%}"

@@ -1,12 +1,13 @@
 """Expert-parallel Mixture-of-Experts on Triton kernels, with gradients you can check on a CPU."""
 
-from ep_moe import integrations
+from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig
 from ep_moe.experts.fused import fused_experts, moe_experts_forward
 from ep_moe.experts.swiglu import swiglu
 from ep_moe.kernels.permutation import generate_permute_indices
-from ep_moe.layer import MoE, expert_parallel
+from ep_moe.layer.moe import MoE
+from ep_moe.layer.parallel import expert_parallel
 from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
 from ep_moe.routing.result import Routing
 from ep_moe.simulation import simulate
@@ -30,4 +31,5 @@ __all__ = [
     "moe_experts_forward",
     "simulate",
     "swiglu",
+    "training",
 ]

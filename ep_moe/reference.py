@@ -4,7 +4,7 @@ Everything here is differentiable by plain autograd.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -20,21 +20,29 @@ def experts(
     ids: Tensor,
     weights: Tensor,
     *,
-    activation: SwiGLU = SwiGLU(),
+    activation: SwiGLU | Callable[[Tensor], Tensor] = SwiGLU(),
     interleaved: bool = False,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
+    post_expert: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """What `fused_experts` computes, by running every expert on every token."""
     w13 = w13 if isinstance(w13, Tensor) else torch.cat(w13, dim=1)
     pre = torch.einsum("th,enh->ten", x.double(), w13.double())
     if b13 is not None:
         pre = pre + b13.double()
-    gate, up = (pre[..., 0::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
-    chosen = ids[..., None] == torch.arange(len(w2), device=ids.device)
-    mixture = torch.where(chosen, weights.double()[..., None], 0).sum(dim=1)
-    out = torch.einsum("tei,ehi->th", _swiglu(gate, up, activation) * mixture[..., None], w2.double())
-    return out if b2 is None else out + mixture @ b2.double()
+    if isinstance(activation, SwiGLU):
+        gate, up = (pre[..., 0::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
+        act = _swiglu(gate, up, activation)
+    else:
+        act = activation(pre.flatten(0, 1)).unflatten(0, pre.shape[:2])
+    out, numbers = torch.einsum("tei,ehi->teh", act, w2.double()), torch.arange(len(w2), device=ids.device)
+    if b2 is not None:
+        out = out + b2.double()
+    if post_expert is not None:
+        out = post_expert(out.flatten(0, 1), numbers.repeat(len(x))).view(out.shape)
+    mixture = torch.where(ids[..., None] == numbers, weights.double()[..., None], 0).sum(dim=1)
+    return torch.einsum("teh,te->th", out, mixture)
 
 
 def route(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> tuple[Tensor, Tensor]:
@@ -65,14 +73,14 @@ def moe(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> Tensor:
     ids, weights = route(x, state, config)
     out = experts(
         x,
-        state["w13"],
-        state["w2"],
+        state["experts.w13"],
+        state["experts.w2"],
         ids,
         weights,
         activation=config.activation,
         interleaved=config.interleaved,
-        b13=state.get("b13"),
-        b2=state.get("b2"),
+        b13=state.get("experts.b13"),
+        b2=state.get("experts.b2"),
     )
     return out + shared_expert(x, state, config)
 

@@ -42,6 +42,13 @@ def test_every_token_to_one_rank(backend, tokens):
     assert not check(problem, tokens, backend)["w13"][2:].any()
 
 
+@pytest.mark.usefixtures("poisoned_memory")
+def test_the_callers_activation_with_idle_and_empty_ranks(backend):
+    problem = Problem(9, 32, 16, 3, 2, biased=True, activation=lambda pre: pre[:, ::2].sin())
+    problem["ids"] = problem["ids"] % 2
+    check(problem, [5, 0, 4, 0], backend)
+
+
 @pytest.mark.parametrize(("experts", "held"), [(6, [2, 2, 1, 1]), (2, [1, 1, 0, 0])])
 def test_uneven_split(backend, experts, held):
     problem = Problem(20, 32, 16, experts, 2, biased=True)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from cases import DEVICE, FORMS, GPT_OSS, HALF, Problem, assert_close
+from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, Problem, assert_close
 
 from ep_moe import SwiGLU, fused_experts, kernels, moe_experts_forward, reference
 
@@ -58,6 +58,31 @@ def test_random_problems(backend, seed):
     problem = Problem(*sizes, draw.choice([torch.float32, torch.float16]), **draw.choice(list(FORMS.values())))
     # Repeated and absent experts, in either integer type.
     problem["ids"] = torch.randint(-1, experts, problem["ids"].shape, dtype=draw.choice([torch.int32, torch.int64]))
+    problem.check(backend)
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("form", ["stacked", "paired-transposed", "gpt-oss"])
+@pytest.mark.parametrize("own", ["activation", "post_expert"])
+def test_the_callers_code_between_the_products(backend, form, own):
+    gain = torch.rand(5, 64, device=DEVICE, requires_grad=True)
+    code = dict(
+        activation=lambda pre: pre[:, :32].relu() * pre[:, 32:].tanh() * gain[0, :32],
+        post_expert=lambda rows, experts: rows.tanh() * gain[experts],
+    )
+    problem = Problem(200 if GPU else 30, 64, 32, 5, 2, HALF, **FORMS[form] | {own: code[own]})
+    problem["ids"][problem["ids"] == 3] = -1
+    problem["weights"][problem["ids"] < 0] = math.nan
+    got = problem.solve(fused_experts, backend=backend) | dict(gain=gain.grad.clone())
+    gain.grad = None
+    assert_close(got, problem.exact() | dict(gain=gain.grad), HALF)
+
+
+def test_experts_with_no_gate(backend):
+    problem = Problem(30, 24, 16, 4, 2, activation=torch.relu)
+    with pytest.raises(ValueError, match=r"activation returned \(60, 32\), but w2 calls for \(60, 16\)"):
+        problem.check(backend)
+    problem["w13"] = problem["w13"][:, :16]
     problem.check(backend)
 
 

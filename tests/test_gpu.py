@@ -39,7 +39,7 @@ def test_no_host_sync():
         out, routing = layer(x.requires_grad_(), return_routing=True)
         (out.sum() + routing.balance_loss() + routing.z_loss()).backward()
         layer.update_selection_bias()
-        presorted = moe_experts_forward(x[:40], layer.w13, layer.w2, tokens, x[0, :32], offsets, 4)
+        presorted = moe_experts_forward(x[:40], layer.experts.w13, layer.experts.w2, tokens, x[0, :32], offsets, 4)
         activated = swiglu(x, 1.702, row_count=offsets[-1])
     assert all(t.isfinite().all() for t in (x.grad, presorted, activated[:32]))
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, reference, simulate
 from ep_moe.cli.config_file import load_config, named_configs
 
-EXPERT_PARAMETERS = ("w13", "w2", "b13", "b2")
+EXPERT_PARAMETERS = ("experts.w13", "experts.w2", "experts.b13", "experts.b2")
 
 
 def shrunk(name):
@@ -34,7 +34,7 @@ def check_on_ranks(config, ranks, backend):
 
     def on_rank(group):
         layer = MoE(config, group, backend=backend, device=DEVICE)
-        mine = slice(layer.local_experts.start, layer.local_experts.stop)
+        mine = list(layer.local_experts)
         layer.load_state_dict({name: t[mine] if name in EXPERT_PARAMETERS else t for name, t in state.items()})
         x = xs[group.rank(), None].clone().requires_grad_()
         out = layer(x)
@@ -171,7 +171,9 @@ def test_recomputation_with_tied_logits_counts_once(backend, reentrant):
         x = torch.randn(10, 32, device=DEVICE, requires_grad=True)
         checkpoint(layer, x, use_reentrant=reentrant).sum().backward()
         assert layer.router.load.tolist() == [10, 10, 0, 0]
-        torch.testing.assert_close((x.grad, layer.w13.grad), torch.autograd.grad(layer(x).sum(), (x, layer.w13)))
+        torch.testing.assert_close(
+            (x.grad, layer.experts.w13.grad), torch.autograd.grad(layer(x).sum(), (x, layer.experts.w13))
+        )
 
     simulate(on_rank, 2)
 
@@ -180,10 +182,10 @@ def test_one_seed_gives_one_model_at_any_size():
     def build(group):
         torch.manual_seed(7)
         layers = [MoE(shrunk("tiny"), group) for _ in range(2)]
-        return layers[1].state_dict(), layers[0].w2, torch.rand(())
+        return layers[1].state_dict(), layers[0].experts.w2, torch.rand(())
 
     whole, other_layer, next_draw = build(None)
-    assert len({tuple(expert.flatten().tolist()) for expert in [*whole["w2"], *other_layer]}) == 16
+    assert len({tuple(expert.flatten().tolist()) for expert in [*whole["experts.w2"], *other_layer]}) == 16
     for ranks in (1, 2, 4):
         states, _, draws = zip(*simulate(build, ranks), strict=True)
         assert all(draw == next_draw for draw in draws)
@@ -217,7 +219,11 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         out, routing = layer(torch.randn(2, 5, 32), return_routing=True)
     out.sum().backward()
-    assert (out.dtype, routing.logits.dtype, layer.w13.grad.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    assert (out.dtype, routing.logits.dtype, layer.experts.w13.grad.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+        torch.float32,
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -225,7 +231,7 @@ def test_the_routing_scale_spares_the_shared_expert(backend, ranks):
     def on_rank(group):
         config = MoEConfig(1, 1, 4, 2, RouterConfig(scale=2.5), shared_expert=SharedExpertConfig(1))
         layer = MoE(config, group, backend=backend, device=DEVICE)
-        for experts in (layer, layer.shared):  # silu(32) / 32 is 1
+        for experts in (layer.experts, layer.shared):  # silu(32) / 32 is 1
             experts.w13.data[:] = torch.tensor([[32], [1 / 32]])
             experts.w2.data.fill_(1)
         return copy.deepcopy(layer)(torch.ones(1, device=DEVICE)).item()

@@ -18,7 +18,7 @@ from ep_moe.cli.config_file import load_config
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.timing import Clock, Stages
 from ep_moe.config import MoEConfig
-from ep_moe.layer import MoE
+from ep_moe.layer.moe import MoE
 
 _STAGE_OF_OPERATION = {
     "route": "top-k",
@@ -121,7 +121,7 @@ def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     """The operations of this rank's experts in the forward just counted, and the bytes of those that it used."""
     config, load = layer.config, layer.router.load - layer.router.dropped
     dist.all_reduce(load, group=rank.group)
-    mine = load[layer.local_experts.start : layer.local_experts.stop]
+    mine = load[list(layer.local_experts)]
     routed = 3 * config.hidden_size * config.intermediate_size
     shared = 0 if config.shared_expert is None else 3 * config.hidden_size * config.shared_expert.intermediate_size
     return 2 * (int(mine.sum()) * routed + tokens * shared), (
@@ -137,16 +137,16 @@ def _captured(step: Callable[[], None]) -> Callable[[], None]:
 
 def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: int) -> dict[str, float]:
     """Run the same layer on a backend and a transport that time each call."""
-    stages, backend, transport = Stages(clock), layer.backend, layer.transport
-    ops, timed = kernels.select(backend, layer.w2.device, layer.w2.dtype), ModuleType("timed_ops")
+    stages, backend, transport = Stages(clock), layer.experts.backend, layer.transport
+    ops, timed = kernels.select(backend, clock.device, layer.experts.w2.dtype), ModuleType("timed_ops")
     vars(timed).update(
         vars(ops), **{op: stages.timed(stage, getattr(ops, op)) for op, stage in _STAGE_OF_OPERATION.items()}
     )
-    layer.backend = layer.router.backend = timed
+    layer.experts.backend = layer.router.backend = timed
     if transport is not None:
-        vars(transport)["exchange"] = stages.timed("all-to-all", transport.exchange)
+        vars(transport)["exchange"] = stages.timed("all-to-all", transport.exchange)  # type: ignore[attr-defined]
     times = stages.median_milliseconds(stages.timed("other", step), repeats)
-    layer.backend = layer.router.backend = backend
+    layer.experts.backend = layer.router.backend = backend
     if transport is not None:
         del vars(transport)["exchange"]
     return times | {"other": max(2 * times["other"] - sum(times.values()), 0)}

@@ -13,11 +13,10 @@ from ep_moe.cli import layers, ranks, report
 from ep_moe.cli.config_file import load_config
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
-from ep_moe.layer import MoE
+from ep_moe.layer.moe import MoE
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _NEAR_TIES = 0.01  # the share of tokens whose experts may differ between fp32 and fp64 scores
-_EXPERT_PARAMETERS = ("w13", "w2", "b13", "b2")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +49,7 @@ def _errors(layer: MoE, tokens: int, rank: Rank) -> dict[str, float]:
     out, routing = layer(x.requires_grad_(), return_routing=True)
 
     state = layer.state_dict()
-    exact = {name: t.double().requires_grad_() for name, t in state.items() if name not in _EXPERT_PARAMETERS}
+    exact = {name: t.double().requires_grad_() for name, t in state.items() if not name.startswith("experts.")}
     exact_x = x.detach().double().requires_grad_()
     ids, weights = reference.route(exact_x, exact, layer.config)
     same = (ids.sort().values == routing.ids.sort().values).all(1)
@@ -75,7 +74,7 @@ def _exact_experts(layer: MoE, rank: Rank, *mine: Tensor) -> tuple[list[Tensor],
     """
     x, ids, weights, grad = (_from_all_ranks(tensor.detach(), rank) for tensor in mine)
     totals = [torch.zeros_like(tensor) for tensor in (x, x, weights)]
-    parameters = {name: p for name, p in layer.named_parameters() if name in _EXPERT_PARAMETERS}
+    parameters = dict(layer.experts.named_parameters())
     errors = {f"gradient of {name}": 0.0 for name in parameters}
     for local, expert in enumerate(layer.local_experts):
         rows = (ids == expert).any(1)

@@ -9,7 +9,7 @@ from ep_moe.cli import report
 from ep_moe.cli.config_file import named_configs
 from ep_moe.cli.ranks import Rank, positive
 from ep_moe.config import MoEConfig
-from ep_moe.layer import MoE
+from ep_moe.layer.moe import MoE
 
 
 def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
@@ -20,21 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
 
 def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local: bool = False) -> MoE:
     """The same layer at any number of ranks; with no transport if `local`. Then seeds each rank differently."""
-    _require_memory(config, rank, args)
+    require_memory(config, rank, args, 2 * rank.dtype.itemsize, rank.group.size())
     torch.manual_seed(args.seed)
     layer = MoE(config, None if local else rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
-    for bias in (layer.router.bias, layer.router.selection_bias, layer.b13, layer.b2):
+    for bias in (layer.router.bias, layer.router.selection_bias, layer.experts.b13, layer.experts.b2):
         if bias is not None:  # zeros would prove nothing
             torch.nn.init.normal_(bias, std=0.05)
     torch.manual_seed(args.seed + 1 + rank.group.rank())
     return layer
 
 
-def _require_memory(config: MoEConfig, rank: Rank, args: argparse.Namespace) -> None:
+def require_memory(config: MoEConfig, rank: Rank, args: argparse.Namespace, bytes_a_weight: int, shares: int) -> None:
+    """Refuse experts that cannot fit, if each rank holds one of `shares` equal shares."""
     on_gpu = rank.device.type == "cuda"
     neighbours = 1 if on_gpu and not args.share_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    experts = config.num_experts * (args.ranks or neighbours) / rank.group.size()
-    needed = 2 * experts * 3 * config.hidden_size * config.intermediate_size * rank.dtype.itemsize
+    experts = config.num_experts * (args.ranks or neighbours) / shares
+    needed = experts * 3 * config.hidden_size * config.intermediate_size * bytes_a_weight
     if on_gpu:
         present = torch.cuda.get_device_properties(rank.device).total_memory
     elif hasattr(os, "sysconf"):
@@ -44,5 +45,5 @@ def _require_memory(config: MoEConfig, rank: Rank, args: argparse.Namespace) -> 
     if needed > present:
         raise ValueError(
             f"the experts and their gradients need {report.size(needed)} on {rank.device}, which has "
-            f"{report.size(present)}; use more devices, a narrower --dtype or a smaller config"
+            f"{report.size(present)}; use more devices or a smaller config"
         )

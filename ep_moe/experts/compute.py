@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ep_moe.experts.weights import Experts
+from ep_moe.experts.unfused import run_unfused
+from ep_moe.experts.weights import Experts, gradient_buffer
 from ep_moe.kernels.types import Grouping
 
 
 def run_experts(ops: ModuleType, x: Tensor, experts: Experts, grouping: Grouping, weights: Tensor) -> Tensor:
     """For each row of `x [T, H]`, the sum of its experts' outputs times `weights [T, K]`."""
+    if not experts.is_fusable:
+        return run_unfused(ops, x, experts, grouping, weights)
     if needs_backward(x, experts, weights):
         tensors = (x, weights, experts.w2, experts.b13, experts.b2, *experts.w13)
         return _Experts.apply(ops, grouping, experts, *tensors)
@@ -52,8 +55,7 @@ class _Experts(torch.autograd.Function):
         plan = ops.plan_tiles(grouping, x.dtype)
 
         def weight_gradient(w: Tensor, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:
-            # In the weight's own orientation, so that autograd need not copy it.
-            out = w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape)
+            out = gradient_buffer(w)
             ops.weight_gradient(plan, sorted_rows, token_rows, out)
             return out
 

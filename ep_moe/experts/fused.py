@@ -7,7 +7,7 @@ from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
 from ep_moe.experts.compute import needs_backward, run_experts
-from ep_moe.experts.weights import GateUp, check_routing, prepare
+from ep_moe.experts.weights import Activation, GateUp, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
 from ep_moe.kernels.checks import check_ids
 
@@ -19,10 +19,11 @@ def fused_experts(
     ids: Tensor,
     weights: Tensor,
     *,
-    activation: SwiGLU = SwiGLU(),
+    activation: Activation = SwiGLU(),
     interleaved: bool = False,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
+    post_expert: PostExpert | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Run each token through its experts and return the weighted sums, `[T, H]`.
@@ -35,19 +36,22 @@ def fused_experts(
         w2: `[E, H, I]`. Any strides.
         ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
         weights: Routing weights, `[T, K]`. Ignored where the id is -1.
-        activation: The form of SwiGLU.
+        activation: A form of `SwiGLU`, which is fused into the products. Or any function of each row of the first
+            projection, `[A, N]` to `[A, I]`, which runs between them; `w13` is then `[E, N, H]`.
         interleaved: The rows of `w13` and the columns of `b13` alternate gate, up, gate, up.
         b13: Bias of the first projection, `[E, 2I]`.
         b2: Bias of the second projection, `[E, H]`. The routing weight multiplies it too.
+        post_expert: A function of the experts' outputs `[A, H]` and each row's index into `w2`, `[A]`, applied
+            before the routing weight. With it, nothing is fused.
         backend: "triton", "torch", or "auto" for Triton on a GPU.
     """
-    x, experts = prepare(x, w13, w2, b13, b2, activation, interleaved)
+    x, experts = prepare(x, w13, w2, b13, b2, activation, interleaved, post_expert)
     check_routing(x, ids, weights)
     ops = kernels.select(backend, x.device, x.dtype)
     if ops.NAME == "torch" or not ids.is_cuda:  # on a GPU, the first kernel asserts this
         check_ids(ids, w2.shape[0])
-    # Sorting pays only when tokens share experts.
-    if (x.shape[0] == 1 or 8 * ids.numel() <= w2.shape[0]) and not needs_backward(x, experts, weights):
+    few = x.shape[0] == 1 or 8 * ids.numel() <= w2.shape[0]  # sorting pays only when tokens share experts
+    if few and experts.is_fusable and not needs_backward(x, experts, weights):
         ids, weights = ids.contiguous(), weights.contiguous()
         act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, activation, interleaved)
         return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)
@@ -77,7 +81,7 @@ def moe_experts_forward(
         topk: The most assignments that one token has.
         backend: As in `fused_experts`.
     """
-    x, experts = prepare(hidden_states, w13, w2, None, None, SwiGLU(), False)
+    x, experts = prepare(hidden_states, w13, w2)
     require_positive(topk=topk)
     if sorted_tok_ids.dim() != 1 or sorted_weights.shape != sorted_tok_ids.shape:
         shapes = f"{tuple(sorted_tok_ids.shape)} and {tuple(sorted_weights.shape)}"

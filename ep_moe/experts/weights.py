@@ -1,5 +1,6 @@
 """One rank's expert weights, and the checks that a call's arguments agree with them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 
 GateUp = Tensor | tuple[Tensor, Tensor]
+Activation = SwiGLU | Callable[[Tensor], Tensor]
+PostExpert = Callable[[Tensor, Tensor], Tensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -18,8 +21,13 @@ class Experts(NamedTuple):
     w2: Tensor
     b13: Tensor | None
     b2: Tensor | None
-    activation: SwiGLU
+    activation: Activation
     interleaved: bool
+    post_expert: PostExpert | None
+
+    @property
+    def is_fusable(self) -> bool:
+        return isinstance(self.activation, SwiGLU) and self.post_expert is None
 
     @property
     def requires_grad(self) -> bool:
@@ -27,23 +35,36 @@ class Experts(NamedTuple):
 
 
 def prepare(
-    x: Tensor, w13: GateUp, w2: Tensor, b13: Tensor | None, b2: Tensor | None, activation: SwiGLU, interleaved: bool
+    x: Tensor,
+    w13: GateUp,
+    w2: Tensor,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: Activation = SwiGLU(),
+    interleaved: bool = False,
+    post_expert: PostExpert | None = None,
 ) -> tuple[Tensor, Experts]:
     """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
     parts = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
     _require_tensor("x", x, "[T, H]", 2)
     _require_tensor("w2", w2, "[E, H, I]", 3)
-    if not isinstance(activation, SwiGLU):
-        raise TypeError(f"activation must be a SwiGLU, not {activation!r}")
+    if not callable(activation) or isinstance(activation, type):
+        raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
+    if not (post_expert is None or callable(post_expert)):
+        raise TypeError(f"post_expert must be a function, not {post_expert!r}")
     if len(parts) not in (1, 2) or (interleaved and len(parts) == 2):
         raise ValueError("w13 must be one tensor, or a (gate, up) pair that is not interleaved")
     (count, hidden, inter), device = w2.shape, x.device
     if x.shape[1] != hidden or not hidden or not inter:
         raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
+    width = 2 * inter
+    if not isinstance(activation, SwiGLU):
+        _require_tensor("w13", parts[0], "[E, N, H]", 3)
+        width = len(parts) * parts[0].shape[1]
     expected: list[tuple[str, Tensor, tuple[int, ...]]]
-    expected = [("w13", part, (count, 2 * inter // len(parts), hidden)) for part in parts]
+    expected = [("w13", part, (count, width // len(parts), hidden)) for part in parts]
     expected += [("w2", w2, (count, hidden, inter))]
-    expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, 2 * inter), ("b2", b2, hidden)) if b is not None]
+    expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, width), ("b2", b2, hidden)) if b is not None]
     autocast = torch.is_autocast_enabled(device.type) and x.dtype != torch.float64
     if x.dtype not in _FLOATS:
         raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
@@ -59,7 +80,12 @@ def prepare(
         dtype = torch.get_autocast_dtype(device.type)
         x, w2, parts = x.to(dtype), w2.to(dtype), tuple(part.to(dtype) for part in parts)
     b13, b2 = (None if b is None else b.contiguous() for b in (b13, b2))
-    return x, Experts(parts, w2, b13, b2, activation, interleaved)
+    return x, Experts(parts, w2, b13, b2, activation, interleaved, post_expert)
+
+
+def gradient_buffer(w: Tensor) -> Tensor:
+    """In the weight's own orientation, so that autograd need not copy it."""
+    return w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape)
 
 
 def check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:

@@ -72,6 +72,10 @@ class Router(nn.Module):
         self.selection_bias += rate * (load.sum() - len(load) * load).sign()
         load.zero_()
 
+    def counters(self) -> list[Tensor]:
+        """The buffers that differ from rank to rank."""
+        return [self.load, self.dropped, self._load_since_update]
+
     def reset_counters(self) -> None:
         self.load.zero_()
         self.dropped.zero_()

@@ -117,7 +117,7 @@ class _CheckedGroup(ProcessGroup):
         _this_thread.groups.append(self)
 
     def getBackendName(self) -> str:
-        return "gloo"
+        return _BACKEND  # under gloo's name, DDP would look for a gloo backend inside
 
     @property
     def group_name(self) -> Any:

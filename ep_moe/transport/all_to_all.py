@@ -18,7 +18,6 @@ from torch.nn.functional import pad
 from ep_moe.kernels.checks import check_ids, invalid_ids
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.kernels.types import Grouping, accumulator_dtype
-from ep_moe.placement import expert_block
 from ep_moe.transport.base import Delivery, Transport
 from ep_moe.transport.handshake import Agreement, Signature, Splits, agree, constant
 
@@ -46,7 +45,7 @@ class AllToAll(Transport):
 
     def __init__(self, num_experts: int, group: ProcessGroup) -> None:
         super().__init__(num_experts, group)
-        blocks = [expert_block(num_experts, rank, group.size()) for rank in range(group.size())]
+        blocks = [self.experts_on(rank) for rank in range(group.size())]
         # Each table maps -1 to "none" through one more entry at the end of what is indexed.
         self._rank_of_expert = (*(rank for rank, block in enumerate(blocks) for _ in block), -1)
         self._experts_by_rank = tuple(e for block in blocks for e in [*block, -1][: len(blocks[0])])

@@ -48,8 +48,15 @@ class Transport(ABC):
             raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
         self.num_experts = num_experts
         self.group = group
-        self.local_experts = expert_block(num_experts, group.rank(), group.size())
+        self.local_experts = self.experts_on(group.rank())
         self.traffic = Traffic()
+
+    def experts_on(self, rank: int) -> range:
+        return expert_block(self.num_experts, rank, self.group.size())
+
+    def global_ids(self, local: Tensor) -> Tensor:
+        """The experts at these indices of this rank's weights."""
+        return local + self.local_experts.start
 
     @abstractmethod
     def dispatch(self, ops: ModuleType, x: Tensor, ids: Tensor, weights: Tensor, needs_backward: bool) -> Delivery:

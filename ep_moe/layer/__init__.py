@@ -1,0 +1,1 @@
+"""Routing, transport and experts, put together."""

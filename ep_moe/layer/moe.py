@@ -1,0 +1,133 @@
+"""The whole layer: a router, routed experts and perhaps a shared one."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Literal, overload
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ep_moe.config import MoEConfig
+from ep_moe.experts.shared import SharedExpert
+from ep_moe.kernels import Backend
+from ep_moe.layer.shard import ExpertShard, local_weight
+from ep_moe.routing.result import Routing
+from ep_moe.routing.router import Router
+from ep_moe.transport.all_to_all import AllToAll
+from ep_moe.transport.base import Transport
+
+
+class RoutedExperts(ExpertShard):
+    """`w13`, `w2`, `b13` and `b2`, as `fused_experts` takes them."""
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        transport: Transport | None,
+        backend: Backend,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.config, self.transport, self.backend = config, transport, backend
+        count = config.num_experts if transport is None else len(transport.local_experts)
+
+        def per_expert(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(count, *shape, device=device, dtype=dtype))
+
+        hidden, inter = config.hidden_size, config.intermediate_size
+        self.w13, self.w2 = per_expert(2 * inter, hidden), per_expert(hidden, inter)
+        self.b13 = per_expert(2 * inter) if config.expert_bias else None
+        self.b2 = per_expert(hidden) if config.expert_bias else None
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tensors = {name: local_weight(self, name) for name in ("w13", "w2", "b13", "b2")}
+        config = self.config
+        return self.run(x, ids, weights, **tensors, activation=config.activation, interleaved=config.interleaved)
+
+
+class MoE(nn.Module):
+    """A Mixture-of-Experts layer, `[..., H]` to `[..., H]`. With a `group`, its experts are spread over the ranks.
+
+    `experts` holds those in `local_experts`. `router` and `shared` are whole on every rank, and their gradients
+    come from this rank's tokens alone.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        group: ProcessGroup | None = None,
+        *,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        hidden, shared = config.hidden_size, config.shared_expert
+        transport = None if group is None else AllToAll(config.num_experts, group)
+        self.router = Router(config, backend, device, dtype)
+        self.experts = RoutedExperts(config, transport, backend, device, dtype)
+        self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)
+        self.reset_parameters()
+
+    @property
+    def transport(self) -> Transport | None:
+        return self.experts.transport
+
+    @property
+    def local_experts(self) -> Sequence[int]:
+        return range(self.config.num_experts) if self.transport is None else self.transport.local_experts
+
+    @overload
+    def forward(self, x: Tensor, *, return_routing: Literal[False] = False) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, *, return_routing: Literal[True]) -> tuple[Tensor, Routing]: ...
+    def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
+        """With `return_routing`, also return the call's `Routing`, which has the auxiliary losses."""
+        config, transport = self.config, self.transport
+        with nullcontext() if transport is None else transport.shared_errors(self.router.load.device):
+            if x.shape[-1:] != (config.hidden_size,):
+                raise ValueError(f"x must be [..., {config.hidden_size}], not {tuple(x.shape)}")
+            tokens = x.reshape(-1, config.hidden_size)
+            routing = self.router(tokens)
+        out = self.experts(tokens, routing.ids, routing.weights)
+        if self.shared is not None:
+            out = out + self.shared(tokens)
+        return (out.view(x.shape), routing) if return_routing else out.view(x.shape)
+
+    def update_selection_bias(self, rate: float = 1e-3, group: ProcessGroup | None = None) -> None:
+        """Loss-free balancing: move each expert's bias by `rate` against its training load since the last call.
+
+        Call it once a step, after the backward. The load is summed over `group`, by default the layer's own;
+        with data parallelism as well, pass all the ranks that share this router.
+        """
+        if group is None and self.transport is not None:
+            group = self.transport.group
+        self.router.update_selection_bias(rate, group)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw matrices as `nn.Linear` does and zero the rest. One seed gives one model at any number of ranks."""
+        experts = self.experts
+        if experts.w2.is_meta:
+            return
+        if any(hasattr(parameter, "device_mesh") for parameter in self.parameters()):
+            raise RuntimeError("initialise the layer before FSDP shards it, or load a checkpoint afterwards")
+        seed, generator = int(torch.randint(2**62, (), device="cpu")), torch.Generator(experts.w2.device)
+        dense = [self.router.weight, *(() if self.shared is None else self.shared.parameters())]
+        routed = zip(self.local_experts, zip(experts.w13, experts.w2, strict=True), strict=True)
+        for stream, matrices in [(-1, dense), *routed]:
+            generator.manual_seed(seed + 1 + stream)
+            for matrix in matrices:
+                bound = matrix.shape[1] ** -0.5
+                matrix.uniform_(-bound, bound, generator=generator)
+        for tensor in (experts.b13, experts.b2, self.router.bias, *self.router.buffers()):
+            if tensor is not None:
+                tensor.zero_()
+
+    def extra_repr(self) -> str:
+        config = self.config
+        sizes = f"hidden_size={config.hidden_size}, intermediate_size={config.intermediate_size}, top_k={config.top_k}"
+        return f"{sizes}, {len(self.local_experts)} of {config.num_experts} experts"

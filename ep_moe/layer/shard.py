@@ -1,0 +1,91 @@
+"""The kind of module that holds one rank's experts, by which training code and hosts find them."""
+
+import functools
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ep_moe.experts.fused import fused_experts
+from ep_moe.kernels import Backend
+from ep_moe.layer.parallel import expert_parallel
+from ep_moe.transport.base import Transport
+
+Kind = TypeVar("Kind", bound=nn.Module)
+
+
+class ExpertShard(nn.Module):
+    """Called as `shard(x, ids, weights)`. Its own parameters are this rank's experts, along their first dimension.
+
+    Those of its submodules are whole on every rank. With no `transport`, it holds all experts.
+    """
+
+    transport: Transport | None = None
+    backend: Backend = "auto"
+    _cleared_ddp = 0
+
+    @property
+    def is_split(self) -> bool:
+        return self.transport is not None and self.transport.group.size() > 1
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, w13: Any, w2: Tensor, **options: Any) -> Tensor:
+        """Run weights that `local_weight` gave, with the options of `fused_experts`."""
+        if self.transport is None:
+            return fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
+        self._refuse_unaware_hosts()
+        return expert_parallel(x, w13, w2, ids, weights, self.transport, backend=self.backend, **options)
+
+    # Each host below takes a parameter to be equal on all ranks, and would mix different experts without a word.
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """`deepspeed.initialize` calls this on every module that has it."""
+        if self.is_split:
+            raise RuntimeError(_unaware("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)"))
+
+    def _refuse_unaware_hosts(self) -> None:
+        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
+        if ddp is not None and id(ddp) != self._cleared_ddp and self.is_split:
+            if not set(self.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
+                raise RuntimeError(_unaware("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel"))
+            self._cleared_ddp = id(ddp)
+        under_fsdp = vars(self).get("_is_fsdp_managed_module")
+        if under_fsdp and self.is_split and not hasattr(next(self.parameters(recurse=False)), "device_mesh"):
+            raise RuntimeError(_unaware("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard"))
+
+
+def _unaware(host: str, remedy: str) -> str:
+    return f"{host} overwrites a rank's experts with those of other ranks; {remedy}"
+
+
+def local_weight(module: nn.Module, name: str) -> Any:
+    """The module's tensor of that name, or None. Of a DTensor, this rank's part."""
+    tensor = getattr(module, name, None)
+    return cast(Any, tensor).to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, ExpertShard)}
+
+
+def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:
+    """The parameters that differ from rank to rank, each with the transport that says how."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pass the model, which says where its experts are, not a {type(model).__name__}")
+    return {
+        parameter: shard.transport
+        for shard in expert_shards(model).values()
+        if shard.transport is not None
+        for parameter in shard.parameters(recurse=False)
+    }
+
+
+def extend_class(module: nn.Module, kind: type[Kind], *behind: type) -> Kind:
+    """Make another library's module a `kind` in place, so that its name, hooks and checkpoint keys stay."""
+    bases: Any = kind, type(module), *behind
+    module.__class__ = _subclass(*bases)
+    return cast(Kind, module)
+
+
+@functools.cache
+def _subclass(kind: type, original: type, *behind: type) -> type:
+    return type(original.__name__, (kind, original, *behind), {"__module__": original.__module__})
