@@ -3,86 +3,104 @@ import re
 
 import pytest
 import torch
-from cases import assert_close
+from cases import DEVICE, assert_close
+from processes import PROGRAMS, succeeded, torchrun
 
-from ep_moe import integrations, simulate
+from ep_moe import SwiGLU, integrations, simulate
 from ep_moe.cli import main
+from ep_moe.integrations.recognition import recognize
 
 transformers = pytest.importorskip("transformers")
+families = pytest.importorskip("families")
 from_pretrained, parallelize = integrations.transformers.from_pretrained, integrations.transformers.parallelize
+export, tiny_model = integrations.transformers.export, families.tiny_model
 
-COMMON = dict(
-    vocab_size=64,
-    hidden_size=32,
-    intermediate_size=16,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=4,
-    num_experts_per_tok=2,
-    initializer_range=0.1,
-    pad_token_id=0,
-    bos_token_id=1,
-    eos_token_id=2,
-)
-FAMILIES = {
-    "granitemoe": dict(num_local_experts=6),
-    "mixtral": dict(num_local_experts=12),  # experts.10 sorts before experts.2
-    "qwen3_moe": dict(num_experts=6, moe_intermediate_size=8),
-    "olmoe": dict(num_experts=3),
-    "deepseek_v3": dict(
-        n_routed_experts=8,
-        n_group=2,
-        topk_group=1,
-        moe_intermediate_size=8,
-        first_k_dense_replace=1,
-        q_lora_rank=8,
-        kv_lora_rank=8,
-        qk_rope_head_dim=4,
-        qk_nope_head_dim=4,
-        v_head_dim=4,
-    ),
-}
-
-
-def tiny_model(family, **sizes):
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | sizes)
-    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
-
-
-def logits_and_gradients(model, tokens):
-    logits = model(tokens).logits
-    logits.square().sum().backward()
-    return dict(logits=logits) | {name: p.grad for name, p in model.named_parameters()}
+FAMILIES = """mixtral qwen3_moe qwen3_5_moe_text deepseek_v3 deepseek_v4 gpt_oss olmoe granitemoe nemotron_h qwen2_moe
+    glm4_moe gemma4_text minimax_m3_vl_text openai_privacy_filter ergo longcat_flash inkling2_text""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("way", "ranks"), [("from_pretrained", 1), ("from_pretrained", 4), ("parallelize", 2)])
-def test_logits_and_gradients(family, way, ranks, tmp_path):
-    plain, tokens = tiny_model(family), torch.randint(3, 64, (ranks, 9))
-    plain.save_pretrained(tmp_path, max_shard_size="40KB")
+def test_logits_gradients_and_export(family, tmp_path):
+    if family not in families.all_families():
+        pytest.skip("this release has no such family on the experts interface")
+    plain = tiny_model(family)
+    for way, ranks in (("ep_moe", 1), ("parallelize", 1), ("from_pretrained", 2)):
+        error, where = families.compare(plain, way, ranks, tmp_path)
+        assert error < 1e-4, (way, where)
 
-    def on_rank(group):
-        model = (
-            from_pretrained(tmp_path, group) if way == "from_pretrained" else parallelize(copy.deepcopy(plain), group)
-        )
-        assert type(model) is type(plain)
-        experts = [p for name, p in model.named_parameters() if ".experts." in name]
-        assert all(p.untyped_storage().nbytes() == p.nbytes for p in experts)
-        return logits_and_gradients(model, tokens[group.rank(), None])
 
-    results = simulate(on_rank, ranks)
-    parts = {name: [result[name] for result in results] for name in results[0]}
-    got = {name: torch.cat(p) if name == "logits" or ".experts." in name else sum(p) for name, p in parts.items()}
-    assert_close(got, logits_and_gradients(plain, tokens), torch.float32)
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("mixtral", dict(num_local_experts=13)), ("olmoe", dict(num_experts=3)), ("gpt_oss", dict(num_local_experts=3))],
+)
+@pytest.mark.parametrize("way", ["parallelize", "from_pretrained"])
+def test_uneven_and_empty_shares(family, sizes, way, tmp_path):
+    assert families.compare(tiny_model(family, **sizes), way, 4, tmp_path)[0] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "fused"),
+    [
+        ("mixtral", {}, SwiGLU()),
+        ("mixtral", dict(hidden_act="quick_gelu"), SwiGLU(1.702)),
+        ("gpt_oss", {}, SwiGLU(1.702, 7.0, 1.0)),
+        ("deepseek_v4", dict(swiglu_limit=2.5), SwiGLU(limit=2.5)),
+        ("mixtral", dict(hidden_act="gelu"), None),
+        ("mixtral", dict(hidden_act="prelu"), None),
+        ("nemotron_h", {}, None),
+    ],
+)
+def test_which_activations_are_fused(family, sizes, fused, tmp_path):
+    from ep_moe.integrations.transformers.interface import _as_swiglu, expert_modules
+
+    plain = tiny_model(family, **sizes)
+    assert {_as_swiglu(module) for module in expert_modules(plain).values()} == {fused}
+    assert families.compare(plain, "parallelize", 2, tmp_path)[0] < 1e-4
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda g, u: torch.nn.functional.silu(g).clamp(max=7) * u.clamp(-7, 7),
+        lambda g, u: SwiGLU(limit=7)(g.clamp(min=-7), u),
+        lambda g, u: SwiGLU()(g.clamp(max=7), u),
+        lambda g, u: SwiGLU()(u, g),
+        lambda g, u: SwiGLU()(g, u).roll(1, 1),
+        lambda g, u: SwiGLU()(g, u).clamp(max=1e4),
+        lambda g, u: 1.001 * SwiGLU()(g, u),
+        lambda g, u: g * u.square(),
+    ],
+)
+def test_a_similar_activation_is_not_taken_for_swiglu(near_miss):
+    assert recognize(lambda pre: near_miss(*pre.chunk(2, 1)), 32, interleaved=False) is None
+
+
+def test_the_implementation_is_chosen_at_loading_and_skips_marked_slots(tmp_path):
+    plain = tiny_model("mixtral").to(DEVICE)
+    plain.save_pretrained(tmp_path)
+    ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="ep_moe").to(DEVICE)
+    x, weights, ids = torch.randn(2, 32, device=DEVICE), torch.rand(2, 2, device=DEVICE), [[1, 6], [6, 6]]
+    ids = torch.tensor(ids, device=DEVICE)
+    got = ours.model.layers[0].mlp.experts(x, ids, weights)
+    want = plain.model.layers[0].mlp.experts(x, ids % 6, weights * (ids < 6))
+    assert_close(dict(out=got), dict(out=want), torch.float32)
+
+
+def test_as_a_plug_in_of_transformers_own_parallelism(tmp_path):
+    if not hasattr(pytest.importorskip("transformers.distributed.expert_parallel"), "EPImplementationInterface"):
+        pytest.skip("this release has no such registry")
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    report = succeeded(torchrun(2, PROGRAMS / "transformers_plugin.py", tmp_path, CUDA_VISIBLE_DEVICES=""))
+    assert report.count("matches") == 2
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_a_rank_reads_only_its_experts(family, tmp_path):
-    from ep_moe.integrations.transformers.checkpoint import read_share
+    from ep_moe.integrations.transformers.files import read_share
 
     plain = tiny_model(family, num_local_experts=6)
     plain.save_pretrained(tmp_path)
-    share = read_share([str(tmp_path / "model.safetensors")], 6, range(2, 4))
+    share = read_share([str(tmp_path / "model.safetensors")], plain, lambda count: range(2, 4))
     experts = sum(p.numel() for name, p in plain.named_parameters() if ".experts." in name)
     assert sum(t.numel() for t in share.values()) == plain.num_parameters() - experts + experts // 3
 
@@ -95,21 +113,37 @@ def test_options_reach_transformers(tmp_path):
     model = simulate(lambda group: from_pretrained(tmp_path, group, **options), 2)[0]
     assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
     assert (model.config.router_jitter_noise, model.generation_config.max_new_tokens) == (0.5, 7)
-    with pytest.raises(NotImplementedError, match="lose the others"):
-        model.save_pretrained(tmp_path)
+
+
+def test_saving_never_loses_experts(tmp_path):
+    plain = tiny_model("mixtral")
+    plain.save_pretrained(tmp_path)
+
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group)
+        for part in (model, model.model):
+            with pytest.raises(NotImplementedError, match="lose the others"):
+                part.save_pretrained(tmp_path)
+        with pytest.raises(FileExistsError, match=r"already holds model\.safetensors"):
+            export(model, tmp_path)
+
+    simulate(on_rank, 2)
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes", "error", "message"),
+    ("family", "change", "error", "message"),
     [
-        ("llama", {}, ValueError, "LlamaForCausalLM is not a Mixture-of-Experts model"),
-        ("gpt_oss", dict(num_local_experts=4), NotImplementedError, "GptOssExperts.*has_bias=True, is_transposed=True"),
-        ("mixtral", dict(hidden_act="gelu"), NotImplementedError, "the activation GELU"),
+        ("llama", None, ValueError, "LlamaForCausalLM is not a Mixture-of-Experts model"),
+        ("mixtral", lambda e: e.to(torch.float8_e4m3fn), NotImplementedError, "3.mlp.experts.*is quantized: gate_up"),
+        ("mixtral", lambda e: setattr(e, "gain", torch.nn.Parameter()), NotImplementedError, "but it has.*gain"),
     ],
 )
-def test_what_cannot_be_served_is_refused_by_name(family, sizes, error, message):
+def test_what_cannot_be_served_is_refused_by_name(family, change, error, message):
+    model = tiny_model(family)
+    if change:
+        change(model.model.layers[3].mlp.experts)
     with pytest.raises(error, match=message):
-        simulate(lambda group: parallelize(tiny_model(family, **sizes), group), 1)
+        simulate(lambda group: parallelize(model, group), 1)
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])])
@@ -123,11 +157,7 @@ def test_a_damaged_shard_is_named(damage, tmp_path):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_run_with_ranks_that_finish_at_different_steps(ranks, tmp_path, capsys):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+    tokenizer = families.word_tokenizer()
     plain, prompts = tiny_model("mixtral"), ["w9 w8 w7", "w30", "w41 w42"]
 
     def answer(prompt):

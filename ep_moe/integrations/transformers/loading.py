@@ -7,11 +7,13 @@ import threading
 from typing import Any
 
 import torch
+import transformers
 from torch.distributed import ProcessGroup
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
-from ep_moe.integrations.transformers.checkpoint import find_files, read_share
-from ep_moe.integrations.transformers.sharding import expert_modules, parallelize, servable_experts
+from ep_moe.integrations.transformers.files import find_files, read_share
+from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.sharding import parallelize, servable_experts
 from ep_moe.kernels import Backend
 from ep_moe.placement import expert_block
 
@@ -22,7 +24,10 @@ _patching_globals = threading.Lock()  # transformers does so while it loads, and
 def from_pretrained(
     name_or_path: str | os.PathLike[str], group: ProcessGroup, *, backend: Backend = "auto", **hf_kwargs: Any
 ) -> Any:
-    """`parallelize(AutoModelForCausalLM.from_pretrained(...), group)`, without reading other ranks' experts."""
+    """`parallelize(AutoModelForCausalLM.from_pretrained(...), group)`, without reading other ranks' experts.
+
+    A model with no such class, as a multimodal one may be, loads as the architecture that its config names.
+    """
     name = os.fspath(name_or_path)
     hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
     remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}
@@ -41,20 +46,20 @@ def from_pretrained(
         if getattr(config, "quantization_config", None) or hf_kwargs.get("quantization_config"):
             raise NotImplementedError(f"{name} is quantized; only bf16, fp16 and fp32 checkpoints are read")
         with torch.device("meta"):
-            outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **remote_code)
-        num_experts = _count_experts(outline)
-        mine = expert_block(num_experts, group.rank(), group.size())
-        state = read_share(find_files(name, variant, hub_options), num_experts, mine)
+            outline = _build(copy.deepcopy(config), remote_code)
+        servable_experts(outline)
+        files = find_files(name, variant, hub_options)
+        state = read_share(files, outline, lambda count: expert_block(count, group.rank(), group.size()))
         model, info = _born_sharded(type(outline), group, backend).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
     model.__class__ = type(outline)
     model.name_or_path = model.config.name_or_path = name
     for module_name, module in expert_modules(model).items():
-        for key, weight in module.named_parameters(module_name):
+        for key, weight in module.named_parameters(module_name, recurse=False):
             if key in info["missing_keys"] and weight.numel():
                 raise ValueError(f"{name} has no weights for {key}")
-            if weight.device.type == "cpu":  # it may be a view of the whole mapped file
+            if weight.untyped_storage().nbytes() > weight.nbytes:  # a view of the whole mapped file
                 weight.data = weight.data.clone()
     if "generation_config" not in hf_kwargs:
         with contextlib.suppress(OSError):  # the file is optional
@@ -62,13 +67,11 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
-def _count_experts(model: torch.nn.Module) -> int:
-    counts = {len(module.down_proj) for module in servable_experts(model)}
-    if len(counts) > 1:
-        raise NotImplementedError(
-            f"the layers have {sorted(counts)} experts; load the whole model and call parallelize"
-        )
-    return counts.pop()
+def _build(config: Any, remote_code: dict[str, bool]) -> Any:
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if named is None or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM.from_config(config, **remote_code)
+    return named._from_config(config)
 
 
 def _born_sharded(model_class: Any, group: ProcessGroup, backend: Backend) -> Any:

@@ -1,0 +1,72 @@
+"""Running AutoEP's layers on our transport and kernels. DeepSpeed keeps the routers, parameters and checkpoints."""
+
+from typing import Any
+
+import torch
+from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer, RouterOutput
+from deepspeed.moe.ep_experts import apply_expert_activation
+from torch import Tensor, nn
+
+from ep_moe.activation import SwiGLU
+from ep_moe.integrations.recognition import recognize
+from ep_moe.kernels import Backend
+from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
+from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.transport.all_to_all import AllToAll
+
+
+def accelerate(engine: Any, *, backend: Backend = "auto") -> Any:
+    """Take over the token exchange and the experts of an AutoEP engine, in place. Returns the engine.
+
+    It also makes the clipping of fp32 training at ZeRO 0 exact, where DeepSpeed averages the ranks' norms.
+    That part serves a `prepare`d model too.
+    """
+    if not hasattr(engine, "clip_fp32_gradients"):
+        raise TypeError(f"accelerate takes the engine that deepspeed.initialize returns, not a {type(engine).__name__}")
+    layers = {name: module for name, module in engine.module.named_modules() if isinstance(module, AutoEPMoELayer)}
+    if not layers and not expert_shards(engine.module):
+        raise ValueError('the engine has no AutoEP layers; set "expert_parallel": {"enabled": true} in its config')
+    for name, layer in layers.items():
+        folding = getattr(layer, "folding_group_handles", None)
+        if folding is not None and folding.spec.tp_size > 1:
+            raise NotImplementedError(f"{name} uses folded tensor parallelism (autotp_size={folding.spec.tp_size})")
+        if sorted(own := dict(layer.experts.named_parameters())) != ["w1", "w2", "w3"]:
+            raise NotImplementedError(f"the experts of {name} have the parameters {list(own)}, not w1, w2 and w3")
+    for layer in layers.values():
+        if not isinstance(layer, _AcceleratedLayer):
+            experts = extend_class(layer.experts, _AcceleratedExperts)
+            experts.transport = AllToAll(layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
+            experts.backend, experts.swiglu = backend, recognize(experts.gated, 64, interleaved=False)
+            extend_class(layer, _AcceleratedLayer)
+    if engine.mpu is None:
+        engine.clip_fp32_gradients = lambda: clip_grad_norm_(engine.module, engine.gradient_clipping())
+    return engine
+
+
+class _AcceleratedExperts(ExpertShard):
+    """Still called as a module, because that is when ZeRO 3 gathers its weights."""
+
+    swiglu: SwiGLU | None
+
+    def forward(self: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self.run(x, ids, weights, (self.w1, self.w3), self.w2, activation=self.swiglu or self.gated)
+
+    def gated(self: Any, pre: Tensor) -> Tensor:
+        form = self.activation, self.activation_alpha, self.activation_limit
+        return apply_expert_activation(*pre.chunk(2, dim=-1), *form, fused=False)
+
+
+class _AcceleratedLayer(nn.Module):
+    def _forward(self: Any, hidden_states: Tensor) -> Any:
+        width = hidden_states.shape[-1]
+        x = hidden_states.reshape(-1, width)
+        routing = RouterOutput(*self.router(x, self.expert_bias))
+        ids, scores = routing.selected_experts, routing.top_scores
+        self.tokens_per_expert += routing.num_tokens_per_expert.detach()
+        if self.score_apply == "post":
+            out = self.experts(x, ids, scores)
+        else:  # each expert gets another multiple of the token, so each assignment is a row of its own
+            rows = (x[:, None].float() * scores[..., None]).to(x.dtype).flatten(0, 1)
+            ones = torch.ones(len(rows), 1, device=x.device)
+            out = self.experts(rows, ids.reshape(-1, 1), ones).view(*ids.shape, width).sum(1)
+        return self._finalize_output(out.to(x.dtype).view(hidden_states.shape), x, hidden_states, width)

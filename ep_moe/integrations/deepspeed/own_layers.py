@@ -1,0 +1,88 @@
+"""Showing our expert modules to `deepspeed.initialize` as MoE layers of its own kind."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE as NativeMoE
+from deepspeed.utils import groups
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
+from ep_moe.transport.base import Transport
+
+Model = TypeVar("Model", bound=nn.Module)
+_PER_EXPERT = "deepspeed_moe.experts.deepspeed_experts"  # the only keys under an MoE layer that the engine can save
+
+
+def expert_group(ep_size: int) -> ProcessGroup:
+    """DeepSpeed's expert-parallel group of that size. A collective, after `deepspeed.init_distributed`."""
+    if not dist.is_initialized():
+        raise RuntimeError("call deepspeed.init_distributed() first")
+    if ep_size < 1 or dist.get_world_size() % ep_size:
+        raise ValueError(f"ep_size ({ep_size}) must divide the {dist.get_world_size()} ranks")
+    return _engine_group(ep_size, data_first=False)
+
+
+def prepare(model: Model) -> Model:
+    """Ready a model whose experts are spread over an `expert_group` for `deepspeed.initialize`, at ZeRO 0 to 2.
+
+    In place; returns the model. The engine then reduces, clips, saves and loads the experts as it does its own.
+    """
+    shards = expert_shards(model)
+    if not shards:
+        raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
+    for name, shard in shards.items():
+        if shard.transport is None:
+            raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
+        if (count := shard.transport.num_experts) % (ranks := shard.transport.group.size()):
+            raise ValueError(f"DeepSpeed needs equal shares, but {ranks} ranks hold the {count} experts of {name}")
+    for shard in shards.values():
+        if not isinstance(shard, _EngineShard):
+            extend_class(shard, _EngineShard, NativeMoE).tag()
+    return model
+
+
+def _engine_group(ep_size: int, data_first: bool) -> ProcessGroup:
+    name = f"ep_size_{ep_size}"
+    if name not in groups._get_expert_parallel_group_dict():
+        groups._create_expert_and_data_parallel(ep_size, use_data_before_expert_parallel_=data_first)
+    return groups._get_expert_parallel_group(name)
+
+
+class _EngineShard(ExpertShard):
+    transport: Transport
+
+    def tag(self) -> None:
+        self.ep_size = self.transport.group.size()
+        self.num_experts, self.num_local_experts = self.transport.num_experts, len(self.transport.local_experts)
+        self.expert_group_name = f"ep_size_{self.ep_size}"
+        for weight in self.parameters(recurse=False):
+            vars(weight).update(allreduce=False, group_name=self.expert_group_name)
+        self.register_state_dict_post_hook(_split_by_expert)
+        self.register_load_state_dict_pre_hook(_stack_experts)
+
+    def set_deepspeed_parallelism(self, data_first: Any = False, *_: object) -> None:
+        theirs, ours = map(
+            dist.get_process_group_ranks, (_engine_group(self.ep_size, data_first), self.transport.group)
+        )
+        if theirs != ours:
+            raise ValueError(f"the experts are spread over the ranks {ours}, but DeepSpeed's group has {theirs}")
+
+
+def _split_by_expert(shard: _EngineShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """Each expert gets keys of its own. A submodule's state, which is dense, travels with a rank's first expert."""
+    stacked = dict(shard.named_parameters(recurse=False))
+    for key in [key for key in state if key.startswith(prefix)]:
+        name, tensor = key.removeprefix(prefix), state.pop(key)
+        for local, piece in enumerate(tensor.unbind() if name in stacked else [tensor]):
+            state[f"{prefix}{_PER_EXPERT}.{local}.{name}"] = piece
+
+
+def _stack_experts(shard: _EngineShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    stacked, first = dict(shard.named_parameters(recurse=False)), f"{prefix}{_PER_EXPERT}.0."
+    for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
+        keys = [f"{prefix}{_PER_EXPERT}.{local}.{name}" for local in range(shard.num_local_experts)]
+        pieces = [state.pop(key) for key in keys if key in state]
+        state[prefix + name] = torch.stack(pieces) if name in stacked else pieces[0]

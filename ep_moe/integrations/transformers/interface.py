@@ -1,0 +1,64 @@
+"""Reading a module of transformers' experts interface, by its flags, as arguments for `fused_experts`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.activation import SwiGLU
+from ep_moe.integrations.recognition import recognize
+from ep_moe.layer.shard import local_weight
+
+_RECOGNIZED = "_ep_moe_swiglu"
+
+
+def expert_modules(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
+
+
+def check_servable(module: Any, name: str) -> None:
+    up = _up_name(module)
+    expected = [up, "down_proj", *((f"{up}_bias", "down_proj_bias") if module.has_bias else ())]
+    own = dict(module.named_parameters(recurse=False))
+    if sorted(own) != sorted(expected):
+        obstacle = f"its flags call for the parameters {expected}, but it has {list(own)}"
+    elif odd := [f"{key} is {p.dtype}" for key, p in own.items() if not p.is_floating_point() or p.itemsize < 2]:
+        obstacle = f"it is quantized: {', '.join(odd)}"
+    else:
+        return
+    raise NotImplementedError(f"ep_moe cannot run {name}: {obstacle}")
+
+
+def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int) -> dict[str, Any]:
+    """transformers marks a slot with no expert by the id `num_experts`."""
+    if _RECOGNIZED not in vars(module):
+        check_servable(module, type(module).__name__)
+        vars(module)[_RECOGNIZED] = _as_swiglu(module)
+    up = _up_name(module)
+    w13, w2 = local_weight(module, up), local_weight(module, "down_proj")
+    return dict(
+        x=hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(w2.dtype),
+        ids=ids.masked_fill(ids == num_experts, -1),
+        weights=weights,
+        w13=w13.mT if module.is_transposed else w13,
+        w2=w2.mT if module.is_transposed else w2,
+        b13=local_weight(module, f"{up}_bias") if module.has_bias else None,
+        b2=local_weight(module, "down_proj_bias") if module.has_bias else None,
+        activation=vars(module)[_RECOGNIZED] or (module._apply_gate if module.has_gate else module.act_fn),
+        interleaved=not module.is_concatenated,
+        post_expert=module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
+    )
+
+
+def _up_name(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _as_swiglu(module: Any) -> SwiGLU | None:
+    act_fn = getattr(module, "act_fn", None)
+    parts = list(act_fn.modules()) if isinstance(act_fn, nn.Module) else []
+    has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
+    if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
+        return None
+    width = module.gate_up_proj.shape[2 if module.is_transposed else 1]
+    return recognize(module._apply_gate, width, not module.is_concatenated)

@@ -1,0 +1,56 @@
+"""Our entries in transformers' registries, where transformers keeps the parameters and decides the sharding."""
+
+import importlib
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from ep_moe.experts.fused import fused_experts
+from ep_moe.integrations.transformers.interface import arguments
+from ep_moe.layer.parallel import expert_parallel
+from ep_moe.layer.shard import local_weight
+from ep_moe.transport.all_to_all import AllToAll
+
+NAME = "ep_moe"
+
+
+def register() -> None:
+    ALL_EXPERTS_FUNCTIONS.register(NAME, _experts_forward)
+    try:
+        parallel = importlib.import_module("transformers.distributed.expert_parallel")
+        base, registry = parallel.EPImplementation, parallel.EPImplementationInterface
+    except (ImportError, AttributeError):  # before 5.23
+        return
+    registry.register(NAME, type("EpMoeImplementation", (_AcrossRanks, base), {}))
+
+
+def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    call = arguments(module, hidden_states, top_k_index, top_k_weights, len(local_weight(module, "down_proj")))
+    return fused_experts(**call).to(hidden_states.dtype)
+
+
+class _AcrossRanks:
+    """`ep_implementation="ep_moe"`. The ranks of `tp_mesh` hold one batch, so each sends only a slice of it."""
+
+    def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)  # type: ignore[call-arg]
+        self.experts, self.tp_mesh = experts, tp_mesh
+        self.transport = AllToAll(experts.num_experts * ep_mesh.size(), ep_mesh.get_group())
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        inputs = hidden_states, top_k_index, top_k_weights
+        if self.tp_mesh.size() == 1:
+            return self._run(*inputs)
+        mine = self._run(*(self._my_slice(tensor) for tensor in inputs))
+        whole = hidden_states.shape, (hidden_states.shape[1], 1)
+        return DTensor.from_local(mine, self.tp_mesh, [Shard(0)], shape=whole[0], stride=whole[1]).full_tensor()
+
+    def _my_slice(self, shared: Tensor) -> Tensor:
+        return DTensor.from_local(shared, self.tp_mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
+
+    def _run(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        call = arguments(self.experts, hidden, ids, weights, self.transport.num_experts)
+        return expert_parallel(**call, transport=self.transport)

@@ -1,0 +1,59 @@
+"""Clipping by the norm of the whole model's gradient, wherever its parts are."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ep_moe.layer.shard import expert_parameters
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, with every expert counted once. Returns the norm before clipping.
+
+    A collective, with no host sync. Call it once the gradients are reduced over the data-parallel ranks.
+    """
+    experts = expert_parameters(model)
+    if not (max_norm > 0 and norm_type > 0):
+        raise ValueError(f"max_norm and norm_type must be positive, not {max_norm} and {norm_type}")
+    spread: dict[tuple[ProcessGroup, ...], list[Tensor]] = defaultdict(list)
+    for parameter in model.parameters():
+        if hasattr(parameter.grad, "device_mesh"):
+            groups, local = _local_part(parameter)
+            spread[groups].append(local)
+        elif parameter.grad is not None:
+            spread[(experts[parameter].group,) if parameter in experts else ()].append(parameter.grad)
+    if not spread:
+        return torch.zeros(())
+
+    norms = [_norm(gradients, groups, norm_type) for groups, gradients in spread.items()]
+    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0]) for norm in norms]), norm_type)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for gradients in spread.values():
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+    return total
+
+
+def _local_part(parameter: Any) -> tuple[tuple[ProcessGroup, ...], Tensor]:
+    """The groups over which a DTensor's gradient is cut, and this rank's piece."""
+    if any(placement.is_partial() for placement in parameter.grad.placements):
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    mesh, placements = parameter.grad.device_mesh, parameter.grad.placements
+    groups = tuple(mesh.get_group(dim) for dim, placement in enumerate(placements) if not placement.is_replicate())
+    return groups, parameter.grad.to_local()
+
+
+def _norm(gradients: list[Tensor], groups: tuple[ProcessGroup, ...], norm_type: float) -> Tensor:
+    precise = torch.promote_types(gradients[0].dtype, torch.float32)
+    filled = [gradient for gradient in gradients if gradient.numel()] or [gradients[0].new_zeros(1)]
+    norms = torch.stack(torch._foreach_norm(filled, norm_type, dtype=precise))  # type: ignore[call-overload]
+    power, op = (1.0, dist.ReduceOp.MAX) if norm_type == math.inf else (norm_type, dist.ReduceOp.SUM)
+    total = torch.linalg.vector_norm(norms, norm_type) ** power
+    for group in groups:
+        dist.all_reduce(total, op, group=group)
+    return total ** (1 / power)

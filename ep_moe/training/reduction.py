@@ -1,0 +1,49 @@
+"""Expert gradients under a host that averages over its data-parallel ranks.
+
+A rank's expert gradient is already the sum over the tokens of its whole expert group. Dividing it by that group's
+size, and then averaging it over the replicas, gives the mean over all ranks, as for a dense weight.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ep_moe.layer.shard import ExpertShard, expert_shards
+
+
+def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
+    """The model's expert modules, once `mesh` is seen to be (replicas, the group that they are spread over)."""
+    shards = expert_shards(model)
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 2 or mesh.mesh_dim_names is None:
+        raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, replicas then experts, not {mesh!r}")
+    if not shards:
+        raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
+    row = dist.get_process_group_ranks(mesh.get_group(1))
+    for name, shard in shards.items():
+        ranks = [dist.get_rank()] if shard.transport is None else dist.get_process_group_ranks(shard.transport.group)
+        if ranks != row:
+            raise ValueError(f"{name} is spread over the ranks {ranks}, but the mesh's last dimension has {row}")
+    return list(shards.values())
+
+
+def for_each_trained_weight(shard: ExpertShard, attach: Callable[[Tensor], object]) -> None:
+    """Call `attach` once on each weight that a forward trains: hosts swap them, and users unfreeze them."""
+    seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def before_forward(module: nn.Module, _: Any) -> None:
+        for weight in module.parameters(recurse=False):
+            if weight.requires_grad and id(weight) not in seen:
+                seen[id(weight)] = weight
+                attach(weight)
+
+    shard.register_forward_pre_hook(before_forward)
+
+
+def divide_gradients(shard: ExpertShard, ranks: int) -> None:
+    """Before they accumulate, so that earlier micro-batches are not divided again."""
+    if ranks > 1:
+        for_each_trained_weight(shard, lambda weight: weight.register_hook(lambda grad: grad / ranks))

@@ -1,0 +1,25 @@
+"""A model's tensors under the names that it has without any host around it."""
+
+import re
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ep_moe.layer.shard import expert_shards
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and persistent buffers. A tied weight appears once."""
+    model = getattr(model, "_orig_mod", model)
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    state = model.state_dict(keep_vars=True)  # also makes FSDP reshard
+    for prefix, shard in expert_shards(model).items():  # a host may have taken their keys apart
+        state = {key: tensor for key, tensor in state.items() if not key.startswith(f"{prefix}.deepspeed_moe.")}
+        state |= shard.named_parameters(prefix)
+    if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise NotImplementedError(f"{odd[0]} is module state that is not a tensor")
+    first_names = {tensor: _WRAPPERS.sub("", key) for key, tensor in reversed(state.items())}
+    return {name: tensor for tensor, name in reversed(first_names.items())}

@@ -1,0 +1,177 @@
+"""Tiny random models of transformers' MoE families, and the comparison with plain transformers.
+
+As a program, it tries every family of the installed release, or those named: python tests/families.py [FAMILY ...]
+"""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from ep_moe import reference, simulate
+from ep_moe.integrations.transformers import export, from_pretrained, parallelize
+from ep_moe.integrations.transformers.interface import expert_modules
+
+# Each applies to the configs that have such a field.
+SIZES = {
+    64: "vocab_size vocab_size_per_layer_input",
+    32: "hidden_size",
+    16: """intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
+        moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size intermediate_size_mlp
+        dense_intermediate_size mamba_head_dim mamba_d_head index_head_dim share_expert_dim""",
+    8: """head_dim q_lora_rank kv_lora_rank o_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim linear_head_dim
+        linear_key_head_dim linear_value_head_dim ssm_state_size mamba_d_state chunk_size mamba_chunk_size
+        global_head_dim swa_head_dim hidden_size_per_layer_input""",
+    6: "num_experts num_local_experts n_routed_experts moe_num_experts",
+    4: """num_hidden_layers num_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads
+        mamba_num_heads mamba_n_heads linear_num_heads index_n_heads swa_num_attention_heads swa_num_key_value_heads""",
+    2: "num_experts_per_tok moe_k moe_topk top_k_experts eos_token_id o_groups zero_expert_num num_layers",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id",
+    0: "pad_token_id",
+    0.1: "initializer_range",
+}
+SPARSE = dict(mlp_layer_types=["sparse"] * 4)
+MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[1, 1, 2]))
+PECULIAR = {
+    "deepseek_ocr2_text": SPARSE,
+    "dots1": dict(n_shared_experts=1),
+    "ernie4_5_vl_moe_text": MROPE | dict(moe_intermediate_size=[16, 8]),
+    "gemma4_text": dict(enable_moe_block=True),
+    "glm4v_moe_text": MROPE | dict(hidden_size=64),
+    "glm5_next_text": dict(qk_rope_head_dim=0),
+    "hy_v4_vl_text": MROPE,
+    "inkling2_loop_text": dict(unpadded_vocab_size=64),
+    "inkling2_text": dict(unpadded_vocab_size=64),
+    "kolibri1_1": dict(head_dim=16, index_num_heads=1),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
+    "mimo_v2_flash": dict(num_key_value_heads=2, head_dim=12),
+    "qwen4_exp_text": dict(
+        indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=16, indexer_compress_ratio=2
+    ),
+    "zaya": dict(num_experts_per_tok=1),
+}
+
+
+def tiny_config(family, **changes):
+    kind = transformers.CONFIG_MAPPING[family]
+    fields = {field.name for field in dataclasses.fields(kind)}
+    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in fields}
+    return kind(**sizes | PECULIAR.get(family, {}) | changes)
+
+
+def tiny_model(family, **changes):
+    config = tiny_config(family, **changes)
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    build = transformers.AutoModelForCausalLM.from_config if known else architecture(config)._from_config
+    model = build(config, experts_implementation="eager", dtype=torch.float32).eval()
+    for module in expert_modules(model).values():
+        for weight in module.parameters():  # biases and norms start out too plain to prove anything
+            weight.data += 0.1 * torch.randn_like(weight)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # a table from tokens to experts, all zeros at first
+            table.copy_(torch.rand(len(table), 6).topk(2).indices)
+    return model
+
+
+def architecture(config):
+    for mapping in (transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return next(
+        kind
+        for name, kind in vars(module).items()
+        if name.endswith("TextModel") and "Talker" not in name and kind.config_class is type(config)
+    )
+
+
+def word_tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+
+
+def outputs_and_gradients(model, tokens):
+    out = model(tokens, use_cache=False)[0]
+    (out * (tokens[..., None] * torch.arange(out.shape[-1])).sin()).sum().backward()
+    return dict(out=out.detach()) | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def compare(plain, way, ranks, folder):
+    """The largest error in the output or a gradient, and which, after taking a model over in that `way`."""
+    tokens = torch.randint(3, 64, (ranks, 9))
+    if way == "from_pretrained":
+        plain.save_pretrained(folder / "saved", max_shard_size="100KB")
+    stacked = {
+        name for prefix, module in expert_modules(plain).items() for name, _ in module.named_parameters(prefix, False)
+    }
+
+    def on_rank(group):
+        model = from_pretrained(folder / "saved", group) if way == "from_pretrained" else copy.deepcopy(plain)
+        if way == "parallelize":
+            parallelize(model, group)
+        if way in ("ep_moe", "batched_mm"):  # the second is transformers' own, and shows what rounding alone does
+            model.set_experts_implementation(way)
+            assert all(module.config._experts_implementation == way for module in expert_modules(model).values())
+        if way == "from_pretrained":
+            export(model, folder / "exported")
+        assert all(p.untyped_storage().nbytes() == p.nbytes for n, p in model.named_parameters() if n in stacked)
+        return outputs_and_gradients(model, tokens[group.rank(), None])
+
+    results = simulate(on_rank, ranks)
+    if way == "from_pretrained":
+        again = type(plain).from_pretrained(folder / "exported")
+        torch.testing.assert_close(again.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    want = outputs_and_gradients(copy.deepcopy(plain), tokens)
+    assert stacked & want.keys()
+    parts = {name: [result[name] for result in results] for name in want}
+    got = {name: torch.cat(p) if name == "out" or name in stacked else sum(p) for name, p in parts.items()}
+    return max((reference.relative_error(got[name], want[name]), name) for name in want)
+
+
+@functools.cache
+def all_families():
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
+
+    root = Path(transformers.__file__).parent / "models"
+    folders = {f.parent.name for f in root.glob("*/modeling_*.py") if "@use_experts_impl" in f.read_text()}
+    names = list(transformers.CONFIG_MAPPING.keys())
+    families = []
+    for folder in sorted(folders):
+        mine = [name for name in names if model_type_to_module_name(name) == folder]
+        text = (name for name in mine if "Text" in CONFIG_MAPPING_NAMES[name] and "talker" not in name)
+        families.append(next(text, folder))
+    return families
+
+
+def sweep(family):
+    torch.manual_seed(0)
+    try:
+        with torch.device("meta"):
+            assert tiny_model(family).num_parameters() < 1e8, "not tiny"
+        plain = tiny_model(family)
+        outputs_and_gradients(copy.deepcopy(plain), torch.randint(3, 64, (2, 9)))
+    except Exception as error:
+        return f"no tiny model: {error!r}"
+    errors = []
+    for way, ranks in (("batched_mm", 1), ("ep_moe", 1), ("parallelize", 2), ("from_pretrained", 2)):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                errors.append(f"{way} {compare(plain, way, ranks, Path(folder))[0]:.0e}")
+            except Exception as error:
+                errors.append(f"{way} failed: {error!r}")
+    return ", ".join(errors)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for family in sys.argv[1:] or all_families():
+        print(f"{family}: {sweep(family)}"[:400], flush=True)

@@ -1,0 +1,172 @@
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hosts import TOKENS, build, largest_error, loss, make_mesh, wrap
+from processes import python
+
+from ep_moe import simulate
+from ep_moe.training import load_checkpoint, save_checkpoint
+from ep_moe.training.state import named_tensors
+
+
+def train(model, optimizer, steps, world=None):
+    for _ in range(steps):
+        loss(model, TOKENS if world is None else TOKENS.chunk(world.size())[world.rank()]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for layer in getattr(model, "module", model).layers:
+            layer.update_selection_bias(0.01, world)
+
+
+def adam(model, lr=1e-2):
+    return torch.optim.Adam(model.parameters(), lr=lr, eps=1e-4)
+
+
+def sharded(world, host, ep, **sizes):
+    mesh = make_mesh(world, ep)
+    return wrap(build("own", mesh.get_group("ep"), **sizes), host, mesh)
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "ep", "experts"),
+    [
+        ("ddp", "ddp", 1, 8),
+        ("ddp", "ddp", 4, 6),
+        ("ddp", "ddp", 4, 2),
+        ("ddp", "fsdp", 4, 8),
+        ("fsdp", "fsdp", 1, 8),
+        ("fsdp", "ddp", 4, 6),
+    ],
+)
+def test_resuming_at_another_size_equals_an_uninterrupted_run(saver, loader, ep, experts, tmp_path):
+    plain = build("own", experts=experts)
+    train(plain, adam(plain), 3)
+
+    def save(world):
+        model = sharded(world, saver, 2, experts=experts)
+        train(model, optimizer := adam(model), 2, world)
+        save_checkpoint(tmp_path, model, optimizer, extra={"step": 2})
+
+    def resume(world):
+        model = sharded(world, loader, ep, experts=experts)
+        optimizer = adam(model, lr=5)
+        assert load_checkpoint(tmp_path, model, optimizer) == {"step": 2}
+        train(model, optimizer, 1, world)
+        return largest_error(model, named_tensors(plain))
+
+    simulate(save, 4)
+    assert max(simulate(resume, 4)) < 1e-5
+
+
+def save_numbered(path):
+    def on_rank(group):
+        model = build("own", group, experts=5)
+        layer = model.layers[0]
+        layer.experts.w2.data[:] = torch.tensor(layer.local_experts)[:, None, None]
+        save_checkpoint(path, model)
+
+    simulate(on_rank, 2)
+    return path / json.loads((path / "checkpoint.json").read_text())["folder"]
+
+
+def load_numbers(path):
+    load_checkpoint(path, model := build("own", experts=5))
+    return model.layers[0].experts.w2[:, 0, 0].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_experts_are_in_logical_order_for_plain_torch_too(tmp_path):
+    state = {"model.layers.0.experts.w2": torch.empty(5, 16, 8)}
+    dcp.load(state, checkpoint_id=save_numbered(tmp_path))
+    assert state["model.layers.0.experts.w2"][:, 0, 0].tolist() == load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_save_that_is_killed_leaves_the_last_checkpoint(tmp_path):
+    save_numbered(tmp_path)
+    program = f"""
+import os, sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+import hosts, ep_moe
+os.fsync = lambda _: os._exit(9)
+ep_moe.training.save_checkpoint({str(tmp_path)!r}, hosts.build("own", experts=5))
+"""
+    assert python("-c", program).returncode == 9
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "shards-1", "shards-2"]
+    assert load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+    save_numbered(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "shards-3"]
+
+
+def plant_code(folder):
+    size = (folder / ".metadata").stat().st_size
+    (folder / ".metadata").write_bytes(pickle.dumps(os.getcwd).ljust(size))
+
+
+@pytest.mark.parametrize(
+    ("damage", "error", "message"),
+    [
+        (lambda f: (f / "__1_0.distcp").unlink(), FileNotFoundError, "lacks .*__1_0.distcp"),
+        (lambda f: os.truncate(f / "__1_0.distcp", 99), OSError, "__1_0.distcp has 99 bytes"),
+        (lambda f: (f.parent / "checkpoint.json").unlink(), FileNotFoundError, "no finished checkpoint"),
+        (lambda f: (f.parent / "checkpoint.json").write_text('{"version": 2}'), ValueError, "reads version 1"),
+        (plant_code, ValueError, "getcwd, which has no place"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name(damage, error, message, tmp_path):
+    damage(save_numbered(tmp_path))
+
+    def on_rank(group):
+        with pytest.raises(error, match=message):
+            load_checkpoint(tmp_path, build("own", group, experts=5))
+
+    simulate(on_rank, 3)
+
+
+def test_what_does_not_fit_is_refused_on_every_rank(tmp_path):
+    save_numbered(tmp_path)
+
+    def on_rank(group):
+        model = build("own", group, experts=5)
+        with pytest.raises(ValueError, match=r"router.weight is \[8, 16\] in the model, but \[5, 16\]"):
+            load_checkpoint(tmp_path, build("own", group))
+        with pytest.raises(ValueError, match="saved without an optimizer"):
+            load_checkpoint(tmp_path, model, adam(model))
+        with pytest.raises(ValueError, match="build it after sharding"):
+            save_checkpoint(tmp_path, model, adam(build("own")))
+        with pytest.raises(TypeError, match="could not be loaded safely"):
+            save_checkpoint(tmp_path, model, extra=Path("x"))
+        with pytest.raises(FileExistsError):
+            save_checkpoint(tmp_path / "checkpoint.json", model)
+        load_checkpoint(tmp_path, model)
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_group_that_lacks_some_experts_cannot_save(tmp_path):
+    def on_rank(world):
+        alone = make_mesh(world, 1).get_group("ep")
+        with pytest.raises((ValueError, RuntimeError), match="lacks some of"):
+            save_checkpoint(tmp_path / str(world.rank()), build("own", world), group=alone)
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize("host", ["ddp", "fsdp"])
+def test_export_from_under_a_host(host, tmp_path):
+    hf = pytest.importorskip("ep_moe.integrations.transformers")
+    sizes = dict(num_local_experts=6, tie_word_embeddings=True)
+    plain = build("mixtral", **sizes)
+
+    def on_rank(world):
+        mesh = make_mesh(world, 2)
+        hf.export(wrap(build("mixtral", mesh.get_group("ep"), **sizes), host, mesh), tmp_path)
+
+    simulate(on_rank, 4)
+    torch.testing.assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict(), rtol=0, atol=0)
