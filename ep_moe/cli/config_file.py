@@ -19,6 +19,12 @@ def named_configs() -> list[str]:
     return sorted(path.stem for path in _NAMED.glob("*.toml"))
 
 
+def is_layer_config(name_or_path: str) -> bool:
+    """As opposed to a model's folder, or its name on a hub."""
+    path = Path(name_or_path)
+    return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".toml" or "/" not in name_or_path)
+
+
 def load_config(name_or_path: str) -> MoEConfig:
     path = Path(name_or_path)
     if not path.is_file():
@@ -26,8 +32,9 @@ def load_config(name_or_path: str) -> MoEConfig:
         if name not in named_configs():
             raise FileNotFoundError(f"{name_or_path} is neither a file nor one of {', '.join(named_configs())}")
         path = _NAMED / f"{name}.toml"
+    text = read_text(path)
     try:
-        values = _lower_keys(tomllib.loads(read_text(path)))
+        values = _lower_keys(tomllib.loads(text))
         if (version := values.pop("version", _VERSION)) != _VERSION:
             raise ValueError(f"version is {version!r}, but this release reads version {_VERSION}")
         return _build(MoEConfig, values, "")
@@ -36,9 +43,13 @@ def load_config(name_or_path: str) -> MoEConfig:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write."""
+    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write. Lines end in a line feed."""
     data = path.read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _lower_keys(values: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ep_moe.cli import ranks, report
 from ep_moe.cli.config_file import read_text
 from ep_moe.cli.ranks import Rank
+from ep_moe.layer.shard import expert_parameters
 from ep_moe.transport.base import Traffic
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -58,10 +59,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _read_prompts(path: Path) -> list[str]:
-    try:
-        prompts = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+    prompts = [line.strip() for line in read_text(path).splitlines() if line.strip()]
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts
@@ -71,7 +69,6 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     import transformers
 
     from ep_moe.integrations.transformers import from_pretrained
-    from ep_moe.integrations.transformers.sharding import expert_modules
 
     if rank.is_first:
         print(f"Loading {args.model} on {rank.setting}", file=sys.stderr, flush=True)
@@ -83,9 +80,8 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     answers, new_tokens = _generate(model, tokenizer, prompts[rank.group.rank() :: rank.group.size()], args, rank)
     seconds = time.perf_counter() - start
 
-    modules = expert_modules(model).values()
-    transports = [module.transport for module in modules]
-    expert_bytes = sum(weight.nbytes for module in modules for weight in module.parameters())
+    experts = expert_parameters(model)
+    transports, expert_bytes = list(dict.fromkeys(experts.values())), sum(weight.nbytes for weight in experts)
     traffic = sum((transport.traffic for transport in transports), Traffic())
     outcomes = rank.gather(_Outcome(answers, new_tokens, transports[0].local_experts, expert_bytes, traffic))
     if rank.is_first:

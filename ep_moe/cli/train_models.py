@@ -1,0 +1,94 @@
+"""The two kinds of model that `ep-moe train` trains, behind one description."""
+
+import argparse
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.functional import scaled_dot_product_attention
+
+from ep_moe.cli.ranks import Rank
+from ep_moe.config import MoEConfig
+from ep_moe.layer.moe import MoE
+from ep_moe.layer.shard import expert_shards
+
+_BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    blocks: nn.ModuleList
+    encode: Callable[[str], Tensor]
+    predict: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | float]]  # logits, and an auxiliary loss
+    export: Callable[[Path], None] | None = None
+
+
+def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
+    with rank.device:
+        model = _ByteTransformer(config, args, experts, rank.group)
+    return Task(model, model.blocks, lambda text: torch.tensor(bytearray(text.encode())), operator.call)
+
+
+def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
+    from ep_moe.integrations.transformers import export, from_pretrained  # names the install command if need be
+
+    # isort: split
+    from transformers import AutoTokenizer
+
+    model = from_pretrained(args.config, experts, backend=args.backend, dtype=torch.float32).to(rank.device)
+    tokenizer = AutoTokenizer.from_pretrained(args.config, trust_remote_code=False)
+
+    def encode(text: str) -> Tensor:
+        return torch.tensor(tokenizer(text, verbose=False).input_ids)
+
+    def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:
+        return wrapped(tokens, use_cache=False).logits, 0.0
+
+    def save(folder: Path) -> None:
+        export(model, folder, rank.group)
+        if rank.is_first:
+            tokenizer.save_pretrained(folder)
+
+    blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
+    return Task(model, blocks, encode, predict, save)
+
+
+class _ByteTransformer(nn.Module):
+    def __init__(self, config: MoEConfig, args: argparse.Namespace, experts: ProcessGroup, ranks: ProcessGroup) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.embedding, self.position = nn.Embedding(256, width), nn.Embedding(args.length, width)
+        self.blocks = nn.ModuleList(
+            _Block(MoE(config, experts, backend=args.backend), ranks) for _ in range(args.layers)
+        )
+        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        x, losses = self.embedding(tokens) + self.position.weight[: tokens.shape[1]], []
+        for block in self.blocks:
+            x, loss = block(x)
+            losses.append(loss)
+        return self.head(self.norm(x)), torch.stack(losses).mean()
+
+
+class _Block(nn.Module):
+    def __init__(self, moe: MoE, ranks: Any) -> None:
+        super().__init__()
+        width = moe.config.hidden_size
+        self.heads, self.ranks = width // 64 if width % 64 == 0 else 1, ranks
+        self.attention_norm, self.moe_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.moe = moe
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        update, routing = self.moe(self.moe_norm(x), return_routing=True)
+        loss = _Z_WEIGHT * routing.z_loss()
+        if not self.moe.config.router.selection_bias:
+            loss = loss + _BALANCE_WEIGHT * routing.balance_loss(self.ranks)
+        return x + update, loss

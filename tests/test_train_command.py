@@ -1,0 +1,69 @@
+import re
+import shutil
+
+import pytest
+import torch
+
+from ep_moe.cli import main
+
+
+@pytest.fixture
+def train(tmp_path, capsys):
+    words = (torch.arange(600) ** 2 % 23).tolist()
+    (tmp_path / "text.txt").write_text(" ".join(f"w{word}" for word in words))
+
+    def run(config, options):
+        common = f"--text={tmp_path}/text.txt --device=cpu --batch=8 --length=16 --log-every=1 --warmup=2 --traceback"
+        assert main(["train", str(config), *common.split(), *options.split()]) == 0
+        return [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+
+    return run
+
+
+@pytest.mark.parametrize("router", ["", "[router]\nselection_bias = true"], ids=["loss", "bias"])
+def test_resuming_at_other_sizes_gives_the_losses_of_an_uninterrupted_run(train, router, tmp_path):
+    config = tmp_path / "layer.toml"
+    config.write_text(f"hidden_size = 32\nintermediate_size = 16\nnum_experts = 8\ntop_k = 2\n{router}")
+    want = train(config, "--steps=8")
+    assert want[-1] < want[0] - 0.5
+    assert train(config, f"--steps=4 --ranks=4 --ep=2 --checkpoint={tmp_path}/saved") == pytest.approx(want[:4], 1e-5)
+    for number, layout in enumerate(["--ranks=1", "--ranks=4 --recompute", "--ranks=4 --fsdp"]):
+        folder = shutil.copytree(tmp_path / "saved", tmp_path / str(number))
+        assert train(config, f"--steps=8 --checkpoint={folder} --resume {layout}") == pytest.approx(want[4:], 1e-5)
+
+
+def test_fine_tuning_and_export(train, tmp_path):
+    families = pytest.importorskip("families")
+    plain = families.tiny_model("granitemoe")
+    for part in (plain, families.word_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    options = "--steps=6 --lr=1e-2 --train-last=1"
+    losses = train(tmp_path / "model", f"{options} --ranks=2 --accumulate=2 --export={tmp_path}/tuned")
+    assert losses == pytest.approx(train(tmp_path / "model", options), 1e-4)
+    assert losses[-1] < losses[0]
+    tuned = type(plain).from_pretrained(tmp_path / "tuned")
+    changed = {name for name, p in tuned.named_parameters() if not torch.equal(p, plain.get_parameter(name))}
+    assert changed == {name for name, _ in plain.model.layers[3].named_parameters("model.layers.3")}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ("--ranks=3", ValueError, "--batch 8 must be a multiple of 3 ranks"),
+        ("--ranks=4 --ep=3", ValueError, "--ep 3 must divide"),
+        ("--length=9999", ValueError, "text.txt has 2... tokens"),
+        ("--resume --checkpoint=.", FileNotFoundError, "no finished checkpoint"),
+        ("--export=x", ValueError, "needs a pretrained model"),
+        ("--lr=1e30", RuntimeError, "not finite"),
+        ("--layers=1000000000", ValueError, "need"),
+    ],
+)
+def test_bad_options_are_named(train, options, error, message):
+    with pytest.raises(error, match=message):
+        train("tiny", options)
+
+
+def test_a_checkpoint_is_not_overwritten_unasked(train, tmp_path):
+    train("tiny", f"--steps=1 --checkpoint={tmp_path} --ranks=2")
+    with pytest.raises(FileExistsError, match="pass --resume"):
+        train("tiny", f"--steps=1 --checkpoint={tmp_path}")
