@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
+ON_CPUS = dict(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 
 def python(*arguments, timeout=500, **variables):

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 from cases import DEVICE, assert_close
-from processes import PROGRAMS, succeeded, torchrun
+from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 
 from ep_moe import SwiGLU, integrations, simulate
 from ep_moe.cli import main
@@ -90,7 +90,7 @@ def test_as_a_plug_in_of_transformers_own_parallelism(tmp_path):
     if not hasattr(pytest.importorskip("transformers.distributed.expert_parallel"), "EPImplementationInterface"):
         pytest.skip("this release has no such registry")
     tiny_model("mixtral").save_pretrained(tmp_path)
-    report = succeeded(torchrun(2, PROGRAMS / "transformers_plugin.py", tmp_path, CUDA_VISIBLE_DEVICES=""))
+    report = succeeded(torchrun(2, PROGRAMS / "transformers_plugin.py", tmp_path, **ON_CPUS))
     assert report.count("matches") == 2
 
 

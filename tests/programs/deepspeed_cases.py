@@ -146,8 +146,13 @@ def autoep(folder):
         pairs = zip(*([*engine.module.parameters(), *engine.module.buffers()] for engine in engines), strict=True)
         report(f"{case}, against stock AutoEP", max(relative_error(*pair) for pair in pairs))
 
+    attention = [
+        {"patterns": [r".*\.[qkv]_proj\.weight$"], "partition_type": "column"},
+        {"patterns": [r".*\.o_proj\.weight$"], "partition_type": "row"},
+    ]
+    folded = {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": attention}}
     with pytest.raises(NotImplementedError, match="folded tensor parallelism"):
-        accelerate(autoep_engine(plain, 2, 0, more={"tensor_parallel": {"autotp_size": 2}}))
+        accelerate(autoep_engine(plain, 2, 0, more={"tensor_parallel": folded}))
 
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute's build that only speeds CPUs up

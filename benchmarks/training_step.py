@@ -1,0 +1,58 @@
+"""Time a whole training step of a Granite-shaped model with transformers' `grouped_mm` experts, and with ours."""
+
+import argparse
+import time
+from statistics import median
+
+import torch
+from transformers import AutoModelForCausalLM, GraniteMoeConfig
+
+import ep_moe.integrations.transformers  # noqa: F401
+
+# ibm-granite/granite-3.1-1b-a400m-instruct
+GRANITE = dict(
+    vocab_size=49155,
+    hidden_size=1024,
+    intermediate_size=512,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    num_local_experts=32,
+    num_experts_per_tok=8,
+    tie_word_embeddings=True,
+    initializer_range=0.1,
+    attention_multiplier=0.015625,
+    embedding_multiplier=12.0,
+    residual_multiplier=0.22,
+    logits_scaling=6.0,
+)
+
+
+def measure(implementation: str, layers: int, batch: int, length: int) -> float:
+    """Print the figures of forward, loss, backward and AdamW in bf16, and return the median time."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = GraniteMoeConfig(**GRANITE, num_hidden_layers=layers)
+        model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation, dtype=torch.bfloat16)
+        batches = torch.randint(config.vocab_size, (10, batch, length))
+    optimizer, seconds = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True), []
+    torch.cuda.reset_peak_memory_stats()
+    for tokens in batches:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    typical, peak = median(seconds[3:]), torch.cuda.max_memory_allocated() / 2**30
+    print(f"{implementation}: {1e3 * typical:.1f} ms, peak {peak:.1f} GiB, last loss {loss.item():.4f}", flush=True)
+    return typical
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, default in (("--layers", 24), ("--batch", 8), ("--length", 2048)):
+        parser.add_argument(flag, type=int, default=default)
+    sizes = vars(parser.parse_args())
+    print(f"speed-up: {measure('grouped_mm', **sizes) / measure('ep_moe', **sizes):.2f}")
