@@ -112,3 +112,16 @@ def test_many_ranks_leave_nothing_behind():
 def test_no_nesting():
     with pytest.raises(RuntimeError, match="from a simulated rank"):
         simulate(lambda group: simulate(print, 1), 1)
+
+
+def test_first_collectives_of_many_groups():
+    """Ranks that start one at the same moment can corrupt torch's flight recorder, and crash the process."""
+
+    def on_rank(_):
+        total = torch.ones(1)
+        for _ in range(10):
+            dist.all_reduce(total, group=dist.new_group())
+        return total.item()
+
+    for _ in range(10):
+        assert simulate(on_rank, 4) == [4**10] * 4

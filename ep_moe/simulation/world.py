@@ -19,6 +19,7 @@ _BACKEND = "simulated"
 _this_thread = threading.local()  # on a rank's thread: world, scheduler and rank
 _names_per_thread = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
 _one_at_a_time = threading.Lock()
+_enqueueing = threading.Lock()  # gloo enters each new group in the process's flight recorder with no lock of its own
 
 
 class _RankWorld(c10d._World):
@@ -51,6 +52,9 @@ def isolated_ranks(world_size: int) -> Iterator[None]:
     if hasattr(_this_thread, "world"):
         raise RuntimeError("simulate cannot be called from a simulated rank")
     _reserve_descriptors(world_size)
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        # DTensor installs this for the process, but it is freed with the thread that asked first: not a rank, then.
+        torch._C._ensureCUDADeviceGuardSet()
     with _one_at_a_time:
         # Never removed: a rank that outlives a failed run must not reach the real world.
         if not isinstance(c10d._world, _WorldOfThisThread):
@@ -162,7 +166,8 @@ def _collective(name: str) -> Callable[..., dist.Work]:
         summary, sends, receives = describe(name, [*args, *kwargs.values()], self.size())
         call = Call(*self.identity, summary, sends, receives)
         with self.scheduler.blocking(self.global_rank, call):
-            work = run(*args, **kwargs)
+            with _enqueueing:
+                work = run(*args, **kwargs)
             work.wait()
         return work
 
