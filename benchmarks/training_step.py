@@ -19,7 +19,6 @@ GRANITE = dict(
     num_local_experts=32,
     num_experts_per_tok=8,
     tie_word_embeddings=True,
-    initializer_range=0.1,
     attention_multiplier=0.015625,
     embedding_multiplier=12.0,
     residual_multiplier=0.22,

@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import os
 
 import pytest
@@ -15,6 +17,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("triton") or (getattr(item, "callspec", None) and "triton" in item.callspec.id):
         pytest.importorskip("triton")
+
+
+def pytest_sessionstart():
+    """The interpreter spends a fifth of its time on overflow checks, whose result it then ignores."""
+    with contextlib.suppress(ImportError):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 @pytest.fixture(params=["torch", "triton"])

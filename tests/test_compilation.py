@@ -12,6 +12,13 @@ def test_kernels_compile_without_a_gpu(capability, instructions):
     assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_slots"} <= {name for name, *_ in kernels}
 
 
+def test_gluon_kernels_compile_without_a_gpu():
+    if not pytest.importorskip("triton").__version__.startswith("3.6."):
+        pytest.skip("needs Triton 3.6")
+    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", 90, "gluon")).splitlines()]
+    assert {name for name, *used in kernels if "setmaxnreg" in used} == PRODUCTS
+
+
 def test_the_core_needs_torch_alone():
     program = """
 import sys

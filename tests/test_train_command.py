@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from processes import succeeded, torchrun
 
 from ep_moe.cli import main
 
@@ -30,6 +31,16 @@ def test_resuming_at_other_sizes_gives_the_losses_of_an_uninterrupted_run(train,
     for number, layout in enumerate(["--ranks=1", "--ranks=4 --recompute", "--ranks=4 --fsdp"]):
         folder = shutil.copytree(tmp_path / "saved", tmp_path / str(number))
         assert train(config, f"--steps=8 --checkpoint={folder} --resume {layout}") == pytest.approx(want[4:], 1e-5)
+
+
+@pytest.mark.gpu
+def test_in_bf16_over_nccl(train, tmp_path):
+    want = train("tiny", "--steps=4")
+    options = f"--text={tmp_path}/text.txt --batch=8 --length=16 --log-every=1 --warmup=2 --steps=4 --fsdp --share-gpu"
+    report = succeeded(torchrun(2, "-m", "--", "ep_moe", "train", "tiny", *options.split()))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", report)]
+    assert losses == pytest.approx(want, rel=0.1)  # a GPU draws other random weights
+    assert losses[-1] < losses[0]
 
 
 def test_fine_tuning_and_export(train, tmp_path):

@@ -1,4 +1,4 @@
-"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY"""
+"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY [gluon]"""
 
 import sys
 
@@ -11,6 +11,7 @@ from ep_moe import kernels
 from ep_moe.kernels import triton_ops
 from ep_moe.kernels.triton_ops import runtime
 
+INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg"
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has
 
 
@@ -84,23 +85,20 @@ def other_kernels(capability):
         out.backward(out.detach())
 
 
-def main(capability):
+def main(capability, gluon):
     def report(kernel):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
         if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
             sass = kernel.asm["sass"]
             assert sass.count("HGMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
-        print(
-            kernel.name, *(word for word in ("wgmma", "cp.async.bulk.tensor", "mma.sync") if word in kernel.asm["ptx"])
-        )
+        print(kernel.name, *(word for word in INSTRUCTIONS if word in kernel.asm["ptx"]))
 
     compile_instead_of_launching(capability, report)
-    if runtime.runs_gluon(torch.device("cpu")):
-        train_step(512, torch.bfloat16)
-        train_step(512, torch.float16, gpt_oss=True)
-        runtime.runs_gluon = lambda device: False
+    runtime.runs_gluon = lambda device: gluon
     train_step(512, torch.bfloat16)
     train_step(512, torch.float16, gpt_oss=True)
+    if gluon:
+        return
     train_step(64, torch.bfloat16, paired=True)
     train_step(1, torch.bfloat16)
     train_step(512, torch.float32, hidden=65, inter=33)
@@ -108,4 +106,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "gluon" in sys.argv)
