@@ -71,12 +71,13 @@ def test_the_callers_code_between_the_products(backend, form, own):
         activation=lambda pre: pre[:, :32].relu() * pre[:, 32:].tanh() * gain[0, :32],
         post_expert=lambda rows, experts: rows.tanh() * gain[experts],
     )
-    problem = Problem(200 if GPU else 30, 64, 32, 5, 2, HALF, **FORMS[form] | {own: code[own]})
+    dtype = torch.bfloat16 if backend == "torch" else HALF
+    problem = Problem(200 if dtype == torch.bfloat16 else 30, 64, 32, 5, 2, dtype, **FORMS[form] | {own: code[own]})
     problem["ids"][problem["ids"] == 3] = -1
     problem["weights"][problem["ids"] < 0] = math.nan
     got = problem.solve(fused_experts, backend=backend) | dict(gain=gain.grad.clone())
     gain.grad = None
-    assert_close(got, problem.exact() | dict(gain=gain.grad), HALF)
+    assert_close(got, problem.exact() | dict(gain=gain.grad), dtype)
 
 
 def test_experts_with_no_gate(backend):

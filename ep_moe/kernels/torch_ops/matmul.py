@@ -65,9 +65,11 @@ def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None =
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     out = a.new_empty(plan.length, w[0].shape[1])
     for tile in plan.tiles:
-        pairs = zip(a[tile.rows].chunk(len(w), dim=1), w, strict=True)
-        product = sum(inputs @ part[tile.expert].T for inputs, part in pairs)
-        out[tile.rows] = product if bias is None else product + bias[tile.expert]
+        # The bias joins before the product is rounded. Afterwards, it could leave a small sum with the wrong sign.
+        total = a.new_zeros(()) if bias is None else bias[tile.expert].to(a.dtype)
+        for inputs, part in zip(a[tile.rows].chunk(len(w), dim=1), w, strict=True):
+            total = total.addmm(inputs, part[tile.expert].T)
+        out[tile.rows] = total
     return out
 
 
