@@ -55,6 +55,7 @@ PECULIAR = {
     "qwen4_exp_text": dict(
         indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=16, indexer_compress_ratio=2
     ),
+    "step3p5": dict(sliding_window=8),
     "zaya": dict(num_experts_per_tok=1),
 }
 
