@@ -2,6 +2,7 @@
 # Put the libraries that compare.py times into benchmarks/.peers, leaving the environment's torch and Triton alone.
 # They need einops and cuda-bindings from the environment.
 set -euo pipefail
+python -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else "SonicMoE needs Python 3.12")'
 site=${PEERS:-$(dirname "$0")/.peers}
 wheels=$(mktemp -d)
 trap 'rm -rf "$wheels"' EXIT
