@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from ep_moe.kernels.gluon_ops.pages import PAGE, describe_weights, load_page, span
 from ep_moe.kernels.gluon_ops.ring import BLOCK_M, Ring, gather
 
-_SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -18,9 +18,9 @@ def token_pointers(
     tokens: gl.tensor, slots: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, H: gl.constexpr
 ) -> gl.tuple:
     """The first page's width of a tile's tokens, and which of them exist."""
-    row = start + gl.arange(0, BLOCK_M, gl.SliceLayout(1, _SIXTEEN_BYTES_A_THREAD))
+    row = start + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
     token = gl.load(slots + row, row < end, 0) // TOP_K
-    column = gl.arange(0, PAGE, gl.SliceLayout(0, _SIXTEEN_BYTES_A_THREAD))
+    column = gl.arange(0, PAGE, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
     return tokens + token.to(gl.int64)[:, None] * H + column[None, :], (row < end)[:, None]
 
 
@@ -29,7 +29,7 @@ def gather_tokens(
     ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor, k: gl.tensor, H: gl.constexpr
 ) -> None:
     if H % PAGE != 0:
-        present = present & (k + gl.arange(0, PAGE, gl.SliceLayout(0, _SIXTEEN_BYTES_A_THREAD)) < H)[None, :]
+        present = present & (k + gl.arange(0, PAGE, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)) < H)[None, :]
     gather(span(ring.left, 2 * stage, BLOCK_M, PAGE), pointers + k, present, ring.full.index(stage))
 
 

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.gluon_ops.operands import describe_parts
+from ep_moe.kernels.gluon_ops.operands import SIXTEEN_BYTES_A_THREAD, describe_parts
 from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at, span
 from ep_moe.kernels.gluon_ops.ring import (
     BLOCK_M,
@@ -25,8 +25,6 @@ from ep_moe.kernels.gluon_ops.ring import (
 from ep_moe.kernels.triton_ops.blocks import suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_weight_tile
-
-_SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
@@ -92,9 +90,7 @@ def _locate(
     BLOCK_N: gl.constexpr,
 ) -> gl.tuple:
     """The expert, its rows, the steps they take (an idle expert sums zeros), and the tile's corner."""
-    expert, start, end, row_tile, column_tile = locate_weight_tile(
-        table, _my_tile(ring, turn), ROW_TILES, COLUMN_TILES, 16
-    )
+    expert, start, end, row_tile, column_tile = locate_weight_tile(table, _my_tile(ring, turn), ROW_TILES, COLUMN_TILES)
     return expert, start, end, gl.maximum(gl.cdiv(end - start, PAGE), 1), row_tile * BLOCK_M, column_tile * BLOCK_N
 
 
@@ -112,11 +108,11 @@ def _produce(
     TOP_K: gl.constexpr,
     H: gl.constexpr,
 ) -> None:
-    lane = gl.arange(0, PAGE, gl.SliceLayout(1, _SIXTEEN_BYTES_A_THREAD))
+    lane = gl.arange(0, PAGE, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
     step = 0
     for turn in range(_my_turns(ring, EXPERTS * ROW_TILES * COLUMN_TILES)):
         _, start, end, steps, m, n = _locate(ring, table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
-        column = (m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, _SIXTEEN_BYTES_A_THREAD)))[None, :]
+        column = (m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)))[None, :]
         slot = gl.load(slots + start + lane, start + lane < end, 0)
         for row in range(start, start + steps * PAGE, PAGE):
             next_slot = gl.load(slots + row + PAGE + lane, row + PAGE + lane < end, 0)

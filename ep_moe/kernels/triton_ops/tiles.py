@@ -14,7 +14,7 @@ from ep_moe.kernels.types import Grouping
 COUNTERS = tl.constexpr(1)
 _HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
-TALLEST_BAND = 24
+_TALLEST_BAND = tl.constexpr(24)
 
 
 class TilePlan(NamedTuple):
@@ -65,16 +65,7 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     most_tiles = length // block_m + min(experts, length) if experts else 0
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(
-        _fill_table,
-        device,
-        (experts,),
-        grouping.offsets,
-        table,
-        experts,
-        power_of_two(experts),
-        block_m,
-        TALLEST_BAND,
-        num_warps=1,
+        _fill_table, device, (experts,), grouping.offsets, table, experts, power_of_two(experts), block_m, num_warps=1
     )
     return TilePlan(grouping, length, experts, block_m, most_tiles, table)
 
@@ -94,12 +85,7 @@ def choose_tiling(plan: TilePlan, dtype: torch.dtype, width: int) -> Tiling:
 
 @triton.jit
 def _fill_table(
-    offsets: tl.tensor,
-    table: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    TALLEST_BAND: tl.constexpr,
+    offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> None:
     follow_previous_kernel()
     me, expert = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
@@ -116,7 +102,7 @@ def _fill_table(
     tl.store(summary + 2, end)
     for first in range(0, mine, 32):
         tile = first + tl.arange(0, 32)
-        height = tl.cdiv(mine, tl.cdiv(mine, TALLEST_BAND))
+        height = tl.cdiv(mine, tl.cdiv(mine, _TALLEST_BAND))
         band = tile // height * height
         entry = table + _HEADER + _SUMMARY * EXPERTS + _ENTRY * (earlier + tile)
         tl.store(entry, me, tile < mine)
@@ -138,9 +124,10 @@ def locate_tile(
 
 @triton.jit
 def locate_weight_tile(
-    table: tl.tensor, tile: tl.tensor, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr
+    table: tl.tensor, tile: tl.tensor, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr
 ) -> tl.tuple:
     """A weight tile's expert, its group's start and end, and its row and column numbers. Long sums come first."""
+    BAND: tl.constexpr = 16
     summary, tile = table + _HEADER + _SUMMARY * (tile // (ROW_TILES * COLUMN_TILES)), tile % (ROW_TILES * COLUMN_TILES)
     band, within = tile // (BAND * COLUMN_TILES) * BAND, tile % (BAND * COLUMN_TILES)
     height = tl.minimum(ROW_TILES - band, BAND)

@@ -54,7 +54,7 @@ def _weight_gradient(
     ROW_TILES: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     follow_previous_kernel()
-    expert, start, end, row_tile, column_tile = locate_weight_tile(table, tl.program_id(0), ROW_TILES, COLUMN_TILES, 16)
+    expert, start, end, row_tile, column_tile = locate_weight_tile(table, tl.program_id(0), ROW_TILES, COLUMN_TILES)
     m, n = row_tile * BLOCK_M, column_tile * BLOCK_N
 
     # Both operands are zero past the group's end: one alone would let a neighbour's NaN in.
