@@ -67,6 +67,12 @@ def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
     return {name: module for name, module in model.named_modules() if isinstance(module, ExpertShard)}
 
 
+def require_expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
+    if not (shards := expert_shards(model)):
+        raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
+    return shards
+
+
 def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:
     """The parameters that differ from rank to rank, each with the transport that says how."""
     if not isinstance(model, nn.Module):

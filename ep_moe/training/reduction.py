@@ -12,16 +12,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.layer.shard import ExpertShard, require_expert_shards
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
     """The model's expert modules, once `mesh` is seen to be (replicas, the group that they are spread over)."""
-    shards = expert_shards(model)
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 2 or mesh.mesh_dim_names is None:
         raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, replicas then experts, not {mesh!r}")
-    if not shards:
-        raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
+    shards = require_expert_shards(model)
     row = dist.get_process_group_ranks(mesh.get_group(1))
     for name, shard in shards.items():
         ranks = [dist.get_rank()] if shard.transport is None else dist.get_process_group_ranks(shard.transport.group)

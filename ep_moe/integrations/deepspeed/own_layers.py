@@ -9,7 +9,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
+from ep_moe.layer.shard import ExpertShard, extend_class, require_expert_shards
 from ep_moe.transport.base import Transport
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,9 +30,7 @@ def prepare(model: Model) -> Model:
 
     In place; returns the model. The engine then reduces, clips, saves and loads the experts as it does its own.
     """
-    shards = expert_shards(model)
-    if not shards:
-        raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
+    shards = require_expert_shards(model)
     for name, shard in shards.items():
         if shard.transport is None:
             raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
