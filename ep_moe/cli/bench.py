@@ -124,9 +124,8 @@ def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     mine = load[list(layer.local_experts)]
     routed = 3 * config.hidden_size * config.intermediate_size
     shared = 0 if config.shared_expert is None else 3 * config.hidden_size * config.shared_expert.intermediate_size
-    return 2 * (int(mine.sum()) * routed + tokens * shared), (
-        int(mine.count_nonzero()) * routed + shared
-    ) * rank.dtype.itemsize
+    products, weights = int(mine.sum()) * routed + tokens * shared, int(mine.count_nonzero()) * routed + shared
+    return 2 * products, weights * rank.dtype.itemsize
 
 
 def _captured(step: Callable[[], None]) -> Callable[[], None]:
@@ -145,8 +144,9 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     layer.experts.backend = layer.router.backend = timed
     if transport is not None:
         vars(transport)["exchange"] = stages.timed("all-to-all", transport.exchange)  # type: ignore[attr-defined]
-    times = stages.median_milliseconds(stages.timed("other", step), repeats)
+    times = stages.median_milliseconds(stages.timed("whole", step), repeats)
     layer.experts.backend = layer.router.backend = backend
     if transport is not None:
         del vars(transport)["exchange"]
-    return times | {"other": max(2 * times["other"] - sum(times.values()), 0)}
+    whole = times.pop("whole")
+    return times | {"other": max(whole - sum(times.values()), 0)}

@@ -53,9 +53,8 @@ class Clock:
         a, b = torch.randn(2, side, side, device=self.device, dtype=dtype)
         source, target = torch.ones(2, length, device=self.device, dtype=torch.uint8)
         product_ms = self.median_milliseconds(lambda: a @ b.T, 10)
-        return 2 * side**3 / product_ms / 1e9, 2 * length / self.median_milliseconds(
-            lambda: target.copy_(source), 10
-        ) / 1e9
+        copy_ms = self.median_milliseconds(lambda: target.copy_(source), 10)
+        return 2 * side**3 / product_ms / 1e9, 2 * length / copy_ms / 1e9
 
 
 class Stages:
