@@ -1,4 +1,4 @@
-"""A stable counting sort of slots by key, in two launches."""
+"""A stable counting sort of slots by key: rank them within short spans, add up the spans' counts, and place them."""
 
 import torch
 import triton
@@ -8,41 +8,54 @@ from torch import Tensor
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
-_STEP = 128  # slots ranked against each other at a time
-_MAX_SPANS = 128  # every program reads every span's counts
+_SPAN = tl.constexpr(128)
+_COUNTS_AT_ONCE = tl.constexpr(4096)
 
 
 def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
-    span = _STEP * max(cdiv(length, _STEP * _MAX_SPANS), 1)
-    spans, bins = max(cdiv(length, span), 1), max(power_of_two(num_groups), 32)
-    counts = torch.empty(spans, bins, dtype=torch.int32, device=device)
+    spans, bins = max(cdiv(length, _SPAN.value), 1), max(power_of_two(num_groups), 32)
+    counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
     slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
-    launch(_count_keys, device, (spans,), keys, counts, length, span, num_groups, bins, **WITH_ASSERTS)
-    launch(
-        _place_slots, device, (spans,), keys, counts, slots, positions, offsets, length, span, num_groups, bins, _STEP
-    )
+    launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **WITH_ASSERTS)
+    if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
+        programs = min(bins, 64)
+        launch(_accumulate_counts, device, (programs,), counts, spans, bins, bins // programs, num_warps=8)
+    launch(_place_slots, device, (spans,), keys, counts, slots, positions, offsets, length, num_groups, bins, many)
     return Grouping(slots, positions, offsets)
 
 
-@triton.jit(do_not_specialize=["length", "span"])
-def _count_keys(
-    keys: tl.tensor, counts: tl.tensor, length: tl.tensor, span: tl.tensor, GROUPS: tl.constexpr, BINS: tl.constexpr
+@triton.jit(do_not_specialize=["length"])
+def _rank_slots(
+    keys: tl.tensor, counts: tl.tensor, ranks: tl.tensor, length: tl.tensor, GROUPS: tl.constexpr, BINS: tl.constexpr
 ) -> None:
-    BLOCK: tl.constexpr = 512
+    """Each key's count in the span, and for each slot how many before it there have its key."""
     follow_previous_kernel()
-    start = tl.program_id(0) * span
-    end = tl.minimum(start + span, length)
-    total = tl.zeros((BINS,), tl.int32)
-    for first in range(start, end, BLOCK):
-        slot = first + tl.arange(0, BLOCK)
-        key = tl.load(keys + slot, slot < end, -1)
-        tl.device_assert((key >= -1) & (key < GROUPS), "ep_moe: an expert id is outside [-1, number of experts)")
-        total += tl.histogram(key.to(tl.int32), BINS, (key >= 0) & (key < GROUPS))
-    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), total)
+    lane = tl.arange(0, _SPAN)
+    slot = tl.program_id(0) * _SPAN + lane
+    key = tl.load(keys + slot, slot < length, -1)
+    tl.device_assert((key >= -1) & (key < GROUPS), "ep_moe: an expert id is outside [-1, number of experts)")
+    present, key = (key >= 0) & (key < GROUPS), key.to(tl.int32)
+    ahead = tl.sum(((key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
+    tl.store(ranks + slot, tl.where(present, ahead, -1), slot < length)
+    tl.store(counts + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(key, BINS, present))
 
 
-@triton.jit(do_not_specialize=["length", "span"])
+@triton.jit(do_not_specialize=["spans"])
+def _accumulate_counts(counts: tl.tensor, spans: tl.tensor, BINS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Replace each row by the sum of those above it. The row after the last span's gets the totals."""
+    ROWS: tl.constexpr = _COUNTS_AT_ONCE // COLUMNS
+    follow_previous_kernel()
+    counts += tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((1, COLUMNS), tl.int32)
+    for first in range(0, spans + 1, ROWS):
+        span = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        count = tl.load(counts + span * BINS, span < spans, 0)
+        tl.store(counts + span * BINS, total + tl.cumsum(count, 0) - count, span <= spans)
+        total += tl.sum(count, 0)[None, :]
+
+
+@triton.jit(do_not_specialize=["length"])
 def _place_slots(
     keys: tl.tensor,
     counts: tl.tensor,
@@ -50,35 +63,26 @@ def _place_slots(
     positions: tl.tensor,
     offsets: tl.tensor,
     length: tl.tensor,
-    span: tl.tensor,
     GROUPS: tl.constexpr,
     BINS: tl.constexpr,
-    STEP: tl.constexpr,
+    ACCUMULATED: tl.constexpr,
 ) -> None:
-    SPANS_AT_ONCE: tl.constexpr = (8192 + BINS - 1) // BINS
+    """Turn the ranks in `positions` into positions."""
     follow_previous_kernel()
-    group = tl.arange(0, BINS)
-    total = tl.zeros((BINS,), tl.int32)
-    earlier = tl.zeros((BINS,), tl.int32)
-    for first_span in range(0, tl.num_programs(0), SPANS_AT_ONCE):
-        other = first_span + tl.arange(0, SPANS_AT_ONCE)[:, None]
-        count = tl.load(counts + other * BINS + group[None, :], other < tl.num_programs(0), 0)
-        total += tl.sum(count, 0)
-        earlier += tl.sum(tl.where(other < tl.program_id(0), count, 0), 0)
+    me, spans, group = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
+    slot = me * _SPAN + tl.arange(0, _SPAN)
+    rank, key = tl.load(positions + slot, slot < length, -1), tl.load(keys + slot, slot < length, 0)
+    if ACCUMULATED:
+        total = tl.load(counts + spans.to(tl.int64) * BINS + group)
+        earlier = tl.load(counts + me.to(tl.int64) * BINS + group)
+    else:
+        span = tl.arange(0, _COUNTS_AT_ONCE // BINS)[:, None]
+        count = tl.load(counts + span * BINS + group[None, :], span < spans, 0)
+        total, earlier = tl.sum(count, 0), tl.sum(tl.where(span < me, count, 0), 0)
     group_start = tl.cumsum(total, 0) - total
-    if tl.program_id(0) == 0:
+    if me == 0:
         tl.store(offsets + group, group_start, group < GROUPS)
         tl.store(offsets + GROUPS, tl.sum(total))
-
-    cursor = group_start + earlier
-    lane = tl.arange(0, STEP)
-    start = tl.program_id(0) * span
-    for first in range(start, tl.minimum(start + span, length), STEP):
-        slot = first + lane
-        key = tl.load(keys + slot, slot < length, -1).to(tl.int32)
-        present = (key >= 0) & (key < GROUPS)
-        ahead = tl.sum(((key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
-        position = tl.gather(cursor, tl.where(present, key, 0), 0) + ahead
-        tl.store(slots + position, slot, present)
-        tl.store(positions + slot, tl.where(present, position, -1), slot < length)
-        cursor += tl.histogram(key, BINS, present)
+    position = tl.gather(group_start + earlier, tl.where(rank >= 0, key, 0).to(tl.int32), 0) + rank
+    tl.store(slots + position, slot, rank >= 0)
+    tl.store(positions + slot, position, rank >= 0)

@@ -72,7 +72,9 @@ def _sum_rows(
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
         position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-        term = tl.load(rows + position * WIDTH + column, within(column, WIDTH, position), 0.0).to(tl.float32)
+        present = within(column, WIDTH, position)
+        # Each row is read once. Evicting it first keeps in L2 the last ones written, until their turn comes.
+        term = tl.load(rows + position * WIDTH + column, present, 0.0, eviction_policy="evict_first").to(tl.float32)
         if weights is not None:
             term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(tl.float32), 0.0)
         total += term
