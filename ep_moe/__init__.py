@@ -2,27 +2,32 @@
 
 from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
-from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig
+from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
 from ep_moe.experts.fused import fused_experts, moe_experts_forward
 from ep_moe.experts.swiglu import swiglu
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE
-from ep_moe.layer.parallel import expert_parallel
+from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
 from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
 from ep_moe.routing.result import Routing
 from ep_moe.simulation import simulate
 from ep_moe.transport.all_to_all import AllToAll
+from ep_moe.transport.peer_memory import PeerMemory
+from ep_moe.transport.static import StaticAllToAll
 
 __version__ = "0.1.0"
 __all__ = [
     "AllToAll",
     "MoE",
     "MoEConfig",
+    "PeerMemory",
     "RouterConfig",
     "Routing",
     "SharedExpertConfig",
+    "StaticAllToAll",
     "SwiGLU",
     "TokenReorderer",
+    "TransportConfig",
     "expert_parallel",
     "fused_experts",
     "generate_permute_indices",
@@ -30,6 +35,7 @@ __all__ = [
     "integrations",
     "moe_experts_forward",
     "simulate",
+    "start_expert_parallel",
     "swiglu",
     "training",
 ]

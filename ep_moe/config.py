@@ -62,6 +62,32 @@ class SharedExpertConfig:
 
 
 @dataclass(frozen=True)
+class TransportConfig:
+    """How tokens travel between ranks.
+
+    Attributes:
+        kind: `AllToAll`, `StaticAllToAll` or `PeerMemory`.
+        max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the first ignores it.
+        chunks: Cut each call's tokens into this many parts, and move one while the experts work on another.
+        fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
+    """
+
+    kind: Literal["all_to_all", "static", "peer_memory"] = "all_to_all"
+    max_tokens: int | None = None
+    chunks: int = 1
+    fp8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("all_to_all", "static", "peer_memory"):
+            raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
+        require_positive(chunks=self.chunks)
+        if self.max_tokens is not None:
+            require_positive(max_tokens=self.max_tokens)
+        elif self.kind != "all_to_all":
+            raise ValueError(f"the {self.kind} transport needs max_tokens, the most tokens a rank passes in one call")
+
+
+@dataclass(frozen=True)
 class MoEConfig:
     """An `MoE` layer. `activation` and `interleaved` mean what they do in `fused_experts`."""
 
@@ -74,6 +100,7 @@ class MoEConfig:
     interleaved: bool = False
     expert_bias: bool = False
     shared_expert: SharedExpertConfig | None = None
+    transport: TransportConfig = TransportConfig()
 
     def __post_init__(self) -> None:
         require_positive(

@@ -95,6 +95,15 @@ def shared_expert(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> 
     return out * (x @ state["shared.gate"].double().T).sigmoid() if config.shared_expert.gated else out
 
 
+def through_fp8(x: Tensor) -> Tensor:
+    """`x [T, H]` as it is after the fp8 wire. The gradient passes unchanged."""
+    blocks = []
+    for block in x.detach().float().split(128, dim=1):
+        scale = block.abs().amax(1, keepdim=True).clamp(min=1e-4) * (1 / 448)
+        blocks.append((block / scale).to(torch.float8_e4m3fn).float() * scale)
+    return x.double() + (torch.cat(blocks, dim=1).double() - x.detach().double())
+
+
 def relative_error(got: Tensor, want: Tensor) -> float:
     """`|got - want| / |want|` in the Frobenius norm. A NaN, or anything but zeros for zeros, gives infinity."""
     if got.shape != want.shape:

@@ -1,6 +1,7 @@
 """Time a layer against the device's measured ceilings, stage by stage."""
 
 import argparse
+import copy
 import functools
 import importlib.util
 import json
@@ -19,6 +20,7 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.cli.timing import Clock, Stages
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
+from ep_moe.transport.pending import Pending
 
 _STAGE_OF_OPERATION = {
     "route": "top-k",
@@ -34,6 +36,8 @@ _STAGE_OF_OPERATION = {
     "bias_gradient": "weight gradients",
     "spread_rows": "pack",
     "sum_rows": "sum",
+    "quantize_rows": "fp8",
+    "dequantize_rows": "fp8",
 }
 
 
@@ -47,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="inference, or forward and backward (default: both)",
     )
     parser.add_argument("--repeats", type=ranks.positive, default=20, help="timed calls (default: 20)")
-    parser.add_argument("--graph", action="store_true", help="replay a CUDA graph, as decoding does; one GPU only")
+    parser.add_argument("--graph", action="store_true", help="replay a CUDA graph, as decoding does")
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the stages, as .png, .svg or .pdf")
     ranks.add_arguments(parser)
@@ -61,8 +65,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     on_gpu, alone = rank.device.type == "cuda", rank.group.size() == 1
-    if args.graph and not (on_gpu and alone):
-        raise ValueError("--graph needs one rank on a GPU: the all-to-all syncs with the host")
+    if args.graph and not (on_gpu and (alone or _can_be_captured(config, args, rank))):
+        raise ValueError("--graph needs a GPU, and at several ranks torchrun and --transport static or peer_memory")
     clock, layer = Clock(rank.device), layers.random_layer(config, rank, args, local=alone)
     modes = ["forward", "train"] if args.mode == "both" else [args.mode]
     # Each mode is as slow as its slowest rank.
@@ -84,6 +88,10 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
         if args.plot:
             bench_report.plot(summary, args.plot)
     return 0
+
+
+def _can_be_captured(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> bool:
+    return rank.group.name() == "nccl" and ranks.choose_transport(args, config, args.tokens).kind != "all_to_all"
 
 
 def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:
@@ -135,7 +143,7 @@ def _captured(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: int) -> dict[str, float]:
-    """Run the same layer on a backend and a transport that time each call."""
+    """Run the same layer on a backend and a transport that time each call, with no overlap."""
     stages, backend, transport = Stages(clock), layer.experts.backend, layer.transport
     ops, timed = kernels.select(backend, clock.device, layer.experts.w2.dtype), ModuleType("timed_ops")
     vars(timed).update(
@@ -143,10 +151,18 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     )
     layer.experts.backend = layer.router.backend = timed
     if transport is not None:
-        vars(transport)["exchange"] = stages.timed("all-to-all", transport.exchange)  # type: ignore[attr-defined]
-    times = stages.median_milliseconds(stages.timed("whole", step), repeats)
+        layer.experts.transport = twin = copy.deepcopy(transport)
+        transfers = {name: stages.timed(name, _awaited(getattr(twin, name))) for name in ("dispatch", "combine")}
+        vars(twin).update(transfers, plan=stages.timed("plan", twin.plan))
+    times = stages.median_milliseconds(stages.timed("other", step), repeats)
     layer.experts.backend = layer.router.backend = backend
-    if transport is not None:
-        del vars(transport)["exchange"]
-    whole = times.pop("whole")
-    return times | {"other": max(whole - sum(times.values()), 0)}
+    layer.experts.transport = transport
+    return times
+
+
+def _awaited(start: Callable[..., Pending[Any]]) -> Callable[..., Pending[Any]]:
+    def start_and_wait(*args: Any) -> Pending[Any]:
+        (pending := start(*args)).wait()
+        return pending
+
+    return start_and_wait

@@ -56,7 +56,8 @@ def _errors(layer: MoE, tokens: int, rank: Rank) -> dict[str, float]:
     grad = grad * same[:, None]
     out.backward(grad)
 
-    (want, grad_x, grad_weights), expert_errors = _exact_experts(layer, rank, exact_x, ids, weights, grad.double())
+    sent = reference.through_fp8(exact_x) if layer.transport is not None and layer.transport.fp8 else exact_x
+    (want, grad_x, grad_weights), expert_errors = _exact_experts(layer, rank, sent, ids, weights, grad.double())
     shared = reference.shared_expert(exact_x, exact, layer.config)
     torch.autograd.backward([exact_x, weights, shared], [grad_x, grad_weights, grad.double()])
     pairs: dict[str, Any] = {"output": (out[same], (want + shared)[same]), "gradient of x": (x.grad, exact_x.grad)}

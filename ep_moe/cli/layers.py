@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.cli import report
 from ep_moe.cli.config_file import named_configs
-from ep_moe.cli.ranks import Rank, positive
+from ep_moe.cli.ranks import Rank, choose_transport, positive
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 
@@ -22,7 +22,8 @@ def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local:
     """The same layer at any number of ranks; with no transport if `local`. Then seeds each rank differently."""
     require_memory(config, rank, args, 2 * rank.dtype.itemsize, rank.group.size())
     torch.manual_seed(args.seed)
-    layer = MoE(config, None if local else rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
+    group, transport = None if local else rank.group, choose_transport(args, config, args.tokens)
+    layer = MoE(config, group, transport=transport, backend=args.backend, device=rank.device, dtype=rank.dtype)
     for bias in (layer.router.bias, layer.router.selection_bias, layer.experts.b13, layer.experts.b2):
         if bias is not None:  # zeros would prove nothing
             torch.nn.init.normal_(bias, std=0.05)

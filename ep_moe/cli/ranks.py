@@ -1,6 +1,7 @@
 """Running one job on every rank, under torchrun or in simulation."""
 
 import argparse
+import dataclasses
 import os
 import socket
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ep_moe import kernels
+from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.simulation import simulate
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -60,6 +62,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a rank waits for the others (default: 600)",
     )
+    _add_transport_arguments(parser)
+
+
+def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
+    options = parser.add_argument_group("transport", "These override a config's [transport] table.")
+    options.add_argument(
+        "--transport",
+        dest="kind",
+        type=lambda text: text.lower().replace("-", "_"),
+        choices=["all_to_all", "static", "peer_memory"],
+        help="how tokens travel between ranks (default: all_to_all)",
+    )
+    options.add_argument(
+        "--max-tokens",
+        type=positive,
+        metavar="N",
+        help="the most tokens a rank passes at once (default: what it needs)",
+    )
+    options.add_argument("--chunks", type=positive, metavar="N", help="pipeline each call in N parts (default: 1)")
+    options.add_argument("--fp8-dispatch", dest="fp8", action="store_true", default=None, help="send tokens in fp8")
+
+
+def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens: int) -> TransportConfig:
+    """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
+    base = TransportConfig() if config is None else config.transport
+    flags = {name: value for name in vars(base) if (value := getattr(args, name)) is not None}
+    return dataclasses.replace(base, **{"max_tokens": base.max_tokens or tokens} | flags)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:

@@ -72,12 +72,16 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
 
     if rank.is_first:
         print(f"Loading {args.model} on {rank.setting}", file=sys.stderr, flush=True)
-    model = from_pretrained(args.model, rank.group, backend=args.backend, dtype=rank.dtype).to(rank.device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left", trust_remote_code=False)
+    mine = prompts[rank.group.rank() :: rank.group.size()]
+    batch = _tokenize(tokenizer, mine, args.raw)
+    transport = ranks.choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
+    model = from_pretrained(args.model, rank.group, transport=transport, backend=args.backend, dtype=rank.dtype)
+    model.to(rank.device)
     dist.barrier(rank.group)
 
     start = time.perf_counter()
-    answers, new_tokens = _generate(model, tokenizer, prompts[rank.group.rank() :: rank.group.size()], args, rank)
+    answers, new_tokens = _generate(model, tokenizer, batch, len(mine), args, rank)
     seconds = time.perf_counter() - start
 
     experts = expert_parameters(model)
@@ -89,21 +93,24 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     return 0
 
 
-def _generate(
-    model: Any, tokenizer: Any, prompts: list[str], args: argparse.Namespace, rank: Rank
-) -> tuple[list[str], int]:
-    """The greedy answers to this rank's prompts, and how many tokens they have."""
-    from tqdm import tqdm
-
-    chat = bool(prompts and tokenizer.chat_template and not args.raw)
+def _tokenize(tokenizer: Any, prompts: list[str], raw: bool) -> Any:
+    chat = bool(prompts and tokenizer.chat_template and not raw)
     if chat:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # A rank with no prompt, like one that has finished, keeps stepping so that its experts serve the others.
-    batch = tokenizer(
+    return tokenizer(
         prompts or ["idle"], padding=True, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt"
     )
+
+
+def _generate(
+    model: Any, tokenizer: Any, batch: Any, prompts: int, args: argparse.Namespace, rank: Rank
+) -> tuple[list[str], int]:
+    """The greedy answers to this rank's prompts, and how many tokens they have."""
+    from tqdm import tqdm
+
     with tqdm(
         desc="Generating", total=args.max_new_tokens, unit=" steps", disable=not rank.is_first, leave=False
     ) as progress:
@@ -112,7 +119,7 @@ def _generate(
             **batch.to(rank.device), max_new_tokens=args.max_new_tokens if prompts else 1, do_sample=False,
             synced_gpus=True, pad_token_id=tokenizer.pad_token_id,
         )  # fmt: skip
-    new = sequences[: len(prompts), batch["input_ids"].shape[1] :].cpu()
+    new = sequences[:prompts, batch["input_ids"].shape[1] :].cpu()
     stops = model.generation_config.eos_token_id
     is_stop = torch.isin(new, torch.tensor([] if stops is None else stops))
     is_padding = is_stop.cumsum(1) > is_stop

@@ -58,17 +58,19 @@ class Clock:
 
 
 class Stages:
-    """Collects the time spent in wrapped functions, by name."""
+    """Collects the time spent in wrapped functions, by name. A wrapped call's time is taken out of its caller's."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self.spans: list[tuple[str, Any, Any]] = []
+        self.spans: list[tuple[str, str, Any, Any]] = []
+        self._running = [""]
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._running.append(name)
             start = self.clock.mark()
             result = function(*args, **kwargs)
-            self.spans.append((name, start, self.clock.mark()))
+            self.spans.append((self._running.pop(), self._running[-1], start, self.clock.mark()))
             return result
 
         return wrapper
@@ -80,7 +82,9 @@ class Stages:
             self.clock.flush_cache(30)  # a head start for the host, so that launch gaps do not count as work
             work()
             totals: dict[str, float] = defaultdict(float)
-            for name, start, end in self.spans:
-                totals[name] += self.clock.milliseconds(start, end)
+            for name, caller, start, end in self.spans:
+                totals[name] += (milliseconds := self.clock.milliseconds(start, end))
+                totals[caller] -= milliseconds
+            del totals[""]
             runs.append(totals)
         return {name: statistics.median(run[name] for run in runs) for name in runs[0]}

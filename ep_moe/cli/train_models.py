@@ -1,6 +1,7 @@
 """The two kinds of model that `ep-moe train` trains, behind one description."""
 
 import argparse
+import dataclasses
 import operator
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import scaled_dot_product_attention
 
-from ep_moe.cli.ranks import Rank
-from ep_moe.config import MoEConfig
+from ep_moe.cli.ranks import Rank, choose_transport
+from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards
 
@@ -28,6 +29,7 @@ class Task(NamedTuple):
 
 
 def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
+    config = dataclasses.replace(config, transport=_transport(config, args, rank))
     with rank.device:
         model = _ByteTransformer(config, args, experts, rank.group)
     return Task(model, model.blocks, lambda text: torch.tensor(bytearray(text.encode())), operator.call)
@@ -39,7 +41,8 @@ def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> T
     # isort: split
     from transformers import AutoTokenizer
 
-    model = from_pretrained(args.config, experts, backend=args.backend, dtype=torch.float32).to(rank.device)
+    options: dict[str, Any] = dict(transport=_transport(None, args, rank), backend=args.backend, dtype=torch.float32)
+    model = from_pretrained(args.config, experts, **options).to(rank.device)
     tokenizer = AutoTokenizer.from_pretrained(args.config, trust_remote_code=False)
 
     def encode(text: str) -> Tensor:
@@ -55,6 +58,10 @@ def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> T
 
     blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
     return Task(model, blocks, encode, predict, save)
+
+
+def _transport(config: MoEConfig | None, args: argparse.Namespace, rank: Rank) -> TransportConfig:
+    return choose_transport(args, config, args.batch // args.accumulate // rank.group.size() * args.length)
 
 
 class _ByteTransformer(nn.Module):

@@ -1,15 +1,20 @@
 """The public ways to run experts on one device."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
+from ep_moe.experts import compute, operators
 from ep_moe.experts.compute import needs_backward, run_experts
-from ep_moe.experts.weights import Activation, GateUp, PostExpert, check_routing, prepare
+from ep_moe.experts.operators import Call
+from ep_moe.experts.weights import Activation, Experts, GateUp, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
 from ep_moe.kernels.checks import check_ids
+from ep_moe.kernels.types import Grouping
 
 
 def fused_experts(
@@ -47,15 +52,11 @@ def fused_experts(
     """
     x, experts = prepare(x, w13, w2, b13, b2, activation, interleaved, post_expert)
     check_routing(x, ids, weights)
-    ops = kernels.select(backend, x.device, x.dtype)
-    if ops.NAME == "torch" or not ids.is_cuda:  # on a GPU, the first kernel asserts this
-        check_ids(ids, w2.shape[0])
-    few = x.shape[0] == 1 or 8 * ids.numel() <= w2.shape[0]  # sorting pays only when tokens share experts
-    if few and experts.is_fusable and not needs_backward(x, experts, weights):
-        ids, weights = ids.contiguous(), weights.contiguous()
-        act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, activation, interleaved)
-        return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)
-    return run_experts(ops, x, experts, ops.group_by_key(ids, w2.shape[0]), weights)
+    if not torch.compiler.is_compiling():
+        return _run(x, ids, weights, experts, backend)
+    if not experts.is_fusable:
+        return torch.compiler.disable(_run)(x, ids, weights, experts, backend)
+    return _operator(*operators.arguments(x, ids, weights, experts, backend))[0]
 
 
 def moe_experts_forward(
@@ -96,3 +97,46 @@ def moe_experts_forward(
     # Position -1 picks some weight, which is then ignored.
     weights = sorted_weights if len(sorted_weights) else torch.nn.functional.pad(sorted_weights, (0, 1))
     return run_experts(ops, x, experts, grouping, weights.to(x.device)[grouping.positions])
+
+
+def _run(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, backend: Backend) -> Tensor:
+    count = experts.w2.shape[0]
+    ops = _checked_ops(backend, x, ids, count)
+    few = x.shape[0] == 1 or 8 * ids.numel() <= count  # sorting pays only when tokens share experts
+    if few and experts.is_fusable and not needs_backward(x, experts, weights):
+        ids, weights = ids.contiguous(), weights.contiguous()
+        act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, *experts.form)
+        return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)
+    return run_experts(ops, x, experts, ops.group_by_key(ids, count), weights)
+
+
+def _checked_ops(backend: Backend, x: Tensor, ids: Tensor, num_experts: int) -> ModuleType:
+    ops = kernels.select(backend, x.device, x.dtype)
+    if ops.NAME == "torch" or not ids.is_cuda:  # on a GPU, the first kernel asserts this
+        check_ids(ids, num_experts)
+    return ops
+
+
+def _forward(call: Call) -> list[Tensor]:
+    x, ids, weights, experts, backend, _, needs = call
+    if not any(needs):
+        return [_run(x, ids, weights, experts, backend)]
+    ops = _checked_ops(backend, x, ids, len(experts.w2))
+    grouping = ops.group_by_key(ids, len(experts.w2))
+    terms, pre = compute.forward(ops, x, experts, grouping, weights, keep_pre=True)
+    return [ops.sum_rows(*terms), pre, *grouping.tensors]
+
+
+def _empty_kept(call: Call) -> list[Tensor]:
+    (count, _, inter), ids = call.experts.w2.shape, call.ids
+    indices = (ids.new_empty(shape, dtype=torch.int32) for shape in ((ids.numel(),), ids.shape, (count + 1,)))
+    return [call.x.new_empty(ids.numel(), 2 * inter), *indices]
+
+
+def _backward(call: Call, kept: list[Tensor], grad: Tensor) -> compute.Gradients:
+    x, _, weights, experts, backend, _, needs = call
+    ops, (pre, slots, positions, offsets) = kernels.select(backend, x.device, x.dtype), kept
+    return compute.local_backward(ops, x, experts, Grouping(slots, positions, offsets), weights, pre, grad, needs)
+
+
+_operator = operators.define("fused_experts", _forward, _empty_kept, _backward)

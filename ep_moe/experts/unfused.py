@@ -29,7 +29,7 @@ class _Rows(NamedTuple):
 def run_unfused(ops: ModuleType, x: Tensor, experts: Experts, grouping: Grouping, weights: Tensor) -> Tensor:
     positions, offsets, (count, _, inter) = grouping.positions, grouping.offsets, experts.w2.shape
     order = torch.arange(len(grouping.slots), dtype=torch.int32, device=x.device)
-    plan = ops.plan_tiles(Grouping(order, order[:, None], offsets), x.dtype)
+    plan = ops.plan_tiles(Grouping(order, order[:, None], offsets, grouping.headroom), x.dtype)
     rows = _Rows(ops, plan, (order >= offsets[-1])[:, None])
 
     gathered, parts = _Spread.apply(x, positions, rows), experts.w13

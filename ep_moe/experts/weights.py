@@ -1,7 +1,7 @@
 """One rank's expert weights, and the checks that a call's arguments agree with them."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,27 @@ class Experts(NamedTuple):
     interleaved: bool
     post_expert: PostExpert | None
 
+    @classmethod
+    def of(cls, tensors: Sequence[Any], activation: Activation, interleaved: bool) -> "Experts":
+        """From `tensors` and `form`, which autograd keeps apart."""
+        w2, b13, b2, *w13 = tensors
+        return cls(tuple(w13), w2, b13, b2, activation, interleaved, None)
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.w2, self.b13, self.b2, *self.w13
+
+    @property
+    def form(self) -> tuple[Activation, bool]:
+        return self.activation, self.interleaved
+
     @property
     def is_fusable(self) -> bool:
         return isinstance(self.activation, SwiGLU) and self.post_expert is None
 
     @property
     def requires_grad(self) -> bool:
-        return any(t is not None and t.requires_grad for t in (*self.w13, self.w2, self.b13, self.b2))
+        return any(t is not None and t.requires_grad for t in self.tensors)
 
 
 def prepare(

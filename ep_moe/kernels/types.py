@@ -7,6 +7,8 @@ from torch import Tensor
 
 # fp16's is one step below its largest value, as in the flexpoint convention.
 DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float16: 65472.0}
+FP8_BLOCK, FP8_MAX, FP8_MIN_PEAK = 128, 448.0, 1e-4  # a block's scale is `max(peak, FP8_MIN_PEAK) / FP8_MAX`
+BYTE_COUNTERS = 128  # several, so that the programs that add to them seldom collide
 CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index * stride + 1` is odd
 
 
@@ -16,6 +18,11 @@ class Grouping(NamedTuple):
     slots: Tensor  # [A] the slot at each sorted position; undefined from offsets[-1] on
     positions: Tensor  # [T, K] the sorted position of each slot, or -1
     offsets: Tensor  # [E + 1] where each group starts
+    headroom: int = 1  # how many times its usual number of assignments `slots` has room for
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.slots, self.positions, self.offsets
 
     @property
     def top_k(self) -> int:
@@ -27,6 +34,35 @@ class Grouping(NamedTuple):
         positions = slots.new_full((tokens * top_k,), -1)
         positions[slots] = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
         return cls(slots, positions.view(tokens, top_k), offsets)
+
+
+class Terms(NamedTuple):
+    """A sum still to be made, as the arguments of `sum_rows`. A transport makes it where it suits it."""
+
+    rows: Tensor  # [A, width]
+    positions: Tensor  # [T, K]
+    weights: Tensor | None = None  # [T, K]
+
+
+class PeerRows(NamedTuple):
+    """Rows in several ranks' memory: row `i` is row `i % share` of the block at `addresses[i // share]`."""
+
+    addresses: Tensor  # [ranks] int64; multiples of 16, if a row's bytes are
+    sent: Tensor  # [BYTE_COUNTERS] int64, whose sum grows by the bytes written to other ranks
+    share: int
+    rank: int  # the writer's
+
+
+class Fp8RowLayout(NamedTuple):
+    blocks: int
+    scales_at: int
+    row_bytes: int
+
+
+def fp8_row_layout(width: int) -> Fp8RowLayout:
+    """The values and the scales are each padded to 16 bytes."""
+    blocks, scales_at = -(-width // FP8_BLOCK), -(-width // 16) * 16
+    return Fp8RowLayout(blocks, scales_at, scales_at + -(-blocks // 4) * 16)
 
 
 class Flexpoint(NamedTuple):

@@ -1,8 +1,8 @@
 """The whole layer: a router, routed experts and perhaps a shared one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
-from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 
 class RoutedExperts(ExpertShard):
@@ -41,17 +41,18 @@ class RoutedExperts(ExpertShard):
         self.b13 = per_expert(2 * inter) if config.expert_bias else None
         self.b2 = per_expert(hidden) if config.expert_bias else None
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
         tensors = {name: local_weight(self, name) for name in ("w13", "w2", "b13", "b2")}
-        config = self.config
-        return self.run(x, ids, weights, **tensors, activation=config.activation, interleaved=config.interleaved)
+        form: dict[str, Any] = dict(activation=self.config.activation, interleaved=self.config.interleaved)
+        return self.run(x, ids, weights, meanwhile=meanwhile, **tensors, **form)
 
 
 class MoE(nn.Module):
     """A Mixture-of-Experts layer, `[..., H]` to `[..., H]`. With a `group`, its experts are spread over the ranks.
 
     `experts` holds those in `local_experts`. `router` and `shared` are whole on every rank, and their gradients
-    come from this rank's tokens alone.
+    come from this rank's tokens alone. `transport` overrides the config's: another `TransportConfig`, a `Transport`,
+    or a function of `(num_experts, group)` that builds one.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class MoE(nn.Module):
         config: MoEConfig,
         group: ProcessGroup | None = None,
         *,
+        transport: TransportChoice | None = None,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -66,9 +68,11 @@ class MoE(nn.Module):
         super().__init__()
         self.config = config
         hidden, shared = config.hidden_size, config.shared_expert
-        transport = None if group is None else AllToAll(config.num_experts, group)
+        if group is None and isinstance(transport, Transport):
+            group = transport.group
+        built = None if group is None else make_transport(transport or config.transport, config.num_experts, group)
         self.router = Router(config, backend, device, dtype)
-        self.experts = RoutedExperts(config, transport, backend, device, dtype)
+        self.experts = RoutedExperts(config, built, backend, device, dtype)
         self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)
         self.reset_parameters()
 
@@ -86,15 +90,13 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, *, return_routing: Literal[True]) -> tuple[Tensor, Routing]: ...
     def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
         """With `return_routing`, also return the call's `Routing`, which has the auxiliary losses."""
-        config, transport = self.config, self.transport
+        config, transport, shared = self.config, self.transport, self.shared
         with nullcontext() if transport is None else transport.shared_errors(self.router.load.device):
             if x.shape[-1:] != (config.hidden_size,):
                 raise ValueError(f"x must be [..., {config.hidden_size}], not {tuple(x.shape)}")
             tokens = x.reshape(-1, config.hidden_size)
             routing = self.router(tokens)
-        out = self.experts(tokens, routing.ids, routing.weights)
-        if self.shared is not None:
-            out = out + self.shared(tokens)
+        out = self.experts(tokens, routing.ids, routing.weights, None if shared is None else lambda: shared(tokens))
         return (out.view(x.shape), routing) if return_routing else out.view(x.shape)
 
     def update_selection_bias(self, rate: float = 1e-3, group: ProcessGroup | None = None) -> None:

@@ -1,6 +1,7 @@
 """The kind of module that holds one rank's experts, by which training code and hosts find them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ep_moe.experts.fused import fused_experts
 from ep_moe.kernels import Backend
-from ep_moe.layer.parallel import expert_parallel
+from ep_moe.layer.parallel import start_expert_parallel
 from ep_moe.transport.base import Transport
 
 Kind = TypeVar("Kind", bound=nn.Module)
@@ -28,12 +29,26 @@ class ExpertShard(nn.Module):
     def is_split(self) -> bool:
         return self.transport is not None and self.transport.group.size() > 1
 
-    def run(self, x: Tensor, ids: Tensor, weights: Tensor, w13: Any, w2: Tensor, **options: Any) -> Tensor:
-        """Run weights that `local_weight` gave, with the options of `fused_experts`."""
+    def run(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        w13: Any,
+        w2: Tensor,
+        meanwhile: Callable[[], Tensor] | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Run weights that `local_weight` gave, with the options of `fused_experts`.
+
+        `meanwhile` runs while the results travel back, and what it returns is added to them.
+        """
         if self.transport is None:
-            return fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
+            out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
+            return out if meanwhile is None else out + meanwhile()
         self._refuse_unaware_hosts()
-        return expert_parallel(x, w13, w2, ids, weights, self.transport, backend=self.backend, **options)
+        pending = start_expert_parallel(x, w13, w2, ids, weights, self.transport, backend=self.backend, **options)
+        return pending.wait() if meanwhile is None else meanwhile() + pending.wait()
 
     # Each host below takes a parameter to be equal on all ranks, and would mix different experts without a word.
 

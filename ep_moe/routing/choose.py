@@ -1,6 +1,5 @@
 """From tokens to experts and weights, with the backward."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,11 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ep_moe.config import RouterConfig
+from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
+from ep_moe.routing import operators
 
 
 def choose_experts(
-    ops: ModuleType,
+    backend: Backend,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -29,7 +30,7 @@ def choose_experts(
             logits = x.to(precise) @ weight.to(precise).T
     if bias is not None:
         logits = logits + bias.to(logits.dtype)
-    ids, weights, load = _TopK.apply(logits, selection_bias, ops, config, top_k)
+    ids, weights, load = _TopK.apply(logits, selection_bias, backend, config, top_k)
     return ids, weights, logits, load
 
 
@@ -51,14 +52,18 @@ class _WideningLinear(torch.autograd.Function):
 class _TopK(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, selection_bias: Tensor | None, ops: ModuleType, config: RouterConfig, top_k: int
+        ctx: Any, logits: Tensor, selection_bias: Tensor | None, backend: Backend, config: RouterConfig, top_k: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ids, weights, load = ops.route(logits, selection_bias, config, top_k)
+        ids, weights, load = operators.top_k(
+            logits.detach(), selection_bias, top_k, backend, *operators.settings(config)
+        )
         ctx.save_for_backward(logits, ids, weights)
-        ctx.ops, ctx.config = ops, config
+        ctx.backend, ctx.config = backend, config
         return ids, weights, load
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _ids: Tensor, grad: Tensor, _load: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.ops.route_backward(*ctx.saved_tensors, grad, ctx.config), None, None, None, None
+        logits, ids, weights = (tensor.detach() for tensor in ctx.saved_tensors)
+        found = operators.top_k_backward(logits, ids, weights, grad, ctx.backend, *operators.settings(ctx.config))
+        return found, None, None, None, None

@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils.module_tracker import ModuleTracker
 
-from ep_moe import kernels
 from ep_moe.config import MoEConfig
 from ep_moe.kernels import Backend
 from ep_moe.routing.choose import choose_experts
+from ep_moe.routing.operators import count, drop_latest
 from ep_moe.routing.result import Routing
-
-_PASS = ModuleTracker()
 
 
 class Router(nn.Module):
@@ -47,20 +43,16 @@ class Router(nn.Module):
             self.register_buffer(counter, per_expert.long(), persistent=False)
 
     def forward(self, x: Tensor) -> Routing:
-        ops = kernels.select(self.backend, x.device, x.dtype)
         ids, weights, logits, load = choose_experts(
-            ops, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k
+            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k
         )
-        counting = not _PASS.is_bw  # activation checkpointing runs the forward again during the backward
-        if counting:
-            self.load += load
-            if self.training and self.selection_bias is not None:
-                self._load_since_update += load
+        count(self.load, load)
+        if self.training and self.selection_bias is not None:
+            count(self._load_since_update, load)
         if self.config.capacity_factor is not None:
             capacity = math.ceil(self.config.capacity_factor * ids.numel() / len(load))
-            ids = _drop_latest(ops, ids, len(load), capacity)
-            if counting:
-                self.dropped += (load - capacity).clamp(min=0)
+            ids = drop_latest(ids, len(load), capacity, self.backend)
+            count(self.dropped, (load - capacity).clamp(min=0))
         return Routing(ids, weights, logits, load, self.config.score)
 
     def update_selection_bias(self, rate: float, group: ProcessGroup | None) -> None:
@@ -88,9 +80,3 @@ class Router(nn.Module):
             if (new := getattr(self, name)).dtype != old.dtype:
                 setattr(self, name, old.to(new.device))
         return self
-
-
-def _drop_latest(ops: ModuleType, ids: Tensor, num_experts: int, capacity: int) -> Tensor:
-    """Each expert keeps its earliest tokens, so that a token's fate does not depend on later ones."""
-    grouping = ops.group_by_key(ids, num_experts)
-    return ids.masked_fill(grouping.positions - grouping.offsets[ids] >= capacity, -1)

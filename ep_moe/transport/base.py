@@ -1,6 +1,9 @@
 """What `expert_parallel` needs from a transport."""
 
 import copy
+import functools
+import itertools
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +16,23 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
-from ep_moe.kernels.types import Grouping
+from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.placement import expert_block
 from ep_moe.transport import handshake
+from ep_moe.transport.handshake import Signature
+from ep_moe.transport.pending import Pending
 
 
-class Delivery(NamedTuple):
-    """What one dispatch brought to this rank's experts."""
+class Plan(NamedTuple):
+    """Where one chunk's tokens go, and what this rank's experts do with the `R` rows that arrive."""
 
-    rows: Tensor  # [R, H] each token once, however many local experts it wants
+    grouping: Grouping  # the slots `[R, K]` of those rows, by local expert
     weights: Tensor  # [R, K]
-    grouping: Grouping  # the slots of those rows, by local expert
-    plan: Any  # what `combine` needs to send the results back
+    extras: tuple[Tensor, ...]  # whatever else the transport needs in order to move rows; kept for the backward
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.grouping.tensors, self.weights, *self.extras
 
 
 @dataclass
@@ -40,16 +48,89 @@ class Traffic:
 
 
 class Transport(ABC):
-    """Moves tokens among the ranks of `group`. It keeps no per-call state, so layers may share one."""
+    """Moves rows among the ranks of `group`. It keeps no per-call state, so layers may share one.
 
-    def __init__(self, num_experts: int, group: ProcessGroup) -> None:
-        require_positive(num_experts=num_experts)
+    A subclass implements `plan`, `dispatch` and `combine`, which all ranks call in the same order. They know nothing
+    of autograd: `dispatch` and `combine` are each other's adjoint, so the backward calls the same two. Each takes
+    `ops`, the backend's kernels. `TransportConfig` explains the options, which are fixed once it is built.
+    """
+
+    headroom = 1  # of the plans' groupings
+
+    def __init__(
+        self,
+        num_experts: int,
+        group: ProcessGroup,
+        max_tokens: int | None = None,
+        *,
+        chunks: int = 1,
+        fp8: bool = False,
+    ) -> None:
+        require_positive(num_experts=num_experts, chunks=chunks)
         if not isinstance(group, ProcessGroup):
             raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
-        self.num_experts = num_experts
-        self.group = group
+        self.num_experts, self.group, self.max_tokens, self.chunks, self.fp8 = (
+            num_experts,
+            group,
+            max_tokens,
+            chunks,
+            fp8,
+        )
         self.local_experts = self.experts_on(group.rank())
-        self.traffic = Traffic()
+        self._sent = Traffic()
+        # Compiled code names a transport by this. Ours are equal if their options are, so layers share the code.
+        kind = type(self).__name__ if type(self).__module__.startswith(__package__) else next(_serial_numbers)
+        self.key = repr((kind, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8))
+        _alive[next(_serial_numbers)] = self
+
+    @abstractmethod
+    def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+        """Make sure that the ranks have one `signature`, and tell each its share of `ids` and `weights [T, K]`."""
+
+    @abstractmethod
+    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
+        """Start to send `rows [T, width]`, of any dtype, to the ranks of their experts. `[R, width]` will arrive.
+
+        Unless `keep`, the result may be a buffer that the next dispatch overwrites.
+        """
+
+    @abstractmethod
+    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
+        """Start to send back `ops.sum_rows(*terms)`, `[R, width]`. The sum for each token will arrive, `[T, width]`."""
+
+    def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
+        """For `torch.compile`: a plan of empty tensors, shaped as `plan` would return them."""
+        raise NotImplementedError(f"{type(self).__name__} needs an empty_plan method for torch.compile")
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        """Raise ValueError on all ranks if their signatures differ, or if one calls `refuse`. Syncs with the host."""
+        handshake.verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
+
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        """Stand in for `plan` on a rank whose call has failed, so that all ranks raise."""
+        refusal = handshake.refusal(error, handshake.usable_device(self.group, device))
+        handshake.verify(handshake.exchange(self.group, refusal).tolist(), error)
+
+    @contextmanager
+    def shared_errors(self, device: torch.device) -> Iterator[None]:
+        """Wrap the work that precedes a plan, so that an error in it is raised on every rank."""
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError) as error:
+            self.refuse(error, device)
+            raise
+
+    def check(self, ids: Tensor, local_experts: int) -> None:
+        """Raise unless a call with such `ids` and that many experts suits this transport."""
+        if local_experts != len(self.local_experts):
+            raise ValueError(
+                f"this rank holds {len(self.local_experts)} of the {self.num_experts} experts, "
+                f"but its weights have {local_experts}"
+            )
+        if self.group.name() == "nccl" and not ids.is_cuda:
+            raise ValueError(f"the group uses NCCL, but x is on {ids.device}")
+        if self.max_tokens is not None and len(ids) > self.max_tokens:
+            raise ValueError(f"{len(ids)} tokens exceed the transport's max_tokens of {self.max_tokens}")
 
     def experts_on(self, rank: int) -> range:
         return expert_block(self.num_experts, rank, self.group.size())
@@ -58,34 +139,31 @@ class Transport(ABC):
         """The experts at these indices of this rank's weights."""
         return local + self.local_experts.start
 
-    @abstractmethod
-    def dispatch(self, ops: ModuleType, x: Tensor, ids: Tensor, weights: Tensor, needs_backward: bool) -> Delivery:
-        """Send `x [T, H]` to the ranks of its experts `ids [T, K]`. Differentiable in `x` and `weights`."""
+    def homes(self, device: torch.device) -> Tensor:
+        """`[2, E]`: each expert's rank, and its index there."""
+        return _homes(self.num_experts, self.group.size(), device)
 
-    @abstractmethod
-    def combine(self, rows: Tensor, plan: Any) -> Tensor:
-        """Return one row for each delivered row, and sum them by token: the adjoint of `dispatch`."""
-
-    def check(self, device: torch.device, local_experts: int) -> None:
-        """Raise unless a call on `device` with that many experts suits this transport."""
-        if local_experts != len(self.local_experts):
-            raise ValueError(
-                f"this rank holds {len(self.local_experts)} of the {self.num_experts} experts, "
-                f"but its weights have {local_experts}"
-            )
-        if self.group.name() == "nccl" and device.type != "cuda":
-            raise ValueError(f"the group uses NCCL, but x is on {device}")
-
-    @contextmanager
-    def shared_errors(self, device: torch.device) -> Iterator[None]:
-        """Wrap the work that precedes a dispatch, so that an error in it is raised on every rank."""
-        try:
-            yield
-        except (TypeError, ValueError, RuntimeError) as error:
-            handshake.refuse(self.group, device, error)
+    @property
+    def traffic(self) -> Traffic:
+        return copy.copy(self._sent)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Share the group, which cannot be copied, so that a model can be."""
-        twin = copy.copy(self)
-        twin.traffic = Traffic()
+        twin = _alive[next(_serial_numbers)] = copy.copy(self)
+        twin._sent = Traffic()
         return twin
+
+
+_serial_numbers = itertools.count()
+_alive: "weakref.WeakValueDictionary[int, Transport]" = weakref.WeakValueDictionary()
+
+
+def find_transport(key: str) -> Transport:
+    """The newest with that `key`: an older one may belong to a destroyed group of the same name."""
+    return next(transport for transport in reversed(list(_alive.values())) if transport.key == key)
+
+
+@functools.cache
+def _homes(num_experts: int, ranks: int, device: torch.device) -> Tensor:
+    places = [(rank, i) for rank in range(ranks) for i in range(len(expert_block(num_experts, rank, ranks)))]
+    return handshake.constant(tuple(itertools.chain(*zip(*places, strict=True))), device).view(2, -1)

@@ -1,5 +1,6 @@
 """Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY [gluon]"""
 
+import re
 import sys
 
 import torch
@@ -9,7 +10,9 @@ from triton.backends.compiler import GPUTarget
 import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops import meeting, rows, runtime
+from ep_moe.kernels.types import PeerRows
+from ep_moe.transport import handshake
 
 INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg"
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has
@@ -85,12 +88,32 @@ def other_kernels(capability):
         out.backward(out.detach())
 
 
+def transport_kernels():
+    x, positions, words = (
+        torch.empty(4, 2048, dtype=torch.bfloat16),
+        torch.zeros(4, 6, dtype=torch.int32),
+        torch.zeros(8, dtype=torch.int64),
+    )
+    triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
+    triton_ops.address_slots(positions, positions.float(), positions[:2], 8, 100, words)
+    triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions, 2048, x.dtype)
+    rows.copy_busy_rows(x, positions)
+    rows.spread_to_peers(x, positions, PeerRows(words, words, 100, 3))
+    rows.sum_to_peers(x, positions, positions.float(), PeerRows(words, words, 100, 3))
+    meeting.barrier(words, words, words, positions[0], words, 600.0)
+    meeting.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
+
+
 def main(capability, gluon):
     def report(kernel):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
         if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
             sass = kernel.asm["sass"]
             assert sass.count("HGMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
+        if kernel.name in ("_spread_rows", "_sum_rows") and "atom." in (
+            ptx := kernel.asm["ptx"].replace("red.", "atom.")
+        ):
+            assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
         print(kernel.name, *(word for word in INSTRUCTIONS if word in kernel.asm["ptx"]))
 
     compile_instead_of_launching(capability, report)
@@ -103,6 +126,7 @@ def main(capability, gluon):
     train_step(1, torch.bfloat16)
     train_step(512, torch.float32, hidden=65, inter=33)
     other_kernels(capability)
+    transport_kernels()
 
 
 if __name__ == "__main__":

@@ -8,18 +8,19 @@ from deepspeed.moe.ep_experts import apply_expert_activation
 from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
+from ep_moe.config import TransportConfig
 from ep_moe.integrations.recognition import recognize
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.transport.all_to_all import AllToAll
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 
-def accelerate(engine: Any, *, backend: Backend = "auto") -> Any:
+def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), backend: Backend = "auto") -> Any:
     """Take over the token exchange and the experts of an AutoEP engine, in place. Returns the engine.
 
     It also makes the clipping of fp32 training at ZeRO 0 exact, where DeepSpeed averages the ranks' norms.
-    That part serves a `prepare`d model too.
+    That part serves a `prepare`d model too. `transport` is as in `MoE`, and serves the AutoEP layers.
     """
     if not hasattr(engine, "clip_fp32_gradients"):
         raise TypeError(f"accelerate takes the engine that deepspeed.initialize returns, not a {type(engine).__name__}")
@@ -35,7 +36,9 @@ def accelerate(engine: Any, *, backend: Backend = "auto") -> Any:
     for layer in layers.values():
         if not isinstance(layer, _AcceleratedLayer):
             experts = extend_class(layer.experts, _AcceleratedExperts)
-            experts.transport = AllToAll(layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
+            experts.transport = (
+                make_transport(transport, layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
+            )
             experts.backend, experts.swiglu = backend, recognize(experts.gated, 64, interleaved=False)
             extend_class(layer, _AcceleratedLayer)
     if engine.mpu is None:

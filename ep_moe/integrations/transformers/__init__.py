@@ -12,4 +12,4 @@ from ep_moe.integrations.transformers.sharding import parallelize
 
 register()
 
-__all__ = ["export", "from_pretrained", "parallelize"]
+__all__ = ["export", "from_pretrained", "parallelize", "register"]

@@ -11,18 +11,25 @@ import transformers
 from torch.distributed import ProcessGroup
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
+from ep_moe.config import TransportConfig
 from ep_moe.integrations.transformers.files import find_files, read_share
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.sharding import parallelize, servable_experts
 from ep_moe.kernels import Backend
 from ep_moe.placement import expert_block
+from ep_moe.transport.choice import TransportChoice
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _patching_globals = threading.Lock()  # transformers does so while it loads, and simulated ranks are threads
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], group: ProcessGroup, *, backend: Backend = "auto", **hf_kwargs: Any
+    name_or_path: str | os.PathLike[str],
+    group: ProcessGroup,
+    *,
+    transport: TransportChoice = TransportConfig(),
+    backend: Backend = "auto",
+    **hf_kwargs: Any,
 ) -> Any:
     """`parallelize(AutoModelForCausalLM.from_pretrained(...), group)`, without reading other ranks' experts.
 
@@ -50,7 +57,7 @@ def from_pretrained(
         servable_experts(outline)
         files = find_files(name, variant, hub_options)
         state = read_share(files, outline, lambda count: expert_block(count, group.rank(), group.size()))
-        model, info = _born_sharded(type(outline), group, backend).from_pretrained(
+        model, info = _born_sharded(type(outline), group, transport=transport, backend=backend).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
     model.__class__ = type(outline)
@@ -74,12 +81,12 @@ def _build(config: Any, remote_code: dict[str, bool]) -> Any:
     return named._from_config(config)
 
 
-def _born_sharded(model_class: Any, group: ProcessGroup, backend: Backend) -> Any:
+def _born_sharded(model_class: Any, group: ProcessGroup, **options: Any) -> Any:
     """A stand-in that shards its experts before any weight loads, so that transformers' converters do the rest."""
 
     def __init__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         model_class.__init__(self, *args, **kwargs)
-        parallelize(self, group, backend=backend)
+        parallelize(self, group, **options)
 
     # transformers picks the converters by the class's name and module.
     return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})

@@ -1,5 +1,6 @@
 """Our entries in transformers' registries, where transformers keeps the parameters and decides the sharding."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -8,23 +9,26 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ep_moe.config import TransportConfig
 from ep_moe.experts.fused import fused_experts
 from ep_moe.integrations.transformers.interface import arguments
 from ep_moe.layer.parallel import expert_parallel
 from ep_moe.layer.shard import local_weight
-from ep_moe.transport.all_to_all import AllToAll
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 NAME = "ep_moe"
 
 
-def register() -> None:
-    ALL_EXPERTS_FUNCTIONS.register(NAME, _experts_forward)
+def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -> None:
+    """Offer `name` as an `experts_implementation`, and as an `ep_implementation` that uses `transport`."""
+    ALL_EXPERTS_FUNCTIONS.register(name, _experts_forward)
     try:
         parallel = importlib.import_module("transformers.distributed.expert_parallel")
         base, registry = parallel.EPImplementation, parallel.EPImplementationInterface
     except (ImportError, AttributeError):  # before 5.23
         return
-    registry.register(NAME, type("EpMoeImplementation", (_AcrossRanks, base), {}))
+    build = staticmethod(functools.partial(make_transport, transport))
+    registry.register(name, type("EpMoeImplementation", (_AcrossRanks, base), {"build_transport": build}))
 
 
 def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -35,10 +39,12 @@ def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, to
 class _AcrossRanks:
     """`ep_implementation="ep_moe"`. The ranks of `tp_mesh` hold one batch, so each sends only a slice of it."""
 
+    build_transport: Any
+
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)  # type: ignore[call-arg]
         self.experts, self.tp_mesh = experts, tp_mesh
-        self.transport = AllToAll(experts.num_experts * ep_mesh.size(), ep_mesh.get_group())
+        self.transport = self.build_transport(experts.num_experts * ep_mesh.size(), ep_mesh.get_group())
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = hidden_states, top_k_index, top_k_weights

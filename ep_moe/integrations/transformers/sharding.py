@@ -5,27 +5,30 @@ from typing import Any, NoReturn, TypeVar
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ep_moe.config import TransportConfig
 from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, extend_class
-from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, group: ProcessGroup, *, backend: Backend = "auto") -> Model:
+def parallelize(
+    model: Model, group: ProcessGroup, *, transport: TransportChoice = TransportConfig(), backend: Backend = "auto"
+) -> Model:
     """Keep only this rank's experts of `model`, in place, and reach the others through `group`.
 
     Every rank must start from the same weights. From then on each forward and backward is a collective.
-    Build the optimizer afterwards: the experts' parameters are replaced.
+    Build the optimizer afterwards: the experts' parameters are replaced. `transport` is as in `MoE`.
     """
     for module in servable_experts(model).values():
-        transport = AllToAll(len(module.down_proj), group)
+        built = make_transport(transport, len(module.down_proj), group)
         for name, whole in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(whole.detach()[list(transport.local_experts)], whole.requires_grad))
+            setattr(module, name, nn.Parameter(whole.detach()[list(built.local_experts)], whole.requires_grad))
         shard = extend_class(module, _InterfaceShard)
-        shard.transport, shard.backend = transport, backend
+        shard.transport, shard.backend = built, backend
     if group.size() > 1:
         for part in model.modules():
             if hasattr(part, "save_pretrained"):

@@ -13,17 +13,21 @@ from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
+from ep_moe.kernels.torch_ops.wire import address_slots, dequantize_rows, quantize_rows
 
 NAME = "torch"
 
 __all__ = [
+    "address_slots",
     "bias_gradient",
+    "dequantize_rows",
     "group_by_key",
     "group_presorted",
     "matmul",
     "matvec_sum",
     "permute_indices",
     "plan_tiles",
+    "quantize_rows",
     "route",
     "route_backward",
     "spread_rows",

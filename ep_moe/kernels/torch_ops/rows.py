@@ -14,8 +14,11 @@ def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
     return out
 
 
-def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
-    """`out[t] = sum over k of weights[t, k] * rows[positions[t, k]]`, skipping -1, in fp32 and in the order of k."""
+def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False) -> Tensor:
+    """`out[t] = sum over k of weights[t, k] * rows[positions[t, k]]`, skipping -1, in fp32 and in the order of k.
+
+    A sum of no terms is zero, or may be left undefined if `skip_idle`.
+    """
     out = rows.new_zeros(len(positions), rows.shape[1], dtype=accumulator_dtype(rows.dtype))
     for k, column in enumerate(positions.T):
         tokens = (column >= 0).nonzero()[:, 0]

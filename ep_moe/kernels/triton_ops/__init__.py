@@ -14,11 +14,14 @@ from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_mat
 from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
 from ep_moe.kernels.triton_ops.tiles import plan_tiles
 from ep_moe.kernels.triton_ops.weight_gradient import weight_gradient
+from ep_moe.kernels.triton_ops.wire import address_slots, dequantize_rows, quantize_rows
 
 NAME = "triton"
 
 __all__ = [
+    "address_slots",
     "bias_gradient",
+    "dequantize_rows",
     "group_by_key",
     "group_presorted",
     "matmul",
@@ -26,6 +29,7 @@ __all__ = [
     "obstacle",
     "permute_indices",
     "plan_tiles",
+    "quantize_rows",
     "route",
     "route_backward",
     "spread_rows",

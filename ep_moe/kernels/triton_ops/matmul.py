@@ -30,7 +30,7 @@ def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None =
     first = weight_operand(w[0], tiling.block_n, tiling.block_k)
     second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else (None, None)
     tiling.launch(
-        _matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), source, by_tma, *first, *second, bias, out,
+        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), source, by_tma, *first, *second, bias, out,
         width, depth,
     )  # fmt: skip
     return out

@@ -1,4 +1,6 @@
-"""Copying each row to several positions, and its adjoint."""
+"""Copying each row to several positions, and its adjoint. The target is a tensor, or rows in the peers' memory."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -6,55 +8,115 @@ from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.types import BYTE_COUNTERS, PeerRows
+
+_BYTE_COUNTERS = tl.constexpr(BYTE_COUNTERS)
 
 
 def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
-    (tokens, top_k), width = positions.shape, x.shape[1]
-    out, block = x.new_empty(length, width), _block(width)
-    programs = tokens * cdiv(width, block) if length else 0
-    launch(_spread_rows, x.device, (programs,), x.contiguous(), positions, out, top_k, width, block)
+    out = x.new_empty(length, x.shape[1])
+    if length:
+        _launch(_spread_rows, x, positions, *_at_home(out))
     return out
 
 
-def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
-    (tokens, top_k), width = positions.shape, rows.shape[1]
-    out, block = rows.new_empty(tokens, width), _block(width)
-    weights = None if weights is None else weights.contiguous()
-    launch(
-        _sum_rows,
-        rows.device,
-        (tokens * cdiv(width, block),),
-        rows.contiguous(),
-        positions,
-        weights,
-        out,
-        top_k,
-        width,
-        block,
-    )
+def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False) -> Tensor:
+    out = rows.new_empty(positions.shape[0], rows.shape[1])
+    _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), skip_idle, *_at_home(out))
     return out
 
 
-def _block(width: int) -> int:
-    return min(power_of_two(width), 1024)
+def copy_busy_rows(rows: Tensor, positions: Tensor) -> Tensor:
+    """Rows whose positions are all -1 are left undefined."""
+    out = rows.new_empty(rows.shape)
+    _launch(_copy_busy_rows, rows, positions, out)
+    return out
+
+
+def spread_to_peers(x: Tensor, positions: Tensor, peers: PeerRows) -> None:
+    """`spread_rows` into `peers`."""
+    _launch(_spread_rows, x, positions, *peers)
+
+
+def sum_to_peers(rows: Tensor, positions: Tensor, weights: Tensor | None, peers: PeerRows) -> None:
+    """`sum_rows` into `peers`, skipping idle rows."""
+    _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), True, *peers)
+
+
+def _at_home(out: Tensor) -> tuple[Any, ...]:
+    return out, None, None, None
+
+
+def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args: Any) -> None:
+    (tokens, top_k), width = positions.shape, source.shape[1]
+    block = min(power_of_two(width), 4096 // source.itemsize)
+    grid = (tokens * cdiv(width, block),)
+    launch(kernel, source.device, grid, source.contiguous(), positions, *args, top_k, width, block)
 
 
 @triton.jit
-def _my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's row and columns."""
     PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     return (tl.program_id(0) // PIECES).to(tl.int64), tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
+def is_busy(positions: tl.tensor, row: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    last = -1
+    for k in tl.static_range(TOP_K):
+        last = tl.maximum(last, tl.load(positions + row * TOP_K + k))
+    return last >= 0
+
+
+@triton.jit
+def _store_piece(
+    out: tl.tensor,
+    sent: tl.tensor,
+    SHARE: tl.constexpr,
+    RANK: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The first four arguments are a `PeerRows`, or a tensor and three Nones."""
+    if SHARE is None:
+        tl.store(out + row * WIDTH + column, values, column < WIDTH)
+    else:
+        peer = row.to(tl.int32) // SHARE
+        ROW_BYTES: tl.constexpr = WIDTH * values.dtype.primitive_bitwidth // 8
+        block = tl.load(out + peer).to(tl.pointer_type(values.dtype))
+        if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
+            block = tl.multiple_of(block, 16)
+        tl.store(block + (row - peer * SHARE) * WIDTH + column, values, column < WIDTH)
+        PIECES: tl.constexpr = (WIDTH + column.shape[0] - 1) // column.shape[0]
+        if (peer != RANK) & (tl.program_id(0) % PIECES == 0):
+            counter = sent + tl.program_id(0) // PIECES % _BYTE_COUNTERS
+            tl.atomic_add(counter, ROW_BYTES, sem="relaxed")
+
+
+@triton.jit
 def _spread_rows(
-    x: tl.tensor, positions: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    sent: tl.tensor,
+    SHARE: tl.constexpr,
+    RANK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    token, column = _my_piece(WIDTH, BLOCK)
+    token, column = my_piece(WIDTH, BLOCK)
     row = tl.load(x + token * WIDTH + column, column < WIDTH)
+    targets = ()  # type: tl.tuple
     for k in tl.static_range(TOP_K):
-        position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-        tl.store(out + position * WIDTH + column, row, within(column, WIDTH, position))
+        targets += (tl.load(positions + token * TOP_K + k).to(tl.int64),)
+    for k in tl.static_range(TOP_K):
+        if targets[k] >= 0:
+            _store_piece(out, sent, SHARE, RANK, targets[k], column, row, WIDTH)
 
 
 @triton.jit
@@ -62,20 +124,37 @@ def _sum_rows(
     rows: tl.tensor,
     positions: tl.tensor,
     weights: tl.tensor,
+    SKIP_IDLE: tl.constexpr,
     out: tl.tensor,
+    sent: tl.tensor,
+    SHARE: tl.constexpr,
+    RANK: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     follow_previous_kernel()
-    token, column = _my_piece(WIDTH, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for k in tl.static_range(TOP_K):
-        position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-        present = within(column, WIDTH, position)
-        # Each row is read once. Evicting it first keeps in L2 the last ones written, until their turn comes.
-        term = tl.load(rows + position * WIDTH + column, present, 0.0, eviction_policy="evict_first").to(tl.float32)
-        if weights is not None:
-            term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(tl.float32), 0.0)
-        total += term
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    token, column = my_piece(WIDTH, BLOCK)
+    if not SKIP_IDLE or is_busy(positions, token, TOP_K):
+        total = tl.zeros((BLOCK,), PRECISE)
+        for k in tl.static_range(TOP_K):
+            position = tl.load(positions + token * TOP_K + k).to(tl.int64)
+            present = within(column, WIDTH, position)
+            # Each row is read once. Evicting it first keeps the last ones written in L2 until their turn comes.
+            term = tl.load(rows + position * WIDTH + column, present, 0.0, eviction_policy="evict_first").to(PRECISE)
+            if weights is not None:
+                term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(PRECISE), 0.0)
+            total += term
+        _store_piece(out, sent, SHARE, RANK, token, column, total.to(DTYPE), WIDTH)
+
+
+@triton.jit
+def _copy_busy_rows(
+    rows: tl.tensor, positions: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    follow_previous_kernel()
+    row, column = my_piece(WIDTH, BLOCK)
+    if is_busy(positions, row, TOP_K):
+        tl.store(out + row * WIDTH + column, tl.load(rows + row * WIDTH + column, column < WIDTH), column < WIDTH)

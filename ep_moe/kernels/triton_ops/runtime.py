@@ -55,6 +55,11 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether kernels can round to e4m3. The interpreter rounds it wrongly."""
+    return not INTERPRETED and hardware(device).capability >= (8, 9)
+
+
 def runs_gluon(device: torch.device) -> bool:
     """Gluon's interface changes with each Triton release, so it is used only with the one it has run on."""
     return not INTERPRETED and hardware(device).is_hopper and triton.__version__.startswith("3.6.")

@@ -29,7 +29,7 @@ def swiglu_backward_matmul(
     # One share for each column tile, summed afterwards in a fixed order.
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
     tiling.launch(
-        _swiglu_backward_matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), plan.grouping.slots,
+        _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.slots,
         grad.contiguous(), *weight_operand(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
         weighted_act, shares, weights.numel(), constants(activation), interleaved, plan.grouping.top_k, hidden, width,
     )  # fmt: skip

@@ -47,7 +47,7 @@ def swiglu_matmul(
         block = tiling.block_n // 2, tiling.block_k
         weights = (*weight_operand(gate, *block), *weight_operand(up, *block))
     tiling.launch(
-        _swiglu_matmul, plan, plan.most_row_tiles * cdiv(width, tiling.block_n), plan.grouping.slots, x.contiguous(),
+        _swiglu_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.slots, x.contiguous(),
         *weights, bias, act, pre, constants(activation), interleaved, plan.grouping.top_k, x.shape[1], width // 2,
     )  # fmt: skip
     return act, pre

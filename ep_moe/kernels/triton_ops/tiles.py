@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
 COUNTERS = tl.constexpr(1)
@@ -29,7 +29,7 @@ class TilePlan(NamedTuple):
     length: int
     experts: int
     block_m: int
-    most_row_tiles: int  # under the worst routing
+    row_programs: int  # a program for each row tile, unless the grouping's headroom is in use
     table: Tensor
 
 
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     persistent: bool = False  # one program for each multiprocessor, not for each tile
 
     def launch(self, kernel: triton.JITFunction, plan: TilePlan, tiles: int, *args: Any) -> None:
-        """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` on at most `tiles` tiles."""
+        """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` with at most `tiles` programs."""
         device = plan.table.device
         programs = min(tiles, runtime.hardware(device).processors) if self.persistent else tiles
         launch(
@@ -61,13 +61,14 @@ class Tiling(NamedTuple):
 def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     length, experts, device = grouping.slots.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
-    block_m = 16 if length <= 12 * experts else 64 if length <= 56 * experts or dtype.itemsize > 2 else 128
-    most_tiles = length // block_m + min(experts, length) if experts else 0
+    usual = cdiv(length, grouping.headroom)
+    block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts or dtype.itemsize > 2 else 128
+    most_tiles, usual_tiles = (rows // block_m + min(experts, rows) if experts else 0 for rows in (length, usual))
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(
         _fill_table, device, (experts,), grouping.offsets, table, experts, power_of_two(experts), block_m, num_warps=1
     )
-    return TilePlan(grouping, length, experts, block_m, most_tiles, table)
+    return TilePlan(grouping, length, experts, block_m, usual_tiles, table)
 
 
 def choose_tiling(plan: TilePlan, dtype: torch.dtype, width: int) -> Tiling:

@@ -1,0 +1,101 @@
+"""Ranks meeting on the device: a barrier through peer memory, and a check that their headers agree."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_wait, globaltimer
+from triton.language.target_info import cuda_capability_geq
+
+from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
+
+
+def barrier(
+    arrivals: Tensor, flags: Tensor, their_flags: Tensor, header: Tensor | None, mailboxes: Tensor, timeout: float
+) -> None:
+    """Wait until every rank's earlier writes are visible here, or trip an assert after `timeout` seconds.
+
+    `arrivals [1]` counts this rank's barriers, and `flags [ranks]` those that each has announced. `their_flags [ranks]`
+    has the address of this rank's flag on each rank. A `header` is first written to the addresses in `mailboxes`.
+    """
+    ranks, words = len(their_flags), 0 if header is None else len(header)
+    launch(
+        _barrier, flags.device, (1,), arrivals, flags, their_flags, header, mailboxes, words, power_of_two(words),
+        ranks, power_of_two(ranks), int(timeout * 1e9), num_warps=1, **WITH_ASSERTS,
+    )  # fmt: skip
+
+
+def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) -> None:
+    """Trip an assert, "rank r <complaint>", if the leading words of `theirs [ranks, words]` are not as in `mine`."""
+    ranks = len(theirs)
+    launch(
+        _assert_agreement, mine.device, (ranks,), mine, theirs, theirs.stride(0), ranks, complaints,
+        power_of_two(len(complaints)), num_warps=1, **WITH_ASSERTS,
+    )  # fmt: skip
+
+
+@triton.jit
+def _nanoseconds(polls: tl.tensor) -> tl.tensor:
+    if COMPILED:  # noqa: SIM108
+        now = globaltimer()
+    else:  # the interpreter has no clock, and takes about a millisecond to poll
+        now = polls * 1_000_000
+    return now
+
+
+@triton.jit
+def _barrier(
+    arrivals: tl.tensor,
+    flags: tl.tensor,
+    their_flags: tl.tensor,
+    header: tl.tensor,
+    mailboxes: tl.tensor,
+    WORDS: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
+    RANKS: tl.constexpr,
+    BLOCK_RANKS: tl.constexpr,
+    TIMEOUT: tl.constexpr,
+) -> None:
+    # The next kernel is not let in early: its programs would hold the multiprocessors for as long as this one waits.
+    if COMPILED and cuda_capability_geq(9):
+        gdc_wait()
+    peer = tl.arange(0, BLOCK_RANKS)
+    # The count lives on the device, so that a CUDA graph advances it.
+    arrival = tl.load(arrivals) + 1
+    if header is not None:
+        word = tl.arange(0, BLOCK_WORDS)[None, :]
+        mailbox = tl.load(mailboxes + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
+        tl.store(mailbox + word, tl.load(header + word, word < WORDS), (peer < RANKS)[:, None] & (word < WORDS))
+    tl.debug_barrier()
+    tl.store(arrivals, arrival)
+    mine_there = tl.load(their_flags + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int64))
+    tl.atomic_xchg(mine_there, arrival, peer < RANKS, sem="release", scope="sys")
+
+    polls, absent = tl.zeros((), tl.int64), 0
+    start = _nanoseconds(polls)
+    while (absent < RANKS) & ((polls == 0) | (_nanoseconds(polls) - start <= TIMEOUT)):
+        seen = tl.atomic_add(flags + peer, 0, peer < RANKS, sem="acquire", scope="sys")
+        absent = tl.min(tl.where((peer < RANKS) & (seen < arrival), peer, RANKS))
+        polls += 1
+    if absent < RANKS:
+        for rank in tl.static_range(RANKS):  # an assert's message is a constant
+            tl.device_assert(absent != rank, f"ep_moe: rank {rank} did not arrive within PeerMemory's timeout")
+
+
+@triton.jit
+def _assert_agreement(
+    mine: tl.tensor,
+    theirs: tl.tensor,
+    STRIDE: tl.constexpr,
+    RANKS: tl.constexpr,
+    COMPLAINTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    word = tl.arange(0, BLOCK)
+    present = word < len(COMPLAINTS)
+    differs = tl.load(theirs + tl.program_id(0) * STRIDE + word, present, 0) != tl.load(mine + word, present, 0)
+    first = tl.min(tl.where(differs, word, BLOCK))
+    if first < BLOCK:
+        for rank in tl.static_range(RANKS):
+            for i in tl.static_range(len(COMPLAINTS)):
+                tl.device_assert((tl.program_id(0) != rank) | (first != i), f"ep_moe: rank {rank} {COMPLAINTS[i]}")

@@ -1,0 +1,80 @@
+"""What the transports with no host sync share: a layout that does not depend on the routing.
+
+Each rank has `share` rows of room for each other rank, and token `t` of a chunk always takes row `t` of them. A
+record for every row says which local experts it wants. A row that wants none is idle: no kernel reads or writes it.
+"""
+
+from abc import abstractmethod
+from types import ModuleType
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ep_moe.config import require_positive
+from ep_moe.kernels.checks import check_ids
+from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
+from ep_moe.transport.base import Plan, Traffic, Transport
+from ep_moe.transport.handshake import Signature
+
+
+class FixedLayout(Transport):
+    def __init__(
+        self, num_experts: int, group: ProcessGroup, max_tokens: int, *, chunks: int = 1, fp8: bool = False
+    ) -> None:
+        require_positive(max_tokens=max_tokens)
+        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8)
+        self.share, self.headroom = -(-max_tokens // chunks), group.size()
+        self.room = self.share * group.size()
+        self._tallies: dict[torch.device, Tensor] = {}
+
+    @abstractmethod
+    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
+        """Agree on the signature, and send `records[r]` to rank `r`. The result may be a buffer that is reused."""
+
+    def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+        ranks, device = self.group.size(), ids.device
+        positions, records = ops.address_slots(
+            ids, weights, self.homes(device), ranks, self.share, self.tally(device)[:2]
+        )
+        arrived = self.exchange_records(records, signature).transpose(0, 1)
+        bits, local_ids = arrived.clone(memory_format=torch.contiguous_format).flatten(1, 2)
+        grouping = ops.group_by_key(local_ids, len(self.local_experts))._replace(headroom=self.headroom)
+        return Plan(grouping, bits.view(weights.dtype), (positions,))
+
+    def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
+        positions, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
+        shapes = (self.room * top_k,), (self.room, top_k), (len(self.local_experts) + 1,)
+        slots, sorted_positions, offsets = map(positions.new_empty, shapes)
+        return Plan(Grouping(slots, sorted_positions, offsets), weights.new_empty(self.room, top_k), (positions,))
+
+    def check(self, ids: Tensor, local_experts: int) -> None:
+        super().check(ids, local_experts)
+        if self.room * ids.shape[1] >= 2**29:
+            raise ValueError(
+                f"ranks * max_tokens * top_k / chunks is {self.room * ids.shape[1]}, over the limit of 2**29"
+            )
+        if self.syncs_anyway(ids.device):  # otherwise, every rank's sort asserts this
+            check_ids(ids, self.num_experts)
+
+    def syncs_anyway(self, device: torch.device) -> bool:
+        return device.type != "cuda"
+
+    def tally(self, device: torch.device) -> Tensor:
+        """What only the device can count: assignments, rows, and then the byte counters of `PeerRows`."""
+        if device not in self._tallies:
+            with torch.inference_mode(False):
+                self._tallies[device] = torch.zeros(2 + BYTE_COUNTERS, dtype=torch.int64, device=device)
+        return self._tallies[device]
+
+    @property
+    def traffic(self) -> Traffic:
+        """Syncs with the host."""
+        counts = [tally.tolist() for tally in self._tallies.values()]
+        return sum((Traffic(assignments, rows, sum(sent)) for assignments, rows, *sent in counts), super().traffic)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        twin._tallies = {}
+        return twin

@@ -1,0 +1,128 @@
+"""Kernels that write rows straight into the other ranks' memory.
+
+A transfer is a write and then a barrier. It is safe to write an inbox once a barrier has passed since its owners last
+read it, and the previous transfer's barrier usually serves.
+"""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ep_moe.kernels.types import PeerRows, Terms
+from ep_moe.transport import handshake
+from ep_moe.transport.base import Plan
+from ep_moe.transport.fixed import FixedLayout
+from ep_moe.transport.handshake import FIXED_WORDS, Signature
+from ep_moe.transport.pending import Pending
+from ep_moe.transport.workspace import Inbox, Workspace, unavailable, workspace_of
+
+
+class PeerMemory(FixedLayout):
+    """The fastest transport among the GPUs of one machine: no host sync, and only real rows move.
+
+    Its buffers are symmetric memory, which all layers on `group` share. The first call of each form allocates them,
+    and syncs. A rank that waits `timeout` seconds for another ends with an error. `TransportConfig` explains the
+    other options.
+    """
+
+    workspace_kind = Workspace
+
+    def __init__(
+        self,
+        num_experts: int,
+        group: ProcessGroup,
+        max_tokens: int,
+        *,
+        chunks: int = 1,
+        fp8: bool = False,
+        timeout: float = 600.0,
+    ) -> None:
+        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8)
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        if obstacle := self.workspace_kind.obstacle(group):
+            raise RuntimeError(unavailable(obstacle))
+        self.timeout = timeout
+        self.key += repr(timeout)
+
+    def check(self, ids: Tensor, local_experts: int) -> None:
+        super().check(ids, local_experts)
+        if ids.device != (device := self._workspace(ids.device).device):
+            raise ValueError(f"PeerMemory's buffers are on {device}, but x is on {ids.device}")
+
+    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
+        from ep_moe.kernels.triton_ops.meeting import assert_agreement
+        from ep_moe.kernels.triton_ops.rows import spread_to_peers
+
+        space, header = self._workspace(records.device), handshake.header(signature, records.device)[:FIXED_WORDS]
+        if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
+            space.refuse_capture()
+            self._compare_on_host(space, header)
+            space.agreed.add(signature)
+        inbox = space.inbox("records", 1, records[0].numel(), records.dtype)
+        ranks = handshake.constant(tuple(range(space.ranks)), space.device)[:, None]
+
+        def transfer() -> None:
+            self._open(space, "records")
+            spread_to_peers(records.flatten(1), ranks, self._peer_rows(inbox))
+            assert_agreement(header, space.meet(self.timeout, header), handshake.COMPLAINTS)
+
+        space.start(transfer).wait()
+        return inbox.rows.view(records.shape)
+
+    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
+        from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_to_peers
+
+        space = self._workspace(rows.device)
+        inbox = space.inbox("dispatch", self.share, rows.shape[1], rows.dtype)
+
+        def transfer() -> Tensor:
+            # A backward starts here, and what preceded it is unknown: a CUDA graph may have run.
+            self._open(space, "dispatch", unknown_past=space.last_written != "records")
+            spread_to_peers(rows, plan.extras[0], self._peer_rows(inbox))
+            space.meet(self.timeout)
+            return copy_busy_rows(inbox.rows, plan.grouping.positions) if keep else inbox.rows
+
+        return space.start(transfer)
+
+    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
+        from ep_moe.kernels.triton_ops.rows import sum_rows, sum_to_peers
+
+        space, (_, width), dtype = self._workspace(terms.rows.device), terms.rows.shape, terms.rows.dtype
+        inbox = space.inbox("combine", self.share, width, dtype)
+
+        def transfer() -> Tensor:
+            self._open(space, ("combine", width, dtype))
+            sum_to_peers(*terms, self._peer_rows(inbox))
+            space.meet(self.timeout)
+            return sum_rows(inbox.rows, plan.extras[0])
+
+        return space.start(transfer)
+
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        space = self._workspace(device)
+        self._compare_on_host(space, handshake.refusal(error, space.device), error)
+
+    def _compare_on_host(self, space: Workspace, header: Tensor, cause: Exception | None = None) -> None:
+        """To the ranks that go straight to their records, this looks like the same step."""
+
+        def transfer() -> Tensor:
+            self._open(space, "records")
+            return space.meet(self.timeout, header)
+
+        handshake.verify(space.start(transfer).wait().tolist(), cause)
+
+    def _open(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
+        if unknown_past or space.last_written == inbox:
+            space.meet(self.timeout)
+        space.last_written = inbox
+
+    def _peer_rows(self, inbox: Inbox) -> PeerRows:
+        (rows, addresses), group = inbox, self.group
+        return PeerRows(addresses, self.tally(rows.device)[2:], len(rows) // group.size(), group.rank())
+
+    def _workspace(self, device: torch.device) -> Workspace:
+        return workspace_of(self.group, device, self.workspace_kind)

@@ -1,0 +1,42 @@
+"""Transfers that have started."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+Result = TypeVar("Result")
+Next = TypeVar("Next")
+
+
+class Pending(Generic[Result]):
+    """A result on its way. `finish` is called once, and then dropped with all the memory that it holds."""
+
+    def __init__(self, finish: Callable[[], Result]) -> None:
+        self._finish: Callable[[], Result] | None = finish
+        self._result: Any = None
+
+    def wait(self) -> Result:
+        """On a GPU it is the current stream that waits, not the host."""
+        if self._finish is not None:
+            self._result, self._finish = self._finish(), None
+        return self._result
+
+    def then(self, step: Callable[[Result], Next]) -> "Pending[Next]":
+        return Pending(lambda: step(self.wait()))
+
+
+def start_all_to_all(
+    group: ProcessGroup, items: Tensor, send: list[int] | None = None, receive: list[int] | None = None
+) -> Pending[Tensor]:
+    """Send each rank its number of `items`, or an equal share."""
+    received = items.new_empty(len(items) if receive is None else sum(receive), *items.shape[1:])
+    work = dist.all_to_all_single(received, items.contiguous(), receive, send, group=group, async_op=True)
+
+    def finish() -> Tensor:
+        work.wait()  # type: ignore[union-attr]
+        return received
+
+    return Pending(finish)

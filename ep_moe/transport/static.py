@@ -1,0 +1,57 @@
+"""All-to-alls of a fixed size, so that the host never needs to know the routing."""
+
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels.checks import require
+from ep_moe.kernels.types import Terms
+from ep_moe.transport import handshake
+from ep_moe.transport.base import Plan
+from ep_moe.transport.fixed import FixedLayout
+from ep_moe.transport.handshake import Signature
+from ep_moe.transport.pending import Pending, start_all_to_all
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class StaticAllToAll(FixedLayout):
+    """`AllToAll` with static shapes and, over NCCL, no host sync, so a CUDA graph can hold it.
+
+    Each rank sends every other `max_tokens` rows, used or not. Nothing is dropped, and unused rows cost the experts
+    no time. `TransportConfig` explains the options.
+    """
+
+    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
+        if self.syncs_anyway(records.device):
+            self.agree(signature, records.device)
+        else:
+            mine = handshake.header(signature, records.device)
+            _assert_agreement(mine, handshake.exchange(self.group, mine))
+        return self._start(records).wait()
+
+    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
+        return self._start(ops.spread_rows(rows, plan.extras[0], self.room))
+
+    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
+        (positions,) = plan.extras
+        return self._start(ops.sum_rows(*terms, skip_idle=True)).then(lambda rows: ops.sum_rows(rows, positions))
+
+    def syncs_anyway(self, device: torch.device) -> bool:
+        return not handshake.uses_nccl(self.group, device)
+
+    def _start(self, items: Tensor) -> Pending[Tensor]:
+        self._sent.bytes += items.nbytes - items.nbytes // self.group.size()
+        return start_all_to_all(self.group, items)
+
+
+def _assert_agreement(mine: Tensor, theirs: Tensor) -> None:
+    """On the device, before any transfer whose size the ranks could disagree on."""
+    if _HAS_TRITON:
+        from ep_moe.kernels.triton_ops.meeting import assert_agreement
+
+        assert_agreement(mine, theirs, handshake.COMPLAINTS)
+    else:
+        require(theirs == mine, "another rank refused the call, or disagrees on its form")
