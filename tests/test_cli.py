@@ -67,7 +67,7 @@ def test_bench_as_json(ranks, capsys):
     assert main(["bench", "tiny", f"--ranks={ranks}", "--tokens=100", "--repeats=2", "--dtype=fp32", "--json"]) == 0
     forward, train = json.loads(capsys.readouterr().out)["modes"].values()
     assert train["stages_ms"].keys() - forward["stages_ms"].keys() == {"SwiGLU backward", "weight gradients"}
-    assert ("all-to-all" in forward["stages_ms"]) == (forward["wire_bytes"] > 0) == (ranks > 1)
+    assert ("dispatch" in forward["stages_ms"]) == (forward["wire_bytes"] > 0) == (ranks > 1)
     if ranks == 1:  # each token visits two routed experts and the shared one
         assert forward["TFLOP/s"] * forward["ms"] * 1e9 == pytest.approx(100 * 3 * 6 * 64 * 32)
 

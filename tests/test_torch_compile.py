@@ -8,6 +8,7 @@ from cases import DEVICE, FORMS, GPU, HALF, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig, fused_experts, simulate
@@ -24,7 +25,7 @@ def no_earlier_graphs():
 
 def step(layer, x, forward=None):
     x = x.detach().requires_grad_()
-    out = (forward or layer)(x)
+    out = layer(x) if forward is None else forward(x)
     names, parameters = zip(*layer.named_parameters(), strict=True)
     return dict(
         zip(("out", "x", *names), (out, *torch.autograd.grad(out.square().sum(), (x, *parameters))), strict=True)
@@ -85,6 +86,10 @@ def test_inductor_at_two_ranks():
     assert succeeded(torchrun(2, PROGRAMS / "compiled_ranks.py", **ON_CPUS)).count("equals eager") == 2
 
 
+def as_leaves(args, differentiable):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(differentiable and t.requires_grad), args)
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -96,6 +101,7 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+@pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize("transport", [None, TransportConfig(chunks=2), TransportConfig("static", 16)], ids=str)
 def test_every_operator_passes_opcheck(transport, monkeypatch):
     def on_rank(group):
@@ -104,9 +110,7 @@ def test_every_operator_passes_opcheck(transport, monkeypatch):
             patch.setattr(torch.compiler, "is_compiling", lambda: True)  # so that eager code calls the operators
             step(layer, torch.randn(10, 32, device=DEVICE))
         for operator, args in recorder.calls.items():
-            if "backward" in operator.name():
-                args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
-            torch.library.opcheck(operator, args)
+            torch.library.opcheck(operator, as_leaves(args, differentiable="backward" not in operator.name()))
         return {operator.name().removeprefix("ep_moe::") for operator in recorder.calls}
 
     experts = "expert_parallel" if transport else "fused_experts"

@@ -88,7 +88,7 @@ def test_peer_memory_between_processes_with_its_own_barrier():
     assert "right after random delays" in output
     assert "rank 0 disagrees on x_requires_grad" in output
     assert "rank 1 disagrees on x_requires_grad" in output
-    assert "rank 1 did not arrive within PeerMemory's timeout" in output
+    assert "rank 1 did not arrive within the timeout" in output
 
 
 def arguments(problem, group, tokens, kind):

@@ -1,7 +1,6 @@
 """Running one job on every rank, under torchrun or in simulation."""
 
 import argparse
-import dataclasses
 import os
 import socket
 from collections.abc import Callable
@@ -88,7 +87,7 @@ def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens:
     """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
     base = TransportConfig() if config is None else config.transport
     flags = {name: value for name in vars(base) if (value := getattr(args, name)) is not None}
-    return dataclasses.replace(base, **{"max_tokens": base.max_tokens or tokens} | flags)
+    return TransportConfig(**vars(base) | {"max_tokens": base.max_tokens or tokens} | flags)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:

@@ -124,13 +124,14 @@ def _forward(call: Call) -> list[Tensor]:
     ops = _checked_ops(backend, x, ids, len(experts.w2))
     grouping = ops.group_by_key(ids, len(experts.w2))
     terms, pre = compute.forward(ops, x, experts, grouping, weights, keep_pre=True)
+    operators.blank_unused(grouping, pre)
     return [ops.sum_rows(*terms), pre, *grouping.tensors]
 
 
 def _empty_kept(call: Call) -> list[Tensor]:
-    (count, _, inter), ids = call.experts.w2.shape, call.ids
-    indices = (ids.new_empty(shape, dtype=torch.int32) for shape in ((ids.numel(),), ids.shape, (count + 1,)))
-    return [call.x.new_empty(ids.numel(), 2 * inter), *indices]
+    (count, _, inter), (tokens, top_k) = call.experts.w2.shape, call.ids.shape
+    grouping = Grouping.empty(call.ids, tokens * top_k, tokens, top_k, count)
+    return [call.x.new_empty(tokens * top_k, 2 * inter), *grouping.tensors]
 
 
 def _backward(call: Call, kept: list[Tensor], grad: Tensor) -> compute.Gradients:

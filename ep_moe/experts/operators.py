@@ -12,6 +12,7 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import Gradients, needed_gradients
 from ep_moe.experts.weights import Experts, gradient_buffer
+from ep_moe.kernels.types import Grouping
 
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor w2, Tensor? b13, Tensor? b2, Tensor[] w13, "
@@ -83,6 +84,19 @@ def define(
 
     operator.register_autograd(differentiate, setup_context=_keep)
     return operator
+
+
+def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) -> None:
+    """Zero the parts of kept tensors that no kernel writes or reads, so that an operator's outputs repeat exactly.
+
+    On a GPU that would cost a pass over them, so there it is done only under `torch.use_deterministic_algorithms`.
+    """
+    if not pre.is_cuda or torch.are_deterministic_algorithms_enabled():
+        unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
+        grouping.slots.masked_fill_(unused, 0)
+        pre.masked_fill_(unused[:, None], 0)
+        if rows is not None:
+            rows.masked_fill_((grouping.positions < 0).all(1, keepdim=True), 0)
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Values that both backends take and return."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,11 @@ class Grouping(NamedTuple):
     @property
     def top_k(self) -> int:
         return self.positions.shape[1]
+
+    @classmethod
+    def empty(cls, like: Tensor, length: int, tokens: int, top_k: int, groups: int) -> "Grouping":
+        empty = functools.partial(like.new_empty, dtype=torch.int32)
+        return cls(empty(length), empty((tokens, top_k)), empty(groups + 1))
 
     @classmethod
     def from_slots(cls, slots: Tensor, offsets: Tensor, tokens: int, top_k: int) -> "Grouping":

@@ -13,7 +13,8 @@ from ep_moe.experts.operators import Call
 from ep_moe.experts.weights import Activation, Experts, GateUp, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
-from ep_moe.layer import passes, unfused
+from ep_moe.layer import fused, unfused
+from ep_moe.layer.trip import Trip, in_chunks
 from ep_moe.transport.base import Transport, find_transport
 from ep_moe.transport.pending import Pending
 
@@ -68,37 +69,37 @@ def _start(
     needs = needed_gradients(x, experts, weights)
     trip = _agree(Call(x, ids, weights, experts, backend, "", needs), transport)
     if experts.is_fusable:
-        return passes.start(trip, x, experts, weights, any(needs))
+        return fused.start(trip, x, experts, weights, any(needs))
     return unfused.start(trip, x, experts, weights)
 
 
-def _agree(call: Call, transport: Transport) -> passes.Trip:
+def _agree(call: Call, transport: Transport) -> Trip:
     x = call.x
     with transport.shared_errors(x.device):
         transport.check(call.ids, len(call.experts.w2))
         ops = kernels.select(call.backend, x.device, x.dtype)
-    return passes.Trip.agree(ops, transport, x, call.ids, call.weights, call.needs)
+    return Trip.agree(ops, transport, x, call.ids, call.weights, call.needs)
 
 
 def _forward(call: Call) -> list[Tensor]:
-    trip = _agree(call, find_transport(call.transport))
-    out, kept = passes.forward(trip, call.x, call.experts, any(call.needs))
-    return [out.wait(), *kept]
+    out, kept = fused.forward(_agree(call, find_transport(call.transport)), call.x, call.experts, any(call.needs))
+    for rows, pre, plan in kept:
+        operators.blank_unused(plan.grouping, pre, rows)
+    return [out.wait(), *fused.flatten(kept)]
 
 
 def _empty_kept(call: Call) -> list[Tensor]:
     x, transport, kept = call.x, find_transport(call.transport), []
-    weights = call.weights.to(accumulator_dtype(x.dtype))
-    for ids in passes.in_chunks(call.ids, transport):
-        plan = transport.empty_plan(ids, weights.new_empty(ids.shape))
-        rows = x.new_empty(plan.weights.shape[0], x.shape[1])
-        kept += [rows, x.new_empty(plan.grouping.slots.shape[0], 2 * call.experts.w2.shape[2]), *plan.tensors]
-    return kept
+    for ids in in_chunks(call.ids, transport.chunks):
+        plan = transport.empty_plan(ids, ids.new_empty(ids.shape, dtype=accumulator_dtype(x.dtype)))
+        pre = x.new_empty(plan.grouping.slots.shape[0], 2 * call.experts.w2.shape[2])
+        kept.append(fused.Kept(x.new_empty(plan.weights.shape[0], x.shape[1]), pre, plan))
+    return fused.flatten(kept)
 
 
 def _backward(call: Call, kept: list[Tensor], grad: Tensor) -> list[Tensor | None]:
-    ops = kernels.select(call.backend, grad.device, grad.dtype)
-    return passes.backward(ops, find_transport(call.transport), call.experts, kept, grad, call.needs)
+    ops, transport = kernels.select(call.backend, grad.device, grad.dtype), find_transport(call.transport)
+    return fused.backward(ops, transport, call.experts, fused.unflatten(kept, transport), grad, call.needs)
 
 
 _operator = operators.define("expert_parallel", _forward, _empty_kept, _backward)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from ep_moe.experts.unfused import run_unfused
 from ep_moe.experts.weights import Experts
-from ep_moe.layer.passes import Trip, joined
+from ep_moe.layer.trip import Trip, joined
 from ep_moe.transport.pending import Pending
 
 

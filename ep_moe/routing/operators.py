@@ -12,7 +12,8 @@ from ep_moe import kernels
 from ep_moe.config import RouterConfig
 from ep_moe.kernels import Backend
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _PASS = ModuleTracker()
 _CONFIG = "str score, bool normalize, float scale, int num_groups, int top_groups"
 

@@ -73,7 +73,7 @@ class AllToAll(Transport):
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         rows, records = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
         indices, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
-        grouping = Grouping(*map(indices.new_empty, ((records,), (rows, top_k), (len(self.local_experts) + 1,))))
+        grouping = Grouping.empty(indices, records, rows, top_k, len(self.local_experts))
         splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
         return Plan(grouping, weights.new_empty(rows, top_k), (indices, splits))
 

@@ -30,10 +30,6 @@ class Plan(NamedTuple):
     weights: Tensor  # [R, K]
     extras: tuple[Tensor, ...]  # whatever else the transport needs in order to move rows; kept for the backward
 
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return *self.grouping.tensors, self.weights, *self.extras
-
 
 @dataclass
 class Traffic:

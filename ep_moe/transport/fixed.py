@@ -45,9 +45,8 @@ class FixedLayout(Transport):
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         positions, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
-        shapes = (self.room * top_k,), (self.room, top_k), (len(self.local_experts) + 1,)
-        slots, sorted_positions, offsets = map(positions.new_empty, shapes)
-        return Plan(Grouping(slots, sorted_positions, offsets), weights.new_empty(self.room, top_k), (positions,))
+        grouping = Grouping.empty(ids, self.room * top_k, self.room, top_k, len(self.local_experts))
+        return Plan(grouping, weights.new_empty(self.room, top_k), (positions,))
 
     def check(self, ids: Tensor, local_experts: int) -> None:
         super().check(ids, local_experts)

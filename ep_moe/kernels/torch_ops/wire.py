@@ -25,6 +25,7 @@ def address_slots(
     token, peer = (torch.arange(n, dtype=torch.int32, device=ids.device)[:, None] for n in (tokens, ranks))
     positions = (rank * share + token).masked_fill(repeats | (rank < 0), -1)
     records = as_integers(weights).new_full((ranks, 2, share, top_k), -1)
+    records[:, 0] = 0
     records[:, 0, :tokens] = as_integers(weights)
     records[:, 1, :tokens] = local.masked_fill(rank != peer[:, None], -1).masked_fill(invalid, -2)
     tally += torch.stack([(rank >= 0).sum(), (positions >= 0).sum()])

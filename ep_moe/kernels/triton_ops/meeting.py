@@ -77,8 +77,8 @@ def _barrier(
         absent = tl.min(tl.where((peer < RANKS) & (seen < arrival), peer, RANKS))
         polls += 1
     if absent < RANKS:
-        for rank in tl.static_range(RANKS):  # an assert's message is a constant
-            tl.device_assert(absent != rank, f"ep_moe: rank {rank} did not arrive within PeerMemory's timeout")
+        for rank in tl.static_range(RANKS):
+            _complain_if(absent == rank, rank, "did not arrive within the timeout")
 
 
 @triton.jit
@@ -98,4 +98,10 @@ def _assert_agreement(
     if first < BLOCK:
         for rank in tl.static_range(RANKS):
             for i in tl.static_range(len(COMPLAINTS)):
-                tl.device_assert((tl.program_id(0) != rank) | (first != i), f"ep_moe: rank {rank} {COMPLAINTS[i]}")
+                _complain_if((tl.program_id(0) == rank) & (first == i), rank, tl.constexpr(COMPLAINTS[i]))
+
+
+@triton.jit
+def _complain_if(guilty: tl.tensor, RANK: tl.constexpr, COMPLAINT: tl.constexpr) -> None:
+    """An assert's message is a constant, so callers unroll one for each rank."""
+    tl.device_assert(guilty == 0, f"ep_moe: rank {RANK} {COMPLAINT}")

@@ -1,0 +1,153 @@
+"""What the transports with no host sync cost one rank of eight, the wire left out.
+
+All eight ranks' buffers lie on one GPU. The ranks run once, in turns, which fills the buffers. Then rank 0 runs alone
+and is timed: its writes go to the others' buffers, and its barriers find that they have arrived already.
+"""
+
+import itertools
+
+import torch
+import torch.distributed as dist
+from measure import graphed, median_ms
+
+from ep_moe import PeerMemory, StaticAllToAll, expert_parallel, fused_experts, kernels, reference, simulate
+from ep_moe.kernels.triton_ops import meeting, rows
+from ep_moe.layer.trip import Trip
+from ep_moe.transport import Pending, Terms, handshake
+from ep_moe.transport.workspace import Workspace
+
+RANKS, BF16 = 8, dict(device="cuda", dtype=torch.bfloat16)
+
+
+class OneProcess(Workspace):
+    alone = False
+    obstacle = staticmethod(lambda group: None)
+
+    def gather(self, value: object) -> list:
+        values = [None] * self.ranks
+        dist.all_gather_object(values, value, group=self._group())
+        return values
+
+    def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[torch.Tensor, list[int]]:
+        mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
+        return mine, self.gather(mine.data_ptr())
+
+    def meet(self, timeout: float, header: torch.Tensor | None = None) -> torch.Tensor:
+        if self.alone:
+            return super().meet(timeout, header)
+        torch.cuda.synchronize()
+        self.gather(None)
+        if header is not None:
+            self._headers.rows[:, : len(header)] = header
+        return self._headers.rows
+
+    def go_on_alone(self) -> None:
+        self.alone = True
+        self._flags.rows.fill_(2**60)
+
+
+class Peers(PeerMemory):
+    workspace_kind = OneProcess
+
+
+class StaticWithoutWire(StaticAllToAll):
+    """Each all-to-all returns at once, with what `PeerMemory` received: the two lay rows out alike."""
+
+    def __init__(self, peers: Peers, space: OneProcess) -> None:
+        super().__init__(peers.num_experts, peers.group, peers.max_tokens)
+        self.space = space
+        self.arrivals = itertools.cycle([box.rows for box in list(space._inboxes.values())[2:]])
+
+    def syncs_anyway(self, device: torch.device) -> bool:
+        return False
+
+    def exchange_records(self, records: torch.Tensor, signature: handshake.Signature) -> torch.Tensor:
+        header = handshake.header(signature, records.device)
+        meeting.assert_agreement(header, self.space._headers.rows, handshake.COMPLAINTS)
+        return next(self.arrivals).view(records.shape)
+
+    def _start(self, items: torch.Tensor) -> Pending[torch.Tensor]:
+        arrived = next(self.arrivals)
+        return Pending(lambda: arrived)
+
+
+def routing(tokens: int, experts: int, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    top, ids = torch.randn(tokens, experts, device="cuda").topk(top_k)
+    return ids, top.softmax(-1)
+
+
+def eight_ranks(tokens: int, hidden: int, inter: int, experts: int, top_k: int) -> tuple[list[Peers], tuple]:
+    """The transports, and rank 0's arguments with all the experts."""
+    w13 = torch.randn(experts, 2 * inter, hidden, **BF16) * hidden**-0.5
+    w2 = torch.randn(experts, hidden, inter, **BF16) * inter**-0.5
+    inputs = [(torch.randn(tokens, hidden, **BF16), *routing(tokens, experts, top_k)) for _ in range(RANKS)]
+
+    def on_rank(group: dist.ProcessGroup) -> Peers:
+        transport, (x, ids, weights) = Peers(experts, group, tokens), inputs[group.rank()]
+        expert_parallel(x, w13.chunk(RANKS)[group.rank()], w2.chunk(RANKS)[group.rank()], ids, weights, transport)
+        return transport
+
+    transports = simulate(on_rank, RANKS)
+    transports[0]._workspace(w2.device).go_on_alone()
+    torch.cuda.empty_cache()
+    return transports, (inputs[0][0], w13, w2, *inputs[0][1:])
+
+
+def plan_of(peers: Peers, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Trip:
+    return Trip.agree(kernels.select("auto", x.device, x.dtype), peers, x, ids, weights, [False, False])
+
+
+def whole_forward() -> None:
+    (peers, *_others), (x, w13, w2, ids, weights) = eight_ranks(16384, 2048, 768, 128, 8)
+    mine, space = (x, w13[:16], w2[:16]), peers._workspace(x.device)
+    static, local_routing = StaticWithoutWire(peers, space), routing(16384, 16, 8)
+    runs = {
+        "fused_experts on 128 experts": lambda: fused_experts(x, w13, w2, ids, weights),
+        "fused_experts on the rank's 16": lambda: fused_experts(*mine, *local_routing),
+        "PeerMemory": lambda: expert_parallel(*mine, ids, weights, peers),
+        "StaticAllToAll": lambda: expert_parallel(*mine, ids, weights, static),
+    }
+    want, *_, by_peers, by_static = (run() for run in runs.values())
+    assert max(reference.relative_error(got, want) for got in (by_peers, by_static)) < 5e-3
+    rounds = [{name: median_ms(run) for name, run in runs.items()} for _ in range(5)]
+    times = {name: sorted(found[name] for found in rounds)[2] for name in runs}
+    for name, ms in times.items():
+        print(f"qwen3-30b, 16,384 tokens: {name}: {ms:.3f} ms, {ms / min(times.values()):.3f} x the fastest")
+
+    trip = plan_of(peers, x, ids, weights)
+    (plan,), ops = trip.plans, trip.ops
+    positions, inbox = plan.extras[0], space.inbox("combine", peers.share, 2048, x.dtype)
+    terms, target = (
+        Terms(inbox.rows.clone().repeat(2, 1), plan.grouping.positions, plan.weights),
+        peers._peer_rows(inbox),
+    )
+    sent, assigned = int((positions >= 0).sum()), int(plan.grouping.offsets[-1])
+    received, copy = int((terms.positions >= 0).any(1).sum()), torch.empty_like(inbox.rows)
+    copy_rate = 2 * len(copy) / median_ms(lambda: copy.copy_(inbox.rows))
+    for name, moved, kernel in [
+        ("pack", len(x) + sent, lambda: ops.spread_rows(x, positions, peers.room)),
+        ("pack, to peers", len(x) + sent, lambda: rows.spread_to_peers(x, positions, target)),
+        ("weighted sum", assigned + received, lambda: ops.sum_rows(*terms, skip_idle=True)),
+        ("weighted sum, to peers", assigned + received, lambda: rows.sum_to_peers(*terms, target)),
+        ("sum for each token", sent + len(x), lambda: ops.sum_rows(inbox.rows, positions)),
+    ]:
+        ms = median_ms(kernel)
+        print(f"{name}: {1e3 * ms:.0f} us, {moved / ms / copy_rate:.0%} of a copy's bandwidth")
+
+
+def decoding() -> None:
+    (peers, *_others), (x, _, _, ids, weights) = eight_ranks(128, 7168, 128, 256, 8)
+    outputs = torch.randn(peers.room * 8, 7168, **BF16)
+
+    def round_trip() -> torch.Tensor:
+        trip = plan_of(peers, x, ids, weights)
+        ((plan, _),) = trip.arrivals(x, keep=False)
+        return peers.combine(trip.ops, plan, Terms(outputs, plan.grouping.positions, plan.weights)).wait()
+
+    print(f"H=7168, 128 tokens: plan, dispatch and combine: {1e3 * median_ms(graphed(round_trip)):.1f} us")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    decoding()
+    whole_forward()

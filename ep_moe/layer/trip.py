@@ -1,0 +1,64 @@
+"""The transfers of one call, chunk by chunk."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels.types import Terms, accumulator_dtype
+from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.handshake import Signature
+from ep_moe.transport.pending import Pending
+
+
+class Trip(NamedTuple):
+    ops: ModuleType
+    transport: Transport
+    plans: Sequence[Plan]  # one for each chunk
+
+    @classmethod
+    def agree(
+        cls, ops: ModuleType, transport: Transport, x: Tensor, ids: Tensor, weights: Tensor, needs: Sequence[bool]
+    ) -> "Trip":
+        """All chunks are planned first: a plan may sync with the host, which would stall the pipeline."""
+        sizes, gradients = (transport.num_experts, x.shape[1], ids.shape[1]), (needs[0], needs[1], any(needs))
+        signature = Signature(*sizes, x.dtype, *gradients, transport.max_tokens or 0, transport.chunks, transport.fp8)
+        weights = weights.detach().to(accumulator_dtype(x.dtype))
+        chunks = zip(in_chunks(ids, transport.chunks), in_chunks(weights, transport.chunks), strict=True)
+        return cls(ops, transport, [transport.plan(ops, *chunk, signature) for chunk in chunks])
+
+    def arrivals(self, rows: Tensor, keep: bool, in_fp8: bool = False) -> Iterator[tuple[Plan, Tensor]]:
+        """Each chunk's plan and what arrives of its `rows`. The next chunk travels while the caller works."""
+        ops, transport, plans = self
+        keep = (keep and not in_fp8) or len(plans) > 1
+        chunks = in_chunks(ops.quantize_rows(rows) if in_fp8 else rows, len(plans))
+        transfers = (transport.dispatch(ops, plan, chunk, keep) for plan, chunk in zip(plans, chunks, strict=True))
+        upcoming: Any = next(transfers)
+        for plan in plans:
+            current, upcoming = upcoming, next(transfers, None)
+            arrived = current.wait()
+            if in_fp8:
+                arrived = ops.dequantize_rows(arrived, plan.grouping.positions, rows.shape[1], rows.dtype)
+            yield plan, arrived
+
+    def combine(self, plan: Plan, terms: Terms) -> Pending[Tensor]:
+        return self.transport.combine(self.ops, plan, terms)
+
+    def send_back(self, plan: Plan, rows: Tensor) -> Pending[Tensor]:
+        """Combine `rows [R, width]` as they are."""
+        positions = plan.grouping.positions
+        own = torch.arange(len(rows), dtype=positions.dtype, device=rows.device)[:, None]
+        return self.combine(plan, Terms(rows, own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)))
+
+
+def in_chunks(tensor: Tensor, count: int) -> list[Tensor]:
+    if count == 1:
+        return [tensor]
+    return [tensor[start:end] for start, end in pairwise(tensor.shape[0] * i // count for i in range(count + 1))]
+
+
+def joined(chunks: Sequence[Pending[Tensor]]) -> Tensor:
+    return chunks[0].wait() if len(chunks) == 1 else torch.cat([chunk.wait() for chunk in chunks])

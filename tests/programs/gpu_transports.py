@@ -1,0 +1,156 @@
+"""The transports with no host sync, on real NCCL and symmetric memory, with all ranks on one GPU if need be.
+
+usage: torchrun ... gpu_transports.py static|peer_memory CHECK...
+"""
+
+import dataclasses
+import os
+import random
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from ep_moe import MoE, MoEConfig, PeerMemory, SharedExpertConfig, TransportConfig, expert_parallel
+from ep_moe.testing import MOST_TOKENS, check_transport
+
+RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
+BF16 = dict(device="cuda", dtype=torch.bfloat16)
+CONFIG = MoEConfig(512, 256, 8, 3, shared_expert=SharedExpertConfig(64), transport=TransportConfig(KIND, 200))
+
+
+def build(**options):
+    torch.manual_seed(0)
+    layer = MoE(CONFIG, dist.group.WORLD, transport=dataclasses.replace(CONFIG.transport, **options), **BF16)
+    torch.manual_seed(1 + RANK)
+    return layer
+
+
+def step(layers, x):
+    x = out = x.detach().requires_grad_()
+    for layer in layers:
+        out = out + layer(out)
+    return out.detach(), *torch.autograd.grad(out, [x, *(p for layer in layers for p in layer.parameters())], x)
+
+
+def conformance():
+    for backend, options in (("triton", {}), ("torch", {}), ("triton", dict(chunks=2, fp8=True))):
+        check_transport(TransportConfig(KIND, MOST_TOKENS, **options), dist.group.WORLD, backend=backend, **BF16)
+
+
+def no_sync():
+    for layers in ([build()], [build(chunks=2, fp8=True)]):
+        x = torch.randn(200, 512, **BF16)
+        step(layers, x)
+        torch.cuda.set_sync_debug_mode("error")
+        results = step(layers, x[: 150 - 9 * RANK])
+        torch.cuda.set_sync_debug_mode("default")
+        assert all(t.isfinite().all() for t in results)
+
+
+def graph():
+    for layers in ([build(), build()], [build(chunks=2, fp8=True)]):
+        x = torch.randn(200 - RANK, 512, **BF16)
+        step(layers, x)
+        with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
+            captured = step(layers, x)
+        for lopsided in (False, True):
+            x.normal_()
+            if lopsided:  # with equal logits, every token goes to the first experts
+                layers[0].router.weight.data.zero_()
+            recording.replay()
+            assert all(map(torch.equal, captured, step(layers, x)))
+
+
+def compiled():
+    layer, x = build(), torch.randn(200, 512, **BF16)
+    forward = torch.compile(layer, fullgraph=True, dynamic=True)
+    for tokens in (100, 190 - RANK):
+        for got, want in zip(step([forward], x[:tokens]), step([layer], x[:tokens]), strict=True):
+            assert (got - want).norm() <= 2e-2 * want.norm()
+
+
+def overlap():
+    """On the GPU's own timeline, the shared expert's first product starts before the last transfer ends."""
+    layer, x = build(), torch.randn(200, 512, **BF16)
+    with torch.no_grad():
+        layer(x)
+        layer.transport.combine = late(layer.transport.combine) if RANK else layer.transport.combine
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            layer(x)
+            torch.cuda.synchronize()
+    kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda e: e.time_range.start)
+    transfer = [e for e in kernels if "SendRecv" in e.name or "_barrier" in e.name][-1].time_range
+    sigmoid = next(e for e in kernels if "sigmoid" in e.name).time_range
+    assert RANK or sigmoid.end < transfer.end, [(e.name[:30], e.time_range.start, e.time_range.end) for e in kernels]
+
+
+def late(function):
+    return lambda *args: time.sleep(0.5) or function(*args)
+
+
+def endurance():
+    """Each step has other routing than the last, so a stale buffer shows. The results are those of a calm run."""
+    steps, delays = int(os.environ.get("STEPS", "1000")), random.Random(RANK)
+    layers = [build(), build(), build()]
+    plain = [MoE(CONFIG, dist.group.WORLD, transport=TransportConfig(), **BF16) for _ in layers]
+    for ours, theirs in zip(layers, plain, strict=True):
+        theirs.load_state_dict(ours.state_dict())
+    inputs = [torch.randn(delays.randint(0, 200), 512, **BF16) for _ in range(7)]
+    calm = [step(layers, x) for x in inputs]
+    for got, want in zip(calm[0], step(plain, inputs[0]), strict=True):
+        assert (got - want).norm() <= 2e-2 * want.norm()
+
+    def dawdle(*_):
+        if delays.random() < 0.1:
+            time.sleep(delays.random() * 2e-3)
+        elif delays.random() < 0.1:
+            torch.cuda._sleep(delays.randrange(10**6))
+
+    for layer in layers:
+        layer.experts.register_forward_pre_hook(dawdle)
+        layer.shared.register_forward_pre_hook(dawdle)
+        layer.experts.w2.register_hook(dawdle)
+    wrong = torch.zeros((), device="cuda", dtype=torch.int64)
+    for number in range(steps):
+        results, want = step(layers, inputs[number % 7]), calm[number % 7]
+        wrong += (torch.cat([t.flatten() for t in results]) != torch.cat([t.flatten() for t in want])).any()
+    assert not wrong
+
+
+def fault(name):
+    """Rank 1 goes wrong after a good call. This ends the processes."""
+    group, ids = dist.group.WORLD, torch.zeros(128, 2, dtype=torch.int64, device="cuda")
+    transport = PeerMemory(2, group, 128, timeout=20) if KIND == "peer_memory" else None
+    transport = transport or MoE(MoEConfig(8, 8, 2, 2), group, transport=TransportConfig(KIND, 128)).transport
+
+    def call(tokens=128, width=64, expert=0):
+        x, w13, w2 = (torch.ones(shape, **BF16) for shape in ((tokens, width), (1, 32, width), (1, width, 16)))
+        chosen = ids[:1].expand(tokens, -1) + expert
+        return expert_parallel(x, w13, w2, chosen, x[:, :2], transport).cpu()
+
+    call()
+    dist.barrier()
+    if RANK == 1 and name == "absent":
+        time.sleep(60)
+    try:
+        call(**dict(limit=dict(tokens=129), width=dict(width=32), id=dict(expert=99)).get(name, {}) if RANK else {})
+    except (ValueError, RuntimeError) as error:
+        print(f"rank {RANK} raised {error}", flush=True)
+        time.sleep(2)  # torchrun would end the other rank before it has spoken
+        os._exit(1)
+
+
+if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+    os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+torch.cuda.set_device(RANK % torch.cuda.device_count())
+dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
+for check in sys.argv[2:]:
+    began, (function, *arguments) = time.perf_counter(), check.split(":")
+    globals()[function](*arguments)
+    print(f"rank {RANK} passed {check} in {time.perf_counter() - began:.0f} s\n", end="", flush=True)
+torch.cuda.synchronize()
+dist.destroy_process_group()

@@ -1,0 +1,31 @@
+"""`StaticAllToAll` over real NCCL, and `PeerMemory` on real symmetric memory."""
+
+import pytest
+from processes import PROGRAMS, succeeded, torchrun
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kind", ["static", "peer_memory"])]
+PROGRAM = PROGRAMS / "gpu_transports.py"
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("checks", ["conformance no_sync graph overlap compiled", "endurance"])
+def test_on_real_ranks(kind, ranks, checks):
+    output = succeeded(torchrun(ranks, PROGRAM, kind, *checks.split()))
+    assert output.count(" passed ") == ranks * len(checks.split())
+
+
+@pytest.mark.parametrize(
+    ("fault", "messages"),
+    [
+        ("limit", ["129 tokens exceed the transport's max_tokens of 128", "rank 1 refused the call"]),
+        ("width", ["rank 1 disagrees on hidden_size"]),
+        ("id", ["an expert id is outside"]),
+        ("absent", ["rank 1 did not arrive within the timeout"]),
+    ],
+)
+def test_a_fault_ends_the_ranks_and_names_the_cause(kind, fault, messages):
+    if (kind, fault) == ("static", "absent"):
+        pytest.skip("that is NCCL's own timeout")
+    result = torchrun(2, PROGRAM, kind, f"fault:{fault}", timeout=200)
+    assert result.returncode != 0
+    assert all(text in result.stdout + result.stderr for text in [*messages, "rank 0 raised"]), result
