@@ -18,6 +18,21 @@ def test_check_passes(ranks, tmp_path, capsys):
     assert "gradient of b2" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("table", "flags", "complaint"),
+    [
+        ("", "--transport=Static --chunks=3 --fp8-dispatch", ""),
+        ("kind = 'static'\nmax_tokens = 19", "", "20 tokens exceed the transport's max_tokens of 19"),
+        ("kind = 'static'\nmax_tokens = 19", "--max-tokens=20", ""),
+        ("", "--transport=peer-memory", "StaticAllToAll works the same way"),
+    ],
+)
+def test_choosing_the_transport(table, flags, complaint, tmp_path, capsys):
+    (path := tmp_path / "layer.toml").write_text(f"{SIZES}[transport]\n{table}")
+    assert main(["check", str(path), "--ranks=2", "--tokens=20", "--device=cpu", *flags.split()]) == bool(complaint)
+    assert complaint in capsys.readouterr().err
+
+
 def test_check_finds_a_wrong_gradient(monkeypatch, capsys):
     right = torch_ops.weight_gradient
     monkeypatch.setattr(torch_ops, "weight_gradient", lambda plan, rows, *rest: right(plan, 1.001 * rows, *rest))

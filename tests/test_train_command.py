@@ -28,7 +28,9 @@ def test_resuming_at_other_sizes_gives_the_losses_of_an_uninterrupted_run(train,
     want = train(config, "--steps=8")
     assert want[-1] < want[0] - 0.5
     assert train(config, f"--steps=4 --ranks=4 --ep=2 --checkpoint={tmp_path}/saved") == pytest.approx(want[:4], 1e-5)
-    for number, layout in enumerate(["--ranks=1", "--ranks=4 --recompute", "--ranks=4 --fsdp"]):
+    for number, layout in enumerate(
+        ["--ranks=1", "--ranks=4 --recompute --transport=static", "--ranks=4 --fsdp --chunks=2"]
+    ):
         folder = shutil.copytree(tmp_path / "saved", tmp_path / str(number))
         assert train(config, f"--steps=8 --checkpoint={folder} --resume {layout}") == pytest.approx(want[4:], 1e-5)
 

@@ -6,7 +6,7 @@ import torch
 from cases import DEVICE, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 
-from ep_moe import SwiGLU, integrations, simulate
+from ep_moe import SwiGLU, TransportConfig, integrations, simulate
 from ep_moe.cli import main
 from ep_moe.integrations.recognition import recognize
 
@@ -103,6 +103,22 @@ def test_a_rank_reads_only_its_experts(family, tmp_path):
     share = read_share([str(tmp_path / "model.safetensors")], plain, lambda count: range(2, 4))
     experts = sum(p.numel() for name, p in plain.named_parameters() if ".experts." in name)
     assert sum(t.numel() for t in share.values()) == plain.num_parameters() - experts + experts // 3
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_another_transport_under_torch_compile(family, tmp_path):
+    plain, tokens = tiny_model(family), torch.randint(3, 60, (2, 5))
+    plain.save_pretrained(tmp_path)
+
+    def on_rank(group):
+        model = from_pretrained(tmp_path, group, transport=TransportConfig("static", max_tokens=10, chunks=2))
+        with pytest.raises(ValueError, match="20 tokens exceed"):
+            model(tokens.repeat(2, 1))
+        for layer in model.model.layers:
+            layer.mlp.compile(fullgraph=True, backend="aot_eager")
+        return model(tokens).logits
+
+    assert_close(dict(logits=simulate(on_rank, 2)[1]), dict(logits=plain(tokens).logits), torch.float32)
 
 
 def test_options_reach_transformers(tmp_path):

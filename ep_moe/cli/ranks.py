@@ -80,14 +80,14 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most tokens a rank passes at once (default: what it needs)",
     )
     options.add_argument("--chunks", type=positive, metavar="N", help="pipeline each call in N parts (default: 1)")
-    options.add_argument("--fp8-dispatch", dest="fp8", action="store_true", default=None, help="send tokens in fp8")
+    options.add_argument("--fp8-dispatch", dest="fp8", action="store_true", help="send tokens in fp8")
 
 
 def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens: int) -> TransportConfig:
     """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
     base = TransportConfig() if config is None else config.transport
-    flags = {name: value for name in vars(base) if (value := getattr(args, name)) is not None}
-    return TransportConfig(**vars(base) | {"max_tokens": base.max_tokens or tokens} | flags)
+    max_tokens = args.max_tokens or base.max_tokens or tokens
+    return TransportConfig(args.kind or base.kind, max_tokens, args.chunks or base.chunks, args.fp8 or base.fp8)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """Values that both backends take and return."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Grouping(NamedTuple):
         return self.positions.shape[1]
 
     @classmethod
-    def empty(cls, like: Tensor, length: int, tokens: int, top_k: int, groups: int) -> "Grouping":
+    def empty(cls, like: Tensor, length: Any, tokens: Any, top_k: int, groups: int) -> "Grouping":
         empty = functools.partial(like.new_empty, dtype=torch.int32)
         return cls(empty(length), empty((tokens, top_k)), empty(groups + 1))
 

@@ -16,6 +16,7 @@ from deepspeed.utils import groups, safe_get_full_fp32_param
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from hosts import CLIP, TOKENS, build, largest_error, loss, one_step
 
+from ep_moe import TransportConfig
 from ep_moe.integrations.deepspeed import accelerate, expert_group, prepare
 from ep_moe.integrations.transformers import export
 from ep_moe.reference import relative_error
@@ -125,7 +126,8 @@ def autoep(folder):
     for ep in (1, 2, 4):
         forget_groups()
         for stage in (0, 1, 2, 3):
-            engine = accelerate(autoep_engine(plain, ep, stage))
+            transport = TransportConfig("static", 12, chunks=2) if stage % 2 else TransportConfig()
+            engine = accelerate(autoep_engine(plain, ep, stage), transport=transport)
             step(engine)
             report(f"AutoEP at EP {ep}, ZeRO {stage}", autoep_error(engine, want, ep))
 

@@ -31,9 +31,9 @@ def check_servable(module: Any, name: str) -> None:
 
 def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int) -> dict[str, Any]:
     """transformers marks a slot with no expert by the id `num_experts`."""
-    if _RECOGNIZED not in vars(module):
+    if not hasattr(module, _RECOGNIZED):
         check_servable(module, type(module).__name__)
-        vars(module)[_RECOGNIZED] = _as_swiglu(module)
+        probe_activation(module)
     up = _up_name(module)
     w13, w2 = local_weight(module, up), local_weight(module, "down_proj")
     return dict(
@@ -44,10 +44,15 @@ def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_exp
         w2=w2.mT if module.is_transposed else w2,
         b13=local_weight(module, f"{up}_bias") if module.has_bias else None,
         b2=local_weight(module, "down_proj_bias") if module.has_bias else None,
-        activation=vars(module)[_RECOGNIZED] or (module._apply_gate if module.has_gate else module.act_fn),
+        activation=getattr(module, _RECOGNIZED) or (module._apply_gate if module.has_gate else module.act_fn),
         interleaved=not module.is_concatenated,
         post_expert=module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
     )
+
+
+@torch.compiler.disable
+def probe_activation(module: Any) -> None:
+    vars(module)[_RECOGNIZED] = _as_swiglu(module)
 
 
 def _up_name(module: Any) -> str:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules
+from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, extend_class
 from ep_moe.transport.base import Transport
@@ -27,6 +27,7 @@ def parallelize(
         built = make_transport(transport, len(module.down_proj), group)
         for name, whole in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(whole.detach()[list(built.local_experts)], whole.requires_grad))
+        probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
         shard.transport, shard.backend = built, backend
     if group.size() > 1:
