@@ -32,9 +32,9 @@ class OneProcess(Workspace):
         mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
         return mine, self.gather(mine.data_ptr())
 
-    def meet(self, timeout: float, header: torch.Tensor | None = None) -> torch.Tensor:
+    def meet(self, timeout: float, header: torch.Tensor | None = None, *complaints: tuple) -> torch.Tensor:
         if self.alone:
-            return super().meet(timeout, header)
+            return super().meet(timeout, header, *complaints)
         torch.cuda.synchronize()
         self.gather(None)
         if header is not None:
@@ -56,15 +56,15 @@ class StaticWithoutWire(StaticAllToAll):
     def __init__(self, peers: Peers, space: OneProcess) -> None:
         super().__init__(peers.num_experts, peers.group, peers.max_tokens)
         self.space = space
-        self.arrivals = itertools.cycle([box.rows for box in list(space._inboxes.values())[2:]])
+        records, dispatched, combined = (box.rows for box in list(space._inboxes.values())[2:])
+        records = records.view(2, RANKS, self.share, -1).transpose(0, 1).contiguous()
+        self.arrivals = itertools.cycle([records, dispatched, combined])
 
     def syncs_anyway(self, device: torch.device) -> bool:
         return False
 
-    def exchange_records(self, records: torch.Tensor, signature: handshake.Signature) -> torch.Tensor:
-        header = handshake.header(signature, records.device)
-        meeting.assert_agreement(header, self.space._headers.rows, handshake.COMPLAINTS)
-        return next(self.arrivals).view(records.shape)
+    def agree(self, signature: handshake.Signature, device: torch.device) -> None:
+        meeting.assert_agreement(handshake.header(signature, device), self.space._headers.rows, handshake.COMPLAINTS)
 
     def _start(self, items: torch.Tensor) -> Pending[torch.Tensor]:
         arrived = next(self.arrivals)

@@ -6,7 +6,9 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from ep_moe import AllToAll, expert_parallel, simulate
+from ep_moe import AllToAll, simulate
+from ep_moe.kernels import torch_ops
+from ep_moe.layer.trip import Trip
 
 HIDDEN, EXPERTS = 1024, 32  # Granite 3.1 1B-A400M's
 
@@ -22,10 +24,11 @@ def forward_bytes(layers: torch.Tensor, ranks: int, fp8: bool) -> tuple[int, int
         return collective(received, items, receive, send, group=group, **options)
 
     def on_rank(group: dist.ProcessGroup) -> None:
-        transport, local = AllToAll(EXPERTS, group, fp8=fp8), EXPERTS // ranks
-        w13, w2 = torch.ones(local, 2, HIDDEN).bfloat16(), torch.ones(local, HIDDEN, 1).bfloat16()
+        transport, x = AllToAll(EXPERTS, group, fp8=fp8), torch.ones(layers.shape[1] // ranks, HIDDEN).bfloat16()
         for ids in layers.chunk(ranks, dim=1)[group.rank()]:
-            expert_parallel(torch.ones(len(ids), HIDDEN).bfloat16(), w13, w2, ids, torch.ones(ids.shape), transport)
+            trip = Trip.agree(torch_ops, transport, x, ids, torch.ones(ids.shape), [False, False])
+            for plan, rows in trip.arrivals(x, keep=False, in_fp8=fp8):
+                trip.send_back(plan, rows).wait()
 
     dist.all_to_all_single = counting
     try:

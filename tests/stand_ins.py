@@ -45,10 +45,12 @@ class SharedProcess(SharedFiles):
         mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
         return mine, self.gather(mine.data_ptr())
 
-    def meet(self, timeout, header=None):
+    def meet(self, timeout, header=None, complaints=None):
         for rank, words in enumerate(self.gather(None if header is None else header.cpu())):
             if words is not None:
                 self._headers.rows[rank, : len(words)] = words
+        if complaints:
+            assert (self._headers.rows[:, : len(header)] == header).all()
         return self._headers.rows
 
 

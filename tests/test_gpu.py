@@ -8,7 +8,7 @@ import torch
 from cases import FORMS, Problem, assert_close
 from processes import python
 
-from ep_moe import MoE, MoEConfig, RouterConfig, fused_experts, moe_experts_forward, simulate, swiglu
+from ep_moe import MoE, MoEConfig, RouterConfig, TransportConfig, fused_experts, moe_experts_forward, simulate, swiglu
 
 pytestmark = pytest.mark.gpu
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
@@ -56,7 +56,22 @@ def test_all_to_all_syncs_once_a_forward():
         ]
 
     (syncs,) = simulate(on_rank, 1)
-    assert [name.rpartition("/")[2] for name in syncs] == ["handshake.py"]
+    assert [name.rpartition("/")[2] for name in syncs] == ["all_to_all.py"]
+
+
+@pytest.mark.parametrize("kind", ["all_to_all", "static"])
+def test_chunks_bound_the_memory_of_inference(kind):
+    def peak(group, chunks):
+        layer = MoE(MoEConfig(1024, 512, 8, 8), group, transport=TransportConfig(kind, 8192, chunks), **BF16)
+        x = torch.randn(8192, 1024, **BF16)
+        with torch.no_grad():
+            layer(x)
+            torch.cuda.reset_peak_memory_stats()
+            layer(x)
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    ((whole, chunked),) = simulate(lambda group: (peak(group, 1), peak(group, 8)), 1)
+    assert chunked < whole / 4
 
 
 @pytest.mark.parametrize("tokens", [3, 40, 3000])

@@ -28,4 +28,4 @@ def test_a_fault_ends_the_ranks_and_names_the_cause(kind, fault, messages):
         pytest.skip("that is NCCL's own timeout")
     result = torchrun(2, PROGRAM, kind, f"fault:{fault}", timeout=200)
     assert result.returncode != 0
-    assert all(text in result.stdout + result.stderr for text in [*messages, "rank 0 raised"]), result
+    assert all(text in result.stdout + result.stderr for text in messages), result

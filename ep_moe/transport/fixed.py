@@ -30,18 +30,15 @@ class FixedLayout(Transport):
         self._tallies: dict[torch.device, Tensor] = {}
 
     @abstractmethod
-    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
-        """Agree on the signature, and send `records[r]` to rank `r`. The result may be a buffer that is reused."""
+    def exchange_records(
+        self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature
+    ) -> tuple[Tensor, Tensor]:
+        """Agree on the signature. Returns the positions from `address_slots`, and the records `[2, R, K]` received."""
 
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
-        ranks, device = self.group.size(), ids.device
-        positions, records = ops.address_slots(
-            ids, weights, self.homes(device), ranks, self.share, self.tally(device)[:2]
-        )
-        arrived = self.exchange_records(records, signature).transpose(0, 1)
-        bits, local_ids = arrived.clone(memory_format=torch.contiguous_format).flatten(1, 2)
+        positions, (weight_bits, local_ids) = self.exchange_records(ops, ids, weights, signature)
         grouping = ops.group_by_key(local_ids, len(self.local_experts))._replace(headroom=self.headroom)
-        return Plan(grouping, bits.view(weights.dtype), (positions,))
+        return Plan(grouping, weight_bits.view(weights.dtype), (positions,))
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         positions, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]

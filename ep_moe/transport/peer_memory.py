@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.kernels.types import PeerRows, Terms
+from ep_moe.kernels.types import PeerRows, Terms, as_integers
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
@@ -53,25 +53,25 @@ class PeerMemory(FixedLayout):
         if ids.device != (device := self._workspace(ids.device).device):
             raise ValueError(f"PeerMemory's buffers are on {device}, but x is on {ids.device}")
 
-    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
-        from ep_moe.kernels.triton_ops.meeting import assert_agreement
-        from ep_moe.kernels.triton_ops.rows import spread_to_peers
+    def exchange_records(
+        self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature
+    ) -> tuple[Tensor, Tensor]:
+        from ep_moe.kernels.triton_ops.wire import address_to_peers
 
-        space, header = self._workspace(records.device), handshake.header(signature, records.device)[:FIXED_WORDS]
+        space, device = self._workspace(ids.device), ids.device
+        header = handshake.header(signature, device)[:FIXED_WORDS]
         if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
             space.refuse_capture()
             self._compare_on_host(space, header)
             space.agreed.add(signature)
-        inbox = space.inbox("records", 1, records[0].numel(), records.dtype)
-        ranks = handshake.constant(tuple(range(space.ranks)), space.device)[:, None]
-
-        def transfer() -> None:
-            self._open(space, "records")
-            spread_to_peers(records.flatten(1), ranks, self._peer_rows(inbox))
-            assert_agreement(header, space.meet(self.timeout, header), handshake.COMPLAINTS)
-
-        space.start(transfer).wait()
-        return inbox.rows.view(records.shape)
+        inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
+        space.catch_up()
+        self._open(space, "records")
+        positions = address_to_peers(ids, weights, self.homes(device), self.share, self.tally(device), inbox.addresses)
+        space.meet(self.timeout, header, handshake.COMPLAINTS)
+        records = inbox.rows.unflatten(0, (2, self.room))
+        outlives_the_next_plan = signature.output_requires_grad or self.chunks > 1
+        return positions, records.clone() if outlives_the_next_plan else records
 
     def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_to_peers
@@ -108,12 +108,9 @@ class PeerMemory(FixedLayout):
 
     def _compare_on_host(self, space: Workspace, header: Tensor, cause: Exception | None = None) -> None:
         """To the ranks that go straight to their records, this looks like the same step."""
-
-        def transfer() -> Tensor:
-            self._open(space, "records")
-            return space.meet(self.timeout, header)
-
-        handshake.verify(space.start(transfer).wait().tolist(), cause)
+        space.catch_up()
+        self._open(space, "records")
+        handshake.verify(space.meet(self.timeout, header).tolist(), cause)
 
     def _open(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
         if unknown_past or space.last_written == inbox:

@@ -24,13 +24,21 @@ class StaticAllToAll(FixedLayout):
     no time. `TransportConfig` explains the options.
     """
 
-    def exchange_records(self, records: Tensor, signature: Signature) -> Tensor:
-        if self.syncs_anyway(records.device):
-            self.agree(signature, records.device)
+    def exchange_records(
+        self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature
+    ) -> tuple[Tensor, Tensor]:
+        ranks, device = self.group.size(), ids.device
+        self.agree(signature, device)
+        positions, records = ops.address_slots(ids, weights, self.homes(device), ranks, self.share, self.tally(device))
+        return positions, self._start(records).wait().transpose(0, 1).contiguous().flatten(1, 2)
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        """Over NCCL, this asserts on the device."""
+        if self.syncs_anyway(device):
+            super().agree(signature, device)
         else:
-            mine = handshake.header(signature, records.device)
+            mine = handshake.header(signature, device)
             _assert_agreement(mine, handshake.exchange(self.group, mine))
-        return self._start(records).wait()
 
     def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         return self._start(ops.spread_rows(rows, plan.extras[0], self.room))

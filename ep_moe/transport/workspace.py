@@ -22,10 +22,10 @@ def unavailable(reason: str) -> str:
 
 
 class Inbox(NamedTuple):
-    """A block of rows for each rank to write."""
+    """A block of rows for each rank to write, in each plane."""
 
-    rows: Tensor  # [ranks * share, width]
-    addresses: Tensor  # [ranks] of this rank's block in each rank's inbox
+    rows: Tensor  # [planes * ranks * share, width]
+    addresses: Tensor  # [ranks] of this rank's first block in each rank's inbox
 
 
 class Workspace:
@@ -40,6 +40,7 @@ class Workspace:
         self.last_written: Hashable = None
         self._inboxes: dict[Hashable, Inbox] = {}
         self._stream = self.open_stream()
+        self._latest: Callable[[], _Join | None] = lambda: None
         self._flags = self.inbox("flags", 1, 1, torch.int64)
         self._headers = self.inbox("headers", 1, WORDS, torch.int32)
         self._arrivals = torch.zeros(1, dtype=torch.int64, device=self.device)
@@ -61,24 +62,23 @@ class Workspace:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("PeerMemory allocates on first use; run the same step once before capturing it")
 
-    def inbox(self, purpose: str, share: int, width: int, dtype: torch.dtype) -> Inbox:
+    def inbox(self, purpose: str, share: int, width: int, dtype: torch.dtype, planes: int = 1) -> Inbox:
         """On first use, a collective that syncs with the host."""
         key = purpose, share, width, dtype
         if key not in self._inboxes:
             self.refuse_capture()
             with torch.inference_mode(False):
-                rows, addresses = self.allocate(self.ranks * share, width, dtype)
+                rows, addresses = self.allocate(planes * self.ranks * share, width, dtype)
                 mine = [address + self.rank * share * width * dtype.itemsize for address in addresses]
                 self._inboxes[key] = Inbox(rows, torch.tensor(mine, device=self.device))
         return self._inboxes[key]
 
-    def meet(self, timeout: float, header: Tensor | None = None) -> Tensor:
+    def meet(self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None) -> Tensor:
         """A barrier on the current stream. With a `header`, returns all ranks', until the next such barrier."""
         from ep_moe.kernels.triton_ops.meeting import barrier
 
-        flags, headers = self._flags, self._headers
-        barrier(self._arrivals, flags.rows, flags.addresses, header, headers.addresses, timeout)
-        return headers.rows
+        barrier(self._arrivals, *self._flags, *self._headers, header, complaints, timeout)
+        return self._headers.rows
 
     def start(self, transfer: Callable[[], Result]) -> Pending[Result]:
         """Run `transfer` on the workspace's stream, after all that the current stream holds.
@@ -88,7 +88,14 @@ class Workspace:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream):
             result = transfer()
-        return Pending(_Join(self._stream, transfer, result))
+        join = _Join(self._stream, transfer, result)
+        self._latest = weakref.ref(join)
+        return Pending(join)
+
+    def catch_up(self) -> None:
+        """Make the current stream wait for the transfers in flight, so that it may use the buffers itself."""
+        if join := self._latest():
+            join()
 
     def open_stream(self) -> Any:
         hosts = [None] * self.ranks
@@ -118,14 +125,16 @@ class _Join:
 
     def __init__(self, stream: torch.cuda.Stream, transfer: Callable[[], Any], result: Any) -> None:
         self.device, self.done, self.transfer, self.result = stream.device, stream.record_event(), transfer, result
+        self.awaited = False
 
     def __call__(self) -> Any:
-        if self.done is not None:
-            torch.cuda.current_stream(self.device).wait_event(self.done)
-            self.done = None
+        torch.cuda.current_stream(self.device).wait_event(self.done)
+        self.awaited = True
         return self.result
 
-    __del__ = __call__  # an abandoned transfer must not lose its memory either
+    def __del__(self) -> None:
+        if not self.awaited:  # an abandoned transfer must not lose its memory either
+            self()
 
 
 _workspaces: "weakref.WeakKeyDictionary[ProcessGroup, Workspace]" = weakref.WeakKeyDictionary()

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.triton_ops import meeting, rows, runtime
+from ep_moe.kernels.triton_ops import meeting, rows, runtime, wire
 from ep_moe.kernels.types import PeerRows
 from ep_moe.transport import handshake
 
@@ -100,7 +100,9 @@ def transport_kernels():
     rows.copy_busy_rows(x, positions)
     rows.spread_to_peers(x, positions, PeerRows(words, words, 100, 3))
     rows.sum_to_peers(x, positions, positions.float(), PeerRows(words, words, 100, 3))
-    meeting.barrier(words, words, words, positions[0], words, 600.0)
+    header = torch.zeros(handshake.FIXED_WORDS, dtype=torch.int32)
+    meeting.barrier(words, words, words, positions, words, header, handshake.COMPLAINTS, 600.0)
+    wire.address_to_peers(positions, positions.float(), positions[:2], 100, words, words)
     meeting.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
 
 

@@ -113,11 +113,12 @@ def endurance():
         layer.experts.register_forward_pre_hook(dawdle)
         layer.shared.register_forward_pre_hook(dawdle)
         layer.experts.w2.register_hook(dawdle)
-    wrong = torch.zeros((), device="cuda", dtype=torch.int64)
+    wrong, began = torch.zeros((), device="cuda", dtype=torch.int64), time.perf_counter()
     for number in range(steps):
         results, want = step(layers, inputs[number % 7]), calm[number % 7]
         wrong += (torch.cat([t.flatten() for t in results]) != torch.cat([t.flatten() for t in want])).any()
     assert not wrong
+    print(f"{steps} steps took {time.perf_counter() - began:.1f} s\n", end="")
 
 
 def fault(name):

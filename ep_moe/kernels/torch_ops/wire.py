@@ -16,7 +16,7 @@ def address_slots(
     `homes [2, E]` has each expert's rank, and its index there. Returns `positions [T, K]` among those
     `ranks * share` rows, once for each destination and otherwise -1; and `records [ranks, 2, share, K]`: the bits of
     `weights`, and the index of each slot's expert on that rank, or -1. An invalid id becomes -2 for every rank.
-    Adds the number of assignments and of rows to `tally [2]`.
+    Adds the number of assignments and of rows to the first two entries of `tally`.
     """
     tokens, top_k = ids.shape
     invalid = invalid_ids(ids, homes.shape[1])
@@ -28,7 +28,7 @@ def address_slots(
     records[:, 0] = 0
     records[:, 0, :tokens] = as_integers(weights)
     records[:, 1, :tokens] = local.masked_fill(rank != peer[:, None], -1).masked_fill(invalid, -2)
-    tally += torch.stack([(rank >= 0).sum(), (positions >= 0).sum()])
+    tally[:2] += torch.stack([(rank >= 0).sum(), (positions >= 0).sum()])
     return positions.contiguous(), records
 
 

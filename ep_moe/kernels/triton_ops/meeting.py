@@ -8,29 +8,37 @@ from triton.language.target_info import cuda_capability_geq
 
 from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
 
+_THREADS = tl.constexpr(32 if COMPILED else 1)
+
 
 def barrier(
-    arrivals: Tensor, flags: Tensor, their_flags: Tensor, header: Tensor | None, mailboxes: Tensor, timeout: float
+    arrivals: Tensor,
+    flags: Tensor,
+    their_flags: Tensor,
+    headers: Tensor,
+    their_headers: Tensor,
+    header: Tensor | None,
+    complaints: tuple[str, ...] | None,
+    timeout: float,
 ) -> None:
     """Wait until every rank's earlier writes are visible here, or trip an assert after `timeout` seconds.
 
-    `arrivals [1]` counts this rank's barriers, and `flags [ranks]` those that each has announced. `their_flags [ranks]`
-    has the address of this rank's flag on each rank. A `header` is first written to the addresses in `mailboxes`.
+    `arrivals [1]` counts this rank's barriers, and `flags [ranks]` those that each has announced. A `header` lands in
+    this rank's row of everyone's `headers`; with `complaints`, `assert_agreement` follows. `their_flags` and
+    `their_headers` have the address of this rank's entry on each rank.
     """
     ranks, words = len(their_flags), 0 if header is None else len(header)
     launch(
-        _barrier, flags.device, (1,), arrivals, flags, their_flags, header, mailboxes, words, power_of_two(words),
-        ranks, power_of_two(ranks), int(timeout * 1e9), num_warps=1, **WITH_ASSERTS,
+        _barrier, flags.device, (1,), arrivals, flags, their_flags, headers, their_headers, header, complaints, words,
+        power_of_two(words), headers.stride(0), ranks, power_of_two(ranks), int(timeout * 1e9), num_warps=1,
+        **WITH_ASSERTS,
     )  # fmt: skip
 
 
 def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) -> None:
     """Trip an assert, "rank r <complaint>", if the leading words of `theirs [ranks, words]` are not as in `mine`."""
-    ranks = len(theirs)
-    launch(
-        _assert_agreement, mine.device, (ranks,), mine, theirs, theirs.stride(0), ranks, complaints,
-        power_of_two(len(complaints)), num_warps=1, **WITH_ASSERTS,
-    )  # fmt: skip
+    sizes = power_of_two(len(complaints)), theirs.stride(0), len(theirs), power_of_two(len(theirs))
+    launch(_assert_agreement, mine.device, (1,), mine, theirs, complaints, *sizes, num_warps=1, **WITH_ASSERTS)
 
 
 @triton.jit
@@ -47,10 +55,13 @@ def _barrier(
     arrivals: tl.tensor,
     flags: tl.tensor,
     their_flags: tl.tensor,
+    headers: tl.tensor,
+    their_headers: tl.tensor,
     header: tl.tensor,
-    mailboxes: tl.tensor,
+    COMPLAINTS: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
+    STRIDE: tl.constexpr,
     RANKS: tl.constexpr,
     BLOCK_RANKS: tl.constexpr,
     TIMEOUT: tl.constexpr,
@@ -63,7 +74,7 @@ def _barrier(
     arrival = tl.load(arrivals) + 1
     if header is not None:
         word = tl.arange(0, BLOCK_WORDS)[None, :]
-        mailbox = tl.load(mailboxes + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
+        mailbox = tl.load(their_headers + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
         tl.store(mailbox + word, tl.load(header + word, word < WORDS), (peer < RANKS)[:, None] & (word < WORDS))
     tl.debug_barrier()
     tl.store(arrivals, arrival)
@@ -79,29 +90,35 @@ def _barrier(
     if absent < RANKS:
         for rank in tl.static_range(RANKS):
             _complain_if(absent == rank, rank, "did not arrive within the timeout")
+    if COMPLAINTS is not None:
+        tl.debug_barrier()
+        _assert_agreement(header, headers, COMPLAINTS, BLOCK_WORDS, STRIDE, RANKS, BLOCK_RANKS)
 
 
 @triton.jit
 def _assert_agreement(
     mine: tl.tensor,
     theirs: tl.tensor,
+    COMPLAINTS: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
     STRIDE: tl.constexpr,
     RANKS: tl.constexpr,
-    COMPLAINTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_RANKS: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    word = tl.arange(0, BLOCK)
-    present = word < len(COMPLAINTS)
-    differs = tl.load(theirs + tl.program_id(0) * STRIDE + word, present, 0) != tl.load(mine + word, present, 0)
-    first = tl.min(tl.where(differs, word, BLOCK))
-    if first < BLOCK:
+    peer, word = tl.arange(0, BLOCK_RANKS)[:, None], tl.arange(0, BLOCK_WORDS)[None, :]
+    present = (peer < RANKS) & (word < len(COMPLAINTS))
+    differs = tl.load(theirs + peer * STRIDE + word, present, volatile=True) != tl.load(
+        mine + word, word < len(COMPLAINTS)
+    )
+    first = tl.min(tl.where(present & differs, peer * BLOCK_WORDS + word, RANKS * BLOCK_WORDS))
+    if first < RANKS * BLOCK_WORDS:
         for rank in tl.static_range(RANKS):
             for i in tl.static_range(len(COMPLAINTS)):
-                _complain_if((tl.program_id(0) == rank) & (first == i), rank, tl.constexpr(COMPLAINTS[i]))
+                _complain_if(first == rank * BLOCK_WORDS + i, rank, tl.constexpr(COMPLAINTS[i]))
 
 
 @triton.jit
 def _complain_if(guilty: tl.tensor, RANK: tl.constexpr, COMPLAINT: tl.constexpr) -> None:
-    """An assert's message is a constant, so callers unroll one for each rank."""
-    tl.device_assert(guilty == 0, f"ep_moe: rank {RANK} {COMPLAINT}")
+    """An assert's message is a constant, so callers unroll one for each rank. Only one thread prints it."""
+    tl.device_assert(tl.arange(0, _THREADS) >= guilty.to(tl.int32), f"ep_moe: rank {RANK} {COMPLAINT}")

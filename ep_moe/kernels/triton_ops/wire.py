@@ -18,14 +18,28 @@ _PIECE = tl.constexpr(2048)
 def address_slots(
     ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (tokens, top_k), bits = ids.shape, as_integers(weights.contiguous())
-    positions, records = homes.new_empty(tokens, top_k), bits.new_empty(ranks, 2, share, top_k)
-    block_t = max(256 // power_of_two(top_k), 1)
+    records = as_integers(weights).new_empty(ranks, 2, share, ids.shape[1])
+    return _address(ids, weights, homes, ranks, share, tally, records, False), records
+
+
+def address_to_peers(ids: Tensor, weights: Tensor, homes: Tensor, share: int, tally: Tensor, inboxes: Tensor) -> Tensor:
+    """`address_slots`, with each rank's records written to its memory. Returns the positions.
+
+    There they form `[2, ranks, share, K]`, and `inboxes [ranks]` has the address of this rank's first block.
+    """
+    return _address(ids, weights, homes, len(inboxes), share, tally, inboxes, True)
+
+
+def _address(
+    ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor, records: Tensor, remote: bool
+) -> Tensor:
+    tokens, top_k = ids.shape
+    positions, block_t = homes.new_empty(tokens, top_k), max(256 // power_of_two(top_k), 1)
     launch(
-        _address_slots, ids.device, (cdiv(share, block_t),), ids.contiguous(), bits, homes, positions, records, tally,
-        tokens, homes.shape[1], ranks, share, top_k, block_t, power_of_two(top_k),
+        _address_slots, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()), homes,
+        positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t, power_of_two(top_k),
     )  # fmt: skip
-    return positions, records
+    return positions
 
 
 def quantize_rows(x: Tensor) -> Tensor:
@@ -53,6 +67,7 @@ def _address_slots(
     homes: tl.tensor,
     positions: tl.tensor,
     records: tl.tensor,
+    REMOTE: tl.constexpr,
     tally: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -72,10 +87,13 @@ def _address_slots(
     first = assigned & (tl.sum(repeats.to(tl.int32), 2) == 0)
     tl.store(positions + slot, tl.where(first, rank * SHARE + token, -1), real)
     elsewhere, in_share = tl.where(assigned | (expert == -1), -1, -2), (token < SHARE) & (k < TOP_K)
-    for peer in range(RANKS):
-        record = records + 2 * peer * SHARE * TOP_K + slot
-        tl.store(record, bits, in_share)
-        tl.store(record + SHARE * TOP_K, tl.where(rank == peer, local, elsewhere), in_share)
+    for peer in tl.range(RANKS, loop_unroll_factor=8):
+        record = tl.load(records + peer).to(weight_bits.dtype) if REMOTE else records + 2 * peer * SHARE * TOP_K
+        tl.store(record + slot, bits, in_share)
+        record += (RANKS if REMOTE else 1) * SHARE * TOP_K
+        tl.store(record + slot, tl.where(rank == peer, local, elsewhere), in_share)
+    if REMOTE and tl.program_id(0) == 0:
+        tl.atomic_add(tally + 2, (RANKS - 1) * 2 * SHARE * TOP_K * bits.dtype.primitive_bitwidth // 8, sem="relaxed")
     tl.atomic_add(tally, tl.sum(assigned.to(tl.int64)), sem="relaxed")
     tl.atomic_add(tally + 1, tl.sum(first.to(tl.int64)), sem="relaxed")
 
