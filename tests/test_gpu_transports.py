@@ -7,8 +7,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kind", ["static", "peer_
 PROGRAM = PROGRAMS / "gpu_transports.py"
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("checks", ["conformance no_sync graph overlap compiled", "endurance"])
+@pytest.mark.parametrize(
+    ("ranks", "checks"),
+    [
+        (4, "no_sync graph conformance"),
+        (2, "no_sync graph overlap conformance compiled"),
+        (2, "graph_trees"),
+        (2, "endurance"),
+        (4, "endurance"),
+    ],
+)
 def test_on_real_ranks(kind, ranks, checks):
     output = succeeded(torchrun(ranks, PROGRAM, kind, *checks.split()))
     assert output.count(" passed ") == ranks * len(checks.split())

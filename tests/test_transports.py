@@ -86,8 +86,7 @@ def test_the_suite_catches_a_faulty_transport_on_every_rank(faulty, message):
 def test_peer_memory_between_processes_with_its_own_barrier():
     output = succeeded(torchrun(2, PROGRAMS / "peer_processes.py", **ON_CPUS, TRITON_INTERPRET="1"))
     assert "right after random delays" in output
-    assert "rank 0 disagrees on x_requires_grad" in output
-    assert "rank 1 disagrees on x_requires_grad" in output
+    assert output.count("disagrees on x_requires_grad") == 2
     assert "rank 1 did not arrive within the timeout" in output
 
 

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
 from ep_moe.kernels.checks import check_ids
+from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.transport.base import Plan, Traffic, Transport
 from ep_moe.transport.handshake import Signature
@@ -60,8 +61,9 @@ class FixedLayout(Transport):
     def tally(self, device: torch.device) -> Tensor:
         """What only the device can count: assignments, rows, and then the byte counters of `PeerRows`."""
         if device not in self._tallies:
-            with torch.inference_mode(False):
-                self._tallies[device] = torch.zeros(2 + BYTE_COUNTERS, dtype=torch.int64, device=device)
+            self._tallies[device] = lasting_copy(
+                torch.zeros(2 + BYTE_COUNTERS, dtype=torch.int64, device=device), device
+            )
         return self._tallies[device]
 
     @property

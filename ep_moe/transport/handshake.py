@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.kernels.memory import lasting_copy
+
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -43,7 +45,7 @@ _TEXT = struct.Struct(f"<{WORDS - FIXED_WORDS}i")
 
 @functools.cache  # never evicted, since a CUDA graph may hold the address
 def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+    return lasting_copy(torch.tensor(values, dtype=torch.int32, device="cpu"), device)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.kernels.memory import lasting_copy
 from ep_moe.transport.handshake import WORDS, Signature
 from ep_moe.transport.pending import Pending
 
@@ -43,7 +44,7 @@ class Workspace:
         self._latest: Callable[[], _Join | None] = lambda: None
         self._flags = self.inbox("flags", 1, 1, torch.int64)
         self._headers = self.inbox("headers", 1, WORDS, torch.int32)
-        self._arrivals = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self._arrivals = lasting_copy(torch.tensor([0]), self.device)
 
     @staticmethod
     def obstacle(group: ProcessGroup) -> str | None:
@@ -70,7 +71,7 @@ class Workspace:
             with torch.inference_mode(False):
                 rows, addresses = self.allocate(planes * self.ranks * share, width, dtype)
                 mine = [address + self.rank * share * width * dtype.itemsize for address in addresses]
-                self._inboxes[key] = Inbox(rows, torch.tensor(mine, device=self.device))
+                self._inboxes[key] = Inbox(rows, lasting_copy(torch.tensor(mine), self.device))
         return self._inboxes[key]
 
     def meet(self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None) -> Tensor:
@@ -143,6 +144,5 @@ _workspaces: "weakref.WeakKeyDictionary[ProcessGroup, Workspace]" = weakref.Weak
 def workspace_of(group: ProcessGroup, device: torch.device, kind: type[Workspace]) -> Workspace:
     """On first use, a collective that syncs with the host."""
     if group not in _workspaces:
-        with torch.inference_mode(False):
-            _workspaces[group] = kind(group, device)
+        _workspaces[group] = kind(group, device)
     return _workspaces[group]

@@ -71,6 +71,16 @@ def compiled():
             assert (got - want).norm() <= 2e-2 * want.norm()
 
 
+def graph_trees():
+    layer = build()
+    forward = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(200, 512, **BF16)
+        results = [t.clone() for t in step([forward], x)]
+    for got, want in zip(results, step([layer], x), strict=True):
+        assert (got - want).norm() <= 2e-2 * want.norm()
+
+
 def overlap():
     """On the GPU's own timeline, the shared expert's first product starts before the last transfer ends."""
     layer, x = build(), torch.randn(200, 512, **BF16)

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.triton_ops import runtime
 
 _CLUSTER, _PROBES, _THREADS = 8, 4096, 1024
@@ -32,7 +33,7 @@ def preferred_seats(device: torch.device) -> Tensor:
         gpc = gpc.scatter_reduce(0, members.flatten(), lowest.flatten(), "amin")
     seats = gpc.argsort(stable=True).argsort().int()
     if not (seats.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph's memory is not ours to keep
-        _seats[device] = seats
+        _seats[device] = lasting_copy(seats, device)
     return seats
 
 

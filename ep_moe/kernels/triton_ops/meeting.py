@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait, globaltimer
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 from triton.language.target_info import cuda_capability_geq
 
 from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
@@ -66,19 +66,23 @@ def _barrier(
     BLOCK_RANKS: tl.constexpr,
     TIMEOUT: tl.constexpr,
 ) -> None:
-    # The next kernel is not let in early: its programs would hold the multiprocessors for as long as this one waits.
-    if COMPILED and cuda_capability_geq(9):
+    OVERLAPS: tl.constexpr = COMPILED and cuda_capability_geq(9)
+    peer, word = tl.arange(0, BLOCK_RANKS), tl.arange(0, BLOCK_WORDS)[None, :]
+    mine_there = tl.load(their_flags + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int64))
+    mailbox = tl.load(their_headers + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
+    if OVERLAPS:
         gdc_wait()
-    peer = tl.arange(0, BLOCK_RANKS)
-    # The count lives on the device, so that a CUDA graph advances it.
-    arrival = tl.load(arrivals) + 1
+    arrival = tl.load(arrivals) + 1  # counted on the device, so that a CUDA graph advances it
     if header is not None:
-        word = tl.arange(0, BLOCK_WORDS)[None, :]
-        mailbox = tl.load(their_headers + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
         tl.store(mailbox + word, tl.load(header + word, word < WORDS), (peer < RANKS)[:, None] & (word < WORDS))
+    if OVERLAPS:
+        # Only the last rank to arrive lets the next kernel in early. On the others it would hold the multiprocessors
+        # for the whole wait, and could keep out a collective that the last rank is waiting for.
+        late = tl.load(flags + peer, peer < RANKS, 2**62, volatile=True) < arrival
+        if tl.sum(late.to(tl.int32)) <= 1:
+            gdc_launch_dependents()
     tl.debug_barrier()
     tl.store(arrivals, arrival)
-    mine_there = tl.load(their_flags + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int64))
     tl.atomic_xchg(mine_there, arrival, peer < RANKS, sem="release", scope="sys")
 
     polls, absent = tl.zeros((), tl.int64), 0
