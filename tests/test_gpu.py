@@ -71,7 +71,8 @@ def test_chunks_bound_the_memory_of_inference(kind):
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     ((whole, chunked),) = simulate(lambda group: (peak(group, 1), peak(group, 8)), 1)
-    assert chunked < whole / 4
+    rows, assignments = 8192 * 1024 * 2, 8 * 8192 * (1024 + 512) * 2
+    assert chunked < (6 * rows + assignments) / 8 + 2 * rows < whole  # the documented peak, and the output's two copies
 
 
 @pytest.mark.parametrize("tokens", [3, 40, 3000])
