@@ -27,7 +27,7 @@ def forward_bytes(layers: torch.Tensor, ranks: int, fp8: bool) -> tuple[int, int
         transport, x = AllToAll(EXPERTS, group, fp8=fp8), torch.ones(layers.shape[1] // ranks, HIDDEN).bfloat16()
         for ids in layers.chunk(ranks, dim=1)[group.rank()]:
             trip = Trip.agree(torch_ops, transport, x, ids, torch.ones(ids.shape), [False, False])
-            for plan, rows in trip.arrivals(x, keep=False, in_fp8=fp8):
+            for plan, rows in trip.tokens(x, keep=False):
                 trip.send_back(plan, rows).wait()
 
     dist.all_to_all_single = counting

@@ -5,6 +5,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
 from ep_moe.experts.fused import fused_experts, moe_experts_forward
 from ep_moe.experts.swiglu import swiglu
+from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
@@ -18,8 +19,10 @@ from ep_moe.transport.static import StaticAllToAll
 __version__ = "0.1.0"
 __all__ = [
     "AllToAll",
+    "Fp8Weight",
     "MoE",
     "MoEConfig",
+    "Mxfp4Weight",
     "PeerMemory",
     "RouterConfig",
     "Routing",

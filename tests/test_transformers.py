@@ -102,7 +102,7 @@ def test_a_rank_reads_only_its_experts(family, tmp_path):
     plain.save_pretrained(tmp_path)
     share = read_share([str(tmp_path / "model.safetensors")], plain, lambda count: range(2, 4))
     experts = sum(p.numel() for name, p in plain.named_parameters() if ".experts." in name)
-    assert sum(t.numel() for t in share.values()) == plain.num_parameters() - experts + experts // 3
+    assert sum(t.numel() for t, _ in share.values()) == plain.num_parameters() - experts + experts // 3
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])

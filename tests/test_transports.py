@@ -195,8 +195,8 @@ def test_rows_in_fp8(backend, width):
     x = torch.randn(5, width, device=DEVICE) * torch.tensor([0, 1e-6, 1, 1e4, math.nan], device=DEVICE)[:, None]
     ops = kernels.select(backend, x.device, x.dtype)
     packed, positions = ops.quantize_rows(x), torch.zeros(5, 1, dtype=torch.int32, device=DEVICE)
-    assert width < packed.shape[1] <= width * 33 / 32 + 32
-    got = ops.dequantize_rows(packed, positions, width, x.dtype)
+    assert width < packed.packed.shape[1] <= width * 33 / 32 + 32
+    got = ops.dequantize_rows(packed, positions)
     torch.testing.assert_close(got, reference.through_fp8(x).float(), rtol=1e-6, atol=0, equal_nan=True)
     assert reference.relative_error(got[2:4], x[2:4]) < 0.04
 

@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the prompts as they are, without the chat template"
     )
+    parser.add_argument(
+        "--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the experts of a model that is not quantized"
+    )
     ranks.add_arguments(parser)
 
 
@@ -76,7 +79,9 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     mine = prompts[rank.group.rank() :: rank.group.size()]
     batch = _tokenize(tokenizer, mine, args.raw)
     transport = ranks.choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
-    model = from_pretrained(args.model, rank.group, transport=transport, backend=args.backend, dtype=rank.dtype)
+    model = from_pretrained(
+        args.model, rank.group, transport=transport, quantize=args.quantize, backend=args.backend, dtype=rank.dtype
+    )
     model.to(rank.device)
     dist.barrier(rank.group)
 

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from ep_moe.experts.unfused import run_unfused
 from ep_moe.experts.weights import Experts, gradient_buffer
-from ep_moe.kernels.types import Grouping, Terms
+from ep_moe.formats import Fp8Weight
+from ep_moe.kernels.types import Grouping, Rows, Terms
 
 Sum = TypeVar("Sum")
 Gradients = list[Tensor | None]
@@ -34,10 +35,16 @@ def needed_gradients(x: Tensor, experts: Experts, weights: Tensor) -> list[bool]
     return [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *experts.tensors)]
 
 
+def takes_fp8(experts: Experts) -> bool:
+    return isinstance(experts.w2, Fp8Weight)
+
+
 def forward(
-    ops: ModuleType, x: Tensor, experts: Experts, grouping: Grouping, weights: Tensor, keep_pre: bool
+    ops: ModuleType, x: Rows, experts: Experts, grouping: Grouping, weights: Tensor, keep_pre: bool
 ) -> tuple[Terms, Any]:
     """The terms of the output, and if asked the pre-activation, which `backward` needs."""
+    if takes_fp8(experts) and isinstance(x, Tensor):
+        x = ops.quantize_rows(x)
     plan = ops.plan_tiles(grouping, x.dtype)
     act, pre = ops.swiglu_matmul(plan, x, experts.w13, experts.b13, experts.activation, experts.interleaved, keep_pre)
     return Terms(ops.matmul(plan, act, (experts.w2,), experts.b2), grouping.positions, weights), pre
@@ -57,7 +64,7 @@ def backward(
     """The gradients that `needs` asks for: of `x`, whose terms go through `add_up`; of `weights`; of the experts."""
     needs_x, needs_weights, needs_w2, needs_b13, needs_b2, *needs_w13 = needs
     w13, w2, b13, b2 = experts[:4]
-    plan, grad = ops.plan_tiles(grouping, x.dtype), grad.contiguous()
+    plan, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
 
     def weight_gradient(w: Tensor, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:
         out = gradient_buffer(w)

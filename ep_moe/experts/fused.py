@@ -11,7 +11,7 @@ from ep_moe.config import require_positive
 from ep_moe.experts import compute, operators
 from ep_moe.experts.compute import needs_backward, run_experts
 from ep_moe.experts.operators import Call
-from ep_moe.experts.weights import Activation, Experts, GateUp, PostExpert, check_routing, prepare
+from ep_moe.experts.weights import Activation, Experts, GateUp, Matrices, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping
@@ -20,7 +20,7 @@ from ep_moe.kernels.types import Grouping
 def fused_experts(
     x: Tensor,
     w13: GateUp,
-    w2: Tensor,
+    w2: Matrices,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -38,7 +38,7 @@ def fused_experts(
     Args:
         x: Tokens, `[T, H]`.
         w13: `[E, 2I, H]` with the gate rows first, or a `(gate, up)` pair of `[E, I, H]`. Any strides.
-        w2: `[E, H, I]`. Any strides.
+        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, or both an `Mxfp4Weight`.
         ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
         weights: Routing weights, `[T, K]`. Ignored where the id is -1.
         activation: A form of `SwiGLU`, which is fused into the products. Or any function of each row of the first
@@ -103,9 +103,9 @@ def _run(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, backend: Bac
     count = experts.w2.shape[0]
     ops = _checked_ops(backend, x, ids, count)
     few = x.shape[0] == 1 or 8 * ids.numel() <= count  # sorting pays only when tokens share experts
-    if few and experts.is_fusable and not needs_backward(x, experts, weights):
+    if few and experts.is_fusable and not experts.is_packed and not needs_backward(x, experts, weights):
         ids, weights = ids.contiguous(), weights.contiguous()
-        act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, *experts.form)
+        act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, experts.activation, experts.interleaved)
         return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)
     return run_experts(ops, x, experts, ops.group_by_key(ids, count), weights)
 

@@ -15,7 +15,7 @@ from ep_moe.experts.weights import Experts, gradient_buffer
 from ep_moe.kernels.types import Grouping
 
 _ARGUMENTS = (
-    "Tensor x, Tensor ids, Tensor weights, Tensor w2, Tensor? b13, Tensor? b2, Tensor[] w13, "
+    "Tensor x, Tensor ids, Tensor weights, Tensor w2, Tensor? b13, Tensor? b2, Tensor[] w13, Tensor[] scales, "
     "float alpha, float? limit, float up_offset, bool interleaved, str backend, str transport, bool[] needs"
 )
 
@@ -34,7 +34,8 @@ def arguments(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, backend
     """For an operator from `define`. The first tensor that it returns is the output."""
     activation: Any = experts.activation
     form = activation.alpha, activation.limit, activation.up_offset, experts.interleaved
-    tensors = x, ids, weights, experts.w2, experts.b13, experts.b2, list(experts.w13)
+    w2, b13, b2, *w13 = experts.tensors
+    tensors = x, ids, weights, w2, b13, b2, w13, experts.form[2]
     return *tensors, *form, backend, transport, needed_gradients(x, experts, weights)
 
 
@@ -70,17 +71,19 @@ def define(
 
     @gradients.register_fake
     def _(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-        x, _, weights, (w13, w2, b13, b2, *_), *_, needs = _call(args)
+        (x, _, weights, w2, b13, b2, w13), needs = args[:7], args[-1]
         plain = [None if t is None else t.new_empty(t.shape) for t in (x, weights, b13, b2)]
-        empties: Any = *plain[:2], gradient_buffer(w2.mT).mT, *plain[2:], *map(gradient_buffer, w13)
+        of_w2 = gradient_buffer(w2.mT).mT if needs[2] else None
+        empties: Any = *plain[:2], of_w2, *plain[2:], *map(gradient_buffer, w13)
         return [empty for empty, needed in zip(empties, needs, strict=True) if needed]
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         saved, needs = ctx.saved_tensors, ctx.options[-1]
-        w13, kept = saved[6 : len(needs) + 1], saved[len(needs) + 1 :]
-        found = iter(gradients(grads[0], kept, *saved[:6], w13, *ctx.options))
+        w13, others = saved[6 : len(needs) + 1], saved[len(needs) + 1 :]
+        scales, kept = others[: ctx.scales], others[ctx.scales :]
+        found = iter(gradients(grads[0], kept, *saved[:6], w13, scales, *ctx.options))
         x, weights, w2, b13, b2, *of_w13 = (next(found) if needed else None for needed in needs)
-        return x, None, weights, w2, b13, b2, of_w13, *[None] * len(ctx.options)
+        return x, None, weights, w2, b13, b2, of_w13, [None] * ctx.scales, *[None] * len(ctx.options)
 
     operator.register_autograd(differentiate, setup_context=_keep)
     return operator
@@ -100,12 +103,14 @@ def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) ->
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *inputs[6], *output[1:])
+    ctx.save_for_backward(*inputs[:6], *inputs[6], *inputs[7], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.options = inputs[7:]
+    ctx.scales, ctx.options = len(inputs[7]), inputs[8:]
 
 
 def _call(args: Sequence[Any]) -> Call:
-    x, ids, weights, w2, b13, b2, w13, alpha, limit, up_offset, interleaved, *others = args
-    return Call(x, ids, weights, Experts.of([w2, b13, b2, *w13], SwiGLU(alpha, limit, up_offset), interleaved), *others)
+    x, ids, weights, w2, b13, b2, w13, scales, alpha, limit, up_offset, interleaved, *others = args
+    return Call(
+        x, ids, weights, Experts.of([w2, b13, b2, *w13], SwiGLU(alpha, limit, up_offset), interleaved, scales), *others
+    )

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.weights import Experts, gradient_buffer
-from ep_moe.kernels.types import Grouping, split_gate_up
+from ep_moe.kernels.types import Grouping, Weight, split_gate_up
 
 
 class _Rows(NamedTuple):
@@ -22,7 +22,7 @@ class _Rows(NamedTuple):
     plan: Any
     unused: Tensor  # [A, 1] rows in no group. Kept at zero, so that no garbage reaches the caller's code.
 
-    def product(self, a: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    def product(self, a: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
         return self.ops.matmul(self.plan, a.contiguous(), (w,), bias).masked_fill_(self.unused, 0)
 
 
@@ -78,8 +78,9 @@ class _Sum(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, w: Tensor, bias: Tensor | None, rows: _Rows) -> Tensor:
-        ctx.save_for_backward(a, w, bias)
+    def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, rows: _Rows) -> Tensor:
+        plain, ctx.packed = (w, None) if isinstance(w, Tensor) else (None, w)
+        ctx.save_for_backward(a, plain, bias)
         ctx.rows = rows
         return rows.product(a, w, None if bias is None else bias.contiguous())
 
@@ -87,6 +88,7 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, w, bias), rows, grad = ctx.saved_tensors, ctx.rows, grad.contiguous()
+        w = ctx.packed if w is None else w
         needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
         grad_w = grad_bias = None
         if needs_w:

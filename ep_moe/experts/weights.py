@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.formats import PackedWeight, packed
 
-GateUp = Tensor | tuple[Tensor, Tensor]
+Matrices = Tensor | PackedWeight
+GateUp = Matrices | tuple[Matrices, Matrices]
 Activation = SwiGLU | Callable[[Tensor], Tensor]
 PostExpert = Callable[[Tensor, Tensor], Tensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -17,8 +19,8 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Experts(NamedTuple):
     """Borrowed for one call: never repacked or cached, since hosts swap storage between calls."""
 
-    w13: tuple[Tensor, ...]  # one [E, 2I, H], or gate and up [E, I, H]
-    w2: Tensor
+    w13: tuple[Any, ...]  # one [E, 2I, H], or gate and up [E, I, H]
+    w2: Any  # all tensors, or all packed in one format
     b13: Tensor | None
     b2: Tensor | None
     activation: Activation
@@ -26,18 +28,29 @@ class Experts(NamedTuple):
     post_expert: PostExpert | None
 
     @classmethod
-    def of(cls, tensors: Sequence[Any], activation: Activation, interleaved: bool) -> "Experts":
+    def of(
+        cls, tensors: Sequence[Any], activation: Activation, interleaved: bool, scales: Sequence[Tensor]
+    ) -> "Experts":
         """From `tensors` and `form`, which autograd keeps apart."""
         w2, b13, b2, *w13 = tensors
+        if scales:
+            w2, *w13 = map(packed, (w2, *w13), scales)
         return cls(tuple(w13), w2, b13, b2, activation, interleaved, None)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
+        if self.is_packed:
+            return self.w2.tensors[0], self.b13, self.b2, *(part.tensors[0] for part in self.w13)
         return self.w2, self.b13, self.b2, *self.w13
 
     @property
-    def form(self) -> tuple[Activation, bool]:
-        return self.activation, self.interleaved
+    def form(self) -> tuple[Activation, bool, list[Tensor]]:
+        scales = [w.tensors[1] for w in (self.w2, *self.w13)] if self.is_packed else []
+        return self.activation, self.interleaved, scales
+
+    @property
+    def is_packed(self) -> bool:
+        return not isinstance(self.w2, Tensor)
 
     @property
     def is_fusable(self) -> bool:
@@ -51,7 +64,7 @@ class Experts(NamedTuple):
 def prepare(
     x: Tensor,
     w13: GateUp,
-    w2: Tensor,
+    w2: Matrices,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
     activation: Activation = SwiGLU(),
@@ -59,9 +72,14 @@ def prepare(
     post_expert: PostExpert | None = None,
 ) -> tuple[Tensor, Experts]:
     """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
-    parts = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
+    parts: tuple[Any, ...] = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
     _require_tensor("x", x, "[T, H]", 2)
-    _require_tensor("w2", w2, "[E, H, I]", 3)
+    if (is_packed := isinstance(w2, PackedWeight)) or (parts and isinstance(parts[0], PackedWeight)):
+        if any(type(part) is not type(w2) for part in parts):
+            kinds = f"{type(parts[-1]).__name__} and {type(w2).__name__}"
+            raise TypeError(f"w13 and w2 must be packed in the same format, or not at all; they are {kinds}")
+    else:
+        _require_tensor("w2", w2, "[E, H, I]", 3)
     if not callable(activation) or isinstance(activation, type):
         raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
     if not (post_expert is None or callable(post_expert)):
@@ -73,9 +91,10 @@ def prepare(
         raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
     width = 2 * inter
     if not isinstance(activation, SwiGLU):
-        _require_tensor("w13", parts[0], "[E, N, H]", 3)
+        if not is_packed:
+            _require_tensor("w13", parts[0], "[E, N, H]", 3)
         width = len(parts) * parts[0].shape[1]
-    expected: list[tuple[str, Tensor, tuple[int, ...]]]
+    expected: list[tuple[str, Any, tuple[int, ...]]]
     expected = [("w13", part, (count, width // len(parts), hidden)) for part in parts]
     expected += [("w2", w2, (count, hidden, inter))]
     expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, width), ("b2", b2, hidden)) if b is not None]
@@ -83,16 +102,24 @@ def prepare(
     if x.dtype not in _FLOATS:
         raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
     for name, tensor, shape in expected:
-        _require_tensor(name, tensor, shape, len(shape))
+        is_tensor = not is_packed or name in ("b13", "b2")
+        if is_tensor:
+            _require_tensor(name, tensor, shape, len(shape))
         if tensor.shape != shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but w2 {tuple(w2.shape)} calls for {shape}")
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")
-        if tensor.dtype != x.dtype and not (tensor.dtype in _FLOATS and (autocast or name in ("b13", "b2"))):
+        if (
+            is_tensor
+            and tensor.dtype != x.dtype
+            and not (tensor.dtype in _FLOATS and (autocast or name in ("b13", "b2")))
+        ):
             raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast one, or use autocast")
     if autocast:
         dtype = torch.get_autocast_dtype(device.type)
-        x, w2, parts = x.to(dtype), w2.to(dtype), tuple(part.to(dtype) for part in parts)
+        x = x.to(dtype)
+        if isinstance(w2, Tensor):
+            w2, parts = w2.to(dtype), tuple(part.to(dtype) for part in parts)
     b13, b2 = (None if b is None else b.contiguous() for b in (b13, b2))
     return x, Experts(parts, w2, b13, b2, activation, interleaved, post_expert)
 

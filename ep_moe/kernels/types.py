@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ep_moe.formats import FP8_BLOCK, PackedWeight, Transposed
+
 # fp16's is one step below its largest value, as in the flexpoint convention.
 DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float16: 65472.0}
-FP8_BLOCK, FP8_MAX, FP8_MIN_PEAK = 128, 448.0, 1e-4  # a block's scale is `max(peak, FP8_MIN_PEAK) / FP8_MAX`
+FP8_MIN_PEAK = 1e-4  # a block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`
 BYTE_COUNTERS = 128  # several, so that the programs that add to them seldom collide
 CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index * stride + 1` is odd
 
@@ -57,6 +59,22 @@ class PeerRows(NamedTuple):
     sent: Tensor  # [BYTE_COUNTERS] int64, whose sum grows by the bytes written to other ranks
     share: int
     rank: int  # the writer's
+
+
+class Fp8Rows(NamedTuple):
+    """Rows from `quantize_rows`, and what they stand for."""
+
+    packed: Tensor  # [T, row_bytes] uint8
+    width: int
+    dtype: torch.dtype
+
+    @classmethod
+    def empty(cls, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> "Fp8Rows":
+        return cls(like.new_empty(rows, fp8_row_layout(width).row_bytes, dtype=torch.uint8), width, dtype)
+
+
+Rows = Tensor | Fp8Rows
+Weight = Tensor | PackedWeight | Transposed
 
 
 class Fp8RowLayout(NamedTuple):

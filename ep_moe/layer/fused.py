@@ -21,7 +21,7 @@ from ep_moe.transport.pending import Pending
 class Kept(NamedTuple):
     """What the backward needs of one chunk."""
 
-    rows: Tensor
+    rows: Tensor  # for the weights' gradient, so none if those are packed
     pre: Tensor
     plan: Plan
 
@@ -43,13 +43,14 @@ def forward(trip: Trip, x: Tensor, experts: Experts, keep: bool) -> tuple[Pendin
     """The output, with its last combine in flight."""
     results: list[Pending[Tensor]] = []
     kept = []
-    for plan, rows in trip.arrivals(x, keep, trip.transport.fp8):
+    keep_rows = keep and not experts.is_packed
+    for plan, rows in trip.tokens(x, keep_rows, unpack=not compute.takes_fp8(experts)):
         terms, pre = compute.forward(trip.ops, rows, experts, plan.grouping, plan.weights, keep)
         if results:
             results[-1].wait()  # which frees that chunk's memory
         results.append(trip.combine(plan, terms))
         if keep:
-            kept.append(Kept(rows, pre, plan))
+            kept.append(Kept(rows if keep_rows else x.new_empty(0, x.shape[1]), pre, plan))
         del terms
     return Pending(lambda: joined(results)), kept
 

@@ -10,7 +10,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.experts import operators
 from ep_moe.experts.compute import needed_gradients
 from ep_moe.experts.operators import Call
-from ep_moe.experts.weights import Activation, Experts, GateUp, PostExpert, check_routing, prepare
+from ep_moe.experts.weights import Activation, Experts, GateUp, Matrices, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
 from ep_moe.layer import fused, unfused
@@ -22,7 +22,7 @@ from ep_moe.transport.pending import Pending
 def expert_parallel(
     x: Tensor,
     w13: GateUp,
-    w2: Tensor,
+    w2: Matrices,
     ids: Tensor,
     weights: Tensor,
     transport: Transport,
@@ -39,7 +39,7 @@ def expert_parallel(
 def start_expert_parallel(
     x: Tensor,
     w13: GateUp,
-    w2: Tensor,
+    w2: Matrices,
     ids: Tensor,
     weights: Tensor,
     transport: Transport,
@@ -84,7 +84,7 @@ def _agree(call: Call, transport: Transport) -> Trip:
 def _forward(call: Call) -> list[Tensor]:
     out, kept = fused.forward(_agree(call, find_transport(call.transport)), call.x, call.experts, any(call.needs))
     for rows, pre, plan in kept:
-        operators.blank_unused(plan.grouping, pre, rows)
+        operators.blank_unused(plan.grouping, pre, None if call.experts.is_packed else rows)
     return [out.wait(), *fused.flatten(kept)]
 
 
@@ -93,7 +93,8 @@ def _empty_kept(call: Call) -> list[Tensor]:
     for ids in in_chunks(call.ids, transport.chunks):
         plan = transport.empty_plan(ids, ids.new_empty(ids.shape, dtype=accumulator_dtype(x.dtype)))
         pre = x.new_empty(plan.grouping.slots.shape[0], 2 * call.experts.w2.shape[2])
-        kept.append(fused.Kept(x.new_empty(plan.weights.shape[0], x.shape[1]), pre, plan))
+        rows = x.new_empty(0 if call.experts.is_packed else plan.weights.shape[0], x.shape[1])
+        kept.append(fused.Kept(rows, pre, plan))
     return fused.flatten(kept)
 
 

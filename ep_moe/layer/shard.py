@@ -35,7 +35,7 @@ class ExpertShard(nn.Module):
         ids: Tensor,
         weights: Tensor,
         w13: Any,
-        w2: Tensor,
+        w2: Any,
         meanwhile: Callable[[], Tensor] | None = None,
         **options: Any,
     ) -> Tensor:

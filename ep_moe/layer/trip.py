@@ -30,19 +30,25 @@ class Trip(NamedTuple):
         chunks = zip(in_chunks(ids, transport.chunks), in_chunks(weights, transport.chunks), strict=True)
         return cls(ops, transport, [transport.plan(ops, *chunk, signature) for chunk in chunks])
 
-    def arrivals(self, rows: Tensor, keep: bool, in_fp8: bool = False) -> Iterator[tuple[Plan, Tensor]]:
+    def tokens(self, x: Tensor, keep: bool, unpack: bool = True) -> Iterator[tuple[Plan, Any]]:
+        """`arrivals` in the transport's wire format. Unless `unpack`, rows in fp8 stay so."""
+        if not self.transport.fp8:
+            yield from self.arrivals(x, keep)
+            return
+        rounded = self.ops.quantize_rows(x)
+        for plan, packed in self.arrivals(rounded.packed, keep=False):
+            rows = rounded._replace(packed=packed)
+            yield plan, self.ops.dequantize_rows(rows, plan.grouping.positions) if unpack else rows
+
+    def arrivals(self, rows: Tensor, keep: bool) -> Iterator[tuple[Plan, Tensor]]:
         """Each chunk's plan and what arrives of its `rows`. The next chunk travels while the caller works."""
         ops, transport, plans = self
-        keep = (keep and not in_fp8) or len(plans) > 1
-        chunks = in_chunks(ops.quantize_rows(rows) if in_fp8 else rows, len(plans))
+        keep, chunks = keep or len(plans) > 1, in_chunks(rows, len(plans))
         transfers = (transport.dispatch(ops, plan, chunk, keep) for plan, chunk in zip(plans, chunks, strict=True))
         upcoming: Any = next(transfers)
         for plan in plans:
             current, upcoming = upcoming, next(transfers, None)
-            arrived = current.wait()
-            if in_fp8:
-                arrived = ops.dequantize_rows(arrived, plan.grouping.positions, rows.shape[1], rows.dtype)
-            yield plan, arrived
+            yield plan, current.wait()
 
     def combine(self, plan: Plan, terms: Terms) -> Pending[Tensor]:
         return self.transport.combine(self.ops, plan, terms)

@@ -29,7 +29,7 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trip: Trip, x: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         ctx.trip = trip
-        rows = [arrived for _, arrived in trip.arrivals(x, keep=True, in_fp8=trip.transport.fp8)]
+        rows = [arrived for _, arrived in trip.tokens(x, keep=True)]
         arrived_weights = [plan.weights.clone() for plan in trip.plans]
         _, needs_x, needs_weights = ctx.needs_input_grad
         ctx.mark_non_differentiable(*(() if needs_x else rows), *(() if needs_weights else arrived_weights))

@@ -72,6 +72,15 @@ def train_step(tokens, dtype, hidden=512, inter=320, paired=False, gpt_oss=False
         ep_moe.fused_experts(*arguments, **form)
 
 
+def packed_step(kind, tokens):
+    w13, w2 = kind.quantize(torch.ones(4, 512, 512)), kind.quantize(torch.ones(4, 512, 256))
+    x, ids = (
+        torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=True),
+        torch.zeros(tokens, 2, dtype=torch.int64),
+    )
+    ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight).sum().backward()
+
+
 def other_kernels(capability):
     ep_moe.generate_permute_indices(torch.ones(6, dtype=torch.int64), 3, 2, 64, 8)
     triton_ops.group_presorted(torch.zeros(9, dtype=torch.int64), torch.zeros(4, dtype=torch.int32), 5, 6)
@@ -96,7 +105,7 @@ def transport_kernels():
     )
     triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
     triton_ops.address_slots(positions, positions.float(), positions[:2], 8, 100, words)
-    triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions, 2048, x.dtype)
+    triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions)
     rows.copy_busy_rows(x, positions)
     rows.spread_to_peers(x, positions, PeerRows(words, words, 100, 3))
     rows.sum_to_peers(x, positions, positions.float(), PeerRows(words, words, 100, 3))
@@ -127,6 +136,8 @@ def main(capability, gluon):
     train_step(64, torch.bfloat16, paired=True)
     train_step(1, torch.bfloat16)
     train_step(512, torch.float32, hidden=65, inter=33)
+    packed_step(ep_moe.Fp8Weight, 512)
+    packed_step(ep_moe.Mxfp4Weight, 8)
     other_kernels(capability)
     transport_kernels()
 

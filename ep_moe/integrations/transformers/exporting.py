@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from ep_moe.integrations.transformers.packing import is_packed
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_tensors
@@ -32,6 +33,8 @@ def export(model: Any, folder: str | os.PathLike[str], group: ProcessGroup | Non
     folder, ranks = Path(folder), Ranks(group)
     model = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     ranks.require_experts(model)
+    if any(map(is_packed, model.modules())):
+        raise NotImplementedError("a model with packed experts is not exported; save the parameters that you trained")
     ranks.on_first(lambda: _start_folder(model, folder))
     tensors, shards = named_tensors(model), list(expert_shards(model).values())
     names = {tensor: name for name, tensor in tensors.items()}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
 from ep_moe.integrations.recognition import recognize
+from ep_moe.integrations.transformers.packing import is_packed, matrix_names, packed_weight
 from ep_moe.layer.shard import local_weight
 
 _RECOGNIZED = "_ep_moe_swiglu"
@@ -17,7 +18,7 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def check_servable(module: Any, name: str) -> None:
-    up = _up_name(module)
+    up, _ = matrix_names(module)
     expected = [up, "down_proj", *((f"{up}_bias", "down_proj_bias") if module.has_bias else ())]
     own = dict(module.named_parameters(recurse=False))
     if sorted(own) != sorted(expected):
@@ -34,14 +35,19 @@ def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_exp
     if not hasattr(module, _RECOGNIZED):
         check_servable(module, type(module).__name__)
         probe_activation(module)
-    up = _up_name(module)
-    w13, w2 = local_weight(module, up), local_weight(module, "down_proj")
+    up, down = matrix_names(module)
+    if is_packed(module):
+        w13, w2 = packed_weight(module, up), packed_weight(module, down)
+    else:
+        w13, w2 = (local_weight(module, name) for name in (up, down))
+        w13, w2 = (w13.mT, w2.mT) if module.is_transposed else (w13, w2)
+        hidden = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(w2.dtype)
     return dict(
-        x=hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(w2.dtype),
+        x=hidden,
         ids=ids.masked_fill(ids == num_experts, -1),
         weights=weights,
-        w13=w13.mT if module.is_transposed else w13,
-        w2=w2.mT if module.is_transposed else w2,
+        w13=w13,
+        w2=w2,
         b13=local_weight(module, f"{up}_bias") if module.has_bias else None,
         b2=local_weight(module, "down_proj_bias") if module.has_bias else None,
         activation=getattr(module, _RECOGNIZED) or (module._apply_gate if module.has_gate else module.act_fn),
@@ -53,10 +59,6 @@ def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_exp
 @torch.compiler.disable
 def probe_activation(module: Any) -> None:
     vars(module)[_RECOGNIZED] = _as_swiglu(module)
-
-
-def _up_name(module: Any) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"
 
 
 def _as_swiglu(module: Any) -> SwiGLU | None:

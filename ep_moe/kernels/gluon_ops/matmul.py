@@ -21,13 +21,14 @@ from ep_moe.kernels.gluon_ops.ring import (
     store_all,
 )
 from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 
-def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
     _, width, depth = w[0].shape
     # A shallow product is bound by its stores, and the plain kernel's are wider.
     weights = describe_parts(w) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
-    if weights is None:
+    if weights is None or isinstance(a, Fp8Rows):
         return triton_ops.matmul(plan, a, w, bias)
     out = a.new_empty(plan.length, width)
     launch_persistent(

@@ -59,10 +59,10 @@ def add_bias(block: gl.tensor, bias: gl.tensor, offset: gl.tensor, first: gl.ten
     return block
 
 
-def describe_parts(parts: Sequence[Tensor]) -> tuple[Any, Any, bool] | None:
-    """Descriptors of one or two weights, and whether they are transposed; None if they do not suit TMA."""
+def describe_parts(parts: Sequence[Any]) -> tuple[Any, Any, bool] | None:
+    """Descriptors of one or two weights, and whether they are transposed; None if packed, or unfit for TMA."""
     _, height, width = parts[0].shape
-    if height % 8 or width % 8:
+    if not isinstance(parts[0], Tensor) or height % 8 or width % 8:
         return None
     first = describe_weights(parts[0])
     second = describe_weights(parts[1]) if len(parts) > 1 else (None, first and first[1])

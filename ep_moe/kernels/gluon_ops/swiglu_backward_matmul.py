@@ -31,10 +31,11 @@ from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+from ep_moe.kernels.types import Weight
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, (_, hidden, inter) = grad.contiguous(), w2.shape
     described = describe_parts([w2.mT]) if plan.block_m == BLOCK_M.value else None

@@ -25,20 +25,21 @@ from ep_moe.kernels.gluon_ops.ring import (
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
 from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 
 def swiglu_matmul(
     plan: TilePlan,
-    x: Tensor,
-    w13: Sequence[Tensor],
+    x: Rows,
+    w13: Sequence[Weight],
     bias: Tensor | None,
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
-) -> tuple[Tensor, Tensor | None]:
-    x, inter = x.contiguous(), w13[0].shape[1] * len(w13) // 2
+) -> tuple[Rows, Tensor | None]:
+    inter = w13[0].shape[1] * len(w13) // 2
     weights = describe_parts(w13) if plan.block_m == BLOCK_M.value else None
-    if weights is None or inter % 8 or x.data_ptr() % 16:
+    if weights is None or inter % 8 or isinstance(x, Fp8Rows) or (x := x.contiguous()).data_ptr() % 16:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
     act, pre = x.new_empty(plan.length, inter), x.new_empty(plan.length, 2 * inter) if keep_pre else None
     launch_persistent(

@@ -1,7 +1,8 @@
 """Grouped matrix products.
 
 A matrix is either in token order, `[T, width]`, or sorted, `[A, width]`. A weight comes as a sequence of
-parts that stand for their concatenation: one tensor, or separate gate and up tensors.
+parts that stand for their concatenation: one tensor, or separate gate and up tensors. Packed weights
+are decoded one expert at a time.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.formats import Transposed
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
-from ep_moe.kernels.types import Grouping, accumulator_dtype, split_gate_up
+from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
+from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, Weight, accumulator_dtype, split_gate_up
 
 
 class Tile(NamedTuple):
@@ -39,42 +42,47 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
 
 def swiglu_matmul(
     plan: TilePlan,
-    x: Tensor,
-    w13: Sequence[Tensor],
+    x: Rows,
+    w13: Sequence[Weight],
     bias: Tensor | None,
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`."""
-    width = sum(part.shape[1] for part in w13)
-    act = x.new_empty(plan.length, width // 2)
-    pre = x.new_empty(plan.length, width) if keep_pre else None
+) -> tuple[Rows, Tensor | None]:
+    """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`.
+
+    If `x` is in fp8, so is `act`.
+    """
+    width, rows = sum(part.shape[1] for part in w13), _values(x)
+    act = rows.new_empty(plan.length, width // 2)
+    pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre else None
     for tile in plan.tiles:
-        inputs = x.index_select(0, tile.tokens)
-        product = torch.cat([inputs @ part[tile.expert].T for part in w13], dim=1).to(accumulator_dtype(x.dtype))
+        inputs = rows.index_select(0, tile.tokens)
+        product = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
+        product = product.to(accumulator_dtype(x.dtype))
         if bias is not None:
             product += bias[tile.expert]
         act[tile.rows] = activation(*split_gate_up(product, interleaved))
         if pre is not None:
             pre[tile.rows] = product
-    return act, pre
+    return quantize_rows(act)._replace(dtype=x.dtype) if isinstance(x, Fp8Rows) else act, pre
 
 
-def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
-    out = a.new_empty(plan.length, w[0].shape[1])
+    rows = _values(a)
+    out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
     for tile in plan.tiles:
         # The bias joins before the product is rounded. Afterwards, it could leave a small sum with the wrong sign.
-        total = a.new_zeros(()) if bias is None else bias[tile.expert].to(a.dtype)
-        for inputs, part in zip(a[tile.rows].chunk(len(w), dim=1), w, strict=True):
-            total = total.addmm(inputs, part[tile.expert].T)
+        total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
+        for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
+            total = total.addmm(inputs, _matrix(part, tile.expert, rows.dtype).T)
         out[tile.rows] = total
     return out
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
@@ -86,7 +94,7 @@ def swiglu_backward_matmul(
     grad_weights = grad.new_zeros(weights.numel(), dtype=precise)
     flat_weights = weights.flatten().to(precise)
     for tile in plan.tiles:
-        grad_act = (grad.index_select(0, tile.tokens) @ w2[tile.expert]).to(precise)
+        grad_act = (grad.index_select(0, tile.tokens) @ _matrix(w2, tile.expert, grad.dtype)).to(precise)
         weight = flat_weights[tile.slots, None]
         act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
         grad_weights[tile.slots] = (grad_act * act).sum(1)
@@ -112,3 +120,14 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
             out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
         else:
             out[tile.expert] = weights.flatten()[tile.slots].to(precise) @ rows[tile.tokens].to(precise)
+
+
+def _values(rows: Rows) -> Tensor:
+    """Rows in fp8 are multiplied in fp32, since the tensor cores do not round them again."""
+    return dequantize_rows(rows._replace(dtype=accumulator_dtype(rows.dtype))) if isinstance(rows, Fp8Rows) else rows
+
+
+def _matrix(w: Weight, expert: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(w, Transposed):
+        return _matrix(w.mT, expert, dtype).T
+    return w[expert] if isinstance(w, Tensor) else w[expert : expert + 1].decode(dtype)[0]

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ep_moe.formats import FP8_BLOCK, FP8_MAX
 from ep_moe.kernels.checks import invalid_ids
-from ep_moe.kernels.types import FP8_BLOCK, FP8_MAX, FP8_MIN_PEAK, as_integers, fp8_row_layout
+from ep_moe.kernels.types import FP8_MIN_PEAK, Fp8Rows, as_integers, fp8_row_layout
 
 
 def address_slots(
@@ -32,7 +33,7 @@ def address_slots(
     return positions.contiguous(), records
 
 
-def quantize_rows(x: Tensor) -> Tensor:
+def quantize_rows(x: Tensor) -> Fp8Rows:
     """Each row as bytes: its values in e4m3, then an fp32 scale for each 128 of them. See `fp8_row_layout`."""
     tokens, width = x.shape
     blocks, scales_at, row_bytes = fp8_row_layout(width)
@@ -41,11 +42,12 @@ def quantize_rows(x: Tensor) -> Tensor:
     out = x.new_zeros(tokens, row_bytes, dtype=torch.uint8)
     out[:, :width] = (values / scales[..., None]).flatten(1)[:, :width].to(torch.float8_e4m3fn).view(torch.uint8)
     out.view(torch.float32)[:, scales_at // 4 :][:, :blocks] = scales
-    return out
+    return Fp8Rows(out, width, x.dtype)
 
 
-def dequantize_rows(packed: Tensor, positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+def dequantize_rows(rows: Fp8Rows, positions: Tensor | None = None) -> Tensor:
     """Undo `quantize_rows`. Rows whose `positions` are all -1 may be left undefined."""
+    packed, width, dtype = rows
     scales = packed.view(torch.float32)[:, fp8_row_layout(width).scales_at // 4 :]
     values = packed[:, :width].view(torch.float8_e4m3fn).float()
     return (values * scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]).to(dtype)

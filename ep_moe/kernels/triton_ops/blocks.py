@@ -1,12 +1,10 @@
 """Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.kernels.triton_ops import runtime
 
@@ -22,37 +20,6 @@ def suits_tma(tensor: Tensor) -> bool:
         and tensor.numel() > 0
         and runtime.hardware(tensor.device).is_hopper
     )
-
-
-def weight_operand(w: Tensor, block_n: int, block_k: int) -> tuple[Any, tuple[Any, ...]]:
-    """The `source` and `LAYOUT` with which `load_weights` reads `w [E, N, K]`."""
-    if suits_tma(w):
-        return TensorDescriptor.from_tensor(w, [1, block_n, block_k]), ("tma",)
-    if suits_tma(w.mT):
-        return TensorDescriptor.from_tensor(w.mT, [1, block_k, block_n]), ("transposed tma",)
-    return w, ("pointer", *w.shape[1:], *w.stride())
-
-
-@triton.jit
-def load_weights(
-    source: tl.tensor,
-    LAYOUT: tl.constexpr,
-    expert: tl.tensor,
-    first_n: tl.tensor,
-    first_k: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """A `[BLOCK_K, BLOCK_N]` block of one expert's transposed weights, with zeros past the edges."""
-    if LAYOUT[0] == "tma":
-        block = source.load([expert, first_n, first_k]).reshape(BLOCK_N, BLOCK_K).T
-    elif LAYOUT[0] == "transposed tma":
-        block = source.load([expert, first_k, first_n]).reshape(BLOCK_K, BLOCK_N)
-    else:
-        n, k = first_n + tl.arange(0, BLOCK_N)[None, :], first_k + tl.arange(0, BLOCK_K)[:, None]
-        offset = expert.to(tl.int64) * LAYOUT[3] + n.to(tl.int64) * LAYOUT[4] + k.to(tl.int64) * LAYOUT[5]
-        block = tl.load(source + offset, (n < LAYOUT[1]) & (k < LAYOUT[2]), 0.0)
-    return block
 
 
 @triton.jit

@@ -7,31 +7,24 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ep_moe.kernels.triton_ops.blocks import (
-    add_bias,
-    halves,
-    load_columns,
-    load_weights,
-    row_pointers,
-    store_columns,
-    suits_tma,
-    weight_operand,
-)
+from ep_moe.kernels.triton_ops.blocks import add_bias, halves, row_pointers, store_columns, suits_tma
+from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, rows_operand, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 
-def matmul(plan: TilePlan, a: Tensor, w: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
-    _, width, depth = w[0].shape
-    out, tiling = a.new_empty(plan.length, width), choose_tiling(plan, a.dtype, width)
-    parts = a.view(plan.length, len(w), depth).transpose(0, 1)
+def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
+    (_, width, depth), (rows, stride), in_fp8 = w[0].shape, rows_operand(a), isinstance(a, Fp8Rows)
+    out, tiling = rows.new_empty(plan.length, width, dtype=a.dtype), choose_tiling(plan, a, w[0], width)
+    parts = rows.view(plan.length, len(w), stride // len(w)).transpose(0, 1)
     by_tma = suits_tma(parts)
-    source = TensorDescriptor.from_tensor(parts, [1, tiling.block_m, tiling.block_k]) if by_tma else a
-    first = weight_operand(w[0], tiling.block_n, tiling.block_k)
+    source = TensorDescriptor.from_tensor(parts, [1, tiling.block_m, tiling.block_k]) if by_tma else rows
+    first = weight_operand(w[0], tiling.block_n, tiling.block_k, in_fp8)
     second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else (None, None)
     tiling.launch(
-        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), source, by_tma, *first, *second, bias, out,
-        width, depth,
+        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), source, by_tma, stride, *first, *second, bias,
+        out, width, depth,
     )  # fmt: skip
     return out
 
@@ -42,6 +35,7 @@ def _matmul(
     EXPERTS: tl.constexpr,
     a: tl.tensor,
     A_BY_TMA: tl.constexpr,
+    A_STRIDE: tl.constexpr,
     w: tl.tensor,
     LAYOUT: tl.constexpr,
     second_w: tl.tensor,
@@ -66,14 +60,12 @@ def _matmul(
                 if A_BY_TMA:
                     inputs = a.load([part, start, k]).reshape(BLOCK_M, BLOCK_K)
                 else:
-                    inputs = load_columns(
-                        row_pointers(a + part * DEPTH, row, PARTS * DEPTH), row < end, k, DEPTH, BLOCK_K
-                    )
+                    inputs = load_inputs(row_pointers(a + part * DEPTH, row, A_STRIDE), row < end, k, DEPTH, BLOCK_K)
                 if part == 0:
                     block = load_weights(w, LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
                 else:
                     block = load_weights(second_w, SECOND_LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
-                total = tl.dot(inputs, block, total, input_precision="ieee")
+                total = accumulate(total, inputs, block, LAYOUT)
         if bias is not None:
             total = add_bias(total, bias + expert * WIDTH, n, WIDTH)
         left, right = halves(total)

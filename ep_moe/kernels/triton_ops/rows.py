@@ -55,14 +55,14 @@ def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args
 
 
 @triton.jit
-def my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's row and columns."""
     PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     return (tl.program_id(0) // PIECES).to(tl.int64), tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def is_busy(positions: tl.tensor, row: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+def _is_busy(positions: tl.tensor, row: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
     last = -1
     for k in tl.static_range(TOP_K):
         last = tl.maximum(last, tl.load(positions + row * TOP_K + k))
@@ -109,7 +109,7 @@ def _spread_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    token, column = my_piece(WIDTH, BLOCK)
+    token, column = _my_piece(WIDTH, BLOCK)
     row = tl.load(x + token * WIDTH + column, column < WIDTH)
     targets = ()  # type: tl.tuple
     for k in tl.static_range(TOP_K):
@@ -136,8 +136,8 @@ def _sum_rows(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     follow_previous_kernel()
-    token, column = my_piece(WIDTH, BLOCK)
-    if not SKIP_IDLE or is_busy(positions, token, TOP_K):
+    token, column = _my_piece(WIDTH, BLOCK)
+    if not SKIP_IDLE or _is_busy(positions, token, TOP_K):
         total = tl.zeros((BLOCK,), PRECISE)
         for k in tl.static_range(TOP_K):
             position = tl.load(positions + token * TOP_K + k).to(tl.int64)
@@ -155,6 +155,6 @@ def _copy_busy_rows(
     rows: tl.tensor, positions: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     follow_previous_kernel()
-    row, column = my_piece(WIDTH, BLOCK)
-    if is_busy(positions, row, TOP_K):
+    row, column = _my_piece(WIDTH, BLOCK)
+    if _is_busy(positions, row, TOP_K):
         tl.store(out + row * WIDTH + column, tl.load(rows + row * WIDTH + column, column < WIDTH), column < WIDTH)

@@ -55,11 +55,6 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def has_fp8(device: torch.device) -> bool:
-    """Whether kernels can round to e4m3. The interpreter rounds it wrongly."""
-    return not INTERPRETED and hardware(device).capability >= (8, 9)
-
-
 def runs_gluon(device: torch.device) -> bool:
     """Gluon's interface changes with each Triton release, so it is used only with the one it has run on."""
     return not INTERPRETED and hardware(device).is_hopper and triton.__version__.startswith("3.6.")
@@ -104,6 +99,8 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
         elif isinstance(arg, torch.Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = arg.dtype, address % 16 == 0
+        elif type(arg) is tuple:  # of tensors
+            traits[i] = tuple((tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in arg)
         else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values

@@ -11,20 +11,20 @@ from ep_moe.kernels.triton_ops.blocks import (
     deinterleave,
     halves,
     load_columns,
-    load_weights,
     row_pointers,
     store_columns,
-    weight_operand,
 )
+from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
+from ep_moe.kernels.types import Weight
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, hidden, width = w2.shape
-    tiling = choose_tiling(plan, grad.dtype, width)
+    tiling = choose_tiling(plan, grad, w2, width)
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, width)
     # One share for each column tile, summed afterwards in a fixed order.
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
@@ -71,7 +71,7 @@ def _swiglu_backward_matmul(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, H, BLOCK_K):
             block = load_weights(w, LAYOUT, expert, column_tile * BLOCK_N, k, BLOCK_N, BLOCK_K)
-            total = tl.dot(load_columns(tokens, present, k, H, BLOCK_K), block, total, input_precision="ieee")
+            total = accumulate(total, load_columns(tokens, present, k, H, BLOCK_K), block, LAYOUT)
 
         weight = tl.load(weights + slot, present, 0.0).to(tl.float32)[:, None]
         pre_rows, grad_rows = row_pointers(pre, row, 2 * I), row_pointers(grad_pre, row, 2 * I)

@@ -8,47 +8,51 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import (
     add_bias,
     deinterleave,
     halves,
-    load_columns,
-    load_weights,
     row_pointers,
     side_by_side,
     store_columns,
     suits_tma,
-    weight_operand,
 )
+from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, rows_operand, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 
 def swiglu_matmul(
     plan: TilePlan,
-    x: Tensor,
-    w13: Sequence[Tensor],
+    x: Rows,
+    w13: Sequence[Weight],
     bias: Tensor | None,
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
-) -> tuple[Tensor, Tensor | None]:
-    width = w13[0].shape[1] * len(w13)
-    act, tiling = x.new_empty(plan.length, width // 2), choose_tiling(plan, x.dtype, width)
-    pre = x.new_empty(plan.length, width) if keep_pre else None
+) -> tuple[Rows, Tensor | None]:
+    (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, rows_operand(x), isinstance(x, Fp8Rows)
+    inter = height * len(w13) // 2
+    tiling = choose_tiling(plan, x, w13[0], 2 * inter, gated=True)
+    act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
+    pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre else None
     weights: tuple[object, ...]
     if interleaved:
-        weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k), None, None)
-    elif len(w13) == 1 and suits_tma(stacked := w13[0].unflatten(1, (2, -1))):
+        weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k, in_fp8), None, None)
+    elif len(w13) == 1 and isinstance(w13[0], Tensor) and suits_tma(stacked := w13[0].unflatten(1, (2, -1))):
         weights = (TensorDescriptor.from_tensor(stacked, [1, 2, tiling.block_n // 2, tiling.block_k]), None, None, None)
     else:
-        gate, up = w13 if len(w13) == 2 else w13[0].chunk(2, dim=1)
-        block = tiling.block_n // 2, tiling.block_k
-        weights = (*weight_operand(gate, *block), *weight_operand(up, *block))
+        form = tiling.block_n // 2, tiling.block_k, in_fp8
+        weights = (
+            *weight_operand(w13[0], *form, range(inter)),
+            *weight_operand(w13[-1], *form, range(height - inter, height)),
+        )
     tiling.launch(
-        _swiglu_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.slots, x.contiguous(),
-        *weights, bias, act, pre, constants(activation), interleaved, plan.grouping.top_k, x.shape[1], width // 2,
+        _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.slots, rows, stride,
+        *weights, bias, *rows_operand(act), pre, constants(activation), interleaved, plan.grouping.top_k, hidden, inter,
     )  # fmt: skip
     return act, pre
 
@@ -59,12 +63,14 @@ def _swiglu_matmul(
     EXPERTS: tl.constexpr,
     slots: tl.tensor,
     x: tl.tensor,
+    X_STRIDE: tl.constexpr,
     w: tl.tensor,
     LAYOUT: tl.constexpr,
     up_w: tl.tensor,
     UP_LAYOUT: tl.constexpr,
     bias: tl.tensor,
     act: tl.tensor,
+    ACT_STRIDE: tl.constexpr,
     pre: tl.tensor,
     ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -83,7 +89,7 @@ def _swiglu_matmul(
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF
         present = row < end
-        tokens = row_pointers(x, tl.load(slots + row, present, 0) // TOP_K, H)
+        tokens = row_pointers(x, tl.load(slots + row, present, 0) // TOP_K, X_STRIDE)
         if up_w is None:
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in range(0, H, BLOCK_K):
@@ -91,16 +97,16 @@ def _swiglu_matmul(
                     block = load_weights(w, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
                 else:
                     block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
-                both = tl.dot(load_columns(tokens, present, k, H, BLOCK_K), block, both, input_precision="ieee")
+                both = accumulate(both, load_inputs(tokens, present, k, H, BLOCK_K), block, LAYOUT)
             first, second = halves(both)
         else:
             first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
             for k in range(0, H, BLOCK_K):
-                inputs = load_columns(tokens, present, k, H, BLOCK_K)
+                inputs = load_inputs(tokens, present, k, H, BLOCK_K)
                 gate_block = load_weights(w, LAYOUT, expert, n, k, HALF, BLOCK_K)
                 up_block = load_weights(up_w, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)
-                first = tl.dot(inputs, gate_block, first, input_precision="ieee")
-                second = tl.dot(inputs, up_block, second, input_precision="ieee")
+                first = accumulate(first, inputs, gate_block, LAYOUT)
+                second = accumulate(second, inputs, up_block, LAYOUT)
 
         # Where the two halves lie in a row of the pre-activation: adjacent, or one in each of its parts.
         first_n, second_n = (2 * n, 2 * n + HALF) if INTERLEAVED else (n, I + n)
@@ -112,4 +118,7 @@ def _swiglu_matmul(
             store_columns(row_pointers(pre, row, 2 * I), present, first_n, FIRST_END, first)
             store_columns(row_pointers(pre, row, 2 * I), present, second_n, 2 * I, second)
         gate, up = deinterleave(side_by_side(first, second)) if INTERLEAVED else (first, second)
-        store_columns(row_pointers(act, row, I), present, n, I, activate(gate, up, ACTIVATION))
+        if act.dtype.element_ty == tl.uint8:
+            fp8.store_block(row_pointers(act, row, ACT_STRIDE), present[:, None], n, I, activate(gate, up, ACTIVATION))
+        else:
+            store_columns(row_pointers(act, row, ACT_STRIDE), present, n, I, activate(gate, up, ACTIVATION))

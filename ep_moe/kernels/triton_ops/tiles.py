@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
-from ep_moe.kernels.types import Grouping
+from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, Weight
 
 COUNTERS = tl.constexpr(1)
 _HEADER = tl.constexpr(256)
@@ -71,10 +72,15 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     return TilePlan(grouping, length, experts, block_m, usual_tiles, table)
 
 
-def choose_tiling(plan: TilePlan, dtype: torch.dtype, width: int) -> Tiling:
-    """The tiles for a product of sorted rows with `width` output columns."""
-    if dtype.itemsize > 2:
+def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:
+    """The tiles for a product of `rows` and `w` with `width` output columns, which are halved if `gated`."""
+    if isinstance(rows, Fp8Rows):  # a step is one block of scales, and so is a tile of the activation
+        stages = 4 if runtime.hardware(plan.table.device).is_hopper else 2
+        return Tiling(plan.block_m, FP8_BLOCK * (1 + gated), FP8_BLOCK, 8 if plan.block_m == 128 else 4, stages)
+    if rows.dtype.itemsize > 2:
         return Tiling(plan.block_m, 64, 32, 4, 3)
+    if not isinstance(w, Tensor):  # decoding needs registers
+        return Tiling(16, 64, 128, 4, 4) if plan.block_m == 16 else Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 16:
         return Tiling(16, 64, 128, 4, 4)
     if plan.block_m == 64:

@@ -1,18 +1,16 @@
 """What crosses the wire: the records of the transports with fixed shapes, and rows in fp8."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels import torch_ops
-from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.rows import is_busy, my_piece
+from ep_moe.formats import FP8_BLOCK
+from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
-from ep_moe.kernels.types import FP8_BLOCK, FP8_MAX, FP8_MIN_PEAK, as_integers, fp8_row_layout
+from ep_moe.kernels.types import Fp8Rows, as_integers
 
-_BLOCK, _MAX, _MIN_PEAK = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
-_PIECE = tl.constexpr(2048)
+_ROWS = tl.constexpr(32)  # that one program rounds a block of
 
 
 def address_slots(
@@ -42,21 +40,21 @@ def _address(
     return positions
 
 
-def quantize_rows(x: Tensor) -> Tensor:
-    if not runtime.has_fp8(x.device):
-        return torch_ops.quantize_rows(x)
-    (tokens, width), layout = x.shape, fp8_row_layout(x.shape[1])
-    out = x.new_empty(tokens, layout.row_bytes, dtype=torch.uint8)
-    launch(_quantize_rows, x.device, (tokens * cdiv(width, _PIECE.value),), x.contiguous(), out, width, *layout)
+def quantize_rows(x: Tensor) -> Fp8Rows:
+    tokens, width = x.shape
+    out = Fp8Rows.empty(x, tokens, width, x.dtype)
+    grid = (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
+    launch(_quantize_rows, x.device, grid, x.contiguous(), out.packed, tokens, width, out.packed.shape[1])
     return out
 
 
-def dequantize_rows(packed: Tensor, positions: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    if not runtime.has_fp8(packed.device):
-        return torch_ops.dequantize_rows(packed, positions, width, dtype)
-    (rows, top_k), layout = positions.shape, fp8_row_layout(width)
-    out, grid = packed.new_empty(rows, width, dtype=dtype), (rows * cdiv(width, _PIECE.value),)
-    launch(_dequantize_rows, packed.device, grid, packed, positions, out, top_k, width, *layout)
+def dequantize_rows(rows: Fp8Rows, positions: Tensor) -> Tensor:
+    (packed, width, dtype), (tokens, top_k) = rows, positions.shape
+    out, grid = packed.new_empty(tokens, width, dtype=dtype), (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
+    launch(
+        _dequantize_rows, out.device, grid, packed, positions, out, tokens, width, packed.shape[1], top_k,
+        power_of_two(top_k),
+    )  # fmt: skip
     return out
 
 
@@ -99,47 +97,34 @@ def _address_slots(
 
 
 @triton.jit
-def _my_blocks(packed: tl.tensor, WIDTH: tl.constexpr, SCALES_AT: tl.constexpr, ROW_BYTES: tl.constexpr) -> tl.tuple:
-    """This program's row, its columns block by block, each block's number, and where values and scales are packed."""
-    PIECES: tl.constexpr = (WIDTH + _PIECE - 1) // _PIECE
-    row = my_piece(WIDTH, _PIECE)[0]
-    block = tl.program_id(0) % PIECES * (_PIECE // _BLOCK) + tl.arange(0, _PIECE // _BLOCK)[:, None]
-    column = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    values = (packed + row * ROW_BYTES).to(tl.pointer_type(tl.float8e4nv))
-    scales = (packed + row * ROW_BYTES + SCALES_AT).to(tl.pointer_type(tl.float32))
-    return row, column, block, values + column, scales + block
+def _my_block(WIDTH: tl.constexpr) -> tl.tuple:
+    """This program's rows, and its first column."""
+    BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
+    return tl.program_id(0) // BLOCKS * _ROWS + tl.arange(0, _ROWS), tl.program_id(0) % BLOCKS * fp8.BLOCK
 
 
-@triton.jit
-def _quantize_rows(
-    x: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SCALES_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-) -> None:
+@triton.jit(do_not_specialize=["tokens"])
+def _quantize_rows(x: tl.tensor, out: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr) -> None:
     follow_previous_kernel()
-    row, column, block, values, scales = _my_blocks(out, WIDTH, SCALES_AT, ROW_BYTES)
-    exact = tl.load(x + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(exact), 1, keep_dims=True), _MIN_PEAK) * (1 / _MAX)
-    tl.store(values, tl.div_rn(exact, scale).to(tl.float8e4nv), column < WIDTH)
-    tl.store(scales, scale, block < BLOCKS)
+    row, first = _my_block(WIDTH)
+    exact = load_columns(row_pointers(x, row, WIDTH), row < tokens, first, WIDTH, fp8.BLOCK).to(tl.float32)
+    fp8.store_block(row_pointers(out, row, STRIDE), (row < tokens)[:, None], first, WIDTH, exact)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _dequantize_rows(
     packed: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    TOP_K: tl.constexpr,
+    tokens: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SCALES_AT: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    row, column, block, values, scales = _my_blocks(packed, WIDTH, SCALES_AT, ROW_BYTES)
-    if is_busy(positions, row, TOP_K):
-        exact = tl.load(values, column < WIDTH).to(tl.float32) * tl.load(scales, block < BLOCKS)
-        tl.store(out + row * WIDTH + column, exact, column < WIDTH)
+    row, first = _my_block(WIDTH)
+    k = tl.arange(0, BLOCK_K)[None, :]
+    busy = tl.max(tl.load(row_pointers(positions, row, TOP_K) + k, (row < tokens)[:, None] & (k < TOP_K), -1), 1) >= 0
+    values, scales = fp8.load_block(row_pointers(packed, row, STRIDE), busy[:, None], first, WIDTH)
+    store_columns(row_pointers(out, row, WIDTH), busy, first, WIDTH, values.to(tl.float32) * scales)

@@ -1,0 +1,63 @@
+"""e4m3 inside kernels, and rows in `fp8_row_layout`. Pointers to either are to bytes.
+
+From compute capability 8.9 on these are single instructions, and products run on the fp8 tensor cores. Older GPUs and
+the interpreter get the same values from integer arithmetic, and multiply them in fp16.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from ep_moe import formats
+from ep_moe.kernels.triton_ops.runtime import COMPILED
+from ep_moe.kernels.types import FP8_MIN_PEAK
+
+BLOCK = tl.constexpr(formats.FP8_BLOCK)
+_MAX, _MIN_PEAK = tl.constexpr(formats.FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
+
+
+@triton.jit
+def load_values(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """In a type that `tl.dot` takes, with zeros outside `mask`."""
+    if COMPILED and cuda_capability_geq(8, 9):
+        values = tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
+    else:  # fp16 has the same fields, with one more bit of exponent
+        bits = tl.load(pointers, mask, 0).to(tl.uint16)
+        bits = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x7F) << 7) | (bits & 0x80) << 8
+        values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
+    return values
+
+
+@triton.jit
+def _store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if COMPILED and cuda_capability_geq(8, 9):
+        tl.store(pointers.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.float8e4nv), mask)
+    else:  # adding a number 2**20 times as large rounds off all but three bits of the fraction
+        size = tl.abs(values)
+        large = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000).to(
+            tl.float32, bitcast=True
+        ) * 2.0**20
+        half = ((size + large - large) * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+        tl.store(pointers, tl.where(values == values, half >> 7 | sign, 0x7F).to(tl.uint8), mask)
+
+
+@triton.jit
+def _scales(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return (rows + (WIDTH + 15) // 16 * 16).to(tl.pointer_type(tl.float32)) + first // BLOCK
+
+
+@triton.jit
+def load_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Of `rows [M, 1]`, the block that starts at column `first`: its values `[M, 128]` and scales `[M, 1]`."""
+    column = first + tl.arange(0, BLOCK)[None, :]
+    return load_values(rows + column, present & (column < WIDTH)), tl.load(_scales(rows, first, WIDTH), present, 0.0)
+
+
+@triton.jit
+def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor) -> None:
+    """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
+    column = first + tl.arange(0, BLOCK)[None, :]
+    scale = tl.maximum(tl.max(tl.abs(exact), 1, keep_dims=True), _MIN_PEAK) * (1 / _MAX)
+    _store_values(rows + column, tl.div_rn(exact, scale), present & (column < WIDTH))
+    tl.store(_scales(rows, first, WIDTH), scale, present)

@@ -1,0 +1,172 @@
+"""Packed weights, against the oracle on their decoded values."""
+
+import functools
+
+import pytest
+import torch
+from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, TOLERANCE, Problem
+from stand_ins import PeerThreads
+
+from ep_moe import (
+    AllToAll,
+    Fp8Weight,
+    Mxfp4Weight,
+    StaticAllToAll,
+    expert_parallel,
+    fused_experts,
+    kernels,
+    reference,
+    simulate,
+)
+
+MATRICES = ("w13", "gate", "up", "w2")
+formats = pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
+
+
+class Packed(Problem):
+    """Its tensors hold the decoded weights, which `packing` swaps for the packed ones."""
+
+    def __init__(self, kind, *sizes, **options):
+        super().__init__(*sizes, **options)
+        self.kind, self.packed = kind, {}
+        for name in self.tensors.keys() & MATRICES:
+            # Blocks of other sizes, so that a wrong scale shows.
+            rows, columns = (2 ** (torch.arange(size, device=DEVICE) // 128 % 2) for size in self[name].shape[1:])
+            self.packed[name] = kind.quantize(self[name] * rows[:, None] / columns)
+            self[name] = self.packed[name].decode()
+
+    def packing(self, function, experts=slice(None)):
+        weights = self.arguments({name: weight[experts] for name, weight in self.packed.items()})
+        return lambda **arguments: function(**arguments | weights)
+
+    def assert_right(self, got):
+        want = self.exact(frozen=MATRICES)
+        errors = {name: reference.relative_error(got[name], want[name]) for name in want}
+        assert max(errors.values()) <= (0.06 if self.kind is Fp8Weight else TOLERANCE[self.dtype]), errors
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@formats
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [
+        (FORMS["biased"], (9, 288, 160, 3, 2)),
+        (FORMS["paired"], (70, 160, 256, 1, 1)),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (30, 160, 160, 2, 2)),
+        (dict(activation=lambda pre: pre[:, ::2].sin()), (5, 32, 32, 2, 2)),
+    ],
+    ids=["stacked", "paired", "gpt-oss", "unfused"],
+)
+def test_outputs_and_gradients(kind, form, sizes, backend):
+    problem = Packed(kind, *sizes, HALF, **form)
+    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, backend=backend))
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("tokens", [1, 16, 100, 3000])
+def test_many_tiles(kind, tokens):
+    problem = Packed(kind, tokens, 1024, 512, 16, 4, torch.bfloat16)
+    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES))
+
+
+@pytest.mark.triton
+def test_both_backends_round_the_activations_alike():
+    """Much closer than either is to the oracle, whose activations are exact."""
+    problem = Packed(Fp8Weight, 20, 288, 160, 2, 2, biased=True)
+    call = problem.arguments(problem.tensors)
+    by_triton, by_torch = (problem.packing(fused_experts)(**call, backend=name) for name in ("triton", "torch"))
+    assert reference.relative_error(by_triton, by_torch) < (1e-2 if GPU else 1e-3)
+    assert reference.relative_error(by_torch, problem.exact()["out"]) > 2e-2
+
+
+@formats
+@pytest.mark.parametrize(
+    "transport",
+    [
+        functools.partial(AllToAll, chunks=2),
+        functools.partial(StaticAllToAll, max_tokens=7),
+        pytest.param(functools.partial(PeerThreads, max_tokens=7), marks=pytest.mark.triton),
+    ],
+    ids=["all_to_all", "static", "peer_memory"],
+)
+def test_across_ranks(kind, transport):
+    problem = Packed(kind, 12, 160, 32, 3, 2, biased=True)
+
+    def solve(fp8):
+        def on_rank(group):
+            tensors, built = problem.share(group, [5, 7])[0], transport(3, group, fp8=fp8)
+            layer = problem.packing(expert_parallel, list(built.local_experts))
+            return problem.solve(layer, tensors, MATRICES, transport=built, backend="torch")
+
+        first, second = simulate(on_rank, 2)
+        return {name: torch.cat([first[name], second[name]]) for name in first}
+
+    problem.assert_right(plain := solve(fp8=False))
+    if kind is Fp8Weight:  # rows that arrive in fp8 are not rounded again
+        assert all(map(torch.equal, solve(fp8=True).values(), plain.values()))
+
+
+@formats
+def test_under_torch_compile_and_autocast(kind):
+    problem = Packed(kind, 9, 64, 32, 3, 2, paired=True)
+    compiled = torch.compile(problem.packing(fused_experts), fullgraph=True, backend="inductor" if GPU else "aot_eager")
+    problem.assert_right(problem.solve(compiled, frozen=MATRICES))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert problem.packing(fused_experts)(**problem.arguments(problem.tensors)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("kind", "share", "error"), [(Fp8Weight, 0.51, 0.03), (Mxfp4Weight, 0.27, 0.13)])
+def test_size_and_rounding(kind, share, error):
+    weight = torch.randn(3, 200, 288).bfloat16()
+    weight[1] = 0
+    packed = kind.quantize(weight)
+    assert packed.nbytes <= share * weight.nbytes
+    assert reference.relative_error(packed.decode(), weight) < error
+    assert kind.quantize(weight[:0]).shape == (0, 200, 288)
+    assert torch.equal(kind.quantize(weight.mT.contiguous().mT).decode(), packed.decode())
+
+
+@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
+def test_every_code_is_decoded_exactly_inside_the_product(kind, backend):
+    """With a one-hot activation, the output is a column of `w2`."""
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE)
+    if kind is Fp8Weight:
+        w2 = kind(
+            codes.masked_fill(codes % 128 == 127, 0).view(1, 8, 32).view(torch.float8_e4m3fn),
+            torch.full((1, 1, 1), 0.25, device=DEVICE),
+        )
+    else:
+        w2 = kind(codes.view(1, 8, 2, 16), codes[120:136].view(1, 8, 2))
+    inter, ids = w2.shape[2], torch.zeros(w2.shape[2], 1, dtype=torch.int64, device=DEVICE)
+    ops = kernels.select(backend, ids.device, torch.float32)
+    plan = ops.plan_tiles(ops.group_by_key(ids, 1), torch.float32)
+    assert torch.equal(ops.matmul(plan, torch.eye(inter, device=DEVICE), [w2]), w2.decode()[0].T)
+
+
+def ones(*shape, dtype=torch.uint8):
+    return torch.ones(shape).to(dtype)
+
+
+FP8 = ones(2, 130, 32, dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Fp8Weight(FP8, torch.ones(2, 1, 1)), r"scale must be \[2, 2, 1\], not \[2, 1, 1\]"),
+        (lambda: Fp8Weight(FP8.float(), torch.ones(2, 2, 1)), "data must be a tensor of torch.float8_e4m3fn"),
+        (lambda: Fp8Weight(FP8, None), "scale must be a tensor"),
+        (lambda: Fp8Weight(FP8, torch.ones(2, 2, 1, requires_grad=True)), "packed weights are frozen"),
+        (lambda: Mxfp4Weight(ones(2, 4, 3, 16), ones(2, 4, 2)), r"scales must be \[2, 4, 3\]"),
+        (lambda: Mxfp4Weight(ones(2, 4, 48), ones(2, 4, 3)), r"blocks must be \[E, out, in / 32, 16\]"),
+        (lambda: Mxfp4Weight.quantize(torch.ones(1, 4, 40)), "multiple of 32, not 40"),
+        (
+            lambda: fused_experts(torch.ones(1, 130), torch.ones(2, 64, 130), Fp8Weight.quantize(FP8), None, None),
+            "packed in the same format",
+        ),
+    ],
+)
+def test_bad_weights_are_named(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()

@@ -1,0 +1,152 @@
+"""Checkpoints in the published fp8 and MXFP4 layouts, beside what transformers' own dequantisers make of them."""
+
+import json
+
+import pytest
+import torch
+
+from ep_moe import Fp8Weight, Mxfp4Weight, integrations, reference, simulate
+from ep_moe.cli import main
+
+transformers = pytest.importorskip("transformers")
+families = pytest.importorskip("families")
+safetensors = pytest.importorskip("safetensors.torch")
+from_pretrained = integrations.transformers.from_pretrained
+TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
+SIZES = dict(num_hidden_layers=2, hidden_size=256, intermediate_size=128)
+
+
+def write_fp8(folder, family, scale_dtype=torch.float32):
+    """As DeepSeek-V3 and Qwen3 have it: a matrix and a `weight_scale_inv` for each expert and some dense layers."""
+    sizes = SIZES if family == "mixtral" else SIZES | dict(moe_intermediate_size=128)
+    families.tiny_model(family, **sizes).save_pretrained(folder)
+    state = safetensors.load_file(folder / "model.safetensors")
+    for key in [key for key, t in state.items() if "experts." in key and t.dim() == 2]:
+        ragged = state[key] * torch.rand(state[key].shape[1] // 128).add(0.5).repeat_interleave(128)
+        data, scale = Fp8Weight.quantize(ragged[None]).tensors
+        state[key], state[f"{key}_scale_inv"] = data[0], scale[0].to(scale_dtype)
+    return rewrite(
+        folder, state, quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128]
+    )
+
+
+def write_mxfp4(folder):
+    """As gpt-oss has it, with random codes."""
+    families.tiny_model("gpt_oss", **SIZES).save_pretrained(folder)
+    state = safetensors.load_file(folder / "model.safetensors")
+    for key in [key for key in state if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, columns, rows = state.pop(key).shape
+        state[f"{key}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        state[f"{key}_scales"] = torch.randint(119, 123, (experts, rows, columns // 32), dtype=torch.uint8)
+    return rewrite(folder, state, quant_method="mxfp4")
+
+
+def rewrite(folder, state, **quantization):
+    safetensors.save_file({key: t.clone() for key, t in state.items()}, folder / "model.safetensors", {"format": "pt"})
+    if quantization:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | dict(quantization_config=quantization)))
+    return state
+
+
+def dequantized(folder, fp8):
+    settings = transformers.FineGrainedFP8Config if fp8 else transformers.Mxfp4Config
+    options = dict(quantization_config=settings(dequantize=True), dtype=torch.float32, experts_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float()
+
+
+def assert_alike(model, plain, fp8):
+    """fp8 rounds the activations too, and a later router may then choose otherwise. So it is held to one layer."""
+
+    def results(model):
+        x, ids = (torch.randn(6, 256, generator=torch.Generator().manual_seed(0)), torch.arange(12).view(6, 2) % 3)
+        experts = [module for name, module in model.named_modules() if name.endswith(".experts")][-1]
+        out, logits = experts(x.requires_grad_(), ids, torch.ones(6, 2)), model(TOKENS).logits
+        return [out, *torch.autograd.grad(out, x, x)] + ([] if fp8 else [logits])
+
+    for got, want in zip(results(model), results(plain), strict=True):
+        assert reference.relative_error(got, want) < (0.06 if fp8 else 1e-5)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe", "mixtral", "gpt_oss"])
+def test_published_layouts(family, tmp_path):
+    from ep_moe.integrations.transformers.interface import expert_modules
+    from ep_moe.integrations.transformers.packing import packed_weight
+
+    fp8 = family != "gpt_oss"
+    write_fp8(tmp_path, family, torch.float32) if fp8 else write_mxfp4(tmp_path)
+    plain = dequantized(tmp_path, fp8)
+    whole = dict(plain.named_parameters())
+
+    def on_rank(group):
+        model = from_pretrained(tmp_path, group, dtype=torch.float32)
+        for prefix, module in expert_modules(model).items():
+            for name in ("gate_up_proj", "down_proj"):
+                parts, want = (
+                    packed_weight(module, name),
+                    whole[f"{prefix}.{name}"][list(module.transport.local_experts)],
+                )
+                got = torch.cat([part.decode() for part in (parts if isinstance(parts, tuple) else [parts])], dim=1)
+                assert torch.equal(got, want if fp8 else want.mT)
+            packed_bytes = sum(p.nbytes for p in module.parameters() if not p.is_floating_point())
+            assert packed_bytes <= (0.51 if fp8 else 0.27) * 2 * 3 * 256 * 128 * len(got)
+        assert all(torch.equal(p, whole[name]) for name, p in model.named_parameters() if ".experts." not in name)
+        assert_alike(model, plain, fp8)
+        model.bfloat16()
+        assert torch.equal(packed_weight(module, "down_proj").decode(), got)
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize(
+    ("fp8", "suffix", "change", "message"),
+    [
+        (True, "experts.1.w3.weight_scale_inv", None, r"but not its scales, .*experts\.1\.w3\.weight_scale_inv"),
+        (True, "experts.1.w2.weight_scale_inv", torch.t, r"experts\.1\.w2\.weight_scale_inv is \[1, 2\]"),
+        (True, "experts.1.w2.weight", None, r"experts\.1\.w2\.weight is missing"),
+        (False, "down_proj_scales", None, "but not its scales, .*down_proj_scales"),
+        (False, "gate_up_proj_scales", lambda t: t[..., :3], r"gate_up_proj_scales is \[6, 256, 3\]"),
+    ],
+)
+def test_a_bad_scale_is_named(fp8, suffix, change, message, tmp_path):
+    state = write_fp8(tmp_path, "mixtral", torch.bfloat16) if fp8 else write_mxfp4(tmp_path)
+    tensor = state.pop(key := next(key for key in state if key.endswith(suffix)))
+    rewrite(tmp_path, state | ({key: change(tensor).contiguous()} if change else {}))
+    with pytest.raises(ValueError, match=message):
+        simulate(lambda group: from_pretrained(tmp_path, group), 1)
+
+
+def test_what_is_refused(tmp_path):
+    state = write_mxfp4(tmp_path)
+
+    def on_rank(group):
+        with pytest.raises(ValueError, match="quantized already"):
+            from_pretrained(tmp_path, group, quantize="fp8")
+        with pytest.raises(NotImplementedError, match="packed experts is not exported"):
+            integrations.transformers.export(from_pretrained(tmp_path, group), tmp_path / "out")
+        for settings, message in [
+            (dict(quant_method="awq"), "with awq"),
+            (dict(quant_method="fp8"), "weight_block_size"),
+        ]:
+            rewrite(tmp_path, state, **settings)
+            with pytest.raises(NotImplementedError, match=message):
+                from_pretrained(tmp_path, group)
+
+    simulate(on_rank, 1)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("fp8", Fp8Weight), ("mxfp4", Mxfp4Weight)])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_packing_while_loading(name, kind, family, tmp_path, capsys):
+    plain = families.tiny_model(family, **SIZES, num_local_experts=3)
+    for part in (plain, families.word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    for key, weight in plain.named_parameters():
+        if key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            stored = weight.data.mT if family == "gpt_oss" else weight.data
+            stored.copy_(kind.quantize(stored).decode())
+    simulate(lambda group: assert_alike(from_pretrained(tmp_path, group, quantize=name), plain, name == "fp8"), 4)
+    assert (
+        main(["run", str(tmp_path), f"--quantize={name}", "--prompt=w1 w2", "--max-new-tokens=2", "--device=cpu"]) == 0
+    )
+    assert "expert memory" in capsys.readouterr().out
