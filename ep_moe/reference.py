@@ -100,7 +100,7 @@ def through_fp8(x: Tensor) -> Tensor:
     blocks = []
     for block in x.detach().float().split(128, dim=1):
         scale = block.abs().amax(1, keepdim=True).clamp(min=1e-4) * (1 / 448)
-        blocks.append((block / scale).to(torch.float8_e4m3fn).float() * scale)
+        blocks.append((block * scale.reciprocal()).to(torch.float8_e4m3fn).float() * scale)
     return x.double() + (torch.cat(blocks, dim=1).double() - x.detach().double())
 
 

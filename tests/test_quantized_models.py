@@ -1,6 +1,7 @@
 """Checkpoints in the published fp8 and MXFP4 layouts, beside what transformers' own dequantisers make of them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -150,3 +151,23 @@ def test_packing_while_loading(name, kind, family, tmp_path, capsys):
         main(["run", str(tmp_path), f"--quantize={name}", "--prompt=w1 w2", "--max-new-tokens=2", "--device=cpu"]) == 0
     )
     assert "expert memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("layout", ["--ep=1", "--ep=2 --fsdp"])
+def test_tuning_around_frozen_experts(layout, tmp_path, capsys):
+    write_fp8(tmp_path, "mixtral")
+    families.word_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("w1 w2 w3 w4 " * 20)
+    options = f"--text={tmp_path}/text.txt --device=cpu --ranks=2 --batch=2 --length=8 --lr=1e-2 --log-every=1 {layout}"
+    command = [
+        "train",
+        str(tmp_path),
+        *options.split(),
+        "--train-last=1",
+        f"--checkpoint={tmp_path}/run",
+        "--traceback",
+    ]
+    assert main([*command, "--steps=2"]) == main([*command, "--steps=4", "--resume"]) == 0
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses == sorted(losses, reverse=True)
+    assert len(losses) == 4

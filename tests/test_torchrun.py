@@ -16,9 +16,11 @@ def test_check_over_gloo(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "config"), [(2, "tiny"), (4, "granite-3.1-1b-a400m")])
+@pytest.mark.parametrize(
+    ("ranks", "config"), [(2, "tiny"), (2, "tiny --transport=peer_memory"), (4, "granite-3.1-1b-a400m")]
+)
 def test_check_over_nccl(ranks, config):
-    report = succeeded(torchrun(ranks, "-m", "ep_moe", "check", config, "--share-gpu", "--backend=triton"))
+    report = succeeded(torchrun(ranks, "-m", "ep_moe", "check", *config.split(), "--share-gpu", "--backend=triton"))
     print(report)
     assert f"{ranks} ranks (nccl), cuda, bfloat16, triton kernels" in report
     assert report.endswith("PASSED\n")

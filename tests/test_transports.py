@@ -50,7 +50,7 @@ def test_conformance(kind, backend):
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-@pytest.mark.parametrize(("ranks", "options"), [(1, dict(fp8=True)), (3, dict(chunks=2, fp8=True))], ids=str)
+@pytest.mark.parametrize(("ranks", "options"), [(1, dict(fp8=True)), (2, dict(chunks=3, fp8=True))], ids=str)
 def test_conformance_with_options(kind, ranks, options):
     conform(functools.partial(kind, **options), ranks, backend="torch")
 

@@ -127,6 +127,7 @@ def _claim_gpu(share: bool) -> torch.device:
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     elif local_ranks > gpus:
         raise RuntimeError(
             f"this node has {local_ranks} ranks and {gpus} GPUs; start fewer, or pass --share-gpu to debug"

@@ -145,7 +145,8 @@ def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
 def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Module:
     if args.train_last:
         task.model.requires_grad_(False)
-        task.blocks[-args.train_last :].requires_grad_(True)
+        for parameter in task.blocks[-args.train_last :].parameters():
+            parameter.requires_grad_(parameter.is_floating_point())  # packed experts stay frozen
     for block in task.blocks if args.recompute else ():
         vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if not args.fsdp:

@@ -74,12 +74,12 @@ def prepare(
     """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
     parts: tuple[Any, ...] = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
     _require_tensor("x", x, "[T, H]", 2)
-    if (is_packed := isinstance(w2, PackedWeight)) or (parts and isinstance(parts[0], PackedWeight)):
-        if any(type(part) is not type(w2) for part in parts):
-            kinds = f"{type(parts[-1]).__name__} and {type(w2).__name__}"
+    _require_tensor("w2", w2, "[E, H, I]", 3)
+    for part in parts:
+        _require_tensor("w13", part, "[E, 2I, H], or a pair of [E, I, H]", 3)
+        if type(part) is not type(w2) and not (isinstance(part, Tensor) and isinstance(w2, Tensor)):
+            kinds = f"{type(part).__name__} and {type(w2).__name__}"
             raise TypeError(f"w13 and w2 must be packed in the same format, or not at all; they are {kinds}")
-    else:
-        _require_tensor("w2", w2, "[E, H, I]", 3)
     if not callable(activation) or isinstance(activation, type):
         raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
     if not (post_expert is None or callable(post_expert)):
@@ -89,11 +89,7 @@ def prepare(
     (count, hidden, inter), device = w2.shape, x.device
     if x.shape[1] != hidden or not hidden or not inter:
         raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
-    width = 2 * inter
-    if not isinstance(activation, SwiGLU):
-        if not is_packed:
-            _require_tensor("w13", parts[0], "[E, N, H]", 3)
-        width = len(parts) * parts[0].shape[1]
+    width = 2 * inter if isinstance(activation, SwiGLU) else len(parts) * parts[0].shape[1]
     expected: list[tuple[str, Any, tuple[int, ...]]]
     expected = [("w13", part, (count, width // len(parts), hidden)) for part in parts]
     expected += [("w2", w2, (count, hidden, inter))]
@@ -102,19 +98,14 @@ def prepare(
     if x.dtype not in _FLOATS:
         raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
     for name, tensor, shape in expected:
-        is_tensor = not is_packed or name in ("b13", "b2")
-        if is_tensor:
-            _require_tensor(name, tensor, shape, len(shape))
+        _require_tensor(name, tensor, shape, len(shape))
         if tensor.shape != shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but w2 {tuple(w2.shape)} calls for {shape}")
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")
-        if (
-            is_tensor
-            and tensor.dtype != x.dtype
-            and not (tensor.dtype in _FLOATS and (autocast or name in ("b13", "b2")))
-        ):
-            raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast one, or use autocast")
+        dtype = tensor.dtype if isinstance(tensor, Tensor) else x.dtype  # a packed weight suits any
+        if dtype != x.dtype and not (dtype in _FLOATS and (autocast or name in ("b13", "b2"))):
+            raise TypeError(f"{name} is {dtype}, but x is {x.dtype}; cast one, or use autocast")
     if autocast:
         dtype = torch.get_autocast_dtype(device.type)
         x = x.to(dtype)
@@ -147,7 +138,7 @@ def check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:
 
 
 def _require_tensor(name: str, value: object, shape: object, dims: int) -> None:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, (Tensor, PackedWeight)):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.dim() != dims:
+    if len(value.shape) != dims:
         raise ValueError(f"{name} must be {shape}, not {tuple(value.shape)}")

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -59,13 +60,20 @@ class ExpertShard(nn.Module):
 
     def _refuse_unaware_hosts(self) -> None:
         ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        if ddp is not None and id(ddp) != self._cleared_ddp and self.is_split:
-            if not set(self.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
-                raise RuntimeError(_unaware("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel"))
-            self._cleared_ddp = id(ddp)
+        if ddp is not None and self.is_split and self._is_averaged_by(ddp):
+            raise RuntimeError(_unaware("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel"))
         under_fsdp = vars(self).get("_is_fsdp_managed_module")
         if under_fsdp and self.is_split and not hasattr(next(self.parameters(recurse=False)), "device_mesh"):
             raise RuntimeError(_unaware("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard"))
+
+    def _is_averaged_by(self, ddp: Any) -> bool:
+        if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
+            return not ddp.parameters_to_ignore
+        if id(ddp) != self._cleared_ddp:
+            if not set(self.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
+                return True
+            self._cleared_ddp = id(ddp)
+        return False
 
 
 def _unaware(host: str, remedy: str) -> str:
@@ -75,7 +83,7 @@ def _unaware(host: str, remedy: str) -> str:
 def local_weight(module: nn.Module, name: str) -> Any:
     """The module's tensor of that name, or None. Of a DTensor, this rank's part."""
     tensor = getattr(module, name, None)
-    return cast(Any, tensor).to_local() if hasattr(tensor, "to_local") else tensor
+    return cast(Any, tensor).to_local() if hasattr(type(tensor), "to_local") else tensor
 
 
 def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:

@@ -4,15 +4,18 @@ A rank's expert gradient is already the sum over the tokens of its whole expert 
 size, and then averaging it over the replicas, gives the mean over all ranks, as for a dense weight.
 """
 
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe.layer.shard import ExpertShard, require_expert_shards
+
+_attachments = itertools.count()
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
@@ -30,14 +33,18 @@ def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
 
 def for_each_trained_weight(shard: ExpertShard, attach: Callable[[Tensor], object]) -> None:
     """Call `attach` once on each weight that a forward trains: hosts swap them, and users unfreeze them."""
-    seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    mark = f"_ep_moe_attached_{next(_attachments)}"
+
+    def visit(weight: Tensor) -> None:
+        setattr(weight, mark, True)
+        attach(weight)
 
     def before_forward(module: nn.Module, _: Any) -> None:
         for weight in module.parameters(recurse=False):
-            if weight.requires_grad and id(weight) not in seen:
-                seen[id(weight)] = weight
-                attach(weight)
+            if weight.requires_grad and not hasattr(weight, mark):
+                (torch.compiler.disable(visit) if torch.compiler.is_compiling() else visit)(weight)
 
+    before_forward(shard, ())  # so that a compiled forward finds nothing left to do
     shard.register_forward_pre_hook(before_forward)
 
 

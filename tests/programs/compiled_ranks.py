@@ -1,9 +1,16 @@
-"""A layer compiled by inductor, on ranks with different token counts, beside the same layer in eager mode."""
+"""A layer compiled by inductor, on ranks with different token counts, beside the same layer in eager mode; and
+compiled layers under DDP and FSDP2."""
+
+import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from ep_moe import MoE, MoEConfig
+sys.path.insert(0, str(Path(__file__).parent.parent))
+import hosts
+
+from ep_moe import MoE, MoEConfig, TransportConfig, training
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -13,5 +20,16 @@ for tokens in (5, 12, 30):
     x = torch.randn(tokens + 4 * dist.get_rank(), 32, requires_grad=True)
     results = [(out := run(x), torch.autograd.grad(out, (x, *layer.parameters()), x)) for run in (compiled, layer)]
     torch.testing.assert_close(*results)
+
+for host in ("ddp", "fsdp"):
+    mesh = hosts.make_mesh(dist.group.WORLD, 2)
+    model = hosts.build("own", mesh.get_group("ep"), transport=TransportConfig("static", 24))
+    for block in model.layers:  # FSDP's hooks on the experts break the graph
+        block.compile(fullgraph=host == "ddp", backend="aot_eager")
+    wrapped = hosts.wrap(model, host, mesh)
+    hosts.loss(wrapped, hosts.TOKENS.chunk(2)[dist.get_rank()]).backward()
+    training.clip_grad_norm_(wrapped, hosts.CLIP)
+    torch.optim.SGD(wrapped.parameters(), lr=1).step()
+    assert hosts.largest_error(wrapped, hosts.one_step(hosts.build("own"))[0]) < 1e-5, host
 print("equals eager", flush=True)
 dist.destroy_process_group()

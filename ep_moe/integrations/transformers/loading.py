@@ -105,6 +105,8 @@ def _split(
 
 
 def _install_packed(module: Any, prefix: str, packed: Experts) -> None:
+    if len({f"{prefix}.{name}" in packed for name in matrix_names(module)}) > 1:
+        raise ValueError(f"only one of the two projections of {prefix} is packed")
     for name in matrix_names(module):
         if parts := packed.get(key := f"{prefix}.{name}"):
             placeholder = getattr(module, name)

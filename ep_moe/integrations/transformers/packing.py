@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ep_moe.formats import Fp8Weight, Mxfp4Weight, PackedWeight
+from ep_moe.layer.shard import local_weight
 
 FORMATS: dict[str, type[PackedWeight]] = {"fp8": Fp8Weight, "mxfp4": Mxfp4Weight}
 _RECORD = "_ep_moe_packed"
@@ -46,7 +47,7 @@ def packed_weight(module: nn.Module, name: str) -> Any:
     """What `install` was given, as `fused_experts` takes it."""
     parts: list[PackedWeight] = []
     for number in range(getattr(module, _RECORD)[name]):
-        codes, scales = (getattr(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))
+        codes, scales = (local_weight(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))
         if scales.dtype == torch.uint8:
             parts.append(Mxfp4Weight(codes, scales))
         else:

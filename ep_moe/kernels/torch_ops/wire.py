@@ -40,7 +40,9 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
     values = pad(x.float(), (0, blocks * FP8_BLOCK - width)).reshape(tokens, blocks, FP8_BLOCK)
     scales = values.abs().amax(2).clamp(min=FP8_MIN_PEAK) * (1 / FP8_MAX)
     out = x.new_zeros(tokens, row_bytes, dtype=torch.uint8)
-    out[:, :width] = (values / scales[..., None]).flatten(1)[:, :width].to(torch.float8_e4m3fn).view(torch.uint8)
+    out[:, :width] = (
+        (values * scales.reciprocal()[..., None]).flatten(1)[:, :width].to(torch.float8_e4m3fn).view(torch.uint8)
+    )
     out.view(torch.float32)[:, scales_at // 4 :][:, :blocks] = scales
     return Fp8Rows(out, width, x.dtype)
 

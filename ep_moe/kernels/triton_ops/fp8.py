@@ -59,5 +59,7 @@ def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl
     """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
     column = first + tl.arange(0, BLOCK)[None, :]
     scale = tl.maximum(tl.max(tl.abs(exact), 1, keep_dims=True), _MIN_PEAK) * (1 / _MAX)
-    _store_values(rows + column, tl.div_rn(exact, scale), present & (column < WIDTH))
+    _store_values(
+        rows + column, exact * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale), present & (column < WIDTH)
+    )
     tl.store(_scales(rows, first, WIDTH), scale, present)
