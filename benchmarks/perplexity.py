@@ -15,8 +15,9 @@ from ep_moe.integrations.transformers import from_pretrained
 def perplexity(
     name: str, sequences: torch.Tensor, quantize: str | None, group: torch.distributed.ProcessGroup
 ) -> float:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = from_pretrained(name, group, quantize=quantize, dtype=torch.bfloat16).to(device)
+    # Many CPUs are very slow in bf16. fp32 holds the same weights.
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    model = from_pretrained(name, group, quantize=quantize, dtype=dtype).to(device)
     return float(
         torch.stack([model(tokens, labels=tokens).loss for tokens in sequences.to(device).split(1)]).mean().exp()
     )
@@ -32,7 +33,7 @@ def main() -> None:
     sequences = torch.tensor(tokens[: args.sequences * 1024]).view(args.sequences, 1024)
     for quantize in (None, "fp8", "mxfp4"):
         (value,) = simulate(lambda group, quantize=quantize: perplexity(args.model, sequences, quantize, group), 1)
-        print(f"{quantize or 'bf16'}: {value:.3f}", flush=True)
+        print(f"{quantize or 'as stored'}: {value:.3f}", flush=True)
 
 
 if __name__ == "__main__":

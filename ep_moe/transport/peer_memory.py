@@ -21,7 +21,7 @@ from ep_moe.transport.workspace import Inbox, Workspace, unavailable, workspace_
 
 
 class PeerMemory(FixedLayout):
-    """The fastest transport among the GPUs of one machine: no host sync, and only real rows move.
+    """For the GPUs of one machine: no host sync, and only real rows move.
 
     Its buffers are symmetric memory, which all layers on `group` share. The first call of each form allocates them,
     and syncs. A rank that waits `timeout` seconds for another ends with an error. `TransportConfig` explains the
