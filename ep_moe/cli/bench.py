@@ -151,9 +151,9 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     )
     layer.experts.backend = layer.router.backend = timed
     if transport is not None:
-        layer.experts.transport = twin = copy.deepcopy(transport)
-        transfers = {name: stages.timed(name, _awaited(getattr(twin, name))) for name in ("dispatch", "combine")}
-        vars(twin).update(transfers, plan=stages.timed("plan", twin.plan))
+        layer.experts.transport = twin = copy.copy(transport)
+        transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
+        vars(twin).update(transfers, plan=stages.timed("plan", transport.plan))
     times = stages.median_milliseconds(stages.timed("other", step), repeats)
     layer.experts.backend = layer.router.backend = backend
     layer.experts.transport = transport
