@@ -167,6 +167,10 @@ def test_tuning_around_frozen_experts(layout, tmp_path, capsys):
         f"--checkpoint={tmp_path}/run",
         "--traceback",
     ]
+    if "fsdp" in layout and torch.__version__ < "2.13":
+        with pytest.raises(NotImplementedError, match="use DDP"):
+            main(command)
+        return
     assert main([*command, "--steps=2"]) == main([*command, "--steps=4", "--resume"]) == 0
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses == sorted(losses, reverse=True)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -24,6 +25,8 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("call shard_experts once, and before any fully_shard")
     for shard in shards:
+        if torch.__version__ < "2.13" and not all(weight.is_floating_point() for weight in shard.parameters()):
+            raise NotImplementedError("FSDP takes packed experts from torch 2.13 on; use DDP")
         if shard.transport is not None and shard.transport.num_experts % ranks:
             raise ValueError(f"FSDP needs equal shares, but {ranks} ranks hold {shard.transport.num_experts} experts")
     replica_mesh, expert_mesh = (mesh[name] for name in mesh.mesh_dim_names or ())
