@@ -12,6 +12,9 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig
 
+# The largest `relative_error` that rounding explains, for a layer in each dtype.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
 
 def experts(
     x: Tensor,

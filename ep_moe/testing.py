@@ -19,7 +19,6 @@ from ep_moe.transport.choice import TransportChoice, make_transport
 __all__ = ["MOST_TOKENS", "check_transport"]
 MOST_TOKENS = 12  # that the suite passes on one rank
 _HIDDEN, _INTERMEDIATE, _TOP_K = 144, 16, 3  # the first is no multiple of fp8's block
-_TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _PER_TOKEN = ("x", "ids", "weights", "grad")
 Layer = Callable[..., Tensor]
 
@@ -81,7 +80,7 @@ def check_transport(
         dist.all_gather_object(by_rank, dict(_errors(case, seed, built, backend, device, dtype)), group=group)
         errors = [(e, name, rank) for rank, found in enumerate(by_rank) for name, e in found.items()]
         for error, name, rank in errors:
-            if not error <= _TOLERANCE[dtype]:
+            if not error <= reference.TOLERANCE[dtype]:
                 raise AssertionError(f"{case.name}: on rank {rank}, {name} is off by {error:.1e}")
         results[case.name] = max(errors)[0]
     return results

@@ -15,7 +15,6 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 
-_TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _NEAR_TIES = 0.01  # the share of tokens whose experts may differ between fp32 and fp64 scores
 
 
@@ -35,7 +34,7 @@ def _check(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     rows = []
     for name in by_rank[0]:
         error, worst_rank = max((errors[name], -number) for number, errors in enumerate(by_rank))
-        limit = _NEAR_TIES if name == "tokens routed otherwise" else _TOLERANCE[rank.dtype]
+        limit = _NEAR_TIES if name == "tokens routed otherwise" else reference.TOLERANCE[rank.dtype]
         rows.append([name, f"{error:.1e}", f"{limit:.0e}", -worst_rank, "ok" if error <= limit else "FAILED"])
     passed = all(row[-1] == "ok" for row in rows)
     if rank.is_first:

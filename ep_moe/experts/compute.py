@@ -21,18 +21,15 @@ def run_experts(ops: ModuleType, x: Tensor, experts: Experts, grouping: Grouping
     """For each row of `x [T, H]`, the sum of its experts' outputs times `weights [T, K]`. Differentiable."""
     if not experts.is_fusable:
         return run_unfused(ops, x, experts, grouping, weights)
-    if needs_backward(x, experts, weights):
+    if any(needed_gradients(x, experts, weights)):
         return _Experts.apply(ops, grouping, experts, x, weights, *experts.tensors)
     return ops.sum_rows(*forward(ops, x, experts, grouping, weights, keep_pre=False)[0])
 
 
-def needs_backward(x: Tensor, experts: Experts, weights: Tensor) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad or experts.requires_grad)
-
-
 def needed_gradients(x: Tensor, experts: Experts, weights: Tensor) -> list[bool]:
     """For `x`, `weights` and each of `experts.tensors`, in that order."""
-    return [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *experts.tensors)]
+    enabled = torch.is_grad_enabled()
+    return [enabled and t is not None and t.requires_grad for t in (x, weights, *experts.tensors)]
 
 
 def takes_fp8(experts: Experts) -> bool:
@@ -123,9 +120,6 @@ class _Experts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pre, slots, positions, offsets, x, weights, *tensors = ctx.saved_tensors
-        experts, grouping, needs = (
-            Experts.of(tensors, *ctx.form),
-            Grouping(slots, positions, offsets),
-            ctx.needs_input_grad,
-        )
-        return None, None, None, *local_backward(ctx.ops, x, experts, grouping, weights, pre, grad, needs[3:])
+        experts, grouping = Experts.of(tensors, *ctx.form), Grouping(slots, positions, offsets)
+        needs = ctx.needs_input_grad[3:]
+        return None, None, None, *local_backward(ctx.ops, x, experts, grouping, weights, pre, grad, needs)

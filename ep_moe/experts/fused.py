@@ -9,7 +9,7 @@ from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
 from ep_moe.experts import compute, operators
-from ep_moe.experts.compute import needs_backward, run_experts
+from ep_moe.experts.compute import needed_gradients, run_experts
 from ep_moe.experts.operators import Call
 from ep_moe.experts.weights import Activation, Experts, GateUp, Matrices, PostExpert, check_routing, prepare
 from ep_moe.kernels import Backend
@@ -103,7 +103,7 @@ def _run(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, backend: Bac
     count = experts.w2.shape[0]
     ops = _checked_ops(backend, x, ids, count)
     few = x.shape[0] == 1 or 8 * ids.numel() <= count  # sorting pays only when tokens share experts
-    if few and experts.is_fusable and not experts.is_packed and not needs_backward(x, experts, weights):
+    if few and experts.is_fusable and not experts.is_packed and not any(needed_gradients(x, experts, weights)):
         ids, weights = ids.contiguous(), weights.contiguous()
         act = ops.swiglu_matvec(x, ids, experts.w13, experts.b13, experts.activation, experts.interleaved)
         return ops.matvec_sum(act, ids, weights, experts.w2, experts.b2)

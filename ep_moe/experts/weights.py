@@ -56,10 +56,6 @@ class Experts(NamedTuple):
     def is_fusable(self) -> bool:
         return isinstance(self.activation, SwiGLU) and self.post_expert is None
 
-    @property
-    def requires_grad(self) -> bool:
-        return any(t is not None and t.requires_grad for t in self.tensors)
-
 
 def prepare(
     x: Tensor,
@@ -93,12 +89,14 @@ def prepare(
     expected: list[tuple[str, Any, tuple[int, ...]]]
     expected = [("w13", part, (count, width // len(parts), hidden)) for part in parts]
     expected += [("w2", w2, (count, hidden, inter))]
-    expected += [(name, b, (count, n)) for name, b, n in (("b13", b13, width), ("b2", b2, hidden)) if b is not None]
+    for name, bias, size in (("b13", b13, width), ("b2", b2, hidden)):
+        if bias is not None:
+            _require_tensor(name, bias, (count, size), 2)
+            expected.append((name, bias, (count, size)))
     autocast = torch.is_autocast_enabled(device.type) and x.dtype != torch.float64
     if x.dtype not in _FLOATS:
         raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
     for name, tensor, shape in expected:
-        _require_tensor(name, tensor, shape, len(shape))
         if tensor.shape != shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but w2 {tuple(w2.shape)} calls for {shape}")
         if tensor.device != device:

@@ -101,8 +101,6 @@ class _Recorded(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
-        experts, kept = (
-            Experts.of(saved[: len(needs) - 2], *ctx.form),
-            unflatten(saved[len(needs) - 2 :], ctx.transport),
-        )
+        experts = Experts.of(saved[: len(needs) - 2], *ctx.form)
+        kept = unflatten(saved[len(needs) - 2 :], ctx.transport)
         return None, None, None, None, *backward(ctx.ops, ctx.transport, experts, kept, grad, needs)

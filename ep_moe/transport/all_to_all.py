@@ -33,6 +33,8 @@ class AllToAll(Transport):
     def __init__(self, num_experts: int, group: ProcessGroup, *, chunks: int = 1, fp8: bool = False) -> None:
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8)
         blocks = [self.experts_on(rank) for rank in range(group.size())]
+        # Each table maps -1 to "none" through one more entry at the end of what is indexed.
+        self._rank_of_expert = (*(rank for rank, block in enumerate(blocks) for _ in block), -1)
         self._experts_by_rank = tuple(e for block in blocks for e in [*block, -1][: len(blocks[0])])
 
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
@@ -40,8 +42,7 @@ class AllToAll(Transport):
         invalid = invalid_ids(ids, self.num_experts)
         valid_ids = ids.masked_fill(invalid, -1)
         by_expert = ops.group_by_key(valid_ids, self.num_experts)
-        # Each lookup maps -1 to "none" through one more entry at the end of the table.
-        destinations = pad(self.homes(ids.device)[0], (0, 1), value=-1)[valid_ids]
+        destinations = handshake.constant(self._rank_of_expert, ids.device)[valid_ids]
         by_rank, remote_slots = _one_row_per_destination(ops, destinations, ranks)
         counts = pad(by_expert.offsets.diff(), (0, 1))[handshake.constant(self._experts_by_rank, ids.device)]
         (rows, records), rows_from, counts = self._exchange_counts(
@@ -77,7 +78,7 @@ class AllToAll(Transport):
         splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
         return Plan(grouping, weights.new_empty(rows, top_k), (indices, splits))
 
-    def refuse(self, error: Exception, device: torch.device) -> None:
+    def refuse(self, error: Exception | None, device: torch.device) -> None:
         """A failure takes two rounds: a bad id is found on the device, and explained only after the first."""
         device = handshake.usable_device(self.group, device)
         handshake.exchange(self.group, handshake.refusal(error, device))
@@ -108,7 +109,7 @@ class AllToAll(Transport):
             check_ids(ids, self.num_experts)
         except ValueError as found:
             error = found
-        handshake.verify(handshake.exchange(self.group, handshake.refusal(error, ids.device)).tolist(), error)
+        super().refuse(error, ids.device)  # the second round
 
     def _start(self, items: Tensor, send: list[int], receive: list[int]) -> Pending[Tensor]:
         self._sent.bytes += (len(items) - send[self.group.rank()]) * items.shape[1] * items.itemsize

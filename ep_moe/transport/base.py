@@ -65,13 +65,8 @@ class Transport(ABC):
         require_positive(num_experts=num_experts, chunks=chunks)
         if not isinstance(group, ProcessGroup):
             raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
-        self.num_experts, self.group, self.max_tokens, self.chunks, self.fp8 = (
-            num_experts,
-            group,
-            max_tokens,
-            chunks,
-            fp8,
-        )
+        self.num_experts, self.group = num_experts, group
+        self.max_tokens, self.chunks, self.fp8 = max_tokens, chunks, fp8
         self.local_experts = self.experts_on(group.rank())
         self._sent = Traffic()
         # Compiled code names a transport by this. Ours are equal if their options are, so layers share the code.
@@ -102,8 +97,8 @@ class Transport(ABC):
         """Raise ValueError on all ranks if their signatures differ, or if one calls `refuse`. Syncs with the host."""
         handshake.verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
 
-    def refuse(self, error: Exception, device: torch.device) -> None:
-        """Stand in for `plan` on a rank whose call has failed, so that all ranks raise."""
+    def refuse(self, error: Exception | None, device: torch.device) -> None:
+        """Stand in for `plan` in a call that has failed, here with `error` or else on another rank. All raise."""
         refusal = handshake.refusal(error, handshake.usable_device(self.group, device))
         handshake.verify(handshake.exchange(self.group, refusal).tolist(), error)
 

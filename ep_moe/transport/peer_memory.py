@@ -102,7 +102,7 @@ class PeerMemory(FixedLayout):
 
         return space.start(transfer)
 
-    def refuse(self, error: Exception, device: torch.device) -> None:
+    def refuse(self, error: Exception | None, device: torch.device) -> None:
         space = self._workspace(device)
         self._compare_on_host(space, handshake.refusal(error, space.device), error)
 
