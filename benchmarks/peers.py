@@ -116,32 +116,46 @@ def ogs() -> Runner:
     return Runner(lambda inputs, logits: lambda: call(inputs, logits), ("fwd", "decode"), activation)
 
 
-def vllm() -> Runner:
-    """vLLM's Triton kernel at the best of four tiles. Its sort needs a vLLM build and is not timed."""
-    import triton.language as tl
-
+def vllm_kernel() -> Any:
+    """Lifted out of its module, which needs a vLLM build."""
     definitions = ast.parse((SITE / "vllm_fused_moe.txt").read_text()).body
     needed = [d for d in definitions if getattr(d, "name", "") in ("write_zeros_to_output", "fused_moe_kernel")]
     source = SITE / f"vllm_kernel_{os.getpid()}.py"
     source.write_text("\n".join(["import triton", "import triton.language as tl", *map(ast.unparse, needed)]))
     importlib.invalidate_caches()
-    kernel = importlib.import_module(source.stem).fused_moe_kernel
+    torch._dynamo.config.recompile_limit = 64  # for the compiled stand-ins of its CUDA kernels
+    return importlib.import_module(source.stem).fused_moe_kernel
+
+
+def vllm_sort(ids: Tensor, experts: int, tile_rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The slots in padded groups, each row tile's expert, and the padded length."""
+    flat = ids.flatten()
+    counts, order = flat.bincount(minlength=experts), flat.argsort(stable=True)
+    tiles = (counts + tile_rows - 1) // tile_rows
+    padding_before = (tiles.cumsum(0) - tiles) * tile_rows - (counts.cumsum(0) - counts)
+    slots = flat.new_full((int(tiles.sum()) * tile_rows,), len(flat))
+    slots[torch.arange(len(flat), device=flat.device) + padding_before[flat[order]]] = order
+    return slots.int(), torch.repeat_interleave(tiles).int(), slots.new_tensor([len(slots)]).int()
+
+
+def fastest(calls: list[Call]) -> Call:
+    return min(calls, key=lambda call: median_ms(graphed(call), 20))
+
+
+def vllm() -> Runner:
+    """vLLM's Triton kernel at the best of four tiles. Its sort needs a vLLM build and is not timed."""
+    import triton.language as tl
+
+    kernel = vllm_kernel()
     activate, add_up = (torch.compile(f, dynamic=False) for f in (halves_swiglu, lambda y: y.sum(1)))
-    torch._dynamo.config.recompile_limit = 64
 
     def with_tile(i: Inputs, m: int, n: int, depth: int, group: int, warps: int, stages: int) -> Call:
-        flat = i.ids.flatten()
-        counts, order = flat.bincount(minlength=len(i.w2)), flat.argsort(stable=True)
-        tiles = (counts + m - 1) // m
-        padding_before = (tiles.cumsum(0) - tiles) * m - (counts.cumsum(0) - counts)
-        slots = flat.new_full((int(tiles.sum()) * m,), len(flat))
-        slots[torch.arange(len(flat), device=flat.device) + padding_before[flat[order]]] = order
-        plan = slots.int(), torch.repeat_interleave(tiles).int(), slots.new_tensor([len(slots)]).int()
+        plan = vllm_sort(i.ids, len(i.w2), m)
 
         def product(a: Tensor, w: Tensor, weights: Tensor | None, top_k: int) -> Tensor:
             out = a.new_empty(len(a) * top_k, w.shape[1])
             kernel[(len(plan[1]) * -(-w.shape[1] // n),)](
-                a, w, None, out, None, None, None, weights, *plan, None, *w.shape[1:], len(slots), len(out),
+                a, w, None, out, None, None, None, weights, *plan, None, *w.shape[1:], len(plan[0]), len(out),
                 *a.stride(), *w.mT.stride(), *out.stride(), *[0] * 9, False, m, n, depth, group, 1, weights is not None,
                 top_k, tl.bfloat16, *[False] * 7, num_warps=warps, num_stages=stages,
             )  # fmt: skip
@@ -157,8 +171,7 @@ def vllm() -> Runner:
     def bind(inputs: Inputs, _: Tensor) -> Call:
         large = [(128, 256, 64, 16, 8, 4), (128, 256, 64, 1, 8, 4), (128, 128, 64, 1, 8, 3), (64, 128, 64, 1, 4, 3)]
         small = [(16, 64, 128, 1, 4, 4), (16, 32, 128, 1, 4, 5), (16, 128, 128, 1, 4, 3), (64, 128, 128, 1, 4, 3)]
-        calls = [with_tile(inputs, *tile) for tile in (large if len(inputs.x) > 512 else small)]
-        return min(calls, key=lambda call: median_ms(graphed(call), 20))
+        return fastest([with_tile(inputs, *tile) for tile in (large if len(inputs.x) > 512 else small)])
 
     return Runner(bind, ("fwd", "decode"))
 

@@ -64,10 +64,28 @@ def test_outputs_and_gradients(kind, form, sizes, backend):
 
 @pytest.mark.gpu
 @formats
-@pytest.mark.parametrize("tokens", [1, 16, 100, 3000])
-def test_many_tiles(kind, tokens):
-    problem = Packed(kind, tokens, 1024, 512, 16, 4, torch.bfloat16)
-    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES))
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("form", "sizes", "dtype"),
+    [
+        ({}, (1, 1024, 512), torch.bfloat16),
+        (FORMS["biased"], (44, 1184, 96), torch.bfloat16),
+        (FORMS["paired"] | dict(biased=True), (40, 288, 1056), torch.bfloat16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (30, 1120, 416), torch.bfloat16),
+        ({}, (100, 1024, 512), torch.float16),
+        (FORMS["biased"], (3000, 4128, 384), torch.bfloat16),
+        (FORMS["paired"], (900, 672, 512), torch.float16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (900, 1024, 640), torch.bfloat16),
+        ({}, (900, 512, 416), torch.bfloat16),
+    ],
+)
+def test_many_tiles(kind, form, sizes, dtype):
+    """Inference has kernels of its own."""
+    problem = Packed(kind, *sizes, 16, 4, dtype, **form)
+    results = problem.solve(problem.packing(fused_experts), frozen=MATRICES)
+    problem.assert_right(results)
+    with torch.no_grad():
+        problem.assert_right(results | dict(out=problem.packing(fused_experts)(**problem.arguments(problem.tensors))))
 
 
 @pytest.mark.triton
@@ -127,8 +145,9 @@ def test_size_and_rounding(kind, share, error):
     assert torch.equal(kind.quantize(weight.mT.contiguous().mT).decode(), packed.decode())
 
 
-@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
-def test_every_code_is_decoded_exactly_inside_the_product(kind, backend):
+@formats
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_every_code_is_decoded_exactly_inside_the_product(kind, dtype, backend):
     """With a one-hot activation, the output is a column of `w2`."""
     codes = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     if kind is Fp8Weight:
@@ -139,9 +158,9 @@ def test_every_code_is_decoded_exactly_inside_the_product(kind, backend):
     else:
         w2 = kind(codes.view(1, 8, 2, 16), codes[120:136].view(1, 8, 2))
     inter, ids = w2.shape[2], torch.zeros(w2.shape[2], 1, dtype=torch.int64, device=DEVICE)
-    ops = kernels.select(backend, ids.device, torch.float32)
-    plan = ops.plan_tiles(ops.group_by_key(ids, 1), torch.float32)
-    assert torch.equal(ops.matmul(plan, torch.eye(inter, device=DEVICE), [w2]), w2.decode()[0].T)
+    ops = kernels.select(backend, ids.device, dtype)
+    plan = ops.plan_tiles(ops.group_by_key(ids, 8), dtype)
+    assert torch.equal(ops.matmul(plan, torch.eye(inter, device=DEVICE, dtype=dtype), [w2[[0] * 8]]), w2.decode(dtype)[0].T)
 
 
 def ones(*shape, dtype=torch.uint8):

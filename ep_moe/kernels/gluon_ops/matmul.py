@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops import fp8, mxfp4
 from ep_moe.kernels.gluon_ops.operands import add_bias, describe_parts, load_weights
 from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at
 from ep_moe.kernels.gluon_ops.ring import (
@@ -21,18 +22,22 @@ from ep_moe.kernels.gluon_ops.ring import (
     store_all,
 )
 from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, Weight
+from ep_moe.kernels.types import Rows, Weight
 
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
-    _, width, depth = w[0].shape
+    if mxfp4.suits(plan, a, w):
+        return mxfp4.matmul(plan, a, w[0], bias)
+    (_, width, depth), (parts, scales) = w[0].shape, fp8.split_weights(a, w)
     # A shallow product is bound by its stores, and the plain kernel's are wider.
-    weights = describe_parts(w) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
-    if weights is None or isinstance(a, Fp8Rows):
+    weights = describe_parts(parts) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
+    if weights is None:
         return triton_ops.matmul(plan, a, w, bias)
-    out = a.new_empty(plan.length, width)
+    (rows, row_scales), depth = fp8.split_rows(a), parts[0].shape[2]
+    out = rows.new_empty(plan.length, width)
     launch_persistent(
-        _matmul, plan, describe_sorted(a, len(w)), *weights, bias, describe_sorted(out), width, depth,
+        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride(0), *weights, scales[0], bias,
+        describe_sorted(out), width, depth,
     )  # fmt: skip
     return out
 
@@ -43,9 +48,12 @@ def _matmul(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     a: gl.tensor,
+    a_scales: gl.tensor,
+    A_STRIDE: gl.constexpr,
     w: gl.tensor,
     second_w: gl.tensor,
     TRANSPOSED: gl.constexpr,
+    w_scales: gl.tensor,
     bias: gl.tensor,
     out: gl.tensor,
     WIDTH: gl.constexpr,
@@ -58,8 +66,10 @@ def _matmul(
         table,
         _produce,
         (table, EXPERTS, COLUMN_TILES, a, w, second_w, TRANSPOSED, DEPTH),
-        _consume,
-        (table, EXPERTS, COLUMN_TILES, TRANSPOSED, STEPS, bias, out, WIDTH),
+        _consume if a_scales is None else _consume_fp8,
+        (table, EXPERTS, COLUMN_TILES, STEPS, bias, out, WIDTH, TRANSPOSED)
+        if a_scales is None
+        else (table, EXPERTS, COLUMN_TILES, STEPS, bias, out, WIDTH, a_scales, A_STRIDE, w_scales),
         a.dtype,
         False,
     )
@@ -96,11 +106,11 @@ def _consume(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     COLUMN_TILES: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
     STEPS: gl.constexpr,
     bias: gl.tensor,
     out: gl.tensor,
     WIDTH: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> None:
     done = finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), out.dtype)
     step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
@@ -113,6 +123,35 @@ def _consume(
         done = finish(add_bias(total, bias, expert * WIDTH, done_n, WIDTH), out.dtype)
         step += STEPS
     store_all(ring, HALF, out, done, _places(done_row, done_end, done_n))
+
+
+@gluon.jit
+def _consume_fp8(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    STEPS: gl.constexpr,
+    bias: gl.tensor,
+    out: gl.tensor,
+    WIDTH: gl.constexpr,
+    a_scales: gl.tensor,
+    A_STRIDE: gl.constexpr,
+    w_scales: gl.tensor,
+) -> None:
+    BLOCKS: gl.constexpr = (WIDTH + 127) // 128
+    step = 0
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        row, n = start + HALF * PAGE, column_tile * 256
+        of_rows = a_scales + fp8.my_rows(row, end).to(gl.int64) * (A_STRIDE // 2)
+        of_halves = [w_scales + (expert * BLOCKS + gl.minimum(n // 128 + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
+        first, second = fp8.multiply_fp8(ring, HALF, step, STEPS, False, of_rows, *of_halves)
+        pieces = finish(add_bias(first, bias, expert * WIDTH, n, WIDTH), out.dtype)
+        pieces += finish(add_bias(second, bias, expert * WIDTH, n + 128, WIDTH), out.dtype)
+        store_all(ring, HALF, out, pieces, _places(row, end, n))
+        step += STEPS
 
 
 @gluon.jit

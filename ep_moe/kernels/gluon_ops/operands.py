@@ -15,13 +15,13 @@ SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [
 
 @gluon.jit
 def token_pointers(
-    tokens: gl.tensor, slots: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, H: gl.constexpr
+    tokens: gl.tensor, slots: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, STRIDE: gl.constexpr
 ) -> gl.tuple:
     """The first page's width of a tile's tokens, and which of them exist."""
     row = start + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
     token = gl.load(slots + row, row < end, 0) // TOP_K
     column = gl.arange(0, PAGE, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
-    return tokens + token.to(gl.int64)[:, None] * H + column[None, :], (row < end)[:, None]
+    return tokens + token.to(gl.int64)[:, None] * STRIDE + column[None, :], (row < end)[:, None]
 
 
 @gluon.jit

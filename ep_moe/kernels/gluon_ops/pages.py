@@ -69,7 +69,7 @@ def load_page(
 
 @gluon.jit
 def store_page(target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor) -> None:
-    tma.async_copy_shared_to_global(target, at, page._reinterpret(page.dtype, target.block_shape, target.layout))
+    tma.async_copy_shared_to_global(target, at, page._reinterpret(target.dtype, target.block_shape, target.layout))
 
 
 @gluon.jit

@@ -8,7 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.activation import SwiGLU
+from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops import fp8, mxfp4
 from ep_moe.kernels.gluon_ops.operands import add_bias, describe_parts, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.gluon_ops.pages import PAGE, cut_into_pages, describe_sorted, pack, sorted_at, store_values
 from ep_moe.kernels.gluon_ops.ring import (
@@ -37,15 +39,20 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
 ) -> tuple[Rows, Tensor | None]:
-    inter = w13[0].shape[1] * len(w13) // 2
-    weights = describe_parts(w13) if plan.block_m == BLOCK_M.value else None
-    if weights is None or inter % 8 or isinstance(x, Fp8Rows) or (x := x.contiguous()).data_ptr() % 16:
+    if not keep_pre and mxfp4.suits(plan, x, w13):
+        return mxfp4.swiglu_matmul(plan, x, w13, bias, activation, interleaved), None
+    inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
+    (rows, row_scales), (parts, scales) = fp8.split_rows(x), fp8.split_weights(x, w13)
+    weights = describe_parts(parts) if plan.block_m == BLOCK_M.value else None
+    if weights is None or inter % (FP8_BLOCK if in_fp8 else 8) or rows.data_ptr() % 16:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
-    act, pre = x.new_empty(plan.length, inter), x.new_empty(plan.length, 2 * inter) if keep_pre else None
+    act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
+    pre, (values, act_scales) = rows.new_empty(plan.length, 2 * inter) if keep_pre else None, fp8.split_rows(act)
     launch_persistent(
-        _swiglu_matmul, plan, plan.grouping.slots, x, *weights, bias, describe_sorted(act),
+        _swiglu_matmul, plan, plan.grouping.slots, rows, row_scales, rows.stride(0), *weights, scales[0], scales[-1],
+        bias, describe_sorted(values), act_scales, values.stride(0),
         None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
-        constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, x.shape[1], inter,
+        constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1], inter,
     )  # fmt: skip
     return act, pre
 
@@ -57,11 +64,17 @@ def _swiglu_matmul(
     EXPERTS: gl.constexpr,
     slots: gl.tensor,
     x: gl.tensor,
+    x_scales: gl.tensor,
+    X_STRIDE: gl.constexpr,
     w: gl.tensor,
     up_w: gl.tensor,
     TRANSPOSED: gl.constexpr,
+    w_scales: gl.tensor,
+    up_scales: gl.tensor,
     bias: gl.tensor,
     act: gl.tensor,
+    act_scales: gl.tensor,
+    ACT_STRIDE: gl.constexpr,
     pre: gl.tensor,
     ACTIVATION: gl.constexpr,
     INTERLEAVED: gl.constexpr,
@@ -70,16 +83,20 @@ def _swiglu_matmul(
     I: gl.constexpr,
 ) -> None:
     COLUMN_TILES: gl.constexpr = (I + 127) // 128
+    PAIRED: gl.constexpr = up_w is not None
     run(
         seats,
         table,
         _produce,
-        (table, EXPERTS, COLUMN_TILES, slots, x, w, up_w, TRANSPOSED, INTERLEAVED, TOP_K, H, I),
-        _consume,
-        (table, EXPERTS, COLUMN_TILES, TRANSPOSED, bias, act, pre, ACTIVATION, INTERLEAVED, H, I),
+        (table, EXPERTS, COLUMN_TILES, slots, x, X_STRIDE, w, up_w, TRANSPOSED, INTERLEAVED, TOP_K, H, I),
+        _consume if x_scales is None else _consume_fp8,
+        (table, EXPERTS, COLUMN_TILES, bias, act, pre, ACTIVATION, INTERLEAVED, H, I, TRANSPOSED)
+        if x_scales is None
+        else (table, EXPERTS, COLUMN_TILES, bias, act, pre, ACTIVATION, INTERLEAVED, H, I, slots, TOP_K, x_scales,
+              X_STRIDE, w_scales, up_scales, PAIRED, act_scales, ACT_STRIDE),
         act.dtype,
         True,
-    )
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -90,6 +107,7 @@ def _produce(
     COLUMN_TILES: gl.constexpr,
     slots: gl.tensor,
     x: gl.tensor,
+    X_STRIDE: gl.constexpr,
     w: gl.tensor,
     up_w: gl.tensor,
     TRANSPOSED: gl.constexpr,
@@ -101,7 +119,7 @@ def _produce(
     step = 0
     for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        pointers, present = token_pointers(x, slots, start, end, TOP_K, H)
+        pointers, present = token_pointers(x, slots, start, end, TOP_K, X_STRIDE)
         n = column_tile * 128
         for k in range(0, H, PAGE):
             stage = acquire(ring, step, 4)[0]
@@ -124,7 +142,6 @@ def _consume(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     COLUMN_TILES: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
     bias: gl.tensor,
     act: gl.tensor,
     pre: gl.tensor,
@@ -132,6 +149,7 @@ def _consume(
     INTERLEAVED: gl.constexpr,
     H: gl.constexpr,
     I: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> None:
     STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
     done = () if pre is None else finish(gl.zeros([PAGE, 256], gl.float32, accumulator_layout(256)), act.dtype)
@@ -158,6 +176,54 @@ def _consume(
             done = rounded
         step += STEPS
     store_all(ring, HALF, pre, done, _places(row, done_end, n, INTERLEAVED))
+
+
+@gluon.jit
+def _consume_fp8(
+    ring: Ring,
+    HALF: gl.constexpr,
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    COLUMN_TILES: gl.constexpr,
+    bias: gl.tensor,
+    act: gl.tensor,
+    pre: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    H: gl.constexpr,
+    I: gl.constexpr,
+    slots: gl.tensor,
+    TOP_K: gl.constexpr,
+    x_scales: gl.tensor,
+    X_STRIDE: gl.constexpr,
+    w_scales: gl.tensor,
+    up_scales: gl.tensor,
+    PAIRED: gl.constexpr,
+    act_scales: gl.tensor,
+    ACT_STRIDE: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
+    step = 0
+    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        row, n = start + HALF * PAGE, column_tile * 128
+        first_n, second_n = (2 * n, 2 * n + 128) if INTERLEAVED else (n, I + n)
+        of_rows = x_scales + (gl.load(slots + fp8.my_rows(row, end)) // TOP_K).to(gl.int64) * (X_STRIDE // 2)
+        of_expert = expert * (1 if PAIRED else 2) * COLUMN_TILES * STEPS
+        of_first = w_scales + of_expert + first_n // 128 * STEPS
+        of_second = up_scales + of_expert + (n if PAIRED else second_n) // 128 * STEPS
+        first, second = fp8.multiply_fp8(ring, HALF, step, STEPS, True, of_rows, of_first, of_second)
+
+        first = add_bias(first, bias, expert * 2 * I, first_n, 2 * I)
+        second = add_bias(second, bias, expert * 2 * I, second_n, 2 * I)
+        if pre is not None:
+            a, b, c, d = finish(first, act.dtype) + finish(second, act.dtype)
+            store_all(ring, HALF, pre, (a, b, c, d) if INTERLEAVED else (a, c, b, d), _places(row, end, n, INTERLEAVED))
+        gate, up = deinterleave(side_by_side(first, second)) if INTERLEAVED else (first, second)
+        scale = fp8.store_block(ring, HALF, act, sorted_at(row, end, 0, n // 2), activate(gate, up, ACTIVATION))
+        rows = (row + gl.arange(0, PAGE, gl.SliceLayout(1, scale.type.layout)))[:, None]
+        gl.store(act_scales + rows.to(gl.int64) * (ACT_STRIDE // 2) + column_tile, scale, rows < end)
+        step += STEPS
 
 
 @gluon.jit

@@ -13,10 +13,10 @@ def suits_tma(tensor: Tensor) -> bool:
     """Whether the copy engine can address `tensor`, with its last dimension innermost."""
     *outer, inner = tensor.stride()
     return (
-        tensor.itemsize == 2
+        tensor.itemsize <= 2
         and inner == 1
         and min(outer) > 0
-        and math.gcd(tensor.data_ptr(), 2 * math.gcd(*outer)) % 16 == 0
+        and math.gcd(tensor.data_ptr(), tensor.itemsize * math.gcd(*outer)) % 16 == 0
         and tensor.numel() > 0
         and runtime.hardware(tensor.device).is_hopper
     )

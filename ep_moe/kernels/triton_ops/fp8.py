@@ -4,11 +4,14 @@ From compute capability 8.9 on these are single instructions, and products run o
 the interpreter get the same values from integer arithmetic, and multiply them in fp16.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ep_moe import formats
+from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.types import FP8_MIN_PEAK
 
@@ -16,13 +19,17 @@ BLOCK = tl.constexpr(formats.FP8_BLOCK)
 _MAX, _MIN_PEAK = tl.constexpr(formats.FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
 
 
+def as_loaded(values: Tensor) -> Tensor:
+    """A view of e4m3 `values` that this GPU's kernels can take."""
+    native = COMPILED and runtime.hardware(values.device).capability >= (8, 9)
+    return values if native else values.view(torch.uint8)
+
+
 @triton.jit
-def load_values(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """In a type that `tl.dot` takes, with zeros outside `mask`."""
-    if COMPILED and cuda_capability_geq(8, 9):
-        values = tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
-    else:  # fp16 has the same fields, with one more bit of exponent
-        bits = tl.load(pointers, mask, 0).to(tl.uint16)
+def as_values(values: tl.tensor) -> tl.tensor:
+    """What was loaded, in a type that `tl.dot` takes."""
+    if values.dtype == tl.uint8:  # fp16 has the same fields, with one more bit of exponent
+        bits = values.to(tl.uint16)
         bits = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x7F) << 7) | (bits & 0x80) << 8
         values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
     return values
@@ -51,15 +58,24 @@ def _scales(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor
 def load_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """Of `rows [M, 1]`, the block that starts at column `first`: its values `[M, 128]` and scales `[M, 1]`."""
     column = first + tl.arange(0, BLOCK)[None, :]
-    return load_values(rows + column, present & (column < WIDTH)), tl.load(_scales(rows, first, WIDTH), present, 0.0)
+    pointers = rows + column
+    if COMPILED and cuda_capability_geq(8, 9):
+        pointers = pointers.to(tl.pointer_type(tl.float8e4nv))
+    values = as_values(tl.load(pointers, present & (column < WIDTH), 0.0))
+    return values, tl.load(_scales(rows, first, WIDTH), present, 0.0)
+
+
+@triton.jit
+def split_scale(exact: tl.tensor) -> tl.tuple:
+    """`exact [M, 128]` as values within e4m3's range, and scales `[M, 1]`."""
+    scale = tl.maximum(tl.max(tl.abs(exact), 1), _MIN_PEAK)[:, None] * (1 / _MAX)
+    return exact * tl.div_rn(1.0, scale), scale
 
 
 @triton.jit
 def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor) -> None:
     """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
     column = first + tl.arange(0, BLOCK)[None, :]
-    scale = tl.maximum(tl.max(tl.abs(exact), 1, keep_dims=True), _MIN_PEAK) * (1 / _MAX)
-    _store_values(
-        rows + column, exact * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale), present & (column < WIDTH)
-    )
+    values, scale = split_scale(exact)
+    _store_values(rows + column, values, present & (column < WIDTH))
     tl.store(_scales(rows, first, WIDTH), scale, present)

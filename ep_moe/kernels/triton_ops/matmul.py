@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.kernels.triton_ops.blocks import add_bias, halves, row_pointers, store_columns, suits_tma
-from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, rows_operand, weight_operand
+from ep_moe.kernels.triton_ops.operands import ABSENT, accumulate, load_inputs, load_weights, rows_operand, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
@@ -18,10 +18,10 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     (_, width, depth), (rows, stride), in_fp8 = w[0].shape, rows_operand(a), isinstance(a, Fp8Rows)
     out, tiling = rows.new_empty(plan.length, width, dtype=a.dtype), choose_tiling(plan, a, w[0], width)
     parts = rows.view(plan.length, len(w), stride // len(w)).transpose(0, 1)
-    by_tma = suits_tma(parts)
+    by_tma = not in_fp8 and suits_tma(parts)
     source = TensorDescriptor.from_tensor(parts, [1, tiling.block_m, tiling.block_k]) if by_tma else rows
     first = weight_operand(w[0], tiling.block_n, tiling.block_k, in_fp8)
-    second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else (None, None)
+    second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else ABSENT
     tiling.launch(
         _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), source, by_tma, stride, *first, *second, bias,
         out, width, depth,
@@ -37,8 +37,10 @@ def _matmul(
     A_BY_TMA: tl.constexpr,
     A_STRIDE: tl.constexpr,
     w: tl.tensor,
+    scales: tl.tensor,
     LAYOUT: tl.constexpr,
     second_w: tl.tensor,
+    second_scales: tl.tensor,
     SECOND_LAYOUT: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
@@ -50,8 +52,9 @@ def _matmul(
 ) -> None:
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain"
     follow_previous_kernel()
-    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=PARTS == 1):
+    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -62,9 +65,9 @@ def _matmul(
                 else:
                     inputs = load_inputs(row_pointers(a + part * DEPTH, row, A_STRIDE), row < end, k, DEPTH, BLOCK_K)
                 if part == 0:
-                    block = load_weights(w, LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(w, scales, LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
                 else:
-                    block = load_weights(second_w, SECOND_LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(second_w, second_scales, SECOND_LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
                 total = accumulate(total, inputs, block, LAYOUT)
         if bias is not None:
             total = add_bias(total, bias + expert * WIDTH, n, WIDTH)

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 from triton.language.target_info import cuda_capability_geq
 
-from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two, prefetch
 
 _THREADS = tl.constexpr(32 if COMPILED else 1)
 
@@ -70,6 +70,10 @@ def _barrier(
     peer, word = tl.arange(0, BLOCK_RANKS), tl.arange(0, BLOCK_WORDS)[None, :]
     mine_there = tl.load(their_flags + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int64))
     mailbox = tl.load(their_headers + peer, peer < RANKS, 0).to(tl.pointer_type(tl.int32))[:, None]
+    prefetch(arrivals)
+    prefetch(flags)
+    if header is not None:
+        prefetch(header)
     if OVERLAPS:
         gdc_wait()
     arrival = tl.load(arrivals) + 1  # counted on the device, so that a CUDA graph advances it

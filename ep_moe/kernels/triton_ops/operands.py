@@ -3,7 +3,7 @@
 A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `accumulate` takes either.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,12 +11,26 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ep_moe.formats import MXFP4_BLOCK, Fp8Weight, Transposed
-from ep_moe.kernels.triton_ops import fp8
+from ep_moe.formats import Fp8Weight, Transposed
+from ep_moe.kernels.triton_ops import fp8, mxfp4
 from ep_moe.kernels.triton_ops.blocks import load_columns, suits_tma
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
-_MXFP4_BLOCK = tl.constexpr(MXFP4_BLOCK)
+
+
+class Layout(NamedTuple):
+    """How the matrices that a product reads are stored, as a constant for its kernel."""
+
+    format: str  # "plain", "mxfp4", "fp8", or "fp8 pair" if the rows are in fp8 too
+    transposed: bool
+    height: int
+    width: int  # in elements, which for MXFP4 are bytes
+    strides: tuple[int, ...]  # none, if the copy engine reads them
+    first_row: int = 0  # of the packed weight whose scales they use
+    packed_height: int = 0
+
+
+ABSENT = None, None, None
 
 
 def rows_operand(rows: Rows) -> tuple[Tensor, int]:
@@ -27,20 +41,28 @@ def rows_operand(rows: Rows) -> tuple[Tensor, int]:
 
 def weight_operand(
     w: Weight, block_n: int, block_k: int, with_fp8_rows: bool = False, rows: range | None = None
-) -> tuple[Any, tuple[Any, ...]]:
-    """The `source` and `LAYOUT` with which `load_weights` reads `w [E, N, K]`, or only its `rows`."""
+) -> tuple[Any, Tensor | None, Layout]:
+    """The first three arguments of `load_weights`, for `w [E, N, K]` or only its `rows`."""
     if isinstance(w, Tensor):
         w = w if rows is None else w[:, rows.start : rows.stop]
-        if suits_tma(w):
-            return TensorDescriptor.from_tensor(w, [1, block_n, block_k]), ("tma",)
-        if suits_tma(w.mT):
-            return TensorDescriptor.from_tensor(w.mT, [1, block_k, block_n]), ("transposed tma",)
-        return w, ("pointer", *w.shape[1:], *w.stride())
-    stored = w.mT if isinstance(w, Transposed) else w
-    (codes, scales), (_, height, width) = stored.tensors, stored.shape
-    kind = "mxfp4" if not isinstance(stored, Fp8Weight) else "fp8 pair" if with_fp8_rows else "fp8"
-    rows = rows or range(height)
-    return (codes.view(torch.uint8), scales), (kind, height, width, rows.start, rows.stop, stored is not w)
+        transposed = w.stride(2) != 1 and suits_tma(w.mT)
+        source, *form = _describe(w.mT, block_k, block_n) if transposed else _describe(w, block_n, block_k)
+        return source, None, Layout("plain", transposed, *form)
+    stored, height, width = (w.mT, block_k, block_n) if isinstance(w, Transposed) else (w, block_n, block_k)
+    if isinstance(stored, Fp8Weight):
+        name, codes = "fp8 pair" if with_fp8_rows else "fp8", fp8.as_loaded(stored.data)
+    else:
+        name, codes, width = "mxfp4", stored.tensors[0].flatten(2), width // 2
+    rows = rows or range(codes.shape[1])
+    source, *form = _describe(codes[:, rows.start : rows.stop], height, width)
+    return source, stored.tensors[1], Layout(name, stored is not w, *form, rows.start, codes.shape[1])
+
+
+def _describe(stored: Tensor, block_height: int, block_width: int) -> tuple[Any, int, int, tuple[int, ...]]:
+    _, height, width = stored.shape
+    if suits_tma(stored):
+        return TensorDescriptor.from_tensor(stored, [1, block_height, block_width]), height, width, ()
+    return stored, height, width, stored.stride()
 
 
 @triton.jit
@@ -57,6 +79,7 @@ def load_inputs(
 @triton.jit
 def load_weights(
     source: tl.tensor,
+    scales: tl.tensor,
     LAYOUT: tl.constexpr,
     expert: tl.tensor,
     first_n: tl.tensor,
@@ -65,69 +88,35 @@ def load_weights(
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """A `[BLOCK_K, BLOCK_N]` block of one expert's transposed weights, with zeros past the edges."""
-    if LAYOUT[0] == "tma":
-        block = source.load([expert, first_n, first_k]).reshape(BLOCK_N, BLOCK_K).T
-    elif LAYOUT[0] == "transposed tma":
-        block = source.load([expert, first_k, first_n]).reshape(BLOCK_K, BLOCK_N)
-    elif LAYOUT[0] == "pointer":
-        n, k = first_n + tl.arange(0, BLOCK_N)[None, :], first_k + tl.arange(0, BLOCK_K)[:, None]
-        offset = expert.to(tl.int64) * LAYOUT[3] + n.to(tl.int64) * LAYOUT[4] + k.to(tl.int64) * LAYOUT[5]
-        block = tl.load(source + offset, (n < LAYOUT[1]) & (k < LAYOUT[2]), 0.0)
-    elif LAYOUT[0] == "fp8 pair":
-        block = _fp8_pair(source, LAYOUT, expert.to(tl.int64), first_n, first_k, BLOCK_N)
-    elif LAYOUT[5]:
-        block = _decode(source, LAYOUT, expert.to(tl.int64), first_k, first_n, BLOCK_K, BLOCK_N)
+    if LAYOUT.format == "fp8 pair":
+        values = fp8.as_values(_load(source, LAYOUT, expert, first_n, first_k, BLOCK_N, BLOCK_K)).T
+        # One scale serves the whole block, unless its rows straddle two.
+        ONE_SCALE: tl.constexpr = BLOCK_N <= fp8.BLOCK and LAYOUT.first_row % BLOCK_N == 0
+        row = first_n if ONE_SCALE else first_n + tl.arange(0, BLOCK_N)[None, :]
+        block = values, _fp8_scales(scales, LAYOUT, expert, row, first_k)
+    elif LAYOUT.transposed:
+        block = _decode(source, scales, LAYOUT, expert, first_k, first_n, BLOCK_K, BLOCK_N)
     else:
-        block = _decode(source, LAYOUT, expert.to(tl.int64), first_n, first_k, BLOCK_N, BLOCK_K).T
+        block = _decode(source, scales, LAYOUT, expert, first_n, first_k, BLOCK_N, BLOCK_K).T
     return block
 
 
 @triton.jit
 def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    if LAYOUT is not None and LAYOUT[0] == "fp8 pair":
-        total += tl.dot(inputs[0], weights[0]) * (inputs[1] * weights[1])
+    """Hopper's tensor cores want 64 rows on the left, and only that operand can come from registers."""
+    if LAYOUT.format == "fp8 pair":
+        product = tl.dot(weights[0].T, inputs[0].T).T if total.shape[0] < 64 else tl.dot(inputs[0], weights[0])
+        total += product * (inputs[1] * weights[1])
+    elif LAYOUT.format == "mxfp4" and not LAYOUT.transposed:
+        total = tl.dot(weights.to(inputs.dtype).T, inputs.T, total.T, input_precision="ieee").T
     else:
         total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")
     return total
 
 
 @triton.jit
-def _fp8_values(
-    source: tl.tuple, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, column: tl.tensor
-) -> tl.tensor:
-    pointers = source[0] + (expert * LAYOUT[1] + row) * LAYOUT[2] + column
-    return fp8.load_values(pointers, (row < LAYOUT[4]) & (column < LAYOUT[2]))
-
-
-@triton.jit
-def _fp8_scales(
-    source: tl.tuple, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, column: tl.tensor
-) -> tl.tensor:
-    """Past the edges, where the values are zero, it repeats the last."""
-    row, column = tl.minimum(row, LAYOUT[4] - 1) // fp8.BLOCK, tl.minimum(column, LAYOUT[2] - 1) // fp8.BLOCK
-    row += expert * ((LAYOUT[1] + fp8.BLOCK - 1) // fp8.BLOCK)
-    return tl.load(source[1] + row * ((LAYOUT[2] + fp8.BLOCK - 1) // fp8.BLOCK) + column).to(tl.float32)
-
-
-@triton.jit
-def _fp8_pair(
-    source: tl.tuple,
-    LAYOUT: tl.constexpr,
-    expert: tl.tensor,
-    first_n: tl.tensor,
-    first_k: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tl.tuple:
-    first_n += LAYOUT[3]
-    n, k = first_n + tl.arange(0, BLOCK_N)[None, :], first_k + tl.arange(0, fp8.BLOCK)[:, None]
-    # One scale serves the whole block, unless its rows straddle two.
-    scaled_rows = first_n if BLOCK_N <= fp8.BLOCK and LAYOUT[3] % BLOCK_N == 0 else n
-    return _fp8_values(source, LAYOUT, expert, n, k), _fp8_scales(source, LAYOUT, expert, scaled_rows, first_k)
-
-
-@triton.jit
-def _decode(
-    source: tl.tuple,
+def _load(
+    source: tl.tensor,
     LAYOUT: tl.constexpr,
     expert: tl.tensor,
     first_row: tl.tensor,
@@ -135,23 +124,50 @@ def _decode(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """A block of a packed weight as it is stored, in fp32."""
-    row = LAYOUT[3] + first_row + tl.arange(0, ROWS)[:, None]
-    if LAYOUT[0] == "fp8":
-        tl.static_assert(COLUMNS <= fp8.BLOCK)
-        values = _fp8_values(source, LAYOUT, expert, row, first_column + tl.arange(0, COLUMNS)[None, :])
-        block = values.to(tl.float32) * _fp8_scales(source, LAYOUT, expert, row, first_column)
+    STRIDES: tl.constexpr = LAYOUT.strides
+    if len(STRIDES) == 0:
+        block = source.load([expert, first_row, first_column]).reshape(ROWS, COLUMNS)
     else:
-        PAIRS: tl.constexpr = LAYOUT[2] // 2
-        GROUPS: tl.constexpr = LAYOUT[2] // _MXFP4_BLOCK
-        pair = tl.multiple_of(first_column // 2, COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        group = first_column // _MXFP4_BLOCK + tl.arange(0, COLUMNS // _MXFP4_BLOCK)[None, :]
-        line = expert * LAYOUT[1] + row
-        pairs = tl.load(source[0] + line * PAIRS + pair, (row < LAYOUT[4]) & (pair < PAIRS), 0).to(tl.uint16)
-        exponent = tl.load(source[1] + line * GROUPS + group, (row < LAYOUT[4]) & (group < GROUPS), 0).to(tl.int32)
-        codes = tl.join(pairs, pairs >> 4).reshape(ROWS, COLUMNS // _MXFP4_BLOCK, _MXFP4_BLOCK)
-        # Moved into fp16's fields, a code is its value over 2**14. A scale's byte is an fp32 exponent as it stands.
-        values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-        scale = tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
-        block = (values * 2.0**14 * scale[:, :, None]).reshape(ROWS, COLUMNS)
+        row, column = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
+        offset = expert.to(tl.int64) * STRIDES[0] + row.to(tl.int64) * STRIDES[1] + column.to(tl.int64) * STRIDES[2]
+        block = tl.load(source + offset, (row < LAYOUT.height) & (column < LAYOUT.width), 0.0)
     return block
+
+
+@triton.jit
+def _decode(
+    source: tl.tensor,
+    scales: tl.tensor,
+    LAYOUT: tl.constexpr,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The values of a block, the way round that it is stored."""
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    if LAYOUT.format == "mxfp4":
+        GROUPS: tl.constexpr = 2 * LAYOUT.width // mxfp4.BLOCK
+        first_byte = tl.multiple_of(first_column // 2, COLUMNS // 2)
+        codes = _load(source, LAYOUT, expert, first_row, first_byte, ROWS, COLUMNS // 2)
+        group = first_column // mxfp4.BLOCK + tl.arange(0, COLUMNS // mxfp4.BLOCK)[None, :]
+        scales += (expert.to(tl.int64) * LAYOUT.packed_height + LAYOUT.first_row) * GROUPS
+        block = mxfp4.decode(codes, tl.load(scales + row * GROUPS + group, (row < LAYOUT.height) & (group < GROUPS), 0))
+    else:
+        block = _load(source, LAYOUT, expert, first_row, first_column, ROWS, COLUMNS)
+        if LAYOUT.format == "fp8":
+            tl.static_assert(COLUMNS <= fp8.BLOCK)
+            block = fp8.as_values(block).to(tl.float32) * _fp8_scales(scales, LAYOUT, expert, row, first_column)
+    return block
+
+
+@triton.jit
+def _fp8_scales(
+    scales: tl.tensor, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """Past the edges, where the values are zero, it repeats the last."""
+    row = (LAYOUT.first_row + tl.minimum(row, LAYOUT.height - 1)) // fp8.BLOCK
+    row += expert * ((LAYOUT.packed_height + fp8.BLOCK - 1) // fp8.BLOCK)
+    column = tl.minimum(column, LAYOUT.width - 1) // fp8.BLOCK
+    return tl.load(scales + row * ((LAYOUT.width + fp8.BLOCK - 1) // fp8.BLOCK) + column).to(tl.float32)

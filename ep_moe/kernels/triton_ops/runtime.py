@@ -99,8 +99,6 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
         elif isinstance(arg, torch.Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = arg.dtype, address % 16 == 0
-        elif type(arg) is tuple:  # of tensors
-            traits[i] = tuple((tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in arg)
         else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values
@@ -112,6 +110,13 @@ def follow_previous_kernel() -> None:
     if COMPILED and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start to bring these addresses into L2, so that a later load need not wait for the memory."""
+    if COMPILED and cuda_capability_geq(8):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 # Triton's own two helpers cost microseconds a call on the host.

@@ -43,6 +43,7 @@ def _swiglu_backward_matmul(
     slots: tl.tensor,
     grad: tl.tensor,
     w: tl.tensor,
+    scales: tl.tensor,
     LAYOUT: tl.constexpr,
     pre: tl.tensor,
     weights: tl.tensor,
@@ -70,7 +71,7 @@ def _swiglu_backward_matmul(
         tokens = row_pointers(grad, slot // TOP_K, H)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, H, BLOCK_K):
-            block = load_weights(w, LAYOUT, expert, column_tile * BLOCK_N, k, BLOCK_N, BLOCK_K)
+            block = load_weights(w, scales, LAYOUT, expert, column_tile * BLOCK_N, k, BLOCK_N, BLOCK_K)
             total = accumulate(total, load_columns(tokens, present, k, H, BLOCK_K), block, LAYOUT)
 
         weight = tl.load(weights + slot, present, 0.0).to(tl.float32)[:, None]

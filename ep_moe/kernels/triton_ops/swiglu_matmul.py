@@ -19,7 +19,7 @@ from ep_moe.kernels.triton_ops.blocks import (
     store_columns,
     suits_tma,
 )
-from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, rows_operand, weight_operand
+from ep_moe.kernels.triton_ops.operands import ABSENT, Layout, accumulate, load_inputs, load_weights, rows_operand, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
@@ -41,9 +41,10 @@ def swiglu_matmul(
     pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre else None
     weights: tuple[object, ...]
     if interleaved:
-        weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k, in_fp8), None, None)
+        weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k, in_fp8), *ABSENT)
     elif len(w13) == 1 and isinstance(w13[0], Tensor) and suits_tma(stacked := w13[0].unflatten(1, (2, -1))):
-        weights = (TensorDescriptor.from_tensor(stacked, [1, 2, tiling.block_n // 2, tiling.block_k]), None, None, None)
+        both = TensorDescriptor.from_tensor(stacked, [1, 2, tiling.block_n // 2, tiling.block_k])
+        weights = (both, None, Layout("plain", False, height, hidden, ()), *ABSENT)
     else:
         form = tiling.block_n // 2, tiling.block_k, in_fp8
         weights = (
@@ -65,8 +66,10 @@ def _swiglu_matmul(
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
     w: tl.tensor,
+    scales: tl.tensor,
     LAYOUT: tl.constexpr,
     up_w: tl.tensor,
+    up_scales: tl.tensor,
     UP_LAYOUT: tl.constexpr,
     bias: tl.tensor,
     act: tl.tensor,
@@ -84,8 +87,9 @@ def _swiglu_matmul(
     """One wide product if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
+    FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain"
     follow_previous_kernel()
-    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=up_w is None):
+    for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF
         present = row < end
@@ -94,7 +98,7 @@ def _swiglu_matmul(
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in range(0, H, BLOCK_K):
                 if INTERLEAVED:
-                    block = load_weights(w, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(w, scales, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
                 else:
                     block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
                 both = accumulate(both, load_inputs(tokens, present, k, H, BLOCK_K), block, LAYOUT)
@@ -103,8 +107,8 @@ def _swiglu_matmul(
             first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
             for k in range(0, H, BLOCK_K):
                 inputs = load_inputs(tokens, present, k, H, BLOCK_K)
-                gate_block = load_weights(w, LAYOUT, expert, n, k, HALF, BLOCK_K)
-                up_block = load_weights(up_w, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)
+                gate_block = load_weights(w, scales, LAYOUT, expert, n, k, HALF, BLOCK_K)
+                up_block = load_weights(up_w, up_scales, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)
                 first = accumulate(first, inputs, gate_block, LAYOUT)
                 second = accumulate(second, inputs, up_block, LAYOUT)
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.formats import FP8_BLOCK
+from ep_moe.formats import FP8_BLOCK, Mxfp4Weight
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, Weight
@@ -79,6 +79,8 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
         return Tiling(plan.block_m, FP8_BLOCK * (1 + gated), FP8_BLOCK, 8 if plan.block_m == 128 else 4, stages)
     if rows.dtype.itemsize > 2:
         return Tiling(plan.block_m, 64, 32, 4, 3)
+    if isinstance(w, Mxfp4Weight) and plan.block_m == 128 and runtime.hardware(plan.table.device).is_hopper:
+        return Tiling(128, 256, 64, 8, 4)
     if not isinstance(w, Tensor):  # decoding needs registers
         return Tiling(16, 64, 128, 4, 4) if plan.block_m == 16 else Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 16:

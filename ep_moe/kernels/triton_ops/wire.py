@@ -7,7 +7,7 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
 from ep_moe.kernels.types import Fp8Rows, as_integers
 
 _ROWS = tl.constexpr(32)  # that one program rounds a block of
@@ -32,7 +32,7 @@ def _address(
     ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor, records: Tensor, remote: bool
 ) -> Tensor:
     tokens, top_k = ids.shape
-    positions, block_t = homes.new_empty(tokens, top_k), max(256 // power_of_two(top_k), 1)
+    positions, block_t = homes.new_empty(tokens, top_k), max(128 // power_of_two(top_k), 1)
     launch(
         _address_slots, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()), homes,
         positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t, power_of_two(top_k),
@@ -75,6 +75,9 @@ def _address_slots(
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    prefetch(homes + tl.minimum(16 * tl.arange(0, 128), 2 * EXPERTS - 1))  # or each load would wait for the last
+    if REMOTE:
+        prefetch(records)
     follow_previous_kernel()
     token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
     slot, real = token * TOP_K + k, (token < tokens) & (k < TOP_K)

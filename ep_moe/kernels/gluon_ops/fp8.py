@@ -1,0 +1,101 @@
+"""The ring's products in block fp8.
+
+To the producer, two e4m3 values are one 16-bit value, so a page is 128 columns wide: one block of scales. A consumer
+scales each page's product before it adds it up. That leaves it no registers in which to keep a finished tile, but
+while one consumer scales or stores, the other has the tensor cores.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ep_moe.kernels.gluon_ops.pages import PAGE, store_values
+from ep_moe.kernels.gluon_ops.ring import Ring, receive, release
+from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
+from ep_moe.kernels.types import Fp8Rows, Rows, fp8_row_layout
+
+_BYTES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8))
+_ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+
+
+def split_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
+    """The rows as the producer copies them, and their scales if they are in fp8."""
+    if not isinstance(rows, Fp8Rows):
+        return rows.contiguous(), None
+    scales_at = fp8_row_layout(rows.width).scales_at
+    return rows.packed.view(rows.dtype)[:, : rows.width // 2], rows.packed.view(torch.float32)[:, scales_at // 4 :]
+
+
+def split_weights(rows: Rows, parts: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Tensor | None]]:
+    """The same for the weights that multiply `rows`. If their width does not suit TMA, they stay packed."""
+    if isinstance(rows, Fp8Rows) and rows.width % 16 == 0 and all(part.data.data_ptr() % 16 == 0 for part in parts):
+        return [part.data.view(rows.dtype) for part in parts], [part.scale for part in parts]
+    return parts, (None,)
+
+
+@gluon.jit
+def my_rows(first: gl.tensor, end: gl.tensor) -> gl.tensor:
+    """The rows of a consumer's accumulator. Past the group's end, where the values are zero, the last repeats."""
+    return gl.minimum(first + gl.arange(0, PAGE, gl.SliceLayout(1, _ACCUMULATOR)), end - 1)
+
+
+@gluon.jit
+def multiply_fp8(
+    ring: Ring,
+    HALF: gl.constexpr,
+    first_step: gl.tensor,
+    STEPS: gl.constexpr,
+    GATHERS: gl.constexpr,
+    row_scales: gl.tensor,
+    first_scales: gl.tensor,
+    second_scales: gl.tensor,
+) -> gl.tuple:
+    """Consumer: the two halves, each `[64, 128]`, of a tile. The last three point to a scale for each step."""
+    product = gl.zeros([PAGE, BLOCK], gl.float32, _ACCUMULATOR)
+    first, second = product, product
+    of_rows, of_first, of_second = gl.load(row_scales), gl.load(first_scales), gl.load(second_scales)
+    for i in range(STEPS):
+        stage = receive(ring, first_step + i)
+        if GATHERS:
+            fence_async_shared()
+        left = _as_fp8(ring.left.index(2 * stage + HALF), PAGE)
+        started = _start(left, ring.right.index(4 * stage), product)
+        for_first, for_second = of_rows * of_first.to(gl.float32), of_rows * of_second.to(gl.float32)
+        ahead = gl.minimum(i + 1, STEPS - 1)
+        of_rows = gl.load(row_scales + ahead)
+        of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
+        product = warpgroup_mma_wait(0, [started])
+        first += product * for_first[:, None]
+        product = warpgroup_mma_wait(0, [_start(left, ring.right.index(4 * stage + 2), product)])
+        release(ring, first_step + i)
+        second += product * for_second[:, None]
+    return first, second
+
+
+@gluon.jit
+def _start(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
+    return warpgroup_mma(left, _as_fp8(right, BLOCK).permute((1, 0)), registers, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _as_fp8(first_page: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return first_page._reinterpret(gl.float8e4nv, [ROWS, BLOCK], _BYTES_LAYOUT)
+
+
+@gluon.jit
+def store_block(ring: Ring, HALF: gl.constexpr, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
+    """Consumer: round `exact [64, 128]` into one page of `target`. Returns the rows' scales, `[64, 1]`."""
+    values, scale = split_scale(exact)
+    tma.store_wait(0)  # this store has no partner to alternate with
+    store_values(target, at, _as_fp8(ring.outgoing.index(2 * HALF + 1), PAGE), values.to(gl.float8e4nv))
+    return scale
