@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe import Fp8Weight, Mxfp4Weight, SwiGLU, fused_experts
+from ep_moe.reference import relative_error
 
 GPT_OSS = SwiGLU(1.702, 7.0, 1.0)
 ROUNDS = 5
@@ -114,8 +115,7 @@ def checked_calls(contest: Contest, tokens: int) -> dict[str, tuple[Call, float]
         contest.format.__name__: (lambda: fused_experts(*packed, **form), decoded),
         contest.peer.__name__: (contest.peer(packed, logits), decoded),
     }
-    wanted = {name: in_fp32(inputs, activation) for name, (_, inputs) in calls.items()}
-    return {name: (call, float((call() - wanted[name]).norm() / wanted[name].norm())) for name, (call, _) in calls.items()}
+    return {name: (call, relative_error(call(), in_fp32(inputs, activation))) for name, (call, inputs) in calls.items()}
 
 
 class Decoded:
@@ -133,7 +133,7 @@ def report(name: str, tokens: int) -> None:
     rounds = [{way: median_ms(run, 100 if tokens > 512 else 20) for way, run in runs.items()} for _ in range(ROUNDS)]
     times = {way: sorted(found[way] for found in rounds)[ROUNDS // 2] for way in runs}
     for way, ms in times.items():
-        print(f"{name}, {tokens} tokens, {way}: {ms:.4f} ms, {times['bf16'] / ms:.2f} x bf16, error {calls[way][1]:.4f}")
+        print(f"{name}, {tokens} tokens, {way}: {ms:.4f} ms, {times['bf16'] / ms:.3f} x, error {calls[way][1]:.4f}")
 
 
 if __name__ == "__main__":

@@ -85,7 +85,21 @@ def test_many_tiles(kind, form, sizes, dtype):
     results = problem.solve(problem.packing(fused_experts), frozen=MATRICES)
     problem.assert_right(results)
     with torch.no_grad():
-        problem.assert_right(results | dict(out=problem.packing(fused_experts)(**problem.arguments(problem.tensors))))
+        results["out"] = problem.packing(fused_experts)(**problem.arguments(problem.tensors))
+    problem.assert_right(results)
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("tokens", [16, 128, 1000])
+def test_with_the_gpu_full(kind, tokens):
+    """Some races show only when several programs share each multiprocessor."""
+    problem = Packed(kind, tokens, 2880, 1024, 32, 4, torch.bfloat16, interleaved=True)
+    with torch.no_grad():
+        first, *again = (problem.packing(fused_experts)(**problem.arguments(problem.tensors)) for _ in range(5))
+        want = problem.packing(fused_experts)(**problem.arguments(problem.tensors), backend="torch")
+    assert reference.relative_error(first, want) < (0.02 if kind is Fp8Weight else TOLERANCE[torch.bfloat16])
+    assert all(torch.equal(first, out) for out in again)
 
 
 @pytest.mark.triton
@@ -160,7 +174,9 @@ def test_every_code_is_decoded_exactly_inside_the_product(kind, dtype, backend):
     inter, ids = w2.shape[2], torch.zeros(w2.shape[2], 1, dtype=torch.int64, device=DEVICE)
     ops = kernels.select(backend, ids.device, dtype)
     plan = ops.plan_tiles(ops.group_by_key(ids, 8), dtype)
-    assert torch.equal(ops.matmul(plan, torch.eye(inter, device=DEVICE, dtype=dtype), [w2[[0] * 8]]), w2.decode(dtype)[0].T)
+    assert torch.equal(
+        ops.matmul(plan, torch.eye(inter, device=DEVICE, dtype=dtype), [w2[[0] * 8]]), w2.decode(dtype)[0].T
+    )
 
 
 def ones(*shape, dtype=torch.uint8):

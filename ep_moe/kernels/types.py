@@ -84,7 +84,7 @@ class Fp8RowLayout(NamedTuple):
 
 
 def fp8_row_layout(width: int) -> Fp8RowLayout:
-    """The values and the scales are each padded to 16 bytes. Long rows, which it costs little, fill whole cache lines."""
+    """The values and the scales are each padded to 16 bytes. Long rows fill whole cache lines, at little cost."""
     blocks, scales_at = -(-width // FP8_BLOCK), -(-width // 16) * 16
     unit = 128 if width >= 4096 else 16
     return Fp8RowLayout(blocks, scales_at, -(-(scales_at + 4 * blocks) // unit) * unit)

@@ -120,7 +120,7 @@ def main(capability, gluon):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
         if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
             sass = kernel.asm["sass"]
-            assert sass.count("HGMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
+            assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
         if kernel.name in ("_spread_rows", "_sum_rows") and "atom." in (
             ptx := kernel.asm["ptx"].replace("red.", "atom.")
         ):
@@ -131,13 +131,13 @@ def main(capability, gluon):
     runtime.runs_gluon = lambda device: gluon
     train_step(512, torch.bfloat16)
     train_step(512, torch.float16, gpt_oss=True)
+    packed_step(ep_moe.Fp8Weight, 512)
+    packed_step(ep_moe.Mxfp4Weight, 8)
     if gluon:
         return
     train_step(64, torch.bfloat16, paired=True)
     train_step(1, torch.bfloat16)
     train_step(512, torch.float32, hidden=65, inter=33)
-    packed_step(ep_moe.Fp8Weight, 512)
-    packed_step(ep_moe.Mxfp4Weight, 8)
     other_kernels(capability)
     transport_kernels()
 

@@ -127,6 +127,8 @@ def endurance():
     for number in range(steps):
         results, want = step(layers, inputs[number % 7]), calm[number % 7]
         wrong += (torch.cat([t.flatten() for t in results]) != torch.cat([t.flatten() for t in want])).any()
+        if RANK == 0 and number % 100 == 99:  # ranks that share a GPU take minutes
+            print(f"step {number + 1} at {time.perf_counter() - began:.0f} s, {int(wrong)} wrong", flush=True)
     assert not wrong
     print(f"{steps} steps took {time.perf_counter() - began:.1f} s\n", end="")
 

@@ -68,23 +68,23 @@ def multiply_fp8(
         stage = receive(ring, first_step + i)
         if GATHERS:
             fence_async_shared()
-        left = _as_fp8(ring.left.index(2 * stage + HALF), PAGE)
-        started = _start(left, ring.right.index(4 * stage), product)
         for_first, for_second = of_rows * of_first.to(gl.float32), of_rows * of_second.to(gl.float32)
-        ahead = gl.minimum(i + 1, STEPS - 1)
+        ahead = gl.minimum(i + 1, STEPS - 1)  # loaded after the fence, which would wait for them
         of_rows = gl.load(row_scales + ahead)
         of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
-        product = warpgroup_mma_wait(0, [started])
+        left = _as_fp8(ring.left.index(2 * stage + HALF), PAGE)
+        product = _product(left, ring.right.index(4 * stage), product)
         first += product * for_first[:, None]
-        product = warpgroup_mma_wait(0, [_start(left, ring.right.index(4 * stage + 2), product)])
+        product = _product(left, ring.right.index(4 * stage + 2), product)
         release(ring, first_step + i)
         second += product * for_second[:, None]
     return first, second
 
 
 @gluon.jit
-def _start(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
-    return warpgroup_mma(left, _as_fp8(right, BLOCK).permute((1, 0)), registers, use_acc=False, is_async=True)
+def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
+    started = warpgroup_mma(left, _as_fp8(right, BLOCK).permute((1, 0)), registers, use_acc=False, is_async=True)
+    return warpgroup_mma_wait(0, [started])
 
 
 @gluon.jit

@@ -27,7 +27,7 @@ from ep_moe.kernels.types import Rows, Weight
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
     if mxfp4.suits(plan, a, w):
-        return mxfp4.matmul(plan, a, w[0], bias)
+        return mxfp4.product(plan, a, w, bias)
     (_, width, depth), (parts, scales) = w[0].shape, fp8.split_weights(a, w)
     # A shallow product is bound by its stores, and the plain kernel's are wider.
     weights = describe_parts(parts) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None

@@ -40,7 +40,7 @@ def swiglu_matmul(
     keep_pre: bool,
 ) -> tuple[Rows, Tensor | None]:
     if not keep_pre and mxfp4.suits(plan, x, w13):
-        return mxfp4.swiglu_matmul(plan, x, w13, bias, activation, interleaved), None
+        return mxfp4.product(plan, x, w13, bias, constants(activation), interleaved), None
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
     (rows, row_scales), (parts, scales) = fp8.split_rows(x), fp8.split_weights(x, w13)
     weights = describe_parts(parts) if plan.block_m == BLOCK_M.value else None

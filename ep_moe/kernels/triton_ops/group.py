@@ -17,12 +17,34 @@ def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
     spans, bins = max(cdiv(length, _SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
     slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
+    if spans == 1:
+        launch(
+            _sort_span, device, (1,), keys, counts, slots, positions, offsets, length, num_groups, bins, **WITH_ASSERTS
+        )
+        return Grouping(slots, positions, offsets)
     launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **WITH_ASSERTS)
     if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
         programs = min(bins, 64)
         launch(_accumulate_counts, device, (programs,), counts, spans, bins, bins // programs, num_warps=8)
     launch(_place_slots, device, (spans,), keys, counts, slots, positions, offsets, length, num_groups, bins, many)
     return Grouping(slots, positions, offsets)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _sort_span(
+    keys: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    offsets: tl.tensor,
+    length: tl.tensor,
+    GROUPS: tl.constexpr,
+    BINS: tl.constexpr,
+) -> None:
+    """Decoding feels every launch."""
+    _rank_slots(keys, counts, positions, length, GROUPS, BINS)
+    tl.debug_barrier()
+    _place_slots(keys, counts, slots, positions, offsets, length, GROUPS, BINS, False)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -8,7 +8,15 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.kernels.triton_ops.blocks import add_bias, halves, row_pointers, store_columns, suits_tma
-from ep_moe.kernels.triton_ops.operands import ABSENT, accumulate, load_inputs, load_weights, rows_operand, weight_operand
+from ep_moe.kernels.triton_ops.operands import (
+    ABSENT,
+    accumulate,
+    load_inputs,
+    load_weights,
+    rows_operand,
+    steps_at_once,
+    weight_operand,
+)
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
@@ -59,7 +67,7 @@ def _matmul(
         row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for part in tl.static_range(PARTS):
-            for k in range(0, DEPTH, BLOCK_K):
+            for k in tl.range(0, DEPTH, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 if A_BY_TMA:
                     inputs = a.load([part, start, k]).reshape(BLOCK_M, BLOCK_K)
                 else:

@@ -6,7 +6,14 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 from triton.language.target_info import cuda_capability_geq
 
-from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, power_of_two, prefetch
+from ep_moe.kernels.triton_ops.runtime import (
+    COMPILED,
+    WITH_ASSERTS,
+    follow_previous_kernel,
+    launch,
+    power_of_two,
+    prefetch,
+)
 
 _THREADS = tl.constexpr(32 if COMPILED else 1)
 

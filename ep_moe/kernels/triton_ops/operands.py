@@ -5,17 +5,17 @@ A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `a
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.triton_ops import fp8, mxfp4
 from ep_moe.kernels.triton_ops.blocks import load_columns, suits_tma
+from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
-
 
 
 class Layout(NamedTuple):
@@ -46,23 +46,30 @@ def weight_operand(
     if isinstance(w, Tensor):
         w = w if rows is None else w[:, rows.start : rows.stop]
         transposed = w.stride(2) != 1 and suits_tma(w.mT)
-        source, *form = _describe(w.mT, block_k, block_n) if transposed else _describe(w, block_n, block_k)
-        return source, None, Layout("plain", transposed, *form)
+        w, height, width = (w.mT, block_k, block_n) if transposed else (w, block_n, block_k)
+        source, strides = _describe(w, height, width)
+        return source, None, Layout("plain", transposed, w.shape[1], w.shape[2], strides)
     stored, height, width = (w.mT, block_k, block_n) if isinstance(w, Transposed) else (w, block_n, block_k)
     if isinstance(stored, Fp8Weight):
         name, codes = "fp8 pair" if with_fp8_rows else "fp8", fp8.as_loaded(stored.data)
     else:
         name, codes, width = "mxfp4", stored.tensors[0].flatten(2), width // 2
     rows = rows or range(codes.shape[1])
-    source, *form = _describe(codes[:, rows.start : rows.stop], height, width)
-    return source, stored.tensors[1], Layout(name, stored is not w, *form, rows.start, codes.shape[1])
+    source, strides = _describe(codes[:, rows.start : rows.stop], height, width)
+    layout = Layout(name, stored is not w, len(rows), codes.shape[2], strides, rows.start, codes.shape[1])
+    return source, stored.tensors[1], layout
 
 
-def _describe(stored: Tensor, block_height: int, block_width: int) -> tuple[Any, int, int, tuple[int, ...]]:
-    _, height, width = stored.shape
+def _describe(stored: Tensor, block_height: int, block_width: int) -> tuple[Any, tuple[int, ...]]:
     if suits_tma(stored):
-        return TensorDescriptor.from_tensor(stored, [1, block_height, block_width]), height, width, ()
-    return stored, height, width, stored.stride()
+        return TensorDescriptor.from_tensor(stored, [1, block_height, block_width]), ()
+    return stored, stored.stride()
+
+
+@triton.constexpr_function
+def steps_at_once(form: str, block_m: int) -> int:
+    """Short groups are bound by the memory, which prefers longer runs than one step of fp8."""
+    return 2 if form == "fp8 pair" and block_m == 16 else 1
 
 
 @triton.jit
@@ -109,6 +116,9 @@ def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: 
         total += product * (inputs[1] * weights[1])
     elif LAYOUT.format == "mxfp4" and not LAYOUT.transposed:
         total = tl.dot(weights.to(inputs.dtype).T, inputs.T, total.T, input_precision="ieee").T
+        if COMPILED and cuda_capability_geq(9):
+            # Ends the product here. Left running, it reads registers that the next step has begun to overwrite.
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     else:
         total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")
     return total

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import within
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
 from ep_moe.kernels.types import BYTE_COUNTERS, PeerRows
 
 _BYTE_COUNTERS = tl.constexpr(BYTE_COUNTERS)
@@ -135,8 +135,11 @@ def _sum_rows(
 ) -> None:
     DTYPE: tl.constexpr = rows.dtype.element_ty
     PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
-    follow_previous_kernel()
     token, column = _my_piece(WIDTH, BLOCK)
+    prefetch(positions + token * TOP_K)  # the products in between have pushed these out
+    if weights is not None:
+        prefetch(weights + token * TOP_K)
+    follow_previous_kernel()
     if not SKIP_IDLE or _is_busy(positions, token, TOP_K):
         total = tl.zeros((BLOCK,), PRECISE)
         for k in tl.static_range(TOP_K):

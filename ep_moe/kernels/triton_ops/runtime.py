@@ -116,7 +116,10 @@ def follow_previous_kernel() -> None:
 def prefetch(pointers: tl.tensor) -> None:
     """Start to bring these addresses into L2, so that a later load need not wait for the memory."""
     if COMPILED and cuda_capability_geq(8):
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+        # Every thread holds a scalar, and their requests would queue up.
+        ONE: tl.constexpr = "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p prefetch.global.L2 [$1]; }"
+        ALL: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(ALL if len(pointers.shape) else ONE, "=&r,l", [pointers], tl.int32, False, 1)
 
 
 # Triton's own two helpers cost microseconds a call on the host.

@@ -19,7 +19,16 @@ from ep_moe.kernels.triton_ops.blocks import (
     store_columns,
     suits_tma,
 )
-from ep_moe.kernels.triton_ops.operands import ABSENT, Layout, accumulate, load_inputs, load_weights, rows_operand, weight_operand
+from ep_moe.kernels.triton_ops.operands import (
+    ABSENT,
+    Layout,
+    accumulate,
+    load_inputs,
+    load_weights,
+    rows_operand,
+    steps_at_once,
+    weight_operand,
+)
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
@@ -96,7 +105,7 @@ def _swiglu_matmul(
         tokens = row_pointers(x, tl.load(slots + row, present, 0) // TOP_K, X_STRIDE)
         if up_w is None:
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-            for k in range(0, H, BLOCK_K):
+            for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 if INTERLEAVED:
                     block = load_weights(w, scales, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
                 else:
@@ -105,7 +114,7 @@ def _swiglu_matmul(
             first, second = halves(both)
         else:
             first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
-            for k in range(0, H, BLOCK_K):
+            for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 inputs = load_inputs(tokens, present, k, H, BLOCK_K)
                 gate_block = load_weights(w, scales, LAYOUT, expert, n, k, HALF, BLOCK_K)
                 up_block = load_weights(up_w, up_scales, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)

@@ -75,7 +75,7 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
 def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:
     """The tiles for a product of `rows` and `w` with `width` output columns, which are halved if `gated`."""
     if isinstance(rows, Fp8Rows):  # a step is one block of scales, and so is a tile of the activation
-        stages = 4 if runtime.hardware(plan.table.device).is_hopper else 2
+        stages = 2 if not runtime.hardware(plan.table.device).is_hopper else 3 if plan.block_m == 16 else 4
         return Tiling(plan.block_m, FP8_BLOCK * (1 + gated), FP8_BLOCK, 8 if plan.block_m == 128 else 4, stages)
     if rows.dtype.itemsize > 2:
         return Tiling(plan.block_m, 64, 32, 4, 3)

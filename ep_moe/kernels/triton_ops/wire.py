@@ -108,8 +108,11 @@ def _my_block(WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _quantize_rows(x: tl.tensor, out: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr) -> None:
-    follow_previous_kernel()
     row, first = _my_block(WIDTH)
+    if tokens <= _ROWS:  # a longer launch hides the wait by itself
+        line = tl.arange(0, 4 * _ROWS)
+        prefetch(x + tl.minimum(line // 4, tokens - 1) * WIDTH + tl.minimum(first + line % 4 * 32, WIDTH - 1))
+    follow_previous_kernel()
     exact = load_columns(row_pointers(x, row, WIDTH), row < tokens, first, WIDTH, fp8.BLOCK).to(tl.float32)
     fp8.store_block(row_pointers(out, row, STRIDE), (row < tokens)[:, None], first, WIDTH, exact)
 
