@@ -49,7 +49,8 @@ def _at_home(out: Tensor) -> tuple[Any, ...]:
 
 def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args: Any) -> None:
     (tokens, top_k), width = positions.shape, source.shape[1]
-    block = min(power_of_two(width), 4096 // source.itemsize)
+    piece_bytes = 4096 if tokens > 2048 else 2048  # few rows must still fill the GPU
+    block = min(power_of_two(width), piece_bytes // source.itemsize)
     grid = (tokens * cdiv(width, block),)
     launch(kernel, source.device, grid, source.contiguous(), positions, *args, top_k, width, block)
 
