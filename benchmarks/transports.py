@@ -4,13 +4,24 @@ All eight ranks' buffers lie on one GPU. The ranks run once, in turns, which fil
 and is timed: its writes go to the others' buffers, and its barriers find that they have arrived already.
 """
 
+import functools
 import itertools
 
 import torch
 import torch.distributed as dist
 from measure import graphed, median_ms
 
-from ep_moe import PeerMemory, StaticAllToAll, expert_parallel, fused_experts, kernels, reference, simulate
+from ep_moe import (
+    PeerMemory,
+    Placement,
+    StaticAllToAll,
+    expert_parallel,
+    fused_experts,
+    kernels,
+    plan_placement,
+    reference,
+    simulate,
+)
 from ep_moe.kernels.triton_ops import meeting, rows
 from ep_moe.layer.trip import Trip
 from ep_moe.transport import Pending, Terms, handshake
@@ -76,15 +87,18 @@ def routing(tokens: int, experts: int, top_k: int) -> tuple[torch.Tensor, torch.
     return ids, top.softmax(-1)
 
 
-def eight_ranks(tokens: int, hidden: int, inter: int, experts: int, top_k: int) -> tuple[list[Peers], tuple]:
+def eight_ranks(
+    tokens: int, hidden: int, inter: int, experts: int, top_k: int, placement: Placement | None = None
+) -> tuple[list[Peers], tuple]:
     """The transports, and rank 0's arguments with all the experts."""
     w13 = torch.randn(experts, 2 * inter, hidden, **BF16) * hidden**-0.5
     w2 = torch.randn(experts, hidden, inter, **BF16) * inter**-0.5
     inputs = [(torch.randn(tokens, hidden, **BF16), *routing(tokens, experts, top_k)) for _ in range(RANKS)]
 
     def on_rank(group: dist.ProcessGroup) -> Peers:
-        transport, (x, ids, weights) = Peers(experts, group, tokens), inputs[group.rank()]
-        expert_parallel(x, w13.chunk(RANKS)[group.rank()], w2.chunk(RANKS)[group.rank()], ids, weights, transport)
+        transport, (x, ids, weights) = Peers(experts, group, tokens, placement=placement), inputs[group.rank()]
+        mine = list(transport.local_experts)
+        expert_parallel(x, w13[mine], w2[mine], ids, weights, transport)
         return transport
 
     transports = simulate(on_rank, RANKS)
@@ -147,7 +161,19 @@ def decoding() -> None:
     print(f"H=7168, 128 tokens: plan, dispatch and combine: {1e3 * median_ms(graphed(round_trip)):.1f} us")
 
 
+def splitting() -> None:
+    """The plan alone, which is all that replicas change in a forward."""
+    placement = plan_placement(torch.randn(256).exp(), RANKS, spare_slots=RANKS)
+    for tokens in (128, 16384):
+        times = []
+        for chosen in (None, placement):
+            (peers, *_others), (x, _, _, ids, weights) = eight_ranks(tokens, 128, 128, 256, 8, chosen)
+            times.append(1e3 * median_ms(graphed(functools.partial(plan_of, peers, x, ids, weights))))
+        print(f"256 experts, {tokens} tokens: 8 replicas add {times[1] - times[0]:.1f} us to a plan of {times[0]:.1f}")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     decoding()
+    splitting()
     whole_forward()

@@ -9,6 +9,8 @@ from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
+from ep_moe.placement.layout import Placement
+from ep_moe.placement.planning import plan_placement
 from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
 from ep_moe.routing.result import Routing
 from ep_moe.simulation import simulate
@@ -24,6 +26,7 @@ __all__ = [
     "MoEConfig",
     "Mxfp4Weight",
     "PeerMemory",
+    "Placement",
     "RouterConfig",
     "Routing",
     "SharedExpertConfig",
@@ -37,6 +40,7 @@ __all__ = [
     "indices_padding_wrapper",
     "integrations",
     "moe_experts_forward",
+    "plan_placement",
     "simulate",
     "start_expert_parallel",
     "swiglu",

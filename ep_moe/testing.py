@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from ep_moe import reference
 from ep_moe.kernels import Backend
 from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.placement.layout import Placement
+from ep_moe.transport.choice import TransportChoice, make_transports
 
 __all__ = ["MOST_TOKENS", "check_transport"]
 MOST_TOKENS = 12  # that the suite passes on one rank
@@ -63,6 +64,7 @@ def check_transport(
     transport: TransportChoice,
     group: ProcessGroup,
     *,
+    placement: Callable[[int, int], Placement] | None = None,
     backend: Backend = "auto",
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
@@ -70,12 +72,12 @@ def check_transport(
     """Compare outputs and all gradients with the fp64 oracle's, in the cases that break expert-parallel systems.
 
     A collective: call it on every rank, under `simulate` or torchrun. `transport` is a `TransportConfig`, or a function
-    of `(num_experts, group)`; a `max_tokens` must be at least `MOST_TOKENS`. Returns each case's largest relative
-    error, or raises AssertionError on every rank.
+    of `(num_experts, group)`; a `max_tokens` must be at least `MOST_TOKENS`. `placement` is a function of
+    `(num_experts, world_size)`. Returns each case's largest relative error, or raises AssertionError on every rank.
     """
     results = {}
     for seed, case in enumerate(_CASES):
-        built = make_transport(transport, case.experts(group.size()), group)
+        built = make_transports(transport, placement, {"": case.experts(group.size())}, group)[""]
         by_rank: list[Any] = [None] * group.size()
         dist.all_gather_object(by_rank, dict(_errors(case, seed, built, backend, device, dtype)), group=group)
         errors = [(e, name, rank) for rank, found in enumerate(by_rank) for name, e in found.items()]

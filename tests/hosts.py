@@ -37,8 +37,9 @@ def build(kind, group=None, **options):
         return Network(group, **options)
     import families
 
+    spread = {name: options.pop(name) for name in ("placement", "transport") if name in options}
     model = families.tiny_model(kind, num_hidden_layers=2, **options).train()
-    return model if group is None else integrations.transformers.parallelize(model, group)
+    return model if group is None else integrations.transformers.parallelize(model, group, **spread)
 
 
 def loss(model, tokens):

@@ -3,16 +3,19 @@
 import pytest
 from processes import PROGRAMS, succeeded, torchrun
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kind", ["static", "peer_memory"])]
+pytestmark = pytest.mark.gpu
+kinds = pytest.mark.parametrize("kind", ["static", "peer_memory"])
 PROGRAM = PROGRAMS / "gpu_transports.py"
 
 
+@kinds
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        (4, "no_sync graph conformance"),
+        (4, "no_sync graph conformance rebalanced_graph"),
         (2, "no_sync graph overlap conformance compiled"),
         (2, "graph_trees"),
+        (2, "rebalanced_graph rebalanced_training"),
         (2, "endurance"),
         (4, "endurance"),
     ],
@@ -22,6 +25,11 @@ def test_on_real_ranks(kind, ranks, checks):
     assert output.count(" passed ") == ranks * len(checks.split())
 
 
+def test_rebalancing_over_exact_all_to_alls():
+    assert succeeded(torchrun(4, PROGRAM, "all_to_all", "rebalanced_training")).count(" passed ") == 4
+
+
+@kinds
 @pytest.mark.parametrize(
     ("fault", "messages"),
     [

@@ -1,8 +1,11 @@
+import functools
+
 import pytest
 import torch
 
-from ep_moe import integrations, reference, simulate
+from ep_moe import integrations, plan_placement, reference, simulate
 from ep_moe.cli.run import DEFAULT_MODEL
+from ep_moe.training import LoadMeter
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Water boils at", "One, two, three, four, five,"]
@@ -27,15 +30,20 @@ def test_granite_equals_plain_transformers():
     want, all_expert_bytes = [observe(plain, tokens) for tokens in prompts], expert_bytes(plain)
     del plain
 
-    def on_rank(group):
-        model = integrations.transformers.from_pretrained(DEFAULT_MODEL, group, dtype=torch.float32)
+    def on_rank(placement, share, group):
+        model = integrations.transformers.from_pretrained(
+            DEFAULT_MODEL, group, placement=placement, dtype=torch.float32
+        )
+        meter = LoadMeter(model)
         logits, text = observe(model, prompts[group.rank()], synced_gpus=True)
         want_logits, want_text = want[group.rank()]
         assert text[0][: len(want_text[0])] == want_text[0]
-        assert expert_bytes(model) * group.size() == all_expert_bytes
-        return reference.relative_error(logits, want_logits)
+        assert expert_bytes(model) == share * all_expert_bytes
+        error = reference.relative_error(logits, want_logits)
+        print(f"{group.size()} ranks: logits differ by {error:.1e}")
+        assert error < 1e-4
+        return meter.take(group)
 
-    for ranks in (2, 4):
-        errors = simulate(on_rank, ranks)
-        print(f"{ranks} ranks: logits differ by {max(errors):.1e}")
-        assert max(errors) < 1e-4
+    loads = simulate(functools.partial(on_rank, None, 1 / 2), 2)[0]
+    planned = {name: plan_placement(load, 4, spare_slots=4) for name, load in loads.items()}
+    simulate(functools.partial(on_rank, planned, 9 / 32), 4)

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -80,3 +81,11 @@ def test_a_checkpoint_is_not_overwritten_unasked(train, tmp_path):
     train("tiny", f"--steps=1 --checkpoint={tmp_path} --ranks=2")
     with pytest.raises(FileExistsError, match="pass --resume"):
         train("tiny", f"--steps=1 --checkpoint={tmp_path}")
+
+
+def test_balancing_leaves_the_losses_as_they_are(train, tmp_path):
+    want = train("tiny", f"--steps=6 --record-load={tmp_path}/load.json")
+    assert {sum(load) for load in json.loads((tmp_path / "load.json").read_text())["load"].values()} == {6 * 8 * 16 * 2}
+    assert main(["balance", f"{tmp_path}/load.json", "--ranks=2", f"--output={tmp_path}/placement.json"]) == 0
+    for options in ("--ranks=4 --spare-slots=2", f"--ranks=4 --ep=2 --recompute --placement={tmp_path}/placement.json"):
+        assert train("tiny", f"--steps=6 --rebalance-every=2 {options}") == pytest.approx(want, 1e-5)

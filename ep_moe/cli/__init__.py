@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import ep_moe
-from ep_moe.cli import bench, check, run, train
+from ep_moe.cli import balance, bench, check, run, train
 
-_VERBS = {"run": run, "train": train, "check": check, "bench": bench}
+_VERBS = {"run": run, "train": train, "check": check, "bench": bench, "balance": balance}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

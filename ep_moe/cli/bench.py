@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import importlib.util
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import kernels
-from ep_moe.cli import bench_report, layers, ranks
+from ep_moe.cli import bench_report, layers, ranks, report
 from ep_moe.cli.config_file import load_config
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.timing import Clock, Stages
@@ -58,8 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ModuleNotFoundError("--plot needs matplotlib: pip install matplotlib")
+    if args.plot:
+        report.require_matplotlib()
     return ranks.run_on_ranks(functools.partial(_bench, load_config(args.config), args), args)
 
 

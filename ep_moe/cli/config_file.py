@@ -1,12 +1,12 @@
 """Reading an `MoEConfig` from TOML. The keys and tables are the dataclass's fields."""
 
 import dataclasses
-import difflib
 import tomllib
 import typing
 from pathlib import Path
 from typing import Any
 
+from ep_moe import files
 from ep_moe.config import MoEConfig
 
 _VERSION = 1
@@ -32,40 +32,14 @@ def load_config(name_or_path: str) -> MoEConfig:
         if name not in named_configs():
             raise FileNotFoundError(f"{name_or_path} is neither a file nor one of {', '.join(named_configs())}")
         path = _NAMED / f"{name}.toml"
-    text = read_text(path)
-    try:
-        values = _lower_keys(tomllib.loads(text))
-        if (version := values.pop("version", _VERSION)) != _VERSION:
-            raise ValueError(f"version is {version!r}, but this release reads version {_VERSION}")
-        return _build(MoEConfig, values, "")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write. Lines end in a line feed."""
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _lower_keys(values: dict[str, Any]) -> dict[str, Any]:
-    lowered = {key.lower(): value for key, value in values.items()}
-    if len(lowered) < len(values):
-        raise ValueError(f"two of these keys differ only in letter case: {', '.join(values)}")
-    return lowered
+    text = files.read_text(path)
+    with files.blaming(path):
+        return _build(MoEConfig, files.without_version(tomllib.loads(text), _VERSION), "")
 
 
 def _build(kind: Any, values: dict[str, Any], prefix: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    for key in values:
-        if key not in fields:
-            similar = difflib.get_close_matches(key, fields, 1)
-            hint = f"did you mean {prefix}{similar[0]}?" if similar else f"the keys are {', '.join(fields)}"
-            raise ValueError(f"unknown key {prefix}{key}; {hint}")
+    values = files.known_keys(values, fields, prefix)
     if missing := [
         prefix + name for name, field in fields.items() if field.default is dataclasses.MISSING and name not in values
     ]:
@@ -79,7 +53,7 @@ def _convert(annotation: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(kind):
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, [{key}]")
-        return _build(kind, _lower_keys(value), f"{key}.")
+        return _build(kind, value, f"{key}.")
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise ValueError(f"{key} must be of type {kind.__name__}, not {value!r}")
     return value.lower() if kind is str else value

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,21 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def add_placement_arguments(parser: argparse.ArgumentParser) -> Any:
+    options = parser.add_argument_group("load balancing")
+    options.add_argument(
+        "--record-load", type=Path, metavar="FILE", help="write each expert's load, for ep-moe balance"
+    )
+    options.add_argument("--placement", type=Path, metavar="FILE", help="where the experts go, from ep-moe balance")
+    return options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

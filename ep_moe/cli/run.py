@@ -4,6 +4,7 @@ import argparse
 import functools
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ import torch
 import torch.distributed as dist
 
 from ep_moe.cli import ranks, report
-from ep_moe.cli.config_file import read_text
 from ep_moe.cli.ranks import Rank
+from ep_moe.files import read_text
 from ep_moe.layer.shard import expert_parameters
+from ep_moe.training.load import LoadMeter, write_record
 from ep_moe.transport.base import Traffic
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -23,7 +25,7 @@ _DEFAULT_PROMPTS = ["What is the capital of France?", "Explain a mixture-of-expe
 class _Outcome(NamedTuple):
     answers: list[str]
     new_tokens: int
-    experts: range
+    experts: Sequence[int]  # of the first layer
     expert_bytes: int
     traffic: Traffic
 
@@ -49,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the experts of a model that is not quantized"
     )
+    ranks.add_placement_arguments(parser)
     ranks.add_arguments(parser)
 
 
@@ -80,9 +83,10 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     batch = _tokenize(tokenizer, mine, args.raw)
     transport = ranks.choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
     model = from_pretrained(
-        args.model, rank.group, transport=transport, quantize=args.quantize, backend=args.backend, dtype=rank.dtype
-    )
-    model.to(rank.device)
+        args.model, rank.group, transport=transport, placement=args.placement, quantize=args.quantize,
+        backend=args.backend, dtype=rank.dtype,
+    ).to(rank.device)  # fmt: skip
+    meter = LoadMeter(model) if args.record_load else None
     dist.barrier(rank.group)
 
     start = time.perf_counter()
@@ -93,8 +97,11 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     transports, expert_bytes = list(dict.fromkeys(experts.values())), sum(weight.nbytes for weight in experts)
     traffic = sum((transport.traffic for transport in transports), Traffic())
     outcomes = rank.gather(_Outcome(answers, new_tokens, transports[0].local_experts, expert_bytes, traffic))
+    loads = meter and meter.take(rank.group)
     if rank.is_first:
         _print_report(prompts, outcomes, seconds)
+        if loads:
+            write_record(args.record_load, loads)
     return 0
 
 
@@ -141,7 +148,7 @@ def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float) 
     rows = [
         [
             number,
-            f"{o.experts.start}:{o.experts.stop}",
+            f"{o.experts.start}:{o.experts.stop}" if isinstance(o.experts, range) else f"{len(o.experts)} slots",
             report.size(o.expert_bytes),
             o.new_tokens,
             o.traffic.assignments,

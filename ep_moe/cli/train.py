@@ -17,13 +17,15 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import integrations
 from ep_moe.cli import layers, ranks, train_models
-from ep_moe.cli.config_file import is_layer_config, load_config, named_configs, read_text
-from ep_moe.cli.load_meter import LoadMeter
-from ep_moe.cli.ranks import Rank, positive
+from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
+from ep_moe.cli.ranks import Rank, natural, positive
 from ep_moe.cli.train_models import Task
 from ep_moe.config import MoEConfig
+from ep_moe.files import read_text
 from ep_moe.layer.moe import MoE
-from ep_moe.training import clip_grad_norm_, folder, load_checkpoint, save_checkpoint
+from ep_moe.placement.layout import Placement
+from ep_moe.training import clip_grad_norm_, folder, load_checkpoint, rebalance, save_checkpoint
+from ep_moe.training.load import LoadMeter, write_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +57,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--save-every", positive, 100, "steps between checkpoints; the last step is always saved")
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
     option("--export", Path, None, "write a pretrained model back, for plain transformers", "FOLDER")
+    balancing = ranks.add_placement_arguments(parser)
+    balancing.add_argument(
+        "--spare-slots",
+        type=natural,
+        default=0,
+        metavar="N",
+        help="for replicas, on the --ep ranks together (default: 0)",
+    )
+    balancing.add_argument(
+        "--rebalance-every", type=positive, metavar="N", help="move experts to suit the load of the last N steps"
+    )
     ranks.add_arguments(parser)
 
 
@@ -76,6 +89,12 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("--resume needs --checkpoint")
     if args.checkpoint and not args.resume and (args.checkpoint / folder.MANIFEST).exists():
         raise FileExistsError(f"{args.checkpoint} holds a checkpoint; pass --resume, or name another folder")
+    if args.placement and args.spare_slots:
+        raise ValueError("--placement fixes the number of slots; leave out --spare-slots")
+    if args.fsdp and (args.placement or args.spare_slots or args.rebalance_every):
+        raise ValueError("FSDP2 keeps experts in contiguous blocks; leave out --fsdp to balance them")
+    if not args.placement and (args.spare_slots or args.rebalance_every):
+        args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
     args.lr = args.lr or (3e-3 if config else 2e-5)
     return ranks.run_on_ranks(functools.partial(_train, config, read_text(args.text), args), args)
 
@@ -93,7 +112,7 @@ def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: 
     tokens = task.encode(text)
     if len(tokens) <= args.length:
         raise ValueError(f"{args.text} has {len(tokens)} tokens, but --length {args.length} needs more")
-    model, meter = _distribute(task, mesh, args).train(), LoadMeter(task.model, rank.device)
+    model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.model), rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
     step = reported = load_checkpoint(args.checkpoint, model, optimizer)["step"] if args.resume else 0
     if args.resume:
@@ -115,7 +134,7 @@ def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: 
 
         if step % args.log_every == 0 or step == args.steps:
             dist.all_reduce(losses, group=rank.group)
-            steps, loads = step - reported, meter.take(rank.group).values()
+            steps, loads = step - reported, meter.since("report").values()
             busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
             say(
                 f"step {step}/{args.steps}  loss {losses / steps / rank.group.size():.6f}  gradient norm {norm:.3f}  "
@@ -123,6 +142,12 @@ def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: 
                 f"{steps * args.batch * args.length / (time.perf_counter() - since):,.0f} tokens/s"
             )
             losses, reported, since = losses.zero_(), step, time.perf_counter()
+            if args.record_load and (recorded := meter.so_far()) and rank.is_first:
+                write_record(args.record_load, recorded)
+        if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
+            moved = rebalance(model, meter.since("rebalancing"), optimizer, group=rank.group)
+            if moved:
+                say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
         if args.checkpoint and (step % args.save_every == 0 or step == args.steps):
             save_checkpoint(args.checkpoint, model, optimizer, extra={"step": step})
             say(f"Saved {args.checkpoint}")
@@ -130,6 +155,24 @@ def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: 
         task.export(args.export)
         say(f"Exported {args.export}")
     return 0
+
+
+class _Loads:
+    """One meter for readers that come at different intervals."""
+
+    def __init__(self, meter: LoadMeter, rank: Rank) -> None:
+        self._meter, self._group = meter, rank.group
+        self._total: dict[str, Tensor] = {}
+        self._seen: dict[str, dict[str, Tensor]] = {}
+
+    def so_far(self) -> dict[str, Tensor]:
+        """A collective."""
+        self._total = {name: load + self._total.get(name, 0) for name, load in self._meter.take(self._group).items()}
+        return self._total
+
+    def since(self, reader: str) -> dict[str, Tensor]:
+        before, self._seen[reader] = self._seen.get(reader, {}), self.so_far()
+        return {name: load - before.get(name, 0) for name, load in self._total.items()}
 
 
 def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:

@@ -16,6 +16,7 @@ from ep_moe.cli.ranks import Rank, choose_transport
 from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards
+from ep_moe.transport.choice import make_transports
 
 _BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
 
@@ -42,7 +43,7 @@ def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> T
     from transformers import AutoTokenizer
 
     options: dict[str, Any] = dict(transport=_transport(None, args, rank), backend=args.backend, dtype=torch.float32)
-    model = from_pretrained(args.config, experts, **options).to(rank.device)
+    model = from_pretrained(args.config, experts, placement=args.placement, **options).to(rank.device)
     tokenizer = AutoTokenizer.from_pretrained(args.config, trust_remote_code=False)
 
     def encode(text: str) -> Tensor:
@@ -69,9 +70,9 @@ class _ByteTransformer(nn.Module):
         super().__init__()
         width = config.hidden_size
         self.embedding, self.position = nn.Embedding(256, width), nn.Embedding(args.length, width)
-        self.blocks = nn.ModuleList(
-            _Block(MoE(config, experts, backend=args.backend), ranks) for _ in range(args.layers)
-        )
+        names = {f"blocks.{number}.moe.experts": config.num_experts for number in range(args.layers)}
+        transports = make_transports(config.transport, args.placement, names, experts).values()
+        self.blocks = nn.ModuleList(_Block(MoE(config, transport=t, backend=args.backend), ranks) for t in transports)
         self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:

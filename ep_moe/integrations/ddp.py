@@ -7,7 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ep_moe.layer.shard import ExpertShard, expert_parameters
 from ep_moe.routing.router import Router
+from ep_moe.training.ranks import Ranks
 from ep_moe.training.reduction import divide_gradients, for_each_trained_weight, shards_on_mesh
 
 __all__ = ["DistributedDataParallel"]
@@ -18,6 +20,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     Every gradient, an expert's too, is that of the mean of the ranks' losses.
     """
+
+    _knows_experts = True
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, **ddp_options: Any) -> None:
         shards = shards_on_mesh(module, mesh)
@@ -35,7 +39,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reductions: list[Any] = []
         for shard in shards:
             divide_gradients(shard, mesh.size(1))
+        self._replicated: dict[Tensor, Any] = {
+            w: transport for w, transport in expert_parameters(module).items() if transport.has_replicas
+        }
         if mesh.size(0) > 1:
+            _require_equal_placements(shards, self._replicas)
             for weight in experts if ddp_options.get("init_sync", True) else ():
                 dist.broadcast(weight.detach(), group=self._replicas, group_src=0)
             for shard in shards:
@@ -49,9 +57,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _start_average(self, weight: Any) -> None:
         if self._reducing:
             gradient: Tensor = weight.grad.div_(self._replicas.size())
-            self._reductions.append(dist.all_reduce(gradient, group=self._replicas, async_op=True))
+            self._reductions.append((weight, dist.all_reduce(gradient, group=self._replicas, async_op=True)))
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_averages)
 
     def _finish_averages(self) -> None:
         while self._reductions:
-            self._reductions.pop().wait()
+            weight, reduction = self._reductions.pop()
+            reduction.wait()
+            # A sum of three or more terms may round differently at each place in the buffer. Keep the first copy's.
+            if self._replicas.size() > 2 and (transport := self._replicated.get(weight)):
+                is_first = transport.placed.tables(weight.device).is_first_copy
+                transport.sum_replicas(weight.grad.mul_(is_first.view(-1, *[1] * (weight.dim() - 1))))
+
+
+def _require_equal_placements(shards: list[ExpertShard], group: dist.ProcessGroup) -> None:
+    layouts = Ranks(group).on_each(lambda: [shard.transport and shard.transport.placement for shard in shards])
+    if any(layout != layouts[0] for layout in layouts):
+        raise ValueError("the data-parallel copies of a layer must have the same placement")

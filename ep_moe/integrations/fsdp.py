@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from ep_moe.training.reduction import divide_gradients, shards_on_mesh
+from ep_moe.transport.choice import require_default_placement
 
 __all__ = ["shard_experts"]
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,6 +26,7 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("call shard_experts once, and before any fully_shard")
     for shard in shards:
+        require_default_placement(shard.transport, "FSDP2")
         if torch.__version__ < "2.13" and not all(weight.is_floating_point() for weight in shard.parameters()):
             raise NotImplementedError("FSDP takes packed experts from torch 2.13 on; use DDP")
         if shard.transport is not None and shard.transport.num_experts % ranks:

@@ -61,6 +61,22 @@ class PeerRows(NamedTuple):
     rank: int  # the writer's
 
 
+class SplitTables(NamedTuple):
+    """A placement, as the kernels read it. All int32.
+
+    An entry is one of the placement's `S` slots, and they are sorted by expert, then rank. Those of replicated experts
+    also have a lane, of which there are `L`, twice the spare slots.
+    """
+
+    entries: Tensor  # [6, S] slot, expert, rank, which copy it is, of how many, and lane or -1
+    replicas: Tensor  # [L] each lane's entry
+    rounds: Tensor  # [rounds, 2, L] the lane that each trades with, or itself; and the lane that trades for its rank
+
+    @property
+    def ranks(self) -> Tensor:
+        return self.entries[2]
+
+
 class Fp8Rows(NamedTuple):
     """Rows from `quantize_rows`, and what they stand for."""
 

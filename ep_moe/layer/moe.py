@@ -12,10 +12,11 @@ from ep_moe.config import MoEConfig
 from ep_moe.experts.shared import SharedExpert
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, local_weight
+from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
 from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice, make_transports
 
 
 class RoutedExperts(ExpertShard):
@@ -52,7 +53,8 @@ class MoE(nn.Module):
 
     `experts` holds those in `local_experts`. `router` and `shared` are whole on every rank, and their gradients
     come from this rank's tokens alone. `transport` overrides the config's: another `TransportConfig`, a `Transport`,
-    or a function of `(num_experts, group)` that builds one.
+    or a function of `(num_experts, group)` that builds one. `placement` is a `Placement`, a file of one, or a
+    function of `(num_experts, world_size)`, such as `Placement.contiguous`.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class MoE(nn.Module):
         group: ProcessGroup | None = None,
         *,
         transport: TransportChoice | None = None,
+        placement: PlacementChoice | None = None,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -70,7 +73,10 @@ class MoE(nn.Module):
         hidden, shared = config.hidden_size, config.shared_expert
         if group is None and isinstance(transport, Transport):
             group = transport.group
-        built = None if group is None else make_transport(transport or config.transport, config.num_experts, group)
+        if group is None and placement is not None:
+            raise ValueError("a placement needs a group")
+        layers, transport = {"": config.num_experts}, transport or config.transport
+        built = None if group is None else make_transports(transport, placement, layers, group)[""]
         self.router = Router(config, backend, device, dtype)
         self.experts = RoutedExperts(config, built, backend, device, dtype)
         self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)

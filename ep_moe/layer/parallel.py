@@ -31,7 +31,7 @@ def expert_parallel(
     """`fused_experts` across ranks, with its options: this rank's tokens, global `ids`, and this rank's experts.
 
     A collective, forward and backward: every rank calls it, even with no tokens. Bad input on one rank is an error on
-    all. An expert's gradient is the sum over all ranks' tokens, unscaled.
+    all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
     """
     return start_expert_parallel(x, w13, w2, ids, weights, transport, **options).wait()
 
@@ -78,7 +78,9 @@ def _agree(call: Call, transport: Transport) -> Trip:
     with transport.shared_errors(x.device):
         transport.check(call.ids, len(call.experts.w2))
         ops = kernels.select(call.backend, x.device, x.dtype)
-    return Trip.agree(ops, transport, x, call.ids, call.weights, call.needs)
+    replicated = zip(call.experts.tensors, call.needs[2:], strict=True) if transport.has_replicas else ()
+    trained = sum(tensor.shape[1:].numel() for tensor, needed in replicated if tensor is not None and needed)
+    return Trip.agree(ops, transport, x, call.ids, call.weights, call.needs, trained)
 
 
 def _forward(call: Call) -> list[Tensor]:

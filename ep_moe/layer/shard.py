@@ -68,7 +68,7 @@ class ExpertShard(nn.Module):
 
     def _is_averaged_by(self, ddp: Any) -> bool:
         if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
-            return not ddp.parameters_to_ignore
+            return not getattr(ddp, "_knows_experts", False)
         if id(ddp) != self._cleared_ddp:
             if not set(self.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
                 return True

@@ -21,11 +21,23 @@ class Trip(NamedTuple):
 
     @classmethod
     def agree(
-        cls, ops: ModuleType, transport: Transport, x: Tensor, ids: Tensor, weights: Tensor, needs: Sequence[bool]
+        cls,
+        ops: ModuleType,
+        transport: Transport,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        needs: Sequence[bool],
+        trained: int = 0,
     ) -> "Trip":
-        """All chunks are planned first: a plan may sync with the host, which would stall the pipeline."""
+        """All chunks are planned first: a plan may sync with the host, which would stall the pipeline.
+
+        `trained` is the number of one expert's values that get gradients.
+        """
         sizes, gradients = (transport.num_experts, x.shape[1], ids.shape[1]), (needs[0], needs[1], any(needs))
-        signature = Signature(*sizes, x.dtype, *gradients, transport.max_tokens or 0, transport.chunks, transport.fp8)
+        options = transport.max_tokens or 0, transport.chunks, transport.fp8, transport._digest, trained % 2**31
+        signature = Signature._make((*sizes, x.dtype, *gradients, *options))
+        ids = transport.choose_slots(ops, ids, signature)
         weights = weights.detach().to(accumulator_dtype(x.dtype))
         chunks = zip(in_chunks(ids, transport.chunks), in_chunks(weights, transport.chunks), strict=True)
         return cls(ops, transport, [transport.plan(ops, *chunk, signature) for chunk in chunks])

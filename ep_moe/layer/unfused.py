@@ -9,10 +9,14 @@ from torch.autograd.function import once_differentiable
 from ep_moe.experts.unfused import run_unfused
 from ep_moe.experts.weights import Experts
 from ep_moe.layer.trip import Trip, joined
+from ep_moe.transport.base import Transport
 from ep_moe.transport.pending import Pending
 
 
 def start(trip: Trip, x: Tensor, experts: Experts, weights: Tensor) -> Pending[Tensor]:
+    if trip.transport.has_replicas:
+        w2, b13, b2, *w13 = _Replicated.apply(trip.transport, *experts.tensors)
+        experts = experts._replace(b13=b13, b2=b2, **({} if experts.is_packed else dict(w2=w2, w13=tuple(w13))))
     arrived, chunks = _Dispatch.apply(trip, x, weights), len(trip.plans)
     results = [
         run_unfused(trip.ops, rows, experts, plan.grouping, its_weights)
@@ -21,6 +25,26 @@ def start(trip: Trip, x: Tensor, experts: Experts, weights: Tensor) -> Pending[T
     with torch.no_grad():
         transfers = [trip.send_back(plan, rows) for plan, rows in zip(trip.plans, results, strict=True)]
     return Pending(lambda: _Combine.apply(trip, transfers, *results))
+
+
+class _Replicated(torch.autograd.Function):
+    """The experts' tensors as they are, with gradients that are summed over their replicas."""
+
+    @staticmethod
+    def forward(ctx: Any, transport: Transport, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.transport, aliases = transport, [None if tensor is None else tensor.detach() for tensor in tensors]
+        frozen = (alias for alias, needed in zip(aliases, ctx.needs_input_grad[1:], strict=True) if not needed)
+        ctx.mark_non_differentiable(*(alias for alias in frozen if alias is not None))
+        ctx.set_materialize_grads(False)
+        return tuple(aliases)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        for grad in grads:
+            if grad is not None:
+                ctx.transport.sum_replicas(grad)
+        return None, *grads
 
 
 class _Dispatch(torch.autograd.Function):

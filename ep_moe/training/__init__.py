@@ -2,5 +2,7 @@
 
 from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.load import LoadMeter
+from ep_moe.training.rebalancing import rebalance
 
-__all__ = ["clip_grad_norm_", "load_checkpoint", "save_checkpoint"]
+__all__ = ["LoadMeter", "clip_grad_norm_", "load_checkpoint", "rebalance", "save_checkpoint"]

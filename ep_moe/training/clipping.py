@@ -22,21 +22,31 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if not (max_norm > 0 and norm_type > 0):
         raise ValueError(f"max_norm and norm_type must be positive, not {max_norm} and {norm_type}")
     spread: dict[tuple[ProcessGroup, ...], list[Tensor]] = defaultdict(list)
+    counted: dict[Tensor, Tensor] = {}
     for parameter in model.parameters():
         if hasattr(parameter.grad, "device_mesh"):
             groups, local = _local_part(parameter)
             spread[groups].append(local)
         elif parameter.grad is not None:
             spread[(experts[parameter].group,) if parameter in experts else ()].append(parameter.grad)
+            if parameter in experts and experts[parameter].has_replicas:
+                counted[parameter.grad] = _first_copies(parameter.grad, experts[parameter], norm_type)
     if not spread:
         return torch.zeros(())
 
-    norms = [_norm(gradients, groups, norm_type) for groups, gradients in spread.items()]
+    norms = [_norm([counted.get(g, g) for g in gradients], groups, norm_type) for groups, gradients in spread.items()]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0]) for norm in norms]), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for gradients in spread.values():
         torch._foreach_mul_(gradients, factor.to(gradients[0].device))
     return total
+
+
+def _first_copies(gradient: Tensor, transport: Any, norm_type: float) -> Tensor:
+    """Each local expert's norm, or zero for a replica that another rank counts."""
+    precise = torch.promote_types(gradient.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(gradient, norm_type, tuple(range(1, gradient.dim())), dtype=precise)
+    return norms * transport.placed.tables(gradient.device).is_first_copy
 
 
 def _local_part(parameter: Any) -> tuple[tuple[ProcessGroup, ...], Tensor]:

@@ -56,5 +56,5 @@ class Ranks:
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:
-    kinds = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError)
+    kinds = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, NotImplementedError)
     return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError), str(error)

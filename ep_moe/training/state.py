@@ -5,16 +5,14 @@ import re
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.shard import ExpertShard, expert_shards, require_expert_shards
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The live parameters and persistent buffers. A tied weight appears once."""
-    model = getattr(model, "_orig_mod", model)
-    while isinstance(model, DistributedDataParallel):
-        model = model.module
+    model = _unwrapped(model)
     state = model.state_dict(keep_vars=True)  # also makes FSDP reshard
     for prefix, shard in expert_shards(model).items():  # a host may have taken their keys apart
         state = {key: tensor for key, tensor in state.items() if not key.startswith(f"{prefix}.deepspeed_moe.")}
@@ -23,3 +21,14 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
         raise NotImplementedError(f"{odd[0]} is module state that is not a tensor")
     first_names = {tensor: _WRAPPERS.sub("", key) for key, tensor in reversed(state.items())}
     return {name: tensor for tensor, name in reversed(first_names.items())}
+
+
+def named_shards(model: nn.Module) -> dict[str, ExpertShard]:
+    return {_WRAPPERS.sub("", name): shard for name, shard in require_expert_shards(_unwrapped(model)).items()}
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    model = getattr(model, "_orig_mod", model)
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    return model

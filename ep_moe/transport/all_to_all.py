@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from ep_moe.kernels.checks import check_ids, invalid_ids
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.kernels.types import Grouping, Terms
+from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import FIXED_WORDS, WORDS, Signature
@@ -27,24 +28,33 @@ class AllToAll(Transport):
     """Expert parallelism over `group`, where rank r holds the r-th contiguous block of experts.
 
     If the ranks do not divide `num_experts`, the first ones hold one more. `local_experts` is this rank's block,
-    and `traffic` counts what it has sent. `TransportConfig` explains the options.
+    and `traffic` counts what it has sent. A `placement` arranges them otherwise. `TransportConfig` explains the rest.
     """
 
-    def __init__(self, num_experts: int, group: ProcessGroup, *, chunks: int = 1, fp8: bool = False) -> None:
-        super().__init__(num_experts, group, chunks=chunks, fp8=fp8)
-        blocks = [self.experts_on(rank) for rank in range(group.size())]
+    def __init__(
+        self,
+        num_experts: int,
+        group: ProcessGroup,
+        *,
+        chunks: int = 1,
+        fp8: bool = False,
+        placement: Placement | None = None,
+    ) -> None:
+        super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement)
+        blocks = [self.slots_on(rank) for rank in range(group.size())]
         # Each table maps -1 to "none" through one more entry at the end of what is indexed.
-        self._rank_of_expert = (*(rank for rank, block in enumerate(blocks) for _ in block), -1)
-        self._experts_by_rank = tuple(e for block in blocks for e in [*block, -1][: len(blocks[0])])
+        self._rank_of_slot = (*(rank for rank, block in enumerate(blocks) for _ in block), -1)
+        width = max(map(len, blocks))
+        self._slots_by_rank = tuple(slot for block in blocks for slot in [*block, *[-1] * (width - len(block))])
 
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         ranks, top_k, local = self.group.size(), ids.shape[1], len(self.local_experts)
-        invalid = invalid_ids(ids, self.num_experts)
+        invalid = invalid_ids(ids, self.num_slots)
         valid_ids = ids.masked_fill(invalid, -1)
-        by_expert = ops.group_by_key(valid_ids, self.num_experts)
-        destinations = handshake.constant(self._rank_of_expert, ids.device)[valid_ids]
+        by_expert = ops.group_by_key(valid_ids, self.num_slots)
+        destinations = handshake.constant(self._rank_of_slot, ids.device)[valid_ids]
         by_rank, remote_slots = _one_row_per_destination(ops, destinations, ranks)
-        counts = pad(by_expert.offsets.diff(), (0, 1))[handshake.constant(self._experts_by_rank, ids.device)]
+        counts = pad(by_expert.offsets.diff(), (0, 1))[handshake.constant(self._slots_by_rank, ids.device)]
         (rows, records), rows_from, counts = self._exchange_counts(
             signature, by_rank.offsets.diff(), counts.view(ranks, -1), ids, invalid.any()
         )
@@ -78,6 +88,12 @@ class AllToAll(Transport):
         splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
         return Plan(grouping, weights.new_empty(rows, top_k), (indices, splits))
 
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        headers = handshake.exchange(self.group, handshake.header(signature, device)).tolist()
+        if any(failed for failed, *_ in headers):
+            super().refuse(None, device)  # the second round
+        handshake.verify(headers)
+
     def refuse(self, error: Exception | None, device: torch.device) -> None:
         """A failure takes two rounds: a bad id is found on the device, and explained only after the first."""
         device = handshake.usable_device(self.group, device)
@@ -104,9 +120,9 @@ class AllToAll(Transport):
         return both.permute(2, 0, 1)[FIXED_WORDS:].tolist(), received[:, FIXED_WORDS], counts
 
     def _explain_failure(self, ids: Tensor) -> None:
-        error = None
-        try:
-            check_ids(ids, self.num_experts)
+        error, spare = None, self.num_slots - self.num_experts
+        try:  # the bad ids as they were before `choose_slots`
+            check_ids(torch.where(ids >= self.num_slots, ids - spare, ids.clamp(max=0)), self.num_experts)
         except ValueError as found:
             error = found
         super().refuse(error, ids.device)  # the second round

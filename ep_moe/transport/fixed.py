@@ -16,16 +16,27 @@ from ep_moe.config import require_positive
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
+from ep_moe.placement.layout import Placement
+from ep_moe.transport import replicas
 from ep_moe.transport.base import Plan, Traffic, Transport
 from ep_moe.transport.handshake import Signature
 
 
 class FixedLayout(Transport):
+    _sum_replicas = staticmethod(replicas.sum_among_all)
+
     def __init__(
-        self, num_experts: int, group: ProcessGroup, max_tokens: int, *, chunks: int = 1, fp8: bool = False
+        self,
+        num_experts: int,
+        group: ProcessGroup,
+        max_tokens: int,
+        *,
+        chunks: int = 1,
+        fp8: bool = False,
+        placement: Placement | None = None,
     ) -> None:
         require_positive(max_tokens=max_tokens)
-        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8)
+        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
         self.share, self.headroom = -(-max_tokens // chunks), group.size()
         self.room = self.share * group.size()
         self._tallies: dict[torch.device, Tensor] = {}

@@ -31,6 +31,8 @@ class Signature(NamedTuple):
     max_tokens: int  # 0 for no limit
     chunks: int
     fp8: bool
+    placement: int = 0  # a digest, or 0 for the default
+    replica_gradient_size: int = 0  # of one expert, if there are replicas
 
 
 FIXED_WORDS = 1 + len(Signature._fields)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.kernels.types import PeerRows, Terms, as_integers
+from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
@@ -38,9 +39,10 @@ class PeerMemory(FixedLayout):
         *,
         chunks: int = 1,
         fp8: bool = False,
+        placement: Placement | None = None,
         timeout: float = 600.0,
     ) -> None:
-        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8)
+        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
         if obstacle := self.workspace_kind.obstacle(group):
@@ -61,9 +63,7 @@ class PeerMemory(FixedLayout):
         space, device = self._workspace(ids.device), ids.device
         header = handshake.header(signature, device)[:FIXED_WORDS]
         if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
-            space.refuse_capture()
-            self._compare_on_host(space, header)
-            space.agreed.add(signature)
+            self.agree(signature, device)
         inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
         space.catch_up()
         self._open(space, "records")
@@ -101,6 +101,24 @@ class PeerMemory(FixedLayout):
             return sum_rows(inbox.rows, plan.extras[0])
 
         return space.start(transfer)
+
+    def gather(self, words: Tensor) -> Tensor:
+        from ep_moe.kernels.triton_ops.rows import spread_to_peers
+
+        space = self._workspace(words.device)
+        inbox = space.inbox("words", 1, len(words), words.dtype)
+        space.catch_up()
+        self._open(space, "words")
+        everyone = handshake.constant(tuple(range(self.group.size())), words.device)
+        spread_to_peers(words[None], everyone[None], self._peer_rows(inbox))
+        space.meet(self.timeout)
+        return inbox.rows
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        space = self._workspace(device)
+        space.refuse_capture()
+        self._compare_on_host(space, handshake.header(signature, device)[:FIXED_WORDS])
+        space.agreed.add(signature)
 
     def refuse(self, error: Exception | None, device: torch.device) -> None:
         space = self._workspace(device)

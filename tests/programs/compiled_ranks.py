@@ -1,4 +1,4 @@
-"""A layer compiled by inductor, on ranks with different token counts, beside the same layer in eager mode; and
+"""A layer compiled by inductor, with moving experts and uneven token counts, beside the same layer in eager mode; and
 compiled layers under DDP and FSDP2."""
 
 import sys
@@ -10,13 +10,14 @@ import torch.distributed as dist
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import hosts
 
-from ep_moe import MoE, MoEConfig, TransportConfig, training
+from ep_moe import MoE, MoEConfig, Placement, TransportConfig, plan_placement, training
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-layer = MoE(MoEConfig(32, 16, 8, 2), dist.group.WORLD)
+layer = MoE(MoEConfig(32, 16, 8, 2), dist.group.WORLD, placement=Placement.contiguous(8, 2, spare_slots=2))
 compiled = torch.compile(layer, fullgraph=True, dynamic=True)
 for tokens in (5, 12, 30):
+    training.rebalance(layer, {"experts": plan_placement(torch.arange(8).roll(tokens), 2, spare_slots=2)})
     x = torch.randn(tokens + 4 * dist.get_rank(), 32, requires_grad=True)
     results = [(out := run(x), torch.autograd.grad(out, (x, *layer.parameters()), x)) for run in (compiled, layer)]
     torch.testing.assert_close(*results)

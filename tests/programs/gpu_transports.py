@@ -1,18 +1,30 @@
 """The transports with no host sync, on real NCCL and symmetric memory, with all ranks on one GPU if need be.
 
-usage: torchrun ... gpu_transports.py static|peer_memory CHECK...
+usage: torchrun ... gpu_transports.py all_to_all|static|peer_memory CHECK...
 """
 
 import dataclasses
+import functools
 import os
 import random
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from ep_moe import MoE, MoEConfig, PeerMemory, SharedExpertConfig, TransportConfig, expert_parallel
+from ep_moe import (
+    MoE,
+    MoEConfig,
+    PeerMemory,
+    Placement,
+    SharedExpertConfig,
+    TransportConfig,
+    expert_parallel,
+    plan_placement,
+    training,
+)
 from ep_moe.testing import MOST_TOKENS, check_transport
 
 RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
@@ -20,9 +32,10 @@ BF16 = dict(device="cuda", dtype=torch.bfloat16)
 CONFIG = MoEConfig(512, 256, 8, 3, shared_expert=SharedExpertConfig(64), transport=TransportConfig(KIND, 200))
 
 
-def build(**options):
+def build(placement=None, **options):
     torch.manual_seed(0)
-    layer = MoE(CONFIG, dist.group.WORLD, transport=dataclasses.replace(CONFIG.transport, **options), **BF16)
+    transport = dataclasses.replace(CONFIG.transport, **options)
+    layer = MoE(CONFIG, dist.group.WORLD, transport=transport, placement=placement, **BF16)
     torch.manual_seed(1 + RANK)
     return layer
 
@@ -61,6 +74,54 @@ def graph():
                 layers[0].router.weight.data.zero_()
             recording.replay()
             assert all(map(torch.equal, captured, step(layers, x)))
+
+
+def rebalanced_graph():
+    """With replicas there is no sync either, and a graph captured before the experts move is right after it."""
+    layer, x = build(functools.partial(Placement.contiguous, spare_slots=3)), torch.randn(200 - RANK, 512, **BF16)
+    want = step([build()], x)[:2]
+    step([layer], x)
+    torch.cuda.set_sync_debug_mode("error")
+    step([layer], x)
+    torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
+        captured = step([layer], x)
+    for shift in (0, 3):
+        placement = plan_placement(torch.arange(8).roll(shift) ** 2, dist.get_world_size(), 3)
+        assert training.rebalance(layer, {"experts": placement})
+        recording.replay()
+        assert all(map(torch.equal, captured, step([layer], x)))
+        assert all((got - exact).norm() <= 2e-2 * exact.norm() for got, exact in zip(captured, want, strict=False))
+
+
+def rebalanced_training():
+    """Six clipped Adam steps in fp32 end with the weights of one process that has all experts."""
+    sys.path.append(str(Path(__file__).parent.parent))
+    import hosts
+
+    def train(model, share, after_step=lambda number, optimizer: None):
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2, eps=1e-5)
+        for number in range(6):
+            hosts.loss(model, share((hosts.TOKENS * (number + 1) % 64).cuda())).backward()
+            training.clip_grad_norm_(model, hosts.CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+            after_step(number, optimizer)
+
+    def move(number, optimizer):
+        if number % 2:
+            placement = plan_placement(torch.arange(8).roll(3 * number) ** 2, ranks, 3)
+            assert training.rebalance(model, dict.fromkeys(training.state.named_shards(model), placement), optimizer)
+
+    ranks, plain = dist.get_world_size(), hosts.build("own").cuda()
+    train(plain, lambda tokens: tokens)
+    mesh = hosts.make_mesh(dist.group.WORLD, ranks, "cuda")
+    options = dict(transport=CONFIG.transport, placement=functools.partial(Placement.contiguous, spare_slots=3))
+    model = hosts.wrap(hosts.build("own", mesh.get_group("ep"), **options).cuda(), "ddp", mesh)
+    train(model, lambda tokens: tokens.chunk(ranks)[RANK], move)
+    error = hosts.largest_error(model, training.state.named_tensors(plain))
+    print(f"the weights differ by {error:.1e}\n", end="")
+    assert error < 1e-5
 
 
 def compiled():

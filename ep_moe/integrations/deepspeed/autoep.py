@@ -13,7 +13,7 @@ from ep_moe.integrations.recognition import recognize
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 
 
 def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), backend: Backend = "auto") -> Any:
@@ -35,11 +35,11 @@ def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), b
             raise NotImplementedError(f"the experts of {name} have the parameters {list(own)}, not w1, w2 and w3")
     for layer in layers.values():
         if not isinstance(layer, _AcceleratedLayer):
+            built = make_transport(transport, layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
+            require_default_placement(built, "DeepSpeed")
             experts = extend_class(layer.experts, _AcceleratedExperts)
-            experts.transport = (
-                make_transport(transport, layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
-            )
-            experts.backend, experts.swiglu = backend, recognize(experts.gated, 64, interleaved=False)
+            experts.transport, experts.backend = built, backend
+            experts.swiglu = recognize(experts.gated, 64, interleaved=False)
             extend_class(layer, _AcceleratedLayer)
     if engine.mpu is None:
         engine.clip_fp32_gradients = lambda: clip_grad_norm_(engine.module, engine.gradient_clipping())

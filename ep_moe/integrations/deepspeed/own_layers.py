@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.layer.shard import ExpertShard, extend_class, require_expert_shards
 from ep_moe.transport.base import Transport
+from ep_moe.transport.choice import require_default_placement
 
 Model = TypeVar("Model", bound=nn.Module)
 _PER_EXPERT = "deepspeed_moe.experts.deepspeed_experts"  # the only keys under an MoE layer that the engine can save
@@ -34,6 +35,7 @@ def prepare(model: Model) -> Model:
     for name, shard in shards.items():
         if shard.transport is None:
             raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
+        require_default_placement(shard.transport, "DeepSpeed")
         if (count := shard.transport.num_experts) % (ranks := shard.transport.group.size()):
             raise ValueError(f"DeepSpeed needs equal shares, but {ranks} ranks hold the {count} experts of {name}")
     for shard in shards.values():

@@ -53,9 +53,9 @@ def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, An
 
 
 def read_share(
-    files: list[str], outline: Any, share: Callable[[int], Sequence[int]], suffixes: Sequence[str] = ()
+    files: list[str], outline: Any, shares: dict[str, Sequence[int]], suffixes: Sequence[str] = ()
 ) -> dict[str, Stored]:
-    """By their keys on disk: all dense tensors, and of each layer's E experts those in `share(E)`.
+    """By their keys on disk: all dense tensors, and the experts that `shares` lists for each module.
 
     Other experts' bytes are never touched. `outline` is the whole model on the meta device. A key with one of
     `suffixes` goes where it would without it.
@@ -73,14 +73,16 @@ def read_share(
                     continue  # such as a layer for speculative decoding, which is not worth decoding
                 if parameter is None or count is None:
                     tensors[key] = Stored(file.get_tensor(key), None)
-                elif number is None:
+                    continue
+                share = shares[parameter.rpartition(".")[0]]
+                if number is None:
                     stacked = file.get_slice(key)
                     if stacked.get_shape()[:1] != [count]:
                         raise ValueError(f"{key} in {path} is {stacked.get_shape()}, not a stack of {count} experts")
-                    mine = torch.cat([stacked[e : e + 1] for e in share(count)] or [stacked[:1][:0]])
+                    mine = torch.cat([stacked[e : e + 1] for e in share] or [stacked[:1][:0]])
                     tensors[key] = Stored(mine, Place(parameter, part, None, key))
-                elif int(number[0]) in share(count):
-                    local = share(count).index(int(number[0]))
+                elif int(number[0]) in share:
+                    local = share.index(int(number[0]))
                     renumbered = f"{key[: number.start()]}{local}{key[number.end() :]}"
                     tensors[key] = Stored(file.get_tensor(key), Place(parameter, part, local, renumbered))
     return tensors

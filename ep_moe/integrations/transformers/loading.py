@@ -17,9 +17,10 @@ from ep_moe.integrations.transformers.files import Stored, find_files, read_shar
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.packing import FORMATS, install, is_packed, matrix_names, quantize_experts
 from ep_moe.integrations.transformers.quantized import SUFFIXES, Experts, stored_format, unpack
-from ep_moe.integrations.transformers.sharding import parallelize, servable_experts
+from ep_moe.integrations.transformers.sharding import keep_shares, transports_for
 from ep_moe.kernels import Backend
-from ep_moe.placement import expert_block
+from ep_moe.placement.choice import PlacementChoice
+from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -31,6 +32,7 @@ def from_pretrained(
     group: ProcessGroup,
     *,
     transport: TransportChoice = TransportConfig(),
+    placement: PlacementChoice | None = None,
     quantize: str | None = None,
     backend: Backend = "auto",
     **hf_kwargs: Any,
@@ -67,13 +69,11 @@ def from_pretrained(
         vars(config).pop("quantization_config", None)  # or transformers would bring its own kernels
         with torch.device("meta"):
             outline = _build(config, remote_code)
-        servable_experts(outline)
-        stored = read_share(
-            find_files(name, variant, hub_options), outline,
-            lambda count: expert_block(count, group.rank(), group.size()), SUFFIXES[kind] if kind else (),
-        )  # fmt: skip
+        transports = transports_for(outline, group, transport, placement)
+        shares = {prefix: built.local_experts for prefix, built in transports.items()}
+        stored = read_share(find_files(name, variant, hub_options), outline, shares, SUFFIXES[kind] if kind else ())
         state, packed = _split(stored, kind, config, hf_kwargs)
-        model, info = _born_sharded(type(outline), group, packed, transport=transport, backend=backend).from_pretrained(
+        model, info = _born_sharded(type(outline), transports, packed, backend).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
     model.__class__ = type(outline)
@@ -125,12 +125,12 @@ def _build(config: Any, remote_code: dict[str, bool]) -> Any:
     return named._from_config(config)
 
 
-def _born_sharded(model_class: Any, group: ProcessGroup, packed: Experts, **options: Any) -> Any:
+def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Experts, backend: Backend) -> Any:
     """A stand-in that shards its experts before any weight loads, so that transformers' converters do the rest."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         model_class.__init__(self, *args, **kwargs)
-        parallelize(self, group, **options)
+        keep_shares(self, transports, backend)
         for key in packed:  # no room is made for them in the model's dtype
             prefix, _, name = key.rpartition(".")
             setattr(self.get_submodule(prefix), name, torch.nn.Parameter(self.get_parameter(key)[:0]))

@@ -14,7 +14,7 @@ from ep_moe.experts.fused import fused_experts
 from ep_moe.integrations.transformers.interface import arguments
 from ep_moe.layer.parallel import expert_parallel
 from ep_moe.layer.shard import local_weight
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 
 NAME = "ep_moe"
 
@@ -45,6 +45,7 @@ class _AcrossRanks:
         super().__init__(experts, ep_mesh, tp_mesh)  # type: ignore[call-arg]
         self.experts, self.tp_mesh = experts, tp_mesh
         self.transport = self.build_transport(experts.num_experts * ep_mesh.size(), ep_mesh.get_group())
+        require_default_placement(self.transport, "transformers' own expert parallelism")
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = hidden_states, top_k_index, top_k_weights

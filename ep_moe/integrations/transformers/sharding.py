@@ -9,35 +9,53 @@ from ep_moe.config import TransportConfig
 from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import ExpertShard, extend_class
+from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice, make_transports
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(
-    model: Model, group: ProcessGroup, *, transport: TransportChoice = TransportConfig(), backend: Backend = "auto"
+    model: Model,
+    group: ProcessGroup,
+    *,
+    transport: TransportChoice = TransportConfig(),
+    placement: PlacementChoice | None = None,
+    backend: Backend = "auto",
 ) -> Model:
     """Keep only this rank's experts of `model`, in place, and reach the others through `group`.
 
     Every rank must start from the same weights. From then on each forward and backward is a collective.
-    Build the optimizer afterwards: the experts' parameters are replaced. `transport` is as in `MoE`.
+    Build the optimizer afterwards: the experts' parameters are replaced. `transport` and `placement` are as in `MoE`.
+    The latter may also map the name of each module of experts to its own, or be a file from `ep-moe balance`.
     """
-    for module in servable_experts(model).values():
-        built = make_transport(transport, len(module.down_proj), group)
+    return keep_shares(model, transports_for(model, group, transport, placement), backend)
+
+
+def transports_for(
+    model: nn.Module, group: ProcessGroup, transport: TransportChoice, placement: PlacementChoice | None
+) -> dict[str, Transport]:
+    layers = {name: len(module.down_proj) for name, module in _servable_experts(model).items()}
+    return make_transports(transport, placement, layers, group)
+
+
+def keep_shares(model: Model, transports: dict[str, Transport], backend: Backend) -> Model:
+    for prefix, built in transports.items():
+        module = model.get_submodule(prefix)
         for name, whole in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(whole.detach()[list(built.local_experts)], whole.requires_grad))
         probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
         shard.transport, shard.backend = built, backend
-    if group.size() > 1:
+    if built.group.size() > 1:
         for part in model.modules():
             if hasattr(part, "save_pretrained"):
                 vars(part)["save_pretrained"] = _refuse_to_save
     return model
 
 
-def servable_experts(model: nn.Module) -> dict[str, Any]:
+def _servable_experts(model: nn.Module) -> dict[str, Any]:
     """All of the model's expert modules. Raises before anything is changed if one cannot be sharded."""
     modules = expert_modules(model)
     if not modules:

@@ -12,6 +12,7 @@ from ep_moe.kernels.torch_ops.matmul import (
 from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
+from ep_moe.kernels.torch_ops.split import choose_slots, cut_groups
 from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.torch_ops.wire import address_slots, dequantize_rows, quantize_rows
 
@@ -20,6 +21,8 @@ NAME = "torch"
 __all__ = [
     "address_slots",
     "bias_gradient",
+    "choose_slots",
+    "cut_groups",
     "dequantize_rows",
     "group_by_key",
     "group_presorted",

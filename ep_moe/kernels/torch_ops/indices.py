@@ -6,9 +6,12 @@ from torch import Tensor
 from ep_moe.kernels.types import Grouping
 
 
-def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
-    """Stably sort the slots of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out."""
-    flat = keys.flatten()
+def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping:
+    """Stably sort the slots of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out.
+
+    Unless `strict`, so are those with any other key.
+    """
+    flat = keys.flatten() if strict else keys.flatten().masked_fill(keys.flatten() >= num_groups, -1)
     last_if_absent = torch.where(flat < 0, num_groups, flat)
     slots = last_if_absent.argsort(stable=True)
     positions = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))

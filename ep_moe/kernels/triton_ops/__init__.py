@@ -9,6 +9,7 @@ from ep_moe.kernels.triton_ops.presorted import group_presorted
 from ep_moe.kernels.triton_ops.route import route, route_backward
 from ep_moe.kernels.triton_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.triton_ops.runtime import obstacle
+from ep_moe.kernels.triton_ops.split import choose_slots, cut_groups
 from ep_moe.kernels.triton_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_matmul
 from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
@@ -21,6 +22,8 @@ NAME = "triton"
 __all__ = [
     "address_slots",
     "bias_gradient",
+    "choose_slots",
+    "cut_groups",
     "dequantize_rows",
     "group_by_key",
     "group_presorted",

@@ -12,17 +12,16 @@ _SPAN = tl.constexpr(128)
 _COUNTS_AT_ONCE = tl.constexpr(4096)
 
 
-def group_by_key(keys: Tensor, num_groups: int) -> Grouping:
+def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping:
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
     spans, bins = max(cdiv(length, _SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
     slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
+    checks = WITH_ASSERTS if strict else {}
     if spans == 1:
-        launch(
-            _sort_span, device, (1,), keys, counts, slots, positions, offsets, length, num_groups, bins, **WITH_ASSERTS
-        )
+        launch(_sort_span, device, (1,), keys, counts, slots, positions, offsets, length, num_groups, bins, **checks)
         return Grouping(slots, positions, offsets)
-    launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **WITH_ASSERTS)
+    launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **checks)
     if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
         programs = min(bins, 64)
         launch(_accumulate_counts, device, (programs,), counts, spans, bins, bins // programs, num_warps=8)

@@ -1,0 +1,59 @@
+"""Counting how often a model's routers choose each expert, whoever's routers they are, and the record of it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils.module_tracker import ModuleTracker
+
+from ep_moe import files
+from ep_moe.placement.layout import as_load
+from ep_moe.training.ranks import Ranks
+from ep_moe.training.state import named_shards
+
+_VERSION = 1
+_PASS = ModuleTracker()
+
+
+class LoadMeter:
+    """Counts every forward of the model's experts from now on, with no host sync. Build it on the final device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._counts: dict[str, Tensor] = {}
+        for name, shard in named_shards(model).items():
+            weight = next(shard.parameters(recurse=False))
+            experts = len(weight) if shard.transport is None else shard.transport.num_experts
+            self._counts[name] = torch.zeros(experts + 1, dtype=torch.int64, device=weight.device)
+            shard.register_forward_pre_hook(functools.partial(_count, self._counts[name]), with_kwargs=True)
+
+    def take(self, group: ProcessGroup | None = None) -> dict[str, Tensor]:
+        """Each layer's load `[E]` since the last call, on the CPU. A collective: a sum over `group`, or all ranks."""
+        total, group = torch.cat([counts[:-1] for counts in self._counts.values()]), Ranks(group).group
+        if group is not None:
+            dist.all_reduce(total, group=group)
+        torch._foreach_zero_(list(self._counts.values()))
+        layers = total.cpu().split([len(counts) - 1 for counts in self._counts.values()])
+        return dict(zip(self._counts, layers, strict=True))
+
+
+def _count(counts: Tensor, _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling() or not _PASS.is_bw:  # a recomputation
+        ids: Any = inputs[1] if len(inputs) > 1 else named.get("ids", named.get("top_k_index"))
+        ids = ids.flatten().long() % len(counts)  # "no expert", as -1 or E, lands in the extra entry
+        counts.index_add_(0, ids, torch.ones_like(ids))
+
+
+def write_record(path: files.FilePath, loads: Mapping[str, Tensor]) -> None:
+    files.write_json(path, _VERSION, "load", {name: load.tolist() for name, load in loads.items()})
+
+
+def read_record(path: files.FilePath) -> dict[str, Tensor]:
+    _, layers = files.read_json(path, _VERSION, ["load"])
+    with files.blaming(path):
+        if not isinstance(layers, dict) or not layers:
+            raise ValueError("load must map each layer's name to a number for each expert")
+        return {name: as_load(load, f"the load of {name}") for name, load in layers.items()}
