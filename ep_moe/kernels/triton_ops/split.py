@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
 from ep_moe.kernels.types import SplitTables
 
 _BLOCK = tl.constexpr(512)
@@ -45,6 +45,9 @@ def _cut_groups(
     BLOCK_LANES: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
+    line = 32 * tl.arange(0, 128)
+    prefetch(entries + tl.minimum(line, 6 * SLOTS - 1))
+    prefetch(rounds + tl.minimum(line, 2 * ROUNDS * LANES - 1))
     follow_previous_kernel()
     entry, lane = tl.arange(0, BLOCK_SLOTS), tl.arange(0, BLOCK_LANES)
     real, entries = entry < SLOTS, entries + entry
