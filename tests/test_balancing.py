@@ -75,6 +75,7 @@ def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):  # noqa:
 
     def on_rank(group):
         transport = kind(6, group, placement=with_spare(2)(6, 2))
+        torch.set_default_device(DEVICE)  # for this thread
 
         def call(fault=None):
             x, w13 = torch.ones(3, 7 if fault == "width" else 8), torch.ones(4, 8, 8, requires_grad=True)
@@ -82,7 +83,7 @@ def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):  # noqa:
                 torch.ones(4, 8, 4, requires_grad=fault != "frozen"),
                 torch.full((3, 1), 6 if fault == "id" else 3),
             )
-            return expert_parallel(x, w13, w2, ids, x[:, :1], transport)
+            return expert_parallel(x, w13, w2, ids, x[:, :1], transport, backend="torch")
 
         want = call() if warm else None
         with pytest.raises(ValueError, match=message):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.kernels.memory import lasting_copy
+from ep_moe.kernels.memory import lasting_copy, outside_graphs
 from ep_moe.transport.handshake import WORDS, Signature
 from ep_moe.transport.pending import Pending
 
@@ -113,7 +113,8 @@ class Workspace:
         try:
             mine = _symmetric_memory.empty(rows, width, dtype=dtype, device=self.device).zero_()
             torch.cuda.synchronize(self.device)  # a peer may write as soon as it has the address
-            handle: Any = _symmetric_memory.rendezvous(mine, self._group())  # type: ignore[arg-type]
+            with outside_graphs(self.device):  # the handle keeps tables of addresses
+                handle: Any = _symmetric_memory.rendezvous(mine, self._group())  # type: ignore[arg-type]
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
