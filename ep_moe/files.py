@@ -51,13 +51,17 @@ def without_version(values: dict[str, Any], version: int) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key != stated}
 
 
+def parse_json(text: str) -> dict[str, Any]:
+    if not isinstance(values := json.loads(text, object_pairs_hook=_without_repeats), dict):
+        raise ValueError("this is not a JSON object")
+    return values
+
+
 def read_json(path: FilePath, version: int, keys: Collection[str]) -> tuple[str, Any]:
     """The one of `keys` that the file has beside its version, and its value."""
     text = read_text(path)
     with blaming(path):
-        if not isinstance(values := json.loads(text, object_pairs_hook=_without_repeats), dict):
-            raise ValueError("this is not a JSON object")
-        if len(values := known_keys(without_version(values, version), keys)) != 1:
+        if len(values := known_keys(without_version(parse_json(text), version), keys)) != 1:
             raise ValueError(f"it must have exactly one key beside version: {' or '.join(keys)}")
     return values.popitem()
 

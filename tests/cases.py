@@ -77,22 +77,29 @@ class Problem:
         assert_close(dict(out=out), dict(out=want["out"]), self.dtype)
         return got
 
-    def share(self, group, tokens_per_rank):
+    def share(self, group, tokens_per_rank, kind=AllToAll):
         """One rank's tensors, and its transport."""
-        transport = AllToAll(self.num_experts, group)
-        mine = transport.local_experts
+        transport = kind(self.num_experts, group)
+        mine = list(transport.local_experts)
         return {
-            name: t.split(tokens_per_rank)[group.rank()] if name in PER_TOKEN else t[mine.start : mine.stop]
+            name: t.split(tokens_per_rank)[group.rank()] if name in PER_TOKEN else t[mine]
             for name, t in self.tensors.items()
         }, transport
 
-    def solve_on_ranks(self, tokens_per_rank, backend, **extra):
-        def on_rank(group):
-            tensors, transport = self.share(group, tokens_per_rank)
-            return self.solve(expert_parallel, tensors, transport=transport, backend=backend, **extra)
+    def solve_on_ranks(self, tokens_per_rank, backend, kind=AllToAll, **extra):
+        """The ranks' results put together. An expert's replicas must agree to the bit."""
 
-        results = simulate(on_rank, len(tokens_per_rank))
-        return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+        def on_rank(group):
+            tensors, transport = self.share(group, tokens_per_rank, kind)
+            return self.solve(expert_parallel, tensors, transport=transport, backend=backend, **extra), transport
+
+        results, transports = zip(*simulate(on_rank, len(tokens_per_rank)), strict=True)
+        held = [expert for transport in transports for expert in transport.local_experts]
+        whole = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+        for name in whole.keys() - {"out", *PER_TOKEN}:
+            slots, whole[name] = whole[name], whole[name][[held.index(e) for e in range(self.num_experts)]]
+            assert torch.equal(slots.nan_to_num(), whole[name][held].nan_to_num())
+        return whole
 
 
 def assert_close(got, want, dtype):

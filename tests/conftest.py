@@ -32,6 +32,15 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=["all_to_all", "static", "peer_memory"])
+def kind(request):
+    from transports import KINDS
+
+    if request.param == "peer_memory":
+        pytest.importorskip("triton")
+    return KINDS[request.param]
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import DEVICE, HALF
-from test_transports import KINDS, conform, kind  # noqa: F401  (a fixture)
+from transports import KINDS, conform
 
 from ep_moe import AllToAll, MoE, MoEConfig, Placement, TransportConfig, expert_parallel, plan_placement, simulate
 from ep_moe.cli import main
@@ -33,7 +33,7 @@ def with_spare(spare):
 
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(("ranks", "spare", "options"), [(2, 0, {}), (3, 4, dict(chunks=2))], ids=str)
-def test_conformance(kind, ranks, spare, options):  # noqa: F811
+def test_conformance(kind, ranks, spare, options):
     conform(functools.partial(kind, **options), ranks, placement=scattered(spare), backend="torch")
 
 
@@ -46,7 +46,7 @@ def test_conformance_with_uneven_slots(name):
 
 
 @pytest.mark.parametrize("spare", [0, 3])
-def test_the_experts_get_the_rows_that_rank_loads_says(kind, backend, spare):  # noqa: F811
+def test_the_experts_get_the_rows_that_rank_loads_says(kind, backend, spare):
     placement, ids = scattered(spare)(6, 3), (torch.rand(3, 12, 2, device=DEVICE) ** 2 * 6).long()
 
     def on_rank(group):
@@ -69,7 +69,7 @@ def test_the_experts_get_the_rows_that_rank_loads_says(kind, backend, spare):  #
         ("frozen", "replica_grad"),
     ],
 )
-def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):  # noqa: F811
+def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):
     if warm and kind is KINDS["peer_memory"]:
         pytest.skip("the other rank then trips an assert on the device")
 
@@ -94,7 +94,7 @@ def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):  # noqa:
 
 
 @pytest.mark.parametrize("other", [None, scattered(0), scattered(2)], ids=["none", "no replicas", "other replicas"])
-def test_ranks_with_different_placements_all_raise(kind, other):  # noqa: F811
+def test_ranks_with_different_placements_all_raise(kind, other):
     def on_rank(group):
         layer = MoE(CONFIG, group, transport=kind, placement=other if group.rank() else with_spare(2))
         with pytest.raises(ValueError, match="the ranks disagree on placement"):

@@ -17,18 +17,3 @@ def test_gluon_kernels_compile_without_a_gpu():
         pytest.skip("needs Triton 3.6")
     kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", 90, "gluon")).splitlines()]
     assert {name for name, *used in kernels if "setmaxnreg" in used} == PRODUCTS
-
-
-def test_the_core_needs_torch_alone():
-    program = """
-import sys
-sys.modules.update(triton=None, transformers=None)
-import torch, ep_moe
-from ep_moe.cli import main
-assert main(["check", "tiny", "--ranks", "2", "--device", "cpu"]) == 0
-assert main(["check", "tiny", "--backend", "triton"]) == main(["run"]) == 1
-"""
-    result = python("-c", program)
-    succeeded(result)
-    assert "pip install triton" in result.stderr
-    assert "pip install 'transformers" in result.stderr

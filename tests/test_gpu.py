@@ -1,12 +1,16 @@
 """What only a GPU can show."""
 
 import contextlib
+import os
+import shutil
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 from cases import FORMS, Problem, assert_close
-from processes import python
+from processes import PROGRAMS, python, succeeded
 
 from ep_moe import MoE, MoEConfig, RouterConfig, TransportConfig, fused_experts, moe_experts_forward, simulate, swiglu
 
@@ -167,3 +171,17 @@ def test_any_seating_gives_the_same_bits(monkeypatch):
     want = problem.solve(fused_experts)
     monkeypatch.setitem(seating._seats, device, torch.full_like(seats, -7))  # every program wants the same seat
     assert all(map(torch.equal, want.values(), problem.solve(fused_experts).values()))
+
+
+@pytest.mark.parametrize("part", ["short_groups", "long_groups", "fp8", "mxfp4", "transports", "operators"])
+def test_no_bad_memory_access(part):
+    """Without torch's cache, each tensor is an allocation of its own, whose ends the tool knows."""
+    if (tool := shutil.which("compute-sanitizer")) is None:
+        pytest.skip("needs compute-sanitizer")
+    options = "--error-exitcode=9", "--report-api-errors=no", "--padding=256"
+    command = [tool, *options, sys.executable, PROGRAMS / "ragged_kernels.py", part]
+    variables = dict(os.environ, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    if "Device not supported" in result.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU")
+    assert "finished\n========= ERROR SUMMARY: 0 errors" in succeeded(result)

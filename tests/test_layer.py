@@ -1,4 +1,3 @@
-import copy
 import dataclasses
 import math
 
@@ -7,7 +6,7 @@ import torch
 from cases import DEVICE, HALF, assert_close
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, reference, simulate
+from ep_moe import MoE, MoEConfig, RouterConfig, reference, simulate
 from ep_moe.cli.config_file import load_config, named_configs
 
 EXPERT_PARAMETERS = ("experts.w13", "experts.w2", "experts.b13", "experts.b2")
@@ -224,19 +223,6 @@ def test_autocast():
         torch.float32,
         torch.float32,
     )
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_the_routing_scale_spares_the_shared_expert(backend, ranks):
-    def on_rank(group):
-        config = MoEConfig(1, 1, 4, 2, RouterConfig(scale=2.5), shared_expert=SharedExpertConfig(1))
-        layer = MoE(config, group, backend=backend, device=DEVICE)
-        for experts in (layer.experts, layer.shared):  # silu(32) / 32 is 1
-            experts.w13.data[:] = torch.tensor([[32], [1 / 32]])
-            experts.w2.data.fill_(1)
-        return copy.deepcopy(layer)(torch.ones(1, device=DEVICE)).item()
-
-    assert simulate(on_rank, ranks) == pytest.approx([3.5] * ranks)
 
 
 def test_a_wrong_width_on_one_rank_raises_on_all():

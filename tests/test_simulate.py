@@ -1,4 +1,5 @@
 import os
+import re
 import threading
 import time
 import traceback
@@ -6,6 +7,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+from processes import python
 
 from ep_moe import simulate
 
@@ -107,6 +109,13 @@ def test_many_ranks_leave_nothing_behind():
     assert threading.active_count() <= before[1]
     with pytest.raises(RuntimeError, match="has ended"):
         groups[0].barrier()
+
+
+def test_too_few_descriptors_get_a_message():
+    program = "import resource, ep_moe; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); ep_moe.simulate(id, 64)"
+    result = python("-c", program)
+    assert result.returncode == 1
+    assert re.search(r"64 simulated ranks need about \d+ file descriptors, but the limit .* is 256", result.stderr)
 
 
 def test_no_nesting():

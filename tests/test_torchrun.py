@@ -44,9 +44,11 @@ def test_the_script_for_several_nodes():
     assert "2 ranks (gloo)" in report
 
 
-@pytest.mark.parametrize(("fault", "evidence"), [("raise", "rank 1 broke"), ("kill", "SIGKILL")])
-def test_a_lost_rank_ends_the_job(fault, evidence, tmp_path):
-    result = torchrun(2, PROGRAMS / "faulty_rank.py", fault, tmp_path, timeout=90)
+@pytest.mark.parametrize(
+    ("fault", "kind", "evidence"), [("raise", "all_to_all", "rank 1 broke"), ("kill", "static", "SIGKILL")]
+)
+def test_a_lost_rank_ends_the_job(fault, kind, evidence, tmp_path):
+    result = torchrun(2, PROGRAMS / "faulty_rank.py", fault, tmp_path, kind, timeout=90)
     assert result.returncode != 0
     assert evidence in result.stderr
     workers = [int(path.name) for path in tmp_path.iterdir()]

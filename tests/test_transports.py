@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from cases import DEVICE, GPU, HALF, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
-from stand_ins import PeerThreads
+from transports import KINDS, conform
 
 from ep_moe import (
     AllToAll,
@@ -16,7 +16,6 @@ from ep_moe import (
     MoEConfig,
     PeerMemory,
     SharedExpertConfig,
-    StaticAllToAll,
     TransportConfig,
     expert_parallel,
     kernels,
@@ -24,24 +23,6 @@ from ep_moe import (
     simulate,
 )
 from ep_moe.testing import MOST_TOKENS, check_transport
-
-KINDS = {
-    "all_to_all": AllToAll,
-    "static": functools.partial(StaticAllToAll, max_tokens=MOST_TOKENS),
-    "peer_memory": functools.partial(PeerThreads, max_tokens=MOST_TOKENS),
-}
-
-
-@pytest.fixture(params=KINDS)
-def kind(request):
-    if request.param == "peer_memory":
-        pytest.importorskip("triton")
-    return KINDS[request.param]
-
-
-def conform(transport, ranks, **options):
-    results = simulate(lambda group: check_transport(transport, group, device=DEVICE, **options), ranks)
-    assert len(results[0]) >= 10
 
 
 @pytest.mark.usefixtures("poisoned_memory")

@@ -1,6 +1,7 @@
 """The `ep-moe` command. Each verb is a module with `add_arguments` and `main`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(verb)
         verb.add_argument("--traceback", action="store_true", help="show the traceback of an error")
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in a script that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _VERBS[args.verb].main(args)
     except (ValueError, OSError, ImportError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Reading an `MoEConfig` from TOML. The keys and tables are the dataclass's fields."""
+"""Reading an `MoEConfig` from TOML. The keys and tables are the dataclass's fields. A model's JSON serves too."""
 
 import dataclasses
 import tomllib
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ep_moe import files
+from ep_moe.cli.model_config import from_model_config
 from ep_moe.config import MoEConfig
 
 _VERSION = 1
@@ -22,11 +23,14 @@ def named_configs() -> list[str]:
 def is_layer_config(name_or_path: str) -> bool:
     """As opposed to a model's folder, or its name on a hub."""
     path = Path(name_or_path)
-    return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".toml" or "/" not in name_or_path)
+    return not path.is_dir() and (
+        path.is_file() or path.suffix.lower() in (".toml", ".json") or "/" not in name_or_path
+    )
 
 
 def load_config(name_or_path: str) -> MoEConfig:
     path = Path(name_or_path)
+    path = path / "config.json" if (path / "config.json").is_file() else path
     if not path.is_file():
         name = name_or_path.lower().removesuffix(".toml")
         if name not in named_configs():
@@ -34,6 +38,11 @@ def load_config(name_or_path: str) -> MoEConfig:
         path = _NAMED / f"{name}.toml"
     text = files.read_text(path)
     with files.blaming(path):
+        if text.lstrip().startswith("{"):
+            try:
+                return from_model_config(files.parse_json(text))
+            except TypeError as error:
+                raise ValueError(f"a value has the wrong type: {error}") from error
         return _build(MoEConfig, files.without_version(tomllib.loads(text), _VERSION), "")
 
 

@@ -13,7 +13,9 @@ from ep_moe.layer.moe import MoE
 
 
 def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
-    parser.add_argument("config", metavar="CONFIG", help=f"a TOML file, or one of: {', '.join(named_configs())}")
+    parser.add_argument(
+        "config", metavar="CONFIG", help=f"a TOML file, a model's config.json, or one of: {', '.join(named_configs())}"
+    )
     parser.add_argument("--tokens", type=positive, default=tokens, help=f"tokens on each rank (default: {tokens})")
     parser.add_argument("--seed", type=int, default=0, help="of the random weights and tokens (default: 0)")
 

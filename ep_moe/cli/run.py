@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe.cli import ranks, report
+from ep_moe.cli.pretrained import require_model
 from ep_moe.cli.ranks import Rank
 from ep_moe.files import read_text
 from ep_moe.layer.shard import expert_parameters
@@ -39,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})",
     )
     parser.add_argument(
-        "--prompt", action="append", default=[], help="repeat it for several; the ranks take them in turn"
+        "--prompt",
+        type=_typed_text,
+        action="append",
+        default=[],
+        help="repeat it for several; the ranks take them in turn",
     )
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="a text file with one prompt a line")
     parser.add_argument(
@@ -56,16 +61,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    import ep_moe.integrations.transformers  # noqa: F401  (says how to install transformers if it is missing)
-
     if not all(prompt.strip() for prompt in args.prompt):
         raise ValueError("a --prompt is empty")
     prompts = args.prompt + (_read_prompts(args.prompts) if args.prompts else [])
+    require_model(args.model)
     return ranks.run_on_ranks(functools.partial(_run, prompts or _DEFAULT_PROMPTS, args), args)
 
 
+def _typed_text(argument: str) -> str:
+    """Under an ASCII locale, Python keeps the bytes of other letters as surrogates."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def _read_prompts(path: Path) -> list[str]:
-    prompts = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    prompts = [line.strip() for line in read_text(path).split("\n") if line.strip()]
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from ep_moe import integrations
 from ep_moe.cli import layers, ranks, train_models
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
+from ep_moe.cli.pretrained import require_model
 from ep_moe.cli.ranks import Rank, natural, positive
 from ep_moe.cli.train_models import Task
 from ep_moe.config import MoEConfig
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         metavar="CONFIG",
-        help=f"a pretrained model's name or folder; or for random weights a TOML file or {', '.join(named_configs())}",
+        help=f"a pretrained model's name or folder; or for random weights a TOML file, a config.json or {', '.join(named_configs())}",
     )
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="what to train on")
     option("--steps", positive, 100, "the step to stop after")
@@ -79,6 +80,8 @@ def _rate(text: str) -> float:
 
 def main(args: argparse.Namespace) -> int:
     config = load_config(args.config) if is_layer_config(args.config) else None
+    if config is None:
+        require_model(args.config)
     if args.dtype == "fp16":
         raise ValueError("fp16 training needs loss scaling, which this trainer lacks; use --dtype bf16")
     if args.export and config:

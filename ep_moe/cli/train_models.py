@@ -37,10 +37,9 @@ def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, expert
 
 
 def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
-    from ep_moe.integrations.transformers import export, from_pretrained  # names the install command if need be
-
-    # isort: split
     from transformers import AutoTokenizer
+
+    from ep_moe.integrations.transformers import export, from_pretrained
 
     options: dict[str, Any] = dict(transport=_transport(None, args, rank), backend=args.backend, dtype=torch.float32)
     model = from_pretrained(args.config, experts, placement=args.placement, **options).to(rank.device)

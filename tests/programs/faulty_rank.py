@@ -1,4 +1,4 @@
-"""Under torchrun: rank 1 raises or is killed between forward and backward. usage: faulty_rank.py raise|kill DIR"""
+"""Under torchrun: rank 1 raises or is killed between forward and backward. usage: faulty_rank.py raise|kill DIR KIND"""
 
 import argparse
 import os
@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from ep_moe import MoE, MoEConfig
+from ep_moe import MoE, MoEConfig, TransportConfig
 from ep_moe.cli import ranks
 
 
 def step(rank):
     Path(sys.argv[2], str(os.getpid())).touch()
-    out = MoE(MoEConfig(8, 4, 4, 2), rank.group)(torch.randn(5, 8))
+    out = MoE(MoEConfig(8, 4, 4, 2), rank.group, transport=TransportConfig(sys.argv[3], 5))(torch.randn(5, 8))
     if rank.group.rank() == 1:
         if sys.argv[1] == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

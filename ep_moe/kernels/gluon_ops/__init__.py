@@ -1,7 +1,7 @@
 """`triton_ops`, with the four large products as warp-specialised Gluon kernels for Hopper.
 
-Each hands the call to its plain Triton form when the groups are short, or an operand is packed or does not suit TMA.
-`ring` explains the design that they share.
+Each hands the call to its plain Triton form when the groups are short, or an operand does not suit TMA.
+`ring` explains the design that they share, and `fp8` extends it. `mxfp4` serves that format's short groups.
 """
 
 from ep_moe.kernels import triton_ops

@@ -17,7 +17,6 @@ from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
 from ep_moe.placement.layout import Placement
 from ep_moe.transport.choice import TransportChoice, make_transports
 
-__all__ = ["MOST_TOKENS", "check_transport"]
 MOST_TOKENS = 12  # that the suite passes on one rank
 _HIDDEN, _INTERMEDIATE, _TOP_K = 144, 16, 3  # the first is no multiple of fp8's block
 _PER_TOKEN = ("x", "ids", "weights", "grad")

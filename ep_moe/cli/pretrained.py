@@ -1,0 +1,22 @@
+"""Finding a pretrained model before the ranks start, so that a wrong name gets one plain message."""
+
+from pathlib import Path
+
+
+def require_model(name: str) -> None:
+    import ep_moe.integrations.transformers  # noqa: F401  (says how to install transformers if it is missing)
+
+    # isort: split
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    path = Path(name)
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder")
+    if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"{name} is neither a model's folder nor a name on the Hugging Face Hub")
+    settings, _ = PreTrainedConfig.get_config_dict(name)
+    if "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{name} needs code of its own, which this command never runs; "
+            "if you trust it, call ep_moe's from_pretrained with trust_remote_code=True"
+        )

@@ -1,0 +1,24 @@
+"""Every transport, in a form that simulated ranks can run. The `kind` fixture gives each in turn."""
+
+import functools
+
+from cases import DEVICE
+from stand_ins import PeerThreads
+
+from ep_moe import AllToAll, StaticAllToAll, simulate
+from ep_moe.testing import MOST_TOKENS, check_transport
+
+KINDS = {
+    "all_to_all": AllToAll,
+    "static": functools.partial(StaticAllToAll, max_tokens=MOST_TOKENS),
+    "peer_memory": functools.partial(PeerThreads, max_tokens=MOST_TOKENS),
+}
+
+
+def with_room(kind, tokens, **options):
+    return functools.partial(kind, **options, **({} if kind is AllToAll else dict(max_tokens=max(tokens, 1))))
+
+
+def conform(transport, ranks, **options):
+    results = simulate(lambda group: check_transport(transport, group, device=DEVICE, **options), ranks)
+    assert len(results[0]) >= 10
