@@ -52,7 +52,11 @@ def without_version(values: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def parse_json(text: str) -> dict[str, Any]:
-    if not isinstance(values := json.loads(text, object_pairs_hook=_without_repeats), dict):
+    try:
+        values = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"this is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
         raise ValueError("this is not a JSON object")
     return values
 

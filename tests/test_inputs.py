@@ -108,7 +108,8 @@ def test_no_network_gets_one_line(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = dict(HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}", HF_HOME=str(tmp_path), NO_PROXY="*")
-        result = python("-m", "ep_moe", "run", "some/model", **hub)
+        without_pauses = "import time; time.sleep = id; import ep_moe.__main__"  # between the hub's retries
+        result = python("-c", without_pauses, "run", "some/model", **hub)
     (line,) = result.stderr.splitlines()
     assert (result.returncode, "some/model" in line, "connect" in line) == (1, True, True), line
 
@@ -150,7 +151,7 @@ def test_other_scripts_under_an_ascii_locale(model):
         ('{"load": {"a": "12"}}', "load.json: the load of a must be a list of numbers"),
         ('{"load": [1, 2]}', "load.json: load must map each layer's name"),
         ('{"load": {"a": [0, 0]}}', "load.json counts no tokens"),
-        ("", "load.json: Expecting value: line 1"),
+        ("", "load.json: this is not valid JSON: Expecting value: line 1"),
     ],
 )
 def test_a_bad_record(text, message, tmp_path, capsys):

@@ -38,7 +38,7 @@ def load_config(name_or_path: str) -> MoEConfig:
         path = _NAMED / f"{name}.toml"
     text = files.read_text(path)
     with files.blaming(path):
-        if text.lstrip().startswith("{"):
+        if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
             try:
                 return from_model_config(files.parse_json(text))
             except TypeError as error:

@@ -1,6 +1,8 @@
 """Finding a pretrained model before the ranks start, so that a wrong name gets one plain message."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
 
 def require_model(name: str) -> None:
@@ -14,9 +16,22 @@ def require_model(name: str) -> None:
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder")
     if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise FileNotFoundError(f"{name} is neither a model's folder nor a name on the Hugging Face Hub")
-    settings, _ = PreTrainedConfig.get_config_dict(name)
+    settings, _ = PreTrainedConfig.get_config_dict(name) if path.is_dir() else _from_hub(name)
     if "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING:
         raise ValueError(
             f"{name} needs code of its own, which this command never runs; "
             "if you trust it, call ep_moe's from_pretrained with trust_remote_code=True"
         )
+
+
+def _from_hub(name: str) -> Any:
+    from transformers import PreTrainedConfig
+
+    retries = logging.getLogger("huggingface_hub.utils._http")
+    retries.disabled, before = True, retries.disabled
+    try:
+        return PreTrainedConfig.get_config_dict(name)
+    except OSError as error:
+        raise OSError(f"{name} is not a folder here, and could not be fetched: {error}") from error
+    finally:
+        retries.disabled = before

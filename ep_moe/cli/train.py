@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         metavar="CONFIG",
-        help=f"a pretrained model's name or folder; or for random weights a TOML file, a config.json or {', '.join(named_configs())}",
+        help="a pretrained model's name or folder; or for random weights a TOML file, a model's config.json, "
+        f"or one of: {', '.join(named_configs())}",
     )
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="what to train on")
     option("--steps", positive, 100, "the step to stop after")

@@ -103,7 +103,9 @@ class MoE(nn.Module):
             tokens = x.reshape(-1, config.hidden_size)
             routing = self.router(tokens)
         out = self.experts(tokens, routing.ids, routing.weights, None if shared is None else lambda: shared(tokens))
-        return (out.view(x.shape), routing) if return_routing else out.view(x.shape)
+        # As `matmul` reshapes: a write in place to a true view would lose FSDP2's hook on it.
+        out = torch.ops.aten._unsafe_view(out, x.shape)
+        return (out, routing) if return_routing else out
 
     def update_selection_bias(self, rate: float = 1e-3, group: ProcessGroup | None = None) -> None:
         """Loss-free balancing: move each expert's bias by `rate` against its training load since the last call.
