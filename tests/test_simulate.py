@@ -10,6 +10,7 @@ import torch.distributed as dist
 from processes import python
 
 from ep_moe import simulate
+from ep_moe.simulation import scheduler
 
 
 def test_torch_distributed_works_as_under_torchrun():
@@ -134,3 +135,11 @@ def test_first_collectives_of_many_groups():
 
     for _ in range(10):
         assert simulate(on_rank, 4) == [4**10] * 4
+
+
+@pytest.mark.timeout(60)
+def test_a_rank_that_is_slow_to_wake_keeps_its_turn(monkeypatch):
+    """On a busy machine it looks idle. Here every rank does, at once."""
+    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 1e-5)
+    monkeypatch.setattr(scheduler, "_IDLE_CPU_SECONDS", 1.0)
+    assert simulate(lambda group: sum(dist.barrier() or 1 for _ in range(100)), 8) == [100] * 8

@@ -44,6 +44,7 @@ class Scheduler:
         self._ended = threading.Event()
         self._failure: BaseException | None = None
         self._turn: int | None = None
+        self._turn_is_taken = False  # until then its rank is still waking up, and must not lose it
         self._queue: deque[int] = deque()
         self._waiting: dict[int, Call] = {}
         self._finished: set[int] = set()
@@ -144,6 +145,7 @@ class Scheduler:
             self._wake[rank].wait_for(lambda: self._turn == rank or self._failure is not None)
             if self._failure is not None:
                 raise Aborted
+            self._turn_is_taken = True
 
     def _give_up_turn(self, rank: int) -> None:
         if self._turn == rank:
@@ -152,13 +154,14 @@ class Scheduler:
 
     def _start_next_turn(self) -> None:
         self._turn = self._queue.popleft() if self._queue and self._failure is None else None
+        self._turn_is_taken = False
         if self._turn is not None:
             _set_random_state(self._random_states[self._turn])
             self._wake[self._turn].notify()
 
     def _progress(self) -> tuple[int | None, float]:
         """Whose turn it is, and the CPU time of that rank's thread, or where that is unknown, of the process."""
-        rank = self._turn
+        rank = self._turn if self._turn_is_taken else None
         if rank is None or not hasattr(time, "pthread_getcpuclockid"):
             return rank, time.process_time()
         return rank, time.clock_gettime(time.pthread_getcpuclockid(self._threads[rank]))
