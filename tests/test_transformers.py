@@ -100,7 +100,7 @@ def test_a_rank_reads_only_its_experts(family, tmp_path):
 
     plain = tiny_model(family, num_local_experts=6)
     plain.save_pretrained(tmp_path)
-    share = read_share([str(tmp_path / "model.safetensors")], plain, lambda count: range(2, 4))
+    share = read_share([str(tmp_path / "model.safetensors")], plain, dict.fromkeys(expert_modules(plain), range(2, 4)))
     experts = sum(p.numel() for name, p in plain.named_parameters() if ".experts." in name)
     assert sum(t.numel() for t, _ in share.values()) == plain.num_parameters() - experts + experts // 3
 
