@@ -8,7 +8,7 @@ import hosts
 import pytest
 import torch
 import torch.distributed as dist
-from cases import DEVICE, HALF
+from cases import DEVICE, GPU, HALF
 from transports import KINDS, conform
 
 from ep_moe import AllToAll, MoE, MoEConfig, Placement, TransportConfig, expert_parallel, plan_placement, simulate
@@ -34,6 +34,10 @@ def with_spare(spare):
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(("ranks", "spare", "options"), [(2, 0, {}), (3, 4, dict(chunks=2))], ids=str)
 def test_conformance(kind, ranks, spare, options):
+    if kind is KINDS["peer_memory"] and not GPU:  # the interpreter is slow
+        if not spare:
+            pytest.skip("with no replicas it is the same lookup as for the others")
+        ranks, options = 2, {}
     conform(functools.partial(kind, **options), ranks, placement=scattered(spare), backend="torch")
 
 
@@ -70,7 +74,7 @@ def test_the_experts_get_the_rows_that_rank_loads_says(kind, backend, spare):
     ],
 )
 def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):
-    if warm and kind is KINDS["peer_memory"]:
+    if kind is KINDS["peer_memory"] and (warm or (GPU and fault == "id")):
         pytest.skip("the other rank then trips an assert on the device")
 
     def on_rank(group):

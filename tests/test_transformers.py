@@ -97,6 +97,7 @@ def test_as_a_plug_in_of_transformers_own_parallelism(tmp_path):
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_a_rank_reads_only_its_experts(family, tmp_path):
     from ep_moe.integrations.transformers.files import read_share
+    from ep_moe.integrations.transformers.interface import expert_modules
 
     plain = tiny_model(family, num_local_experts=6)
     plain.save_pretrained(tmp_path)

@@ -121,6 +121,20 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_group_survives(kind, backen
     assert_close(dict(out=torch.cat(simulate(on_rank, 2))), dict(out=problem.exact()["out"]), torch.float32)
 
 
+@pytest.mark.skipif(GPU, reason="there the assert would end the process")
+def test_a_bad_id_is_not_dropped_when_the_host_cannot_check_it(monkeypatch):
+    """As over NCCL, with the torch backend: the mark that travels instead must stop every rank's sort."""
+    monkeypatch.setattr(StaticAllToAll, "check", lambda *_: None)
+    problem = Problem(4, 8, 4, 4, 1)
+    problem["ids"][3] = 99
+
+    def on_rank(group):
+        with pytest.raises(ValueError, match="an expert id is outside"):
+            expert_parallel(**arguments(problem, group, 2, KINDS["static"]), backend="torch")
+
+    simulate(on_rank, 2)
+
+
 def test_peer_memory_names_the_alternative():
     with pytest.raises(RuntimeError, match=r"no symmetric memory.*StaticAllToAll"):
         simulate(lambda group: PeerMemory(8, group, 16), 2)

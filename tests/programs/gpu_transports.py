@@ -140,6 +140,7 @@ def graph_trees():
         results = [t.clone() for t in step([forward], x)]
     for got, want in zip(results, step([layer], x), strict=True):
         assert (got - want).norm() <= 2e-2 * want.norm()
+    torch.compiler.reset()  # NCCL does not shut down while a graph holds one of its collectives
 
 
 def overlap():

@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.checks import invalid_ids, require
 from ep_moe.kernels.types import Grouping
 
 
 def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping:
     """Stably sort the slots of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out.
 
-    Unless `strict`, so are those with any other key.
+    Any other key is an error, or unless `strict` is left out too.
     """
-    flat = keys.flatten() if strict else keys.flatten().masked_fill(keys.flatten() >= num_groups, -1)
+    invalid = invalid_ids(keys, num_groups)
+    if strict:
+        require(~invalid, "an expert id is outside [-1, number of experts)")
+    flat = keys.masked_fill(invalid, -1).flatten()
     last_if_absent = torch.where(flat < 0, num_groups, flat)
     slots = last_if_absent.argsort(stable=True)
     positions = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
