@@ -124,7 +124,7 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_group_survives(kind, backen
 @pytest.mark.skipif(GPU, reason="there the assert would end the process")
 def test_a_bad_id_is_not_dropped_when_the_host_cannot_check_it(monkeypatch):
     """As over NCCL, with the torch backend: the mark that travels instead must stop every rank's sort."""
-    monkeypatch.setattr(StaticAllToAll, "check", lambda *_: None)
+    monkeypatch.setattr(KINDS["static"].func, "check", lambda *_: None)
     problem = Problem(4, 8, 4, 4, 1)
     problem["ids"][3] = 99
 
