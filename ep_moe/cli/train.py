@@ -146,8 +146,8 @@ def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: 
                 f"{steps * args.batch * args.length / (time.perf_counter() - since):,.0f} tokens/s"
             )
             losses, reported, since = losses.zero_(), step, time.perf_counter()
-            if args.record_load and (recorded := meter.so_far()) and rank.is_first:
-                write_record(args.record_load, recorded)
+            if args.record_load and rank.is_first:
+                write_record(args.record_load, meter.total)
         if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
             moved = rebalance(model, meter.since("rebalancing"), optimizer, group=rank.group)
             if moved:
@@ -166,17 +166,14 @@ class _Loads:
 
     def __init__(self, meter: LoadMeter, rank: Rank) -> None:
         self._meter, self._group = meter, rank.group
-        self._total: dict[str, Tensor] = {}
+        self.total: dict[str, Tensor] = {}  # up to the latest reading
         self._seen: dict[str, dict[str, Tensor]] = {}
 
-    def so_far(self) -> dict[str, Tensor]:
-        """A collective."""
-        self._total = {name: load + self._total.get(name, 0) for name, load in self._meter.take(self._group).items()}
-        return self._total
-
     def since(self, reader: str) -> dict[str, Tensor]:
-        before, self._seen[reader] = self._seen.get(reader, {}), self.so_far()
-        return {name: load - before.get(name, 0) for name, load in self._total.items()}
+        """A collective."""
+        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
+        before, self._seen[reader] = self._seen.get(reader, {}), self.total
+        return {name: load - before.get(name, 0) for name, load in self.total.items()}
 
 
 def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:

@@ -88,6 +88,11 @@ class Fp8Rows(NamedTuple):
     def empty(cls, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> "Fp8Rows":
         return cls(like.new_empty(rows, fp8_row_layout(width).row_bytes, dtype=torch.uint8), width, dtype)
 
+    @property
+    def scales(self) -> Tensor:
+        """A view of them, `[T, blocks]` and any padding."""
+        return self.packed.view(torch.float32)[:, fp8_row_layout(self.width).scales_at // 4 :]
+
 
 Rows = Tensor | Fp8Rows
 Weight = Tensor | PackedWeight | Transposed

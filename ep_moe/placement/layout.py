@@ -94,12 +94,12 @@ class Placement:
         return zlib.crc32(repr(self.experts).encode()) % (2**31 - 1) + 1
 
     @functools.cached_property
-    def _holders(self) -> list[list[tuple[int, int]]]:
+    def _holders(self) -> list[dict[int, int]]:
         """For each expert, the ranks that hold it, in order, each with its index there."""
-        holders: list[list[tuple[int, int]]] = [[] for _ in range(self.num_experts)]
+        holders: list[dict[int, int]] = [{} for _ in range(self.num_experts)]
         for rank, mine in enumerate(self.experts):
             for index, expert in enumerate(mine):
-                holders[expert].append((rank, index))
+                holders[expert][rank] = index
         return holders
 
 

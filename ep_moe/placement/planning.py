@@ -26,11 +26,8 @@ def plan_placement(load: Any, world_size: int, spare_slots: int = 0, *, current:
     load *= world_size / load.sum()  # so that a rank's mean is 1
     if current is None:
         return _arrange(load, [[_EMPTY] * size for size in sizes], enough=1)
-    if (found := (current.num_experts, current.world_size, current.spare_slots)) != (
-        len(load),
-        world_size,
-        spare_slots,
-    ):
+    found = current.num_experts, current.world_size, current.spare_slots
+    if found != (len(load), world_size, spare_slots):
         wanted = f"{len(load)}, {world_size} and {spare_slots}"
         raise ValueError("current has {} experts, {} ranks and {} spare slots, not {}".format(*found, wanted))
     enough = _peak(_arrange(load, [[_EMPTY] * len(mine) for mine in current.experts], 1), load) + _WORTH_MOVING

@@ -119,7 +119,7 @@ def _carry_out(transport: Any, target: Placement, tensors: list[Tensor]) -> int:
     for rank, wanted in enumerate(target.experts):
         for slot, expert in enumerate(wanted):
             if expert != current.experts[rank][slot]:
-                holders = dict(current._holders[expert])
+                holders = current._holders[expert]
                 source = rank if rank in holders else list(holders)[rank % len(holders)]
                 arrivals += source != rank
                 if source == me:

@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import require_positive
 from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.placement.choice import require_fit
-from ep_moe.placement.layout import Placement, block
+from ep_moe.placement.layout import Placement, slot_counts
 from ep_moe.transport import handshake, replicas
 from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
@@ -74,7 +74,7 @@ class Transport(ABC):
         self.num_experts, self.group = num_experts, group
         self.max_tokens, self.chunks, self.fp8 = max_tokens, chunks, fp8
         if placement is None:
-            self.placed, sizes = None, [len(block(num_experts, rank, group.size())) for rank in range(group.size())]
+            self.placed, sizes = None, slot_counts(num_experts, group.size(), 0)
         else:
             require_fit(placement, num_experts, group.size())
             self.placed, sizes = Placed(placement, group.rank()), list(map(len, placement.experts))

@@ -47,10 +47,10 @@ class Placed:
         placement, holders = self.placement, self.placement._holders
         mine, replicated = placement.experts[self.rank], [e for e, ranks in enumerate(holders) if len(ranks) > 1]
         numbers = {expert: number for number, expert in enumerate(replicated)}
-        slots = [dict(holders[expert]).get(self.rank, -1) for expert in replicated]
+        slots = [holders[expert].get(self.rank, -1) for expert in replicated]
         tables = (
             mine,
-            [holders[expert][0][0] == self.rank for expert in mine],
+            [min(holders[expert]) == self.rank for expert in mine],
             [numbers.get(expert, -1) for expert in mine],
             slots + [-1] * (placement.spare_slots - len(slots)),
         )

@@ -13,17 +13,15 @@ from ep_moe.transport.placed import Placed
 def sum_among_holders(placed: Placed, group: ProcessGroup, gradient: Tensor) -> int:
     """Each replica goes only to the ranks with another, and all add in the order of the ranks. Returns bytes sent."""
     me, holders = placed.rank, placed.placement._holders
-    mine = sorted((expert, slot) for slot, expert in enumerate(placed.placement.experts[me]) if holders[expert][1:])
-    shared = [
-        [slot for expert, slot in mine if rank != me and rank in dict(holders[expert])] for rank in range(group.size())
-    ]
+    mine = [(expert, ranks[me]) for expert, ranks in enumerate(holders) if me in ranks and len(ranks) > 1]
+    shared = [[slot for expert, slot in mine if rank != me and rank in holders[expert]] for rank in range(group.size())]
     # Slices, since a list of indices would be copied to the device, and that syncs.
     sent = torch.cat([gradient[:0], *(gradient[slot, None] for slots in shared for slot in slots)])
     sizes = list(map(len, shared))
     received = start_all_to_all(group, sent, sizes, sizes).wait().split(sizes)
     for expert, slot in mine:
         total = torch.zeros_like(gradient[slot], dtype=accumulator_dtype(gradient.dtype))
-        for rank, _ in holders[expert]:
+        for rank in holders[expert]:
             total += gradient[slot] if rank == me else received[rank][shared[rank].index(slot)]
         gradient[slot] = total
     return sent.nbytes

@@ -8,7 +8,6 @@ while one consumer scales or stores, the other has the tensor cores.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ep_moe.kernels.gluon_ops.pages import PAGE, store_values
 from ep_moe.kernels.gluon_ops.ring import Ring, receive, release
 from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
-from ep_moe.kernels.types import Fp8Rows, Rows, fp8_row_layout
+from ep_moe.kernels.types import Fp8Rows, Rows
 
 _BYTES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -32,8 +31,7 @@ def split_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
     """The rows as the producer copies them, and their scales if they are in fp8."""
     if not isinstance(rows, Fp8Rows):
         return rows.contiguous(), None
-    scales_at = fp8_row_layout(rows.width).scales_at
-    return rows.packed.view(rows.dtype)[:, : rows.width // 2], rows.packed.view(torch.float32)[:, scales_at // 4 :]
+    return rows.packed.view(rows.dtype)[:, : rows.width // 2], rows.scales
 
 
 def split_weights(rows: Rows, parts: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Tensor | None]]:

@@ -36,20 +36,20 @@ def address_slots(
 def quantize_rows(x: Tensor) -> Fp8Rows:
     """Each row as bytes: its values in e4m3, then an fp32 scale for each 128 of them. See `fp8_row_layout`."""
     tokens, width = x.shape
-    blocks, scales_at, row_bytes = fp8_row_layout(width)
+    blocks, _, row_bytes = fp8_row_layout(width)
     values = pad(x.float(), (0, blocks * FP8_BLOCK - width)).reshape(tokens, blocks, FP8_BLOCK)
     scales = values.abs().amax(2).clamp(min=FP8_MIN_PEAK) * (1 / FP8_MAX)
     out = x.new_zeros(tokens, row_bytes, dtype=torch.uint8)
     out[:, :width] = (
         (values * scales.reciprocal()[..., None]).flatten(1)[:, :width].to(torch.float8_e4m3fn).view(torch.uint8)
     )
-    out.view(torch.float32)[:, scales_at // 4 :][:, :blocks] = scales
-    return Fp8Rows(out, width, x.dtype)
+    rows = Fp8Rows(out, width, x.dtype)
+    rows.scales[:, :blocks] = scales
+    return rows
 
 
 def dequantize_rows(rows: Fp8Rows, positions: Tensor | None = None) -> Tensor:
     """Undo `quantize_rows`. Rows whose `positions` are all -1 may be left undefined."""
     packed, width, dtype = rows
-    scales = packed.view(torch.float32)[:, fp8_row_layout(width).scales_at // 4 :]
     values = packed[:, :width].view(torch.float8_e4m3fn).float()
-    return (values * scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]).to(dtype)
+    return (values * rows.scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]).to(dtype)
