@@ -97,7 +97,7 @@ def eight_ranks(
 
     def on_rank(group: dist.ProcessGroup) -> Peers:
         transport, (x, ids, weights) = Peers(experts, group, tokens, placement=placement), inputs[group.rank()]
-        mine = list(transport.local_experts)
+        mine = transport.local_experts
         expert_parallel(x, w13[mine], w2[mine], ids, weights, transport)
         return transport
 

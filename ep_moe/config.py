@@ -13,6 +13,17 @@ def require_positive(**sizes: int) -> None:
             raise ValueError(f"{name} must be a positive integer, not {size!r}")
 
 
+def require_positive_number(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not 0 < number < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {number}")
+
+
+def _require_kind(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
 @dataclass(frozen=True)
 class RouterConfig:
     """How logits become each token's experts and weights.
@@ -45,9 +56,9 @@ class RouterConfig:
         require_positive(num_groups=self.num_groups, top_groups=self.top_groups)
         if self.top_groups > self.num_groups:
             raise ValueError(f"top_groups ({self.top_groups}) exceeds num_groups ({self.num_groups})")
-        for name, factor in (("scale", self.scale), ("capacity_factor", self.capacity_factor)):
-            if factor is not None and not 0 < factor < math.inf:
-                raise ValueError(f"{name} must be positive and finite, not {factor}")
+        require_positive_number(scale=self.scale)
+        if self.capacity_factor is not None:
+            require_positive_number(capacity_factor=self.capacity_factor)
 
 
 @dataclass(frozen=True)
@@ -70,17 +81,20 @@ class TransportConfig:
         max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the first ignores it.
         chunks: Cut each call's tokens into this many parts, and move one while the experts work on another.
         fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
+        timeout: The seconds that `PeerMemory` waits for a rank. The other kinds have the process group's timeout.
     """
 
     kind: Literal["all_to_all", "static", "peer_memory"] = "all_to_all"
     max_tokens: int | None = None
     chunks: int = 1
     fp8: bool = False
+    timeout: float = 600.0
 
     def __post_init__(self) -> None:
         if self.kind not in ("all_to_all", "static", "peer_memory"):
             raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
         require_positive(chunks=self.chunks)
+        require_positive_number(timeout=self.timeout)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)
         elif self.kind != "all_to_all":
@@ -109,6 +123,10 @@ class MoEConfig:
             num_experts=self.num_experts,
             top_k=self.top_k,
         )
+        for name, kind in (("router", RouterConfig), ("activation", SwiGLU), ("transport", TransportConfig)):
+            _require_kind(name, getattr(self, name), kind)
+        if self.shared_expert is not None:
+            _require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
         group_size, left_over = divmod(self.num_experts, self.router.num_groups)
         if left_over:
             raise ValueError(f"num_groups ({self.router.num_groups}) must divide num_experts ({self.num_experts})")

@@ -80,7 +80,7 @@ class Problem:
     def share(self, group, tokens_per_rank, kind=AllToAll):
         """One rank's tensors, and its transport."""
         transport = kind(self.num_experts, group)
-        mine = list(transport.local_experts)
+        mine = transport.local_experts
         return {
             name: t.split(tokens_per_rank)[group.rank()] if name in PER_TOKEN else t[mine]
             for name, t in self.tensors.items()

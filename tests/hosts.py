@@ -79,6 +79,6 @@ def largest_error(model, want):
         if hasattr(tensor, "full_tensor"):
             errors.append(reference.relative_error(tensor.full_tensor(), want[name]))
         else:
-            mine = list(experts[tensor].local_experts) if tensor in experts else ...
+            mine = experts[tensor].local_experts if tensor in experts else ...
             errors.append(reference.relative_error(tensor, want[name][mine]))
     return max(errors)

@@ -128,7 +128,7 @@ def test_across_ranks(kind, transport):
     def solve(fp8):
         def on_rank(group):
             tensors, built = problem.share(group, [5, 7])[0], transport(3, group, fp8=fp8)
-            layer = problem.packing(expert_parallel, list(built.local_experts))
+            layer = problem.packing(expert_parallel, built.local_experts)
             return problem.solve(layer, tensors, MATRICES, transport=built, backend="torch")
 
         first, second = simulate(on_rank, 2)

@@ -33,7 +33,7 @@ def check_on_ranks(config, ranks, backend):
 
     def on_rank(group):
         layer = MoE(config, group, backend=backend, device=DEVICE)
-        mine = list(layer.local_experts)
+        mine = layer.local_experts
         layer.load_state_dict({name: t[mine] if name in EXPERT_PARAMETERS else t for name, t in state.items()})
         x = xs[group.rank(), None].clone().requires_grad_()
         out = layer(x)

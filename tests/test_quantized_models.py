@@ -85,7 +85,7 @@ def test_published_layouts(family, tmp_path):
             for name in ("gate_up_proj", "down_proj"):
                 parts, want = (
                     packed_weight(module, name),
-                    whole[f"{prefix}.{name}"][list(module.transport.local_experts)],
+                    whole[f"{prefix}.{name}"][module.transport.local_experts],
                 )
                 got = torch.cat([part.decode() for part in (parts if isinstance(parts, tuple) else [parts])], dim=1)
                 assert torch.equal(got, want if fp8 else want.mT)

@@ -22,7 +22,7 @@ from ep_moe import (
     reference,
     simulate,
 )
-from ep_moe.testing import MOST_TOKENS, check_transport
+from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 
 
 @pytest.mark.usefixtures("poisoned_memory")

@@ -6,7 +6,7 @@ from cases import DEVICE
 from stand_ins import PeerThreads
 
 from ep_moe import AllToAll, StaticAllToAll, simulate
-from ep_moe.testing import MOST_TOKENS, check_transport
+from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 
 KINDS = {
     "all_to_all": AllToAll,

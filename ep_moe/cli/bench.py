@@ -128,7 +128,7 @@ def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     """The operations of this rank's experts in the forward just counted, and the bytes of those that it used."""
     config, load = layer.config, layer.router.load - layer.router.dropped
     dist.all_reduce(load, group=rank.group)
-    mine = load[list(layer.local_experts)]
+    mine = load[layer.local_experts]
     routed = 3 * config.hidden_size * config.intermediate_size
     shared = 0 if config.shared_expert is None else 3 * config.hidden_size * config.shared_expert.intermediate_size
     products, weights = int(mine.sum()) * routed + tokens * shared, int(mine.count_nonzero()) * routed + shared

@@ -73,7 +73,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_argument(
         "--timeout",
         type=positive,
-        default=600,
         metavar="SECONDS",
         help="how long a rank waits for the others (default: 600)",
     )
@@ -103,7 +102,8 @@ def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens:
     """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
     base = TransportConfig() if config is None else config.transport
     max_tokens = args.max_tokens or base.max_tokens or tokens
-    return TransportConfig(args.kind or base.kind, max_tokens, args.chunks or base.chunks, args.fp8 or base.fp8)
+    kind, chunks, fp8 = args.kind or base.kind, args.chunks or base.chunks, args.fp8 or base.fp8
+    return TransportConfig(kind, max_tokens, chunks, fp8, args.timeout or base.timeout)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
@@ -112,6 +112,7 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
         raise RuntimeError("--device cuda was given, but torch sees no GPU")
     on_gpu = args.device != "cpu" and torch.cuda.is_available()
     dtype = DTYPES[args.dtype or ("bf16" if on_gpu else "fp32")]
+    timeout = args.timeout or TransportConfig.timeout
 
     def start(group: ProcessGroup, device: torch.device, wire: str) -> int:
         backend = kernels.select(args.backend, device, dtype).NAME
@@ -120,14 +121,12 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
 
     if "RANK" not in os.environ:
         device = torch.device("cuda:0" if on_gpu else "cpu")
-        return max(
-            simulate(lambda group: start(group, device, "simulated gloo"), args.ranks or 1, timeout=args.timeout)
-        )
+        return max(simulate(lambda group: start(group, device, "simulated gloo"), args.ranks or 1, timeout=timeout))
     if args.ranks is not None:
         raise ValueError("--ranks simulates ranks in one process; leave it out under torchrun")
     device = _claim_gpu(args.share_gpu) if on_gpu else torch.device("cpu")
     wire = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(wire, timeout=timedelta(seconds=args.timeout), device_id=device if on_gpu else None)
+    dist.init_process_group(wire, timeout=timedelta(seconds=timeout), device_id=device if on_gpu else None)
     assert dist.group.WORLD is not None
     status = start(dist.group.WORLD, device, wire)
     dist.barrier()  # torchrun would end rank 0 in mid-report if another rank exited with a failure

@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ _DEFAULT_PROMPTS = ["What is the capital of France?", "Explain a mixture-of-expe
 class _Outcome(NamedTuple):
     answers: list[str]
     new_tokens: int
-    experts: Sequence[int]  # of the first layer
+    slots: range  # of the first layer
     expert_bytes: int
     traffic: Traffic
 
@@ -105,10 +104,11 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     experts = expert_parameters(model)
     transports, expert_bytes = list(dict.fromkeys(experts.values())), sum(weight.nbytes for weight in experts)
     traffic = sum((transport.traffic for transport in transports), Traffic())
-    outcomes = rank.gather(_Outcome(answers, new_tokens, transports[0].local_experts, expert_bytes, traffic))
+    slots = transports[0].slots.on(rank.group.rank())
+    outcomes = rank.gather(_Outcome(answers, new_tokens, slots, expert_bytes, traffic))
     loads = meter and meter.take(rank.group)
     if rank.is_first:
-        _print_report(prompts, outcomes, seconds)
+        _print_report(prompts, outcomes, seconds, placed=args.placement is not None)
         if loads:
             write_record(args.record_load, loads)
     return 0
@@ -150,14 +150,14 @@ def _generate(
     return answers, int((~is_padding).sum())
 
 
-def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float) -> None:
+def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float, placed: bool) -> None:
     for number, prompt in enumerate(prompts):
         turn, owner = divmod(number, len(outcomes))
         print(f"\n[rank {owner}] {prompt}\n{outcomes[owner].answers[turn].strip()}")
     rows = [
         [
             number,
-            f"{o.experts.start}:{o.experts.stop}" if isinstance(o.experts, range) else f"{len(o.experts)} slots",
+            f"{len(o.slots)} slots" if placed else f"{o.slots.start}:{o.slots.stop}",
             report.size(o.expert_bytes),
             o.new_tokens,
             o.traffic.assignments,

@@ -11,6 +11,7 @@ from ep_moe.layer.shard import ExpertShard, expert_parameters
 from ep_moe.routing.router import Router
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.reduction import divide_gradients, for_each_trained_weight, shards_on_mesh
+from ep_moe.transport.base import Transport
 
 __all__ = ["DistributedDataParallel"]
 
@@ -39,8 +40,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reductions: list[Any] = []
         for shard in shards:
             divide_gradients(shard, mesh.size(1))
-        self._replicated: dict[Tensor, Any] = {
-            w: transport for w, transport in expert_parameters(module).items() if transport.has_replicas
+        self._replicated: dict[Tensor, Transport] = {
+            w: transport for w, transport in expert_parameters(module).items() if transport.slots.has_replicas
         }
         if mesh.size(0) > 1:
             _require_equal_placements(shards, self._replicas)
@@ -66,7 +67,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             reduction.wait()
             # A sum of three or more terms may round differently at each place in the buffer. Keep the first copy's.
             if self._replicas.size() > 2 and (transport := self._replicated.get(weight)):
-                is_first = transport.placed.tables(weight.device).is_first_copy
+                is_first = transport.slots.tables(weight.device).is_first_copy
                 transport.sum_replicas(weight.grad.mul_(is_first.view(-1, *[1] * (weight.dim() - 1))))
 
 

@@ -78,7 +78,7 @@ def backward(
             if term is not None:
                 total += term
         of_experts = of_experts or grad_experts
-    for gradient in of_experts:
+    for gradient in of_experts if transport.slots.has_replicas else ():
         if gradient is not None:
             transport.sum_replicas(gradient)
     return [joined(of_x) if of_x else None, joined(of_weights) if of_weights else None, *of_experts]

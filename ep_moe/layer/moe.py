@@ -1,6 +1,6 @@
 """The whole layer: a router, routed experts and perhaps a shared one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal, overload
 
@@ -16,7 +16,7 @@ from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
 from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import TransportChoice, make_transports
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 
 class RoutedExperts(ExpertShard):
@@ -75,8 +75,8 @@ class MoE(nn.Module):
             group = transport.group
         if group is None and placement is not None:
             raise ValueError("a placement needs a group")
-        layers, transport = {"": config.num_experts}, transport or config.transport
-        built = None if group is None else make_transports(transport, placement, layers, group)[""]
+        transport = transport or config.transport
+        built = None if group is None else make_transport(transport, config.num_experts, group, placement)
         self.router = Router(config, backend, device, dtype)
         self.experts = RoutedExperts(config, built, backend, device, dtype)
         self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)
@@ -87,8 +87,8 @@ class MoE(nn.Module):
         return self.experts.transport
 
     @property
-    def local_experts(self) -> Sequence[int]:
-        return range(self.config.num_experts) if self.transport is None else self.transport.local_experts
+    def local_experts(self) -> list[int]:
+        return list(range(self.config.num_experts)) if self.transport is None else self.transport.local_experts
 
     @overload
     def forward(self, x: Tensor, *, return_routing: Literal[False] = False) -> Tensor: ...

@@ -14,9 +14,10 @@ from ep_moe.experts.weights import Activation, Experts, GateUp, Matrices, PostEx
 from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
 from ep_moe.layer import fused, unfused
-from ep_moe.layer.trip import Trip, in_chunks
-from ep_moe.transport.base import Transport, find_transport
+from ep_moe.layer.trip import Trip
+from ep_moe.transport.base import Transport, in_chunks
 from ep_moe.transport.pending import Pending
+from ep_moe.transport.registry import find as find_transport
 
 
 def expert_parallel(
@@ -78,7 +79,7 @@ def _agree(call: Call, transport: Transport) -> Trip:
     with transport.shared_errors(x.device):
         transport.check(call.ids, len(call.experts.w2))
         ops = kernels.select(call.backend, x.device, x.dtype)
-    replicated = zip(call.experts.tensors, call.needs[2:], strict=True) if transport.has_replicas else ()
+    replicated = zip(call.experts.tensors, call.needs[2:], strict=True) if transport.slots.has_replicas else ()
     trained = sum(tensor.shape[1:].numel() for tensor, needed in replicated if tensor is not None and needed)
     return Trip.agree(ops, transport, x, call.ids, call.weights, call.needs, trained)
 

@@ -1,7 +1,6 @@
 """The transfers of one call, chunk by chunk."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels.types import Terms, accumulator_dtype
-from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.base import Plan, Transport, in_chunks
 from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending
 
@@ -35,12 +34,10 @@ class Trip(NamedTuple):
         `trained` is the number of one expert's values that get gradients.
         """
         sizes, gradients = (transport.num_experts, x.shape[1], ids.shape[1]), (needs[0], needs[1], any(needs))
-        options = transport.max_tokens or 0, transport.chunks, transport.fp8, transport._digest, trained % 2**31
+        options = transport.max_tokens or 0, transport.chunks, transport.fp8, transport.slots.digest, trained % 2**31
         signature = Signature._make((*sizes, x.dtype, *gradients, *options))
-        ids = transport.choose_slots(ops, ids, signature)
         weights = weights.detach().to(accumulator_dtype(x.dtype))
-        chunks = zip(in_chunks(ids, transport.chunks), in_chunks(weights, transport.chunks), strict=True)
-        return cls(ops, transport, [transport.plan(ops, *chunk, signature) for chunk in chunks])
+        return cls(ops, transport, transport.plan_chunks(ops, ids, weights, signature))
 
     def tokens(self, x: Tensor, keep: bool, unpack: bool = True) -> Iterator[tuple[Plan, Any]]:
         """`arrivals` in the transport's wire format. Unless `unpack`, rows in fp8 stay so."""
@@ -70,12 +67,6 @@ class Trip(NamedTuple):
         positions = plan.grouping.positions
         own = torch.arange(len(rows), dtype=positions.dtype, device=rows.device)[:, None]
         return self.combine(plan, Terms(rows, own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)))
-
-
-def in_chunks(tensor: Tensor, count: int) -> list[Tensor]:
-    if count == 1:
-        return [tensor]
-    return [tensor[start:end] for start, end in pairwise(tensor.shape[0] * i // count for i in range(count + 1))]
 
 
 def joined(chunks: Sequence[Pending[Tensor]]) -> Tensor:

@@ -14,7 +14,7 @@ from ep_moe.transport.pending import Pending
 
 
 def start(trip: Trip, x: Tensor, experts: Experts, weights: Tensor) -> Pending[Tensor]:
-    if trip.transport.has_replicas:
+    if trip.transport.slots.has_replicas:
         w2, b13, b2, *w13 = _Replicated.apply(trip.transport, *experts.tensors)
         experts = experts._replace(b13=b13, b2=b2, **({} if experts.is_packed else dict(w2=w2, w13=tuple(w13))))
     arrived, chunks = _Dispatch.apply(trip, x, weights), len(trip.plans)

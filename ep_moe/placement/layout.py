@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,19 +87,14 @@ class Placement:
     def _tables(self) -> SplitTables:
         return split_tables(self.experts)
 
-    @functools.cached_property
-    def _digest(self) -> int:
-        """A positive int32, by which ranks compare their placements."""
-        return zlib.crc32(repr(self.experts).encode()) % (2**31 - 1) + 1
 
-    @functools.cached_property
-    def _holders(self) -> list[dict[int, int]]:
-        """For each expert, the ranks that hold it, in order, each with its index there."""
-        holders: list[dict[int, int]] = [{} for _ in range(self.num_experts)]
-        for rank, mine in enumerate(self.experts):
-            for index, expert in enumerate(mine):
-                holders[expert][rank] = index
-        return holders
+def holders(placement: Placement) -> list[dict[int, int]]:
+    """For each expert, the ranks that hold it, in order, each with its index there."""
+    found: list[dict[int, int]] = [{} for _ in range(placement.num_experts)]
+    for rank, mine in enumerate(placement.experts):
+        for index, expert in enumerate(mine):
+            found[expert][rank] = index
+    return found
 
 
 def block(count: int, rank: int, world_size: int) -> range:

@@ -15,7 +15,7 @@ from ep_moe import reference
 from ep_moe.kernels import Backend
 from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
 from ep_moe.placement.layout import Placement
-from ep_moe.transport.choice import TransportChoice, make_transports
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 MOST_TOKENS = 12  # that the suite passes on one rank
 _HIDDEN, _INTERMEDIATE, _TOP_K = 144, 16, 3  # the first is no multiple of fp8's block
@@ -71,12 +71,12 @@ def check_transport(
     """Compare outputs and all gradients with the fp64 oracle's, in the cases that break expert-parallel systems.
 
     A collective: call it on every rank, under `simulate` or torchrun. `transport` is a `TransportConfig`, or a function
-    of `(num_experts, group)`; a `max_tokens` must be at least `MOST_TOKENS`. `placement` is a function of
+    of `(num_experts, group)`; a `max_tokens` must be at least 12. `placement` is a function of
     `(num_experts, world_size)`. Returns each case's largest relative error, or raises AssertionError on every rank.
     """
     results = {}
     for seed, case in enumerate(_CASES):
-        built = make_transports(transport, placement, {"": case.experts(group.size())}, group)[""]
+        built = make_transport(transport, case.experts(group.size()), group, placement)
         by_rank: list[Any] = [None] * group.size()
         dist.all_gather_object(by_rank, dict(_errors(case, seed, built, backend, device, dtype)), group=group)
         errors = [(e, name, rank) for rank, found in enumerate(by_rank) for name, e in found.items()]
@@ -95,7 +95,7 @@ def _errors(
     whole = _problem(case, seed, sum(tokens), transport.num_experts, dtype)
 
     def my_share(name: str, tensor: Tensor) -> Tensor:
-        return tensor.split(tokens)[rank] if name in (*_PER_TOKEN, "out") else tensor[list(transport.local_experts)]
+        return tensor.split(tokens)[rank] if name in (*_PER_TOKEN, "out") else tensor[transport.local_experts]
 
     def layer(meanwhile: Callable[[], Tensor] | None = None, **arguments: Any) -> Tensor:
         if meanwhile is None:

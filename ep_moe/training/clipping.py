@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.layer.shard import expert_parameters
+from ep_moe.transport.slots import Slots
 
 
 @torch.no_grad()
@@ -29,8 +30,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
             spread[groups].append(local)
         elif parameter.grad is not None:
             spread[(experts[parameter].group,) if parameter in experts else ()].append(parameter.grad)
-            if parameter in experts and experts[parameter].has_replicas:
-                counted[parameter.grad] = _first_copies(parameter.grad, experts[parameter], norm_type)
+            if parameter in experts and experts[parameter].slots.has_replicas:
+                counted[parameter.grad] = _first_copies(parameter.grad, experts[parameter].slots, norm_type)
     if not spread:
         return torch.zeros(())
 
@@ -42,11 +43,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     return total
 
 
-def _first_copies(gradient: Tensor, transport: Any, norm_type: float) -> Tensor:
+def _first_copies(gradient: Tensor, slots: Slots, norm_type: float) -> Tensor:
     """Each local expert's norm, or zero for a replica that another rank counts."""
     precise = torch.promote_types(gradient.dtype, torch.float32)
     norms = torch.linalg.vector_norm(gradient, norm_type, tuple(range(1, gradient.dim())), dtype=precise)
-    return norms * transport.placed.tables(gradient.device).is_first_copy
+    return norms * slots.tables(gradient.device).is_first_copy
 
 
 def _local_part(parameter: Any) -> tuple[tuple[ProcessGroup, ...], Tensor]:

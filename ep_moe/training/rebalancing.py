@@ -1,6 +1,7 @@
 """Moving experts between ranks while a model is in use."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from ep_moe.placement.layout import Placement, as_load
 from ep_moe.placement.planning import plan_placement
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_shards
+from ep_moe.transport.base import Transport
 from ep_moe.transport.pending import start_all_to_all
 
 
 class _Move(NamedTuple):
-    transport: Any
+    transport: Transport
     target: Placement
     tensors: list[Tensor]  # each with this rank's slots along its first dimension
 
@@ -45,13 +47,10 @@ def rebalance(
         _refuse_sharded_optimizers(shards, optimizer)
         ranks.require_experts(model)
         require_layers(layers, list(shards))
-        for name in shards:
-            with files.blaming(name):
-                sharing = [other for other in shards if shards[other].transport is shards[name].transport]
-                if name == sharing[0]:
-                    tensors = [tensor for other in sharing for tensor in _per_slot(shards[other], optimizer)]
-                    transport = shards[name].transport
-                    moves[name] = _Move(transport, _target(transport, [layers[other] for other in sharing]), tensors)
+        for transport, names in _by_transport(shards).items():
+            with files.blaming(names[0]):
+                tensors = [tensor for name in names for tensor in _per_slot(shards[name], optimizer)]
+                moves[names[0]] = _Move(transport, _target(transport.placement, [layers[n] for n in names]), tensors)
         return {
             name: (transport.placement.experts, target.experts, [(t.shape[1:], t.dtype) for t in tensors])
             for name, (transport, target, tensors) in moves.items()
@@ -93,10 +92,19 @@ def _per_slot(shard: ExpertShard, optimizer: Optimizer | None) -> list[Tensor]:
     return tensors
 
 
-def _target(transport: Any, wishes: list[Tensor | Placement]) -> Placement:
+def _by_transport(shards: Mapping[str, ExpertShard]) -> dict[Transport, list[str]]:
     """Layers that share a transport share a placement."""
-    if (current := None if transport is None else transport.placement) is None:
-        raise ValueError("its experts are fixed; build it with a placement, such as placement=Placement.contiguous")
+    names = defaultdict(list)
+    for name, shard in shards.items():
+        if shard.transport is None or not shard.transport.slots.movable:
+            raise ValueError(
+                f"{name}: its experts are fixed; build it with a placement, such as placement=Placement.contiguous"
+            )
+        names[shard.transport].append(name)
+    return names
+
+
+def _target(current: Placement, wishes: list[Tensor | Placement]) -> Placement:
     if not any(isinstance(wish, Placement) for wish in wishes):
         load = functools.reduce(torch.add, (as_load(wish, "the load", current.num_experts) for wish in wishes))
         return plan_placement(load, current.world_size, current.spare_slots, current=current)
@@ -110,7 +118,7 @@ def _target(transport: Any, wishes: list[Tensor | Placement]) -> Placement:
 
 
 @torch.no_grad()
-def _carry_out(transport: Any, target: Placement, tensors: list[Tensor]) -> int:
+def _carry_out(transport: Transport, target: Placement, tensors: list[Tensor]) -> int:
     current, group, me = transport.placement, transport.group, transport.group.rank()
     if target == current:
         return 0
@@ -119,7 +127,7 @@ def _carry_out(transport: Any, target: Placement, tensors: list[Tensor]) -> int:
     for rank, wanted in enumerate(target.experts):
         for slot, expert in enumerate(wanted):
             if expert != current.experts[rank][slot]:
-                holders = current._holders[expert]
+                holders = transport.slots.holders[expert]
                 source = rank if rank in holders else list(holders)[rank % len(holders)]
                 arrivals += source != rank
                 if source == me:
@@ -131,5 +139,5 @@ def _carry_out(transport: Any, target: Placement, tensors: list[Tensor]) -> int:
         rows = tensor[sent].contiguous().unsqueeze(-1).view(torch.uint8)
         arrived = start_all_to_all(group, rows, list(map(len, outgoing)), list(map(len, incoming))).wait()
         tensor[written] = arrived.view(tensor.dtype).squeeze(-1)
-    transport.placed.replace(target)
+    transport.slots.move_to(target)
     return arrivals

@@ -5,14 +5,16 @@ assignment and sorted by expert, that name a slot among those rows and carry its
 ride on the header.
 """
 
+import contextlib
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
-from ep_moe.kernels.checks import check_ids, invalid_ids
+from ep_moe.kernels.checks import first_bad_id, invalid_ids
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.placement.layout import Placement
@@ -22,6 +24,19 @@ from ep_moe.transport.handshake import FIXED_WORDS, WORDS, Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
 
 _COUNTS = FIXED_WORDS + 2  # where the count for each expert starts, after those of rows and of records
+
+
+class _Sizes(NamedTuple):
+    """What the exchange of counts tells a rank."""
+
+    rows: list[list[int]]  # how many go to each rank, and how many come from each
+    records: list[list[int]]  # the same
+    rows_from: Tensor  # [ranks]
+    counts: Tensor  # [ranks, experts per rank] of the records to come
+
+
+class _Refused(Exception):
+    """Some rank's header has the failure flag."""
 
 
 class AllToAll(Transport):
@@ -41,37 +56,27 @@ class AllToAll(Transport):
         placement: Placement | None = None,
     ) -> None:
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement)
-        blocks = [self.slots_on(rank) for rank in range(group.size())]
+        blocks = [self.slots.on(rank) for rank in range(group.size())]
         # Each table maps -1 to "none" through one more entry at the end of what is indexed.
         self._rank_of_slot = (*(rank for rank, block in enumerate(blocks) for _ in block), -1)
         width = max(map(len, blocks))
         self._slots_by_rank = tuple(slot for block in blocks for slot in [*block, *[-1] * (width - len(block))])
 
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
-        ranks, top_k, local = self.group.size(), ids.shape[1], len(self.local_experts)
-        invalid = invalid_ids(ids, self.num_slots)
-        valid_ids = ids.masked_fill(invalid, -1)
-        by_expert = ops.group_by_key(valid_ids, self.num_slots)
-        destinations = handshake.constant(self._rank_of_slot, ids.device)[valid_ids]
-        by_rank, remote_slots = _one_row_per_destination(ops, destinations, ranks)
+        ranks, invalid = self.group.size(), invalid_ids(ids, self.slots.count)
+        ids = ids.masked_fill(invalid, -1)
+        by_expert = ops.group_by_key(ids, self.slots.count)
+        destinations = handshake.constant(self._rank_of_slot, ids.device)[ids]
+        by_rank, addresses = _one_row_per_destination(ops, destinations, ranks)
         counts = pad(by_expert.offsets.diff(), (0, 1))[handshake.constant(self._slots_by_rank, ids.device)]
-        (rows, records), rows_from, counts = self._exchange_counts(
-            signature, by_rank.offsets.diff(), counts.view(ranks, -1), ids, invalid.any()
-        )
-        self._sent.assignments += sum(records[0])
-        self._sent.rows += sum(rows[0])
+        sizes = self._exchange_counts(signature, by_rank.offsets.diff(), counts.view(ranks, -1), invalid.any())
+        self._sent.assignments += (assignments := sum(sizes.records[0]))
+        self._sent.rows += sum(sizes.rows[0])
 
-        all_records = torch.cat([weights.contiguous().view(-1, 1).view(torch.int32), remote_slots.view(-1, 1)], dim=1)
-        arrived = self._start(all_records[by_expert.slots[: sum(records[0])]], *records).wait()
-        first_row = rows_from.cumsum(0, dtype=torch.int32) - rows_from
-        slots = arrived[:, -1] + top_k * first_row.repeat_interleave(counts.sum(1), output_size=len(arrived))
-        arrived_weights = weights.new_zeros(sum(rows[1]), top_k)
-        arrived_weights.view(-1, 1).view(torch.int32)[slots] = arrived[:, :-1]
-        order, _, ends = generate_permute_indices(
-            counts[:, :local], local, ranks, len(slots), alignment=1, pad_empty=False, backend=ops
-        )
-        grouping = Grouping.from_slots(slots[order], pad(ends, (1, 0)), len(arrived_weights), top_k)
-        return Plan(grouping, arrived_weights, (by_rank.positions, torch.tensor(rows, device="cpu")))
+        records = torch.cat([weights.contiguous().view(-1, 1).view(torch.int32), addresses.view(-1, 1)], dim=1)
+        arrived = self._start(records[by_expert.slots[:assignments]], *sizes.records).wait()
+        extras = by_rank.positions, torch.tensor(sizes.rows, device="cpu")
+        return Plan(*self._read_records(ops, arrived, sizes, weights), extras)
 
     def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         positions, (send, receive) = plan.extras[0], plan.extras[1].tolist()
@@ -84,52 +89,57 @@ class AllToAll(Transport):
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         rows, records = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
         indices, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
-        grouping = Grouping.empty(indices, records, rows, top_k, len(self.local_experts))
+        grouping = Grouping.empty(indices, records, rows, top_k, self.slots.local_count)
         splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
         return Plan(grouping, weights.new_empty(rows, top_k), (indices, splits))
 
-    def agree(self, signature: Signature, device: torch.device) -> None:
-        headers = handshake.exchange(self.group, handshake.header(signature, device)).tolist()
-        if any(failed for failed, *_ in headers):
-            super().refuse(None, device)  # the second round
-        handshake.verify(headers)
-
-    def refuse(self, error: Exception | None, device: torch.device) -> None:
+    def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
         """A failure takes two rounds: a bad id is found on the device, and explained only after the first."""
-        device = handshake.usable_device(self.group, device)
-        handshake.exchange(self.group, handshake.refusal(error, device))
-        super().refuse(error, device)
+        with contextlib.suppress(_Refused):
+            return super().plan_chunks(ops, ids, weights, signature)
+        handshake.explain(self.group, first_bad_id(ids, self.num_experts), ids.device)
 
-    def _exchange_counts(
-        self, signature: Signature, rows: Tensor, counts: Tensor, ids: Tensor, has_bad_ids: Tensor
-    ) -> tuple[list[list[list[int]]], Tensor, Tensor]:
-        """Tell each rank its `rows [ranks]` and `counts [ranks, experts per rank]`, with one host sync.
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        _verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
 
-        Returns how many rows, and how many records, go to and come from each rank; and the two tensors received.
-        """
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        handshake.exchange(self.group, handshake.refusal(error, handshake.usable_device(self.group, device)))
+        handshake.explain(self.group, error, device)
+
+    def _exchange_counts(self, signature: Signature, rows: Tensor, counts: Tensor, has_bad_ids: Tensor) -> _Sizes:
+        """Tell each rank its `rows [ranks]` and `counts [ranks, experts per rank]`, with one host sync."""
         (ranks, width), room = counts.shape, WORDS - _COUNTS
-        fixed = torch.cat([has_bad_ids.int().view(1), handshake.header(signature, ids.device)[1:FIXED_WORDS]])
+        fixed = torch.cat([has_bad_ids.int().view(1), handshake.header(signature, rows.device)[1:FIXED_WORDS]])
         totals = torch.stack([rows, counts.sum(1, dtype=torch.int32)], dim=1)
         sent = torch.cat([fixed.expand(ranks, -1), totals, pad(counts, (0, room - width))], dim=1)
         received = handshake.exchange(self.group, sent)
         both = torch.stack([sent[:, :_COUNTS], received[:, :_COUNTS]]).cpu()
-        if both[1, :, 0].any():
-            self._explain_failure(ids)
-        handshake.verify(both[1].tolist())
+        _verify(both[1].tolist())
         counts = received[:, _COUNTS:][:, :width] if width <= room else start_all_to_all(self.group, counts).wait()
-        return both.permute(2, 0, 1)[FIXED_WORDS:].tolist(), received[:, FIXED_WORDS], counts
+        row_sizes, record_sizes = both.permute(2, 0, 1)[FIXED_WORDS:].tolist()
+        return _Sizes(row_sizes, record_sizes, received[:, FIXED_WORDS], counts)
 
-    def _explain_failure(self, ids: Tensor) -> None:
-        error, spare = None, self.num_slots - self.num_experts
-        try:  # the bad ids as they were before `choose_slots`
-            check_ids(torch.where(ids >= self.num_slots, ids - spare, ids.clamp(max=0)), self.num_experts)
-        except ValueError as found:
-            error = found
-        super().refuse(error, ids.device)  # the second round
+    def _read_records(self, ops: ModuleType, records: Tensor, sizes: _Sizes, like: Tensor) -> tuple[Grouping, Tensor]:
+        """The assignments of the rows that will arrive, by local expert, and their routing weights."""
+        rows, top_k, local = sum(sizes.rows[1]), like.shape[1], self.slots.local_count
+        first_row = sizes.rows_from.cumsum(0, dtype=torch.int32) - sizes.rows_from
+        slots = records[:, -1] + top_k * first_row.repeat_interleave(sizes.counts.sum(1), output_size=len(records))
+        weights = like.new_zeros(rows, top_k)
+        weights.view(-1, 1).view(torch.int32)[slots] = records[:, :-1]
+        order, _, ends = generate_permute_indices(
+            sizes.counts[:, :local], local, self.group.size(), len(slots), alignment=1, pad_empty=False, backend=ops
+        )
+        return Grouping.from_slots(slots[order], pad(ends, (1, 0)), rows, top_k), weights
 
     def _start(self, items: Tensor, send: list[int], receive: list[int]) -> Pending[Tensor]:
         self._sent.bytes += (len(items) - send[self.group.rank()]) * items.shape[1] * items.itemsize
         return start_all_to_all(self.group, items, send, receive)
+
+
+def _verify(headers: list[list[int]]) -> None:
+    if any(failed for failed, *_ in headers):
+        raise _Refused
+    handshake.verify(headers)
 
 
 def _one_row_per_destination(ops: ModuleType, destinations: Tensor, ranks: int) -> tuple[Grouping, Tensor]:

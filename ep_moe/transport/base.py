@@ -2,12 +2,11 @@
 
 import copy
 import functools
-import itertools
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -18,17 +17,17 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import require_positive
 from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.placement.choice import require_fit
-from ep_moe.placement.layout import Placement, slot_counts
-from ep_moe.transport import handshake, replicas
+from ep_moe.placement.layout import Placement
+from ep_moe.transport import handshake, registry, replicas
 from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
-from ep_moe.transport.placed import Placed
+from ep_moe.transport.slots import Slots
 
 
 class Plan(NamedTuple):
     """Where one chunk's tokens go, and what this rank's experts do with the `R` rows that arrive."""
 
-    grouping: Grouping  # the slots `[R, K]` of those rows, by local expert
+    grouping: Grouping  # their assignments `[R, K]`, by local expert
     weights: Tensor  # [R, K]
     extras: tuple[Tensor, ...]  # whatever else the transport needs in order to move rows; kept for the backward
 
@@ -52,11 +51,10 @@ class Transport(ABC):
     of autograd: `dispatch` and `combine` are each other's adjoint, so the backward calls the same two. Each takes
     `ops`, the backend's kernels. `TransportConfig` explains the options, which are fixed once it is built.
 
-    `plan` gets the numbers of slots, which `slots_on` shares out. With no `placement`, they are the experts' own.
+    The ids that `plan` gets are numbers of slots, of which a rank has those in `slots.on(rank)`.
     """
 
     headroom = 1  # of the plans' groupings
-    _sum_replicas = staticmethod(replicas.sum_among_holders)
 
     def __init__(
         self,
@@ -69,27 +67,38 @@ class Transport(ABC):
         placement: Placement | None = None,
     ) -> None:
         require_positive(num_experts=num_experts, chunks=chunks)
-        if not isinstance(group, ProcessGroup):
-            raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
+        require_group(group)
+        if placement is not None:
+            require_fit(placement, num_experts, group.size())
         self.num_experts, self.group = num_experts, group
         self.max_tokens, self.chunks, self.fp8 = max_tokens, chunks, fp8
-        if placement is None:
-            self.placed, sizes = None, slot_counts(num_experts, group.size(), 0)
-        else:
-            require_fit(placement, num_experts, group.size())
-            self.placed, sizes = Placed(placement, group.rank()), list(map(len, placement.experts))
-        self._starts = tuple(itertools.accumulate(sizes, initial=0))
-        self.num_slots, self._sent = self._starts[-1], Traffic()
-        self._digest = 0 if placement is None else placement._digest  # the first one's: a CUDA graph may hold it
-        # Compiled code names a transport by this. Ours are equal if their options are, so layers share the code.
+        first = placement or Placement.contiguous(num_experts, group.size())
+        self.slots = Slots(first, group.rank(), movable=placement is not None)
+        self._sent = Traffic()
+        self._counting_on: torch.device | None = None  # once the ranks have agreed to open every call with counts
+        # A user's subclass may have settings of its own, and experts that can move do so layer by layer.
         has_equals = placement is None and type(self).__module__.startswith(__package__)
-        kind = type(self).__name__ if has_equals else next(_serial_numbers)
-        self.key = repr((kind, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8))
-        _alive[next(_serial_numbers)] = self
+        settings = type(self).__name__, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8
+        self.key = registry.enrol(self, repr(settings) if has_equals else None)
+
+    @property
+    def placement(self) -> Placement:
+        return self.slots.placement
+
+    @property
+    def local_experts(self) -> list[int]:
+        """The experts in this rank's weights, in order."""
+        return list(self.placement.experts[self.slots.rank])
+
+    @property
+    def traffic(self) -> Traffic:
+        return copy.copy(self._sent)
+
+    # What a subclass implements
 
     @abstractmethod
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
-        """Make sure that the ranks have one `signature`, and tell each its share of `ids` and `weights [T, K]`."""
+        """First `agree` on the `signature`. Then tell each rank its share of `ids` and `weights [T, K]`."""
 
     @abstractmethod
     def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
@@ -106,18 +115,46 @@ class Transport(ABC):
         """For `torch.compile`: a plan of empty tensors, shaped as `plan` would return them."""
         raise NotImplementedError(f"{type(self).__name__} needs an empty_plan method for torch.compile")
 
-    def choose_slots(self, ops: ModuleType, ids: Tensor, signature: Signature) -> Tensor:
-        """The slot that serves each of a call's `ids`. With replicas, all ranks' counts decide that."""
-        if self.placed is None:
-            return ids
-        tables = self.placed.tables(ids.device).split
-        if not self.has_replicas:
-            return ops.choose_slots(tables, ids, None, None)
-        if self.placed.counting_on is None:  # a rank with another placement might not expect the counts
-            self.agree(signature, ids.device)
-            self.placed.counting_on = ids.device
-        _, positions, offsets, _ = ops.group_by_key(ids, self.num_experts, strict=False)
-        return ops.choose_slots(tables, ids, positions, ops.cut_groups(tables, self.gather(offsets), self.placed.rank))
+    # Opening a call
+
+    def check(self, ids: Tensor, local_experts: int) -> None:
+        """Raise unless a call with such `ids` and that many experts suits this transport."""
+        if local_experts != self.slots.local_count:
+            raise ValueError(
+                f"this rank holds {self.slots.local_count} of the {self.num_experts} experts, "
+                f"but its weights have {local_experts}"
+            )
+        if self.group.name() == "nccl" and not ids.is_cuda:
+            raise ValueError(f"the group uses NCCL, but x is on {ids.device}")
+        if self.max_tokens is not None and len(ids) > self.max_tokens:
+            raise ValueError(f"{len(ids)} tokens exceed the transport's max_tokens of {self.max_tokens}")
+
+    def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
+        """All at once: a plan may sync with the host, which would stall the pipeline."""
+        slots = self.slots.choose(ops, ids, functools.partial(self._gather_counts, signature))
+        chunks = zip(in_chunks(slots, self.chunks), in_chunks(weights, self.chunks), strict=True)
+        return [self.plan(ops, *chunk, signature) for chunk in chunks]
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        """Raise ValueError on all ranks if their signatures differ, or if one calls `refuse`. Syncs with the host."""
+        handshake.verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
+
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        """Stand in for `agree` in a call that has failed here. All ranks raise."""
+        handshake.explain(self.group, error, device)
+
+    @contextmanager
+    def shared_errors(self, device: torch.device) -> Iterator[None]:
+        """Wrap the work that precedes a plan, so that an error in it is raised on every rank."""
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError) as error:
+            if self._counting_on is not None:
+                self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self._counting_on))
+            self.refuse(error, device)
+            raise
+
+    # Replicas
 
     def gather(self, words: Tensor) -> Tensor:
         """Every rank's few int32 `words`, `[ranks, len(words)]`, valid until the next plan."""
@@ -126,96 +163,28 @@ class Transport(ABC):
 
     def sum_replicas(self, gradient: Tensor) -> None:
         """Give each replica in `gradient [local slots, ...]` the sum over all replicas of its expert."""
-        if self.placed and self.has_replicas:
-            self._sent.bytes += self._sum_replicas(self.placed, self.group, gradient)
+        self._sent.bytes += replicas.sum_among_holders(self.slots, self.group, gradient)
 
-    def agree(self, signature: Signature, device: torch.device) -> None:
-        """Raise ValueError on all ranks if their signatures differ, or if one calls `refuse`. Syncs with the host."""
-        handshake.verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
-
-    def refuse(self, error: Exception | None, device: torch.device) -> None:
-        """Stand in for `plan` in a call that has failed, here with `error` or else on another rank. All raise."""
-        refusal = handshake.refusal(error, handshake.usable_device(self.group, device))
-        handshake.verify(handshake.exchange(self.group, refusal).tolist(), error)
-
-    @contextmanager
-    def shared_errors(self, device: torch.device) -> Iterator[None]:
-        """Wrap the work that precedes a plan, so that an error in it is raised on every rank."""
-        try:
-            yield
-        except (TypeError, ValueError, RuntimeError) as error:
-            if self.placed and self.placed.counting_on:  # the other ranks start with that
-                self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self.placed.counting_on))
-            self.refuse(error, device)
-            raise
-
-    def check(self, ids: Tensor, local_experts: int) -> None:
-        """Raise unless a call with such `ids` and that many experts suits this transport."""
-        if local_experts != len(self.local_experts):
-            raise ValueError(
-                f"this rank holds {len(self.local_experts)} of the {self.num_experts} experts, "
-                f"but its weights have {local_experts}"
-            )
-        if self.group.name() == "nccl" and not ids.is_cuda:
-            raise ValueError(f"the group uses NCCL, but x is on {ids.device}")
-        if self.max_tokens is not None and len(ids) > self.max_tokens:
-            raise ValueError(f"{len(ids)} tokens exceed the transport's max_tokens of {self.max_tokens}")
-
-    @property
-    def placement(self) -> Placement | None:
-        """None for the default, in which rank r holds the r-th block of experts for good."""
-        return None if self.placed is None else self.placed.placement
-
-    @property
-    def has_replicas(self) -> bool:
-        return self.num_slots > self.num_experts
-
-    @property
-    def local_experts(self) -> Sequence[int]:
-        return self.experts_on(self.group.rank())
-
-    def experts_on(self, rank: int) -> Sequence[int]:
-        return self.slots_on(rank) if self.placed is None else self.placed.placement.experts[rank]
-
-    def slots_on(self, rank: int) -> range:
-        return range(self._starts[rank], self._starts[rank + 1])
-
-    def global_ids(self, local: Tensor) -> Tensor:
-        """The experts at these indices of this rank's weights."""
-        if self.placed is None or not self.local_experts:
-            return local + self._starts[self.group.rank()]
-        return self.placed.tables(local.device).experts[local]
-
-    def homes(self, device: torch.device) -> Tensor:
-        """`[2, slots]`: each slot's rank, and its index there."""
-        return _homes(self._starts, device)
-
-    @property
-    def traffic(self) -> Traffic:
-        return copy.copy(self._sent)
+    def _gather_counts(self, signature: Signature, offsets: Tensor) -> Tensor:
+        if self._counting_on is None:  # a rank with another placement might not expect them
+            self.agree(signature, offsets.device)
+            self._counting_on = offsets.device
+        return self.gather(offsets)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Share the group, which cannot be copied, so that a model can be."""
-        twin = _alive[next(_serial_numbers)] = copy.copy(self)
-        twin._sent = Traffic()
-        if self.placed is not None:  # the copy's experts can move on their own
-            twin.placed, twin.key = (
-                Placed(self.placed.placement, self.placed.rank),
-                f"{self.key}{next(_serial_numbers)}",
-            )
+        twin, movable = copy.copy(self), self.slots.movable
+        twin.slots, twin._sent, twin._counting_on = Slots(self.placement, self.slots.rank, movable), Traffic(), None
+        twin.key = registry.enrol(twin, None if movable else self.key)
         return twin
 
 
-_serial_numbers = itertools.count()
-_alive: "weakref.WeakValueDictionary[int, Transport]" = weakref.WeakValueDictionary()
+def require_group(group: object) -> None:
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
 
 
-def find_transport(key: str) -> Transport:
-    """The newest with that `key`: an older one may belong to a destroyed group of the same name."""
-    return next(transport for transport in reversed(list(_alive.values())) if transport.key == key)
-
-
-@functools.cache
-def _homes(starts: tuple[int, ...], device: torch.device) -> Tensor:
-    places = [(rank, i) for rank, (start, end) in enumerate(itertools.pairwise(starts)) for i in range(end - start)]
-    return handshake.constant(tuple(itertools.chain(*zip(*places, strict=True))), device).view(2, -1)
+def in_chunks(tensor: Tensor, count: int) -> list[Tensor]:
+    if count == 1:
+        return [tensor]
+    return [tensor[start:end] for start, end in pairwise(tensor.shape[0] * i // count for i in range(count + 1))]

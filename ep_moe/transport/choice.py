@@ -9,7 +9,7 @@ from ep_moe.config import TransportConfig
 from ep_moe.placement.choice import PlacementChoice, choose_placements
 from ep_moe.placement.layout import Placement
 from ep_moe.transport.all_to_all import AllToAll
-from ep_moe.transport.base import Transport
+from ep_moe.transport.base import Transport, require_group
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
 
@@ -17,24 +17,31 @@ TransportChoice = TransportConfig | Transport | Callable[..., Transport]
 
 
 def make_transports(
-    choice: TransportChoice, placement: PlacementChoice | None, layers: Mapping[str, int], group: ProcessGroup
+    choice: TransportChoice, layers: Mapping[str, int], group: ProcessGroup, placement: PlacementChoice | None
 ) -> dict[str, Transport]:
     """One for each of `layers`, which maps names to numbers of experts."""
-    placements = choose_placements(placement, layers, group.size()) if placement is not None else {}
-    return {name: make_transport(choice, count, group, placements.get(name)) for name, count in layers.items()}
+    require_group(group)
+    placements = {} if placement is None else choose_placements(placement, layers, group.size())
+    return {name: _build(choice, count, group, placements.get(name)) for name, count in layers.items()}
 
 
 def make_transport(
-    choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: Placement | None = None
+    choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: PlacementChoice | None = None
 ) -> Transport:
+    return make_transports(choice, {"": num_experts}, group, placement)[""]
+
+
+def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: Placement | None) -> Transport:
     """From a config, from a function of `(num_experts, group)`, or as it stands."""
     options: dict[str, Any] = {} if placement is None else {"placement": placement}
     if isinstance(choice, TransportConfig):
         options |= dict(chunks=choice.chunks, fp8=choice.fp8)
-        if choice.kind == "all_to_all" or choice.max_tokens is None:
+        if choice.kind == "all_to_all":
             return AllToAll(num_experts, group, **options)
-        kind = StaticAllToAll if choice.kind == "static" else PeerMemory
-        return kind(num_experts, group, choice.max_tokens, **options)
+        options["max_tokens"] = choice.max_tokens
+        if choice.kind == "static":
+            return StaticAllToAll(num_experts, group, **options)
+        return PeerMemory(num_experts, group, timeout=choice.timeout, **options)
     if options and isinstance(choice, Transport):
         raise ValueError("the transport is built already; pass the placement to it instead")
     transport = choice(num_experts, group, **options) if callable(choice) else choice
@@ -50,5 +57,5 @@ def make_transport(
 
 
 def require_default_placement(transport: Transport | None, host: str) -> None:
-    if transport is not None and transport.placement is not None:
+    if transport is not None and transport.slots.movable:
         raise NotImplementedError(f"{host} shards and saves experts in contiguous blocks, so it takes no placement")

@@ -17,14 +17,12 @@ from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.placement.layout import Placement
-from ep_moe.transport import replicas
+from ep_moe.transport import handshake, replicas
 from ep_moe.transport.base import Plan, Traffic, Transport
 from ep_moe.transport.handshake import Signature
 
 
 class FixedLayout(Transport):
-    _sum_replicas = staticmethod(replicas.sum_among_all)
-
     def __init__(
         self,
         num_experts: int,
@@ -40,6 +38,9 @@ class FixedLayout(Transport):
         self.share, self.headroom = -(-max_tokens // chunks), group.size()
         self.room = self.share * group.size()
         self._tallies: dict[torch.device, Tensor] = {}
+        sizes = [len(self.slots.on(rank)) for rank in range(group.size())]
+        ranks = [rank for rank, size in enumerate(sizes) for _ in range(size)]
+        self._homes = (*ranks, *(index for size in sizes for index in range(size)))
 
     @abstractmethod
     def exchange_records(
@@ -49,12 +50,12 @@ class FixedLayout(Transport):
 
     def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         positions, (weight_bits, local_ids) = self.exchange_records(ops, ids, weights, signature)
-        grouping = ops.group_by_key(local_ids, len(self.local_experts))._replace(headroom=self.headroom)
+        grouping = ops.group_by_key(local_ids, self.slots.local_count)._replace(headroom=self.headroom)
         return Plan(grouping, weight_bits.view(weights.dtype), (positions,))
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         positions, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
-        grouping = Grouping.empty(ids, self.room * top_k, self.room, top_k, len(self.local_experts))
+        grouping = Grouping.empty(ids, self.room * top_k, self.room, top_k, self.slots.local_count)
         return Plan(grouping, weights.new_empty(self.room, top_k), (positions,))
 
     def check(self, ids: Tensor, local_experts: int) -> None:
@@ -65,6 +66,13 @@ class FixedLayout(Transport):
             )
         if self.syncs_anyway(ids.device):  # otherwise, every rank's sort asserts this
             check_ids(ids, self.num_experts)
+
+    def sum_replicas(self, gradient: Tensor) -> None:
+        self._sent.bytes += replicas.sum_among_all(self.slots, self.group, gradient)
+
+    def homes(self, device: torch.device) -> Tensor:
+        """`[2, slots]`: each slot's rank, and its index there."""
+        return handshake.constant(self._homes, device).view(2, -1)
 
     def syncs_anyway(self, device: torch.device) -> bool:
         return device.type != "cuda"

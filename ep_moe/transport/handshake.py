@@ -6,7 +6,7 @@ flag and the signature. The rest is for the transport's use or, after a failure,
 
 import functools
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -31,8 +31,8 @@ class Signature(NamedTuple):
     max_tokens: int  # 0 for no limit
     chunks: int
     fp8: bool
-    placement: int = 0  # a digest, or 0 for the default
-    replica_gradient_size: int = 0  # of one expert, if there are replicas
+    placement: int  # a digest
+    replica_gradient_size: int  # of one expert, if there are replicas
 
 
 FIXED_WORDS = 1 + len(Signature._fields)
@@ -71,15 +71,18 @@ def exchange(group: ProcessGroup, sent: Tensor) -> Tensor:
 
 def verify(headers: list[list[int]], cause: Exception | None = None) -> None:
     """Raise ValueError if a rank has refused the call, or if the ranks' signatures differ."""
-    refusals = {rank: _TEXT.pack(*words[FIXED_WORDS:]).strip() for rank, words in enumerate(headers) if words[0]}
-    if refusals:
-        reasons = (f"rank {rank}: {text.decode(errors='replace')}" for rank, text in refusals.items() if text)
-        raise ValueError("; ".join(reasons)) from cause
+    if any(failed for failed, *_ in headers):
+        raise _refusals(headers) from cause
     for word, (name, kind) in enumerate(Signature.__annotations__.items(), 1):
         if len({words[word] for words in headers}) > 1:
             values = [_DTYPES[words[word]] if kind is torch.dtype else kind(words[word]) for words in headers]
             opinions = ", ".join(f"rank {rank} has {value}" for rank, value in enumerate(values))
             raise ValueError(f"the ranks disagree on {name}: {opinions}")
+
+
+def explain(group: ProcessGroup, error: Exception | None, device: torch.device) -> NoReturn:
+    """Raise, on every rank, the errors of those that have one."""
+    raise _refusals(exchange(group, refusal(error, usable_device(group, device))).tolist()) from error
 
 
 def uses_nccl(group: ProcessGroup, device: torch.device) -> bool:
@@ -89,6 +92,11 @@ def uses_nccl(group: ProcessGroup, device: torch.device) -> bool:
 def usable_device(group: ProcessGroup, device: torch.device) -> torch.device:
     """Where a rank whose input is on `device` can still reach its peers."""
     return torch.device("cuda") if group.name() == "nccl" and device.type != "cuda" else device
+
+
+def _refusals(headers: list[list[int]]) -> ValueError:
+    texts = {rank: _TEXT.pack(*words[FIXED_WORDS:]).strip() for rank, words in enumerate(headers) if words[0]}
+    return ValueError("; ".join(f"rank {r}: {text.decode(errors='replace')}" for r, text in texts.items() if text))
 
 
 def _backends(group: ProcessGroup) -> str:

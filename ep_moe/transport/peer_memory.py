@@ -4,13 +4,13 @@ A transfer is a write and then a barrier. It is safe to write an inbox once a ba
 read it, and the previous transfer's barrier usually serves.
 """
 
-import math
 from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.config import TransportConfig, require_positive_number
 from ep_moe.kernels.types import PeerRows, Terms, as_integers
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
@@ -40,11 +40,10 @@ class PeerMemory(FixedLayout):
         chunks: int = 1,
         fp8: bool = False,
         placement: Placement | None = None,
-        timeout: float = 600.0,
+        timeout: float = TransportConfig.timeout,
     ) -> None:
         super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
-        if not 0 < timeout < math.inf:
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+        require_positive_number(timeout=timeout)
         if obstacle := self.workspace_kind.obstacle(group):
             raise RuntimeError(unavailable(obstacle))
         self.timeout = timeout
@@ -120,7 +119,7 @@ class PeerMemory(FixedLayout):
         self._compare_on_host(space, handshake.header(signature, device)[:FIXED_WORDS])
         space.agreed.add(signature)
 
-    def refuse(self, error: Exception | None, device: torch.device) -> None:
+    def refuse(self, error: Exception, device: torch.device) -> None:
         space = self._workspace(device)
         self._compare_on_host(space, handshake.refusal(error, space.device), error)
 

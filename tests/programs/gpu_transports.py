@@ -25,7 +25,7 @@ from ep_moe import (
     plan_placement,
     training,
 )
-from ep_moe.testing import MOST_TOKENS, check_transport
+from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 
 RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
 BF16 = dict(device="cuda", dtype=torch.bfloat16)

@@ -99,7 +99,7 @@ def _collect(part: Tensor, transport: Transport, writer: int) -> Tensor:
         return part
     whole = torch.empty(transport.num_experts, *part.shape[1:], dtype=part.dtype, device="cpu")
     for source in range(group.size()):
-        experts = list(transport.experts_on(source))
+        experts = list(transport.placement.experts[source])
         piece = part if source == writer else part.new_empty(len(experts), *part.shape[1:])
         if experts and source != writer:
             dist.recv(piece, group=group, group_src=source)

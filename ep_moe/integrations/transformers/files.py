@@ -53,7 +53,7 @@ def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, An
 
 
 def read_share(
-    files: list[str], outline: Any, shares: dict[str, Sequence[int]], suffixes: Sequence[str] = ()
+    files: list[str], outline: Any, shares: dict[str, list[int]], suffixes: Sequence[str] = ()
 ) -> dict[str, Stored]:
     """By their keys on disk: all dense tensors, and the experts that `shares` lists for each module.
 

@@ -37,18 +37,18 @@ def transports_for(
     model: nn.Module, group: ProcessGroup, transport: TransportChoice, placement: PlacementChoice | None
 ) -> dict[str, Transport]:
     layers = {name: len(module.down_proj) for name, module in _servable_experts(model).items()}
-    return make_transports(transport, placement, layers, group)
+    return make_transports(transport, layers, group, placement)
 
 
 def keep_shares(model: Model, transports: dict[str, Transport], backend: Backend) -> Model:
     for prefix, built in transports.items():
         module = model.get_submodule(prefix)
         for name, whole in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(whole.detach()[list(built.local_experts)], whole.requires_grad))
+            setattr(module, name, nn.Parameter(whole.detach()[built.local_experts], whole.requires_grad))
         probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
         shard.transport, shard.backend = built, backend
-    if built.group.size() > 1:
+    if any(built.group.size() > 1 for built in transports.values()):
         for part in model.modules():
             if hasattr(part, "save_pretrained"):
                 vars(part)["save_pretrained"] = _refuse_to_save
@@ -79,8 +79,12 @@ class _InterfaceShard(ExpertShard):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         call = arguments(self, hidden_states, top_k_index, top_k_weights, self.transport.num_experts)
         if norm := call["post_expert"]:  # its weights are whole, so it takes global ids
-            call["post_expert"] = lambda rows, local: norm(rows, self.transport.global_ids(local))
+            call["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
         return self.run(**call).to(hidden_states.dtype)
+
+    def _global_ids(self, local: Tensor) -> Tensor:
+        experts = self.transport.slots.tables(local.device).experts
+        return experts[local] if len(experts) else local
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
