@@ -9,7 +9,7 @@ import itertools
 
 import torch
 import torch.distributed as dist
-from measure import graphed, median_ms
+from measure import call_without_experts, graphed, median_ms
 
 from ep_moe import (
     PeerMemory,
@@ -17,7 +17,6 @@ from ep_moe import (
     StaticAllToAll,
     expert_parallel,
     fused_experts,
-    kernels,
     plan_placement,
     reference,
     simulate,
@@ -107,10 +106,6 @@ def eight_ranks(
     return transports, (inputs[0][0], w13, w2, *inputs[0][1:])
 
 
-def plan_of(peers: Peers, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Trip:
-    return Trip.agree(kernels.select("auto", x.device, x.dtype), peers, x, ids, weights, [False, False])
-
-
 def whole_forward() -> None:
     (peers, *_others), (x, w13, w2, ids, weights) = eight_ranks(16384, 2048, 768, 128, 8)
     mine, space = (x, w13[:16], w2[:16]), peers._workspace(x.device)
@@ -128,7 +123,7 @@ def whole_forward() -> None:
     for name, ms in times.items():
         print(f"qwen3-30b, 16,384 tokens: {name}: {ms:.3f} ms, {ms / min(times.values()):.3f} x the fastest")
 
-    trip = plan_of(peers, x, ids, weights)
+    trip = Trip.plan(call_without_experts(peers, x, ids, weights), peers)
     (plan,), ops = trip.plans, trip.ops
     positions, inbox = plan.extras[0], space.inbox("combine", peers.share, 2048, x.dtype)
     terms, target = (
@@ -154,7 +149,7 @@ def decoding() -> None:
     outputs = torch.randn(peers.room * 8, 7168, **BF16)
 
     def round_trip() -> torch.Tensor:
-        trip = plan_of(peers, x, ids, weights)
+        trip = Trip.plan(call_without_experts(peers, x, ids, weights), peers)
         ((plan, _),) = trip.arrivals(x, keep=False)
         return peers.combine(trip.ops, plan, Terms(outputs, plan.grouping.positions, plan.weights)).wait()
 
@@ -168,7 +163,10 @@ def splitting() -> None:
         times = []
         for chosen in (None, placement):
             (peers, *_others), (x, _, _, ids, weights) = eight_ranks(tokens, 128, 128, 256, 8, chosen)
-            times.append(1e3 * median_ms(graphed(functools.partial(plan_of, peers, x, ids, weights))))
+            times.append(
+                1e3
+                * median_ms(graphed(functools.partial(Trip.plan, call_without_experts(peers, x, ids, weights), peers)))
+            )
         print(f"256 experts, {tokens} tokens: 8 replicas add {times[1] - times[0]:.1f} us to a plan of {times[0]:.1f}")
 
 

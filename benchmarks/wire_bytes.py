@@ -5,9 +5,9 @@ import argparse
 import numpy
 import torch
 import torch.distributed as dist
+from measure import call_without_experts
 
 from ep_moe import AllToAll, simulate
-from ep_moe.kernels import torch_ops
 from ep_moe.layer.trip import Trip
 
 HIDDEN, EXPERTS = 1024, 32  # Granite 3.1 1B-A400M's
@@ -26,7 +26,7 @@ def forward_bytes(layers: torch.Tensor, ranks: int, fp8: bool) -> tuple[int, int
     def on_rank(group: dist.ProcessGroup) -> None:
         transport, x = AllToAll(EXPERTS, group, fp8=fp8), torch.ones(layers.shape[1] // ranks, HIDDEN).bfloat16()
         for ids in layers.chunk(ranks, dim=1)[group.rank()]:
-            trip = Trip.agree(torch_ops, transport, x, ids, torch.ones(ids.shape), [False, False])
+            trip = Trip.plan(call_without_experts(transport, x, ids, torch.ones(ids.shape)), transport)
             for plan, rows in trip.tokens(x, keep=False):
                 trip.send_back(plan, rows).wait()
 

@@ -3,7 +3,8 @@
 from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
-from ep_moe.experts.fused import fused_experts, moe_experts_forward
+from ep_moe.experts.local import fused_experts
+from ep_moe.experts.presorted import moe_experts_forward
 from ep_moe.experts.swiglu import swiglu
 from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels.permutation import generate_permute_indices

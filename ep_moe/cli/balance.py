@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ep_moe.cli import report
-from ep_moe.cli.ranks import natural, positive
+from ep_moe.cli.options import natural, positive
 from ep_moe.placement.choice import choose_placements, write_placements
 from ep_moe.placement.layout import Placement
 from ep_moe.placement.planning import plan_placement

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ep_moe import kernels
 from ep_moe.cli import bench_report, layers, ranks, report
 from ep_moe.cli.config_file import load_config
+from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.timing import Clock, Stages
 from ep_moe.config import MoEConfig
@@ -49,11 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="both",
         help="inference, or forward and backward (default: both)",
     )
-    parser.add_argument("--repeats", type=ranks.positive, default=20, help="timed calls (default: 20)")
+    parser.add_argument("--repeats", type=positive, default=20, help="timed calls (default: 20)")
     parser.add_argument("--graph", action="store_true", help="replay a CUDA graph, as decoding does")
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the stages, as .png, .svg or .pdf")
-    ranks.add_arguments(parser)
+    add_rank_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -90,7 +91,7 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
 
 
 def _can_be_captured(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> bool:
-    return rank.group.name() == "nccl" and ranks.choose_transport(args, config, args.tokens).kind != "all_to_all"
+    return rank.group.name() == "nccl" and choose_transport(args, config, args.tokens).kind != "all_to_all"
 
 
 def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ep_moe import reference
 from ep_moe.cli import layers, ranks, report
 from ep_moe.cli.config_file import load_config
+from ep_moe.cli.options import add_rank_arguments
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
@@ -20,7 +21,7 @@ _NEAR_TIES = 0.01  # the share of tokens whose experts may differ between fp32 a
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     layers.add_arguments(parser, tokens=256)
-    ranks.add_arguments(parser)
+    add_rank_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:

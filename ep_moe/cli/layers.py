@@ -7,7 +7,8 @@ import torch
 
 from ep_moe.cli import report
 from ep_moe.cli.config_file import named_configs
-from ep_moe.cli.ranks import Rank, choose_transport, positive
+from ep_moe.cli.options import choose_transport, positive
+from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +12,9 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ep_moe import kernels
-from ep_moe.config import MoEConfig, TransportConfig
+from ep_moe.cli.options import DTYPES
+from ep_moe.config import TransportConfig
 from ep_moe.simulation import simulate
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class Rank(NamedTuple):
@@ -34,76 +32,6 @@ class Rank(NamedTuple):
         values = [None] * self.group.size()
         dist.all_gather_object(values, value, group=self.group)
         return values
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def natural(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def add_placement_arguments(parser: argparse.ArgumentParser) -> Any:
-    options = parser.add_argument_group("load balancing")
-    options.add_argument(
-        "--record-load", type=Path, metavar="FILE", help="write each expert's load, for ep-moe balance"
-    )
-    options.add_argument("--placement", type=Path, metavar="FILE", help="where the experts go, from ep-moe balance")
-    return options
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options = parser.add_argument_group("ranks and devices")
-    options.add_argument(
-        "--ranks", type=positive, metavar="N", help="simulate N ranks in this process (default: torchrun's, or 1)"
-    )
-    options.add_argument("--device", type=str.lower, choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
-    options.add_argument("--dtype", type=str.lower, choices=list(DTYPES), help="default: bf16 on a GPU, fp32 on a CPU")
-    options.add_argument(
-        "--backend", type=str.lower, choices=["auto", "torch", "triton"], default="auto", help="the kernels to use"
-    )
-    options.add_argument(
-        "--share-gpu", action="store_true", help="let several NCCL ranks use one GPU; for debugging, not speed"
-    )
-    options.add_argument(
-        "--timeout",
-        type=positive,
-        metavar="SECONDS",
-        help="how long a rank waits for the others (default: 600)",
-    )
-    _add_transport_arguments(parser)
-
-
-def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
-    options = parser.add_argument_group("transport", "These override a config's [transport] table.")
-    options.add_argument(
-        "--transport",
-        dest="kind",
-        type=lambda text: text.lower().replace("-", "_"),
-        choices=["all_to_all", "static", "peer_memory"],
-        help="how tokens travel between ranks (default: all_to_all)",
-    )
-    options.add_argument(
-        "--max-tokens",
-        type=positive,
-        metavar="N",
-        help="the most tokens a rank passes at once (default: what it needs)",
-    )
-    options.add_argument("--chunks", type=positive, metavar="N", help="pipeline each call in N parts (default: 1)")
-    options.add_argument("--fp8-dispatch", dest="fp8", action="store_true", help="send tokens in fp8")
-
-
-def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens: int) -> TransportConfig:
-    """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
-    base = TransportConfig() if config is None else config.transport
-    max_tokens = args.max_tokens or base.max_tokens or tokens
-    kind, chunks, fp8 = args.kind or base.kind, args.chunks or base.chunks, args.fp8 or base.fp8
-    return TransportConfig(kind, max_tokens, chunks, fp8, args.timeout or base.timeout)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:

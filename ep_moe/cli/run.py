@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe.cli import ranks, report
+from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
 from ep_moe.cli.pretrained import require_model
 from ep_moe.cli.ranks import Rank
 from ep_moe.files import read_text
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="a text file with one prompt a line")
     parser.add_argument(
-        "--max-new-tokens", type=ranks.positive, default=64, metavar="N", help="for each prompt (default: 64)"
+        "--max-new-tokens", type=positive, default=64, metavar="N", help="for each prompt (default: 64)"
     )
     parser.add_argument(
         "--raw", action="store_true", help="continue the prompts as they are, without the chat template"
@@ -55,8 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the experts of a model that is not quantized"
     )
-    ranks.add_placement_arguments(parser)
-    ranks.add_arguments(parser)
+    add_placement_arguments(parser)
+    add_rank_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -89,7 +90,7 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left", trust_remote_code=False)
     mine = prompts[rank.group.rank() :: rank.group.size()]
     batch = _tokenize(tokenizer, mine, args.raw)
-    transport = ranks.choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
+    transport = choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
     model = from_pretrained(
         args.model, rank.group, transport=transport, placement=args.placement, quantize=args.quantize,
         backend=args.backend, dtype=rank.dtype,

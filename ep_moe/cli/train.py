@@ -3,30 +3,18 @@
 import argparse
 import functools
 import math
-import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.utils.checkpoint import checkpoint
-
-from ep_moe import integrations
-from ep_moe.cli import layers, ranks, train_models
+from ep_moe.cli import ranks
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
+from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
 from ep_moe.cli.pretrained import require_model
-from ep_moe.cli.ranks import Rank, natural, positive
-from ep_moe.cli.train_models import Task
-from ep_moe.config import MoEConfig
+from ep_moe.cli.train_loop import train
 from ep_moe.files import read_text
-from ep_moe.layer.moe import MoE
 from ep_moe.placement.layout import Placement
-from ep_moe.training import clip_grad_norm_, folder, load_checkpoint, rebalance, save_checkpoint
-from ep_moe.training.load import LoadMeter, write_record
+from ep_moe.training import folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--save-every", positive, 100, "steps between checkpoints; the last step is always saved")
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
     option("--export", Path, None, "write a pretrained model back, for plain transformers", "FOLDER")
-    balancing = ranks.add_placement_arguments(parser)
+    balancing = add_placement_arguments(parser)
     balancing.add_argument(
         "--spare-slots",
         type=natural,
@@ -70,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     balancing.add_argument(
         "--rebalance-every", type=positive, metavar="N", help="move experts to suit the load of the last N steps"
     )
-    ranks.add_arguments(parser)
+    add_rank_arguments(parser)
 
 
 def _rate(text: str) -> float:
@@ -100,127 +88,4 @@ def main(args: argparse.Namespace) -> int:
     if not args.placement and (args.spare_slots or args.rebalance_every):
         args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
     args.lr = args.lr or (3e-3 if config else 2e-5)
-    return ranks.run_on_ranks(functools.partial(_train, config, read_text(args.text), args), args)
-
-
-def _train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: Rank) -> int:
-    say = functools.partial(print, flush=True) if rank.is_first else lambda _: None
-    mesh = _mesh(args, rank)
-    say(f"Training {args.config} on {rank.setting}, with the experts over {mesh.size(1)}")
-    torch.manual_seed(args.seed)
-    if config is None:
-        task = train_models.pretrained(args, rank, mesh.get_group("ep"))
-    else:  # each fp32 weight has a gradient and two moments
-        layers.require_memory(config, rank, args, 16 * args.layers, mesh.size() if args.fsdp else mesh.size(1))
-        task = train_models.from_scratch(config, args, rank, mesh.get_group("ep"))
-    tokens = task.encode(text)
-    if len(tokens) <= args.length:
-        raise ValueError(f"{args.text} has {len(tokens)} tokens, but --length {args.length} needs more")
-    model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.model), rank)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
-    step = reported = load_checkpoint(args.checkpoint, model, optimizer)["step"] if args.resume else 0
-    if args.resume:
-        say(f"Resumed {args.checkpoint} after step {step}")
-
-    losses, since = torch.zeros((), device=rank.device), time.perf_counter()
-    while step < args.steps:
-        step += 1
-        optimizer.param_groups[0]["lr"] = args.lr * min(step / args.warmup, 1)
-        losses += _backward(task, model, _batch(tokens, step, args, rank), rank)
-        norm = clip_grad_norm_(model, args.clip)
-        if not norm.isfinite():
-            raise RuntimeError(f"the gradient of step {step} is not finite; try a lower --lr")
-        optimizer.step()
-        optimizer.zero_grad()
-        for layer in model.modules():
-            if isinstance(layer, MoE) and layer.config.router.selection_bias:
-                layer.update_selection_bias(group=rank.group)
-
-        if step % args.log_every == 0 or step == args.steps:
-            dist.all_reduce(losses, group=rank.group)
-            steps, loads = step - reported, meter.since("report").values()
-            busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
-            say(
-                f"step {step}/{args.steps}  loss {losses / steps / rank.group.size():.6f}  gradient norm {norm:.3f}  "
-                f"busiest expert {busiest:.2f} x mean  "
-                f"{steps * args.batch * args.length / (time.perf_counter() - since):,.0f} tokens/s"
-            )
-            losses, reported, since = losses.zero_(), step, time.perf_counter()
-            if args.record_load and rank.is_first:
-                write_record(args.record_load, meter.total)
-        if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
-            moved = rebalance(model, meter.since("rebalancing"), optimizer, group=rank.group)
-            if moved:
-                say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
-        if args.checkpoint and (step % args.save_every == 0 or step == args.steps):
-            save_checkpoint(args.checkpoint, model, optimizer, extra={"step": step})
-            say(f"Saved {args.checkpoint}")
-    if args.export and task.export:
-        task.export(args.export)
-        say(f"Exported {args.export}")
-    return 0
-
-
-class _Loads:
-    """One meter for readers that come at different intervals."""
-
-    def __init__(self, meter: LoadMeter, rank: Rank) -> None:
-        self._meter, self._group = meter, rank.group
-        self.total: dict[str, Tensor] = {}  # up to the latest reading
-        self._seen: dict[str, dict[str, Tensor]] = {}
-
-    def since(self, reader: str) -> dict[str, Tensor]:
-        """A collective."""
-        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
-        before, self._seen[reader] = self._seen.get(reader, {}), self.total
-        return {name: load - before.get(name, 0) for name, load in self.total.items()}
-
-
-def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
-    size = rank.group.size()
-    ep = args.ep or size
-    if size % ep:
-        raise ValueError(f"--ep {ep} must divide the {size} ranks")
-    if args.batch % (size * args.accumulate):
-        raise ValueError(f"--batch {args.batch} must be a multiple of {size} ranks x {args.accumulate} micro-batches")
-    return init_device_mesh(rank.device.type, (size // ep, ep), mesh_dim_names=("replica", "ep"))
-
-
-def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Module:
-    if args.train_last:
-        task.model.requires_grad_(False)
-        for parameter in task.blocks[-args.train_last :].parameters():
-            parameter.requires_grad_(parameter.is_floating_point())  # packed experts stay frozen
-    for block in task.blocks if args.recompute else ():
-        vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    if not args.fsdp:
-        return integrations.ddp.DistributedDataParallel(task.model, mesh)
-    from torch.distributed.fsdp import fully_shard
-
-    integrations.fsdp.shard_experts(task.model, mesh)
-    all_ranks = init_device_mesh(mesh.device_type, (mesh.size(),))
-    for part in (*task.blocks, task.model):
-        fully_shard(part, mesh=all_ranks)
-    return task.model
-
-
-def _batch(tokens: Tensor, step: int, args: argparse.Namespace, rank: Rank) -> Tensor:
-    """This rank's `[micro-batches, sequences, length + 1]` of a batch that depends on the seed and step alone."""
-    generator = torch.Generator().manual_seed(args.seed * 1_000_003 + step)
-    starts = torch.randint(len(tokens) - args.length, (args.batch,), generator=generator)
-    torch.manual_seed(generator.initial_seed() * 4099 + rank.group.rank())  # so that dropout resumes too
-    mine = starts.view(args.accumulate, rank.group.size(), -1)[:, rank.group.rank()]
-    return tokens[mine[..., None] + torch.arange(args.length + 1)].to(rank.device, torch.int64)
-
-
-def _backward(task: Task, model: Any, batch: Tensor, rank: Rank) -> Tensor:
-    """Accumulate the gradients, and return this rank's mean language loss."""
-    total = torch.zeros((), device=rank.device)
-    for number, sequences in enumerate(batch, 1):
-        with model.no_sync() if hasattr(model, "no_sync") and number < len(batch) else nullcontext():
-            with torch.autocast(rank.device.type, torch.bfloat16, enabled=rank.dtype == torch.bfloat16):
-                logits, auxiliary = task.predict(model, sequences[:, :-1])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), sequences[:, 1:].flatten())
-            ((loss + auxiliary) / len(batch)).backward()
-        total += loss.detach() / len(batch)
-    return total
+    return ranks.run_on_ranks(functools.partial(train, config, read_text(args.text), args), args)

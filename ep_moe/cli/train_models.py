@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import scaled_dot_product_attention
 
-from ep_moe.cli.ranks import Rank, choose_transport
+from ep_moe.cli.options import choose_transport
+from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards

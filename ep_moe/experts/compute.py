@@ -1,35 +1,15 @@
 """The fused experts' forward and backward, written once for all backends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ep_moe.experts.unfused import run_unfused
-from ep_moe.experts.weights import Experts, gradient_buffer
+from ep_moe.experts.weights import Experts, Inputs, gradient_buffer
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.types import Grouping, Rows, Terms
-
-Sum = TypeVar("Sum")
-Gradients = list[Tensor | None]
-
-
-def run_experts(ops: ModuleType, x: Tensor, experts: Experts, grouping: Grouping, weights: Tensor) -> Tensor:
-    """For each row of `x [T, H]`, the sum of its experts' outputs times `weights [T, K]`. Differentiable."""
-    if not experts.is_fusable:
-        return run_unfused(ops, x, experts, grouping, weights)
-    if any(needed_gradients(x, experts, weights)):
-        return _Experts.apply(ops, grouping, experts, x, weights, *experts.tensors)
-    return ops.sum_rows(*forward(ops, x, experts, grouping, weights, keep_pre=False)[0])
-
-
-def needed_gradients(x: Tensor, experts: Experts, weights: Tensor) -> list[bool]:
-    """For `x`, `weights` and each of `experts.tensors`, in that order."""
-    enabled = torch.is_grad_enabled()
-    return [enabled and t is not None and t.requires_grad for t in (x, weights, *experts.tensors)]
 
 
 def takes_fp8(experts: Experts) -> bool:
@@ -55,11 +35,10 @@ def backward(
     weights: Tensor,
     pre: Tensor,
     grad: Tensor,
-    needs: Sequence[bool],
-    add_up: Callable[[Terms], Sum],
-) -> tuple[Sum | None, Tensor | None, Gradients]:
-    """The gradients that `needs` asks for: of `x`, whose terms go through `add_up`; of `weights`; of the experts."""
-    needs_x, needs_weights, needs_w2, needs_b13, needs_b2, *needs_w13 = needs
+    needs: Inputs,
+    add_up: Callable[[Terms], Any],
+) -> Inputs:
+    """The gradients that `needs` asks for. That of `x` is what `add_up` makes of its terms."""
     w13, w2, b13, b2 = experts[:4]
     plan, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
 
@@ -76,50 +55,25 @@ def backward(
     grad_pre, weighted_act, grad_weights = ops.swiglu_backward_matmul(
         plan, grad, w2, pre, weights, experts.activation, experts.interleaved
     )
-    grad_w2 = weight_gradient(w2.mT, weighted_act, grad).mT if needs_w2 else None
+    grad_w2 = weight_gradient(w2.mT, weighted_act, grad).mT if needs.w2 else None
     del weighted_act
-    if needs_weights and b2 is not None and len(b2):
+    if needs.weights and b2 is not None and len(b2):
         grad_weights += _down_bias_share(grad, b2, grouping)
     # Before the last products, so that a transfer can overlap them.
-    grad_x = add_up(Terms(ops.matmul(plan, grad_pre, [w.mT for w in w13]), grouping.positions)) if needs_x else None
-    grad_experts = [
-        grad_w2,
-        bias_gradient(b13, grad_pre, None) if needs_b13 else None,
-        bias_gradient(b2, grad, weights) if needs_b2 else None,
-        *(
-            weight_gradient(w, rows, x) if needed else None
-            for w, rows, needed in zip(w13, grad_pre.chunk(len(w13), dim=1), needs_w13, strict=True)
-        ),
-    ]
-    return grad_x, grad_weights.to(weights.dtype) if needs_weights else None, grad_experts
-
-
-def local_backward(ops: ModuleType, *args: Any) -> Gradients:
-    """`backward` with the sum made at once, in one list."""
-    grad_x, grad_weights, grad_experts = backward(ops, *args, add_up=lambda terms: ops.sum_rows(*terms))  # type: ignore[misc]
-    return [grad_x, grad_weights, *grad_experts]
+    grad_x = add_up(Terms(ops.matmul(plan, grad_pre, [w.mT for w in w13]), grouping.positions)) if needs.x else None
+    grad_parts = grad_pre.chunk(len(w13), dim=1)
+    return Inputs(
+        x=grad_x,
+        weights=grad_weights.to(weights.dtype) if needs.weights else None,
+        w13=weight_gradient(w13[0], grad_parts[0], x) if needs.w13 else None,
+        up=weight_gradient(w13[1], grad_parts[1], x) if needs.up else None,
+        w2=grad_w2,
+        b13=bias_gradient(b13, grad_pre, None) if needs.b13 else None,
+        b2=bias_gradient(b2, grad, weights) if needs.b2 else None,
+    )
 
 
 def _down_bias_share(grad: Tensor, b2: Tensor, grouping: Grouping) -> Tensor:
     """`<grad[t], b2[expert]>` for each slot: the down bias is weighted too."""
     expert = torch.bucketize(grouping.positions, grouping.offsets[1:], right=True)
     return (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(grouping.positions < 0, 0)
-
-
-class _Experts(torch.autograd.Function):
-    """Keeps the input, the pre-activation and the indices; never the gathered input or the experts' outputs."""
-
-    @staticmethod
-    def forward(ctx: Any, ops: ModuleType, grouping: Grouping, experts: Experts, *tensors: Tensor) -> Tensor:
-        terms, pre = forward(ops, tensors[0], experts, grouping, tensors[1], keep_pre=True)
-        ctx.save_for_backward(pre, *grouping.tensors, *tensors)
-        ctx.ops, ctx.form = ops, experts.form
-        return ops.sum_rows(*terms)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pre, slots, positions, offsets, x, weights, *tensors = ctx.saved_tensors
-        experts, grouping = Experts.of(tensors, *ctx.form), Grouping(slots, positions, offsets)
-        needs = ctx.needs_input_grad[3:]
-        return None, None, None, *local_backward(ctx.ops, x, experts, grouping, weights, pre, grad, needs)

@@ -4,89 +4,82 @@ Eager calls go around them: dispatching an operator costs more host time than se
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
-from ep_moe.experts.compute import Gradients, needed_gradients
-from ep_moe.experts.weights import Experts, gradient_buffer
+from ep_moe.experts.weights import Experts, Form, Inputs, gradient_buffer
 from ep_moe.kernels.types import Grouping
 
-_ARGUMENTS = (
-    "Tensor x, Tensor ids, Tensor weights, Tensor w2, Tensor? b13, Tensor? b2, Tensor[] w13, Tensor[] scales, "
-    "float alpha, float? limit, float up_offset, bool interleaved, str backend, str transport, bool[] needs"
+_TENSORS = (
+    *("Tensor x", "Tensor weights", "Tensor w13", "Tensor? up", "Tensor w2", "Tensor? b13", "Tensor? b2"),  # Inputs
+    *("Tensor ids", "Tensor? w13_scale", "Tensor? up_scale", "Tensor? w2_scale"),
 )
+_OPTIONS = "bool[] needs", "float alpha", "float? limit", "float up_offset", "bool interleaved", "str backend"
 
 
 class Call(NamedTuple):
+    """The checked arguments of `fused_experts` or `expert_parallel`."""
+
     x: Tensor
     ids: Tensor
     weights: Tensor
     experts: Experts
     backend: Any
-    transport: str  # a `Transport.key`, or empty
-    needs: list[bool]  # as from `needed_gradients`
-
-
-def arguments(x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, backend: Any, transport: str = "") -> Any:
-    """For an operator from `define`. The first tensor that it returns is the output."""
-    activation: Any = experts.activation
-    form = activation.alpha, activation.limit, activation.up_offset, experts.interleaved
-    w2, b13, b2, *w13 = experts.tensors
-    tensors = x, ids, weights, w2, b13, b2, w13, experts.form[2]
-    return *tensors, *form, backend, transport, needed_gradients(x, experts, weights)
+    needs: Inputs
 
 
 def define(
     name: str,
-    forward: Callable[[Call], list[Tensor]],
-    empty_kept: Callable[[Call], list[Tensor]],
-    backward: Callable[[Call, list[Tensor], Tensor], Gradients],
-) -> Callable[..., list[Tensor]]:
-    """Register `ep_moe::<name>` and `ep_moe::<name>_backward`, and return the first.
+    forward: Callable[..., list[Tensor]],
+    empty_kept: Callable[..., list[Tensor]],
+    backward: Callable[..., Inputs],
+    *extra: str,
+) -> Callable[..., Tensor]:
+    """Register `ep_moe::<name>` and `ep_moe::<name>_backward`, and return a function of a `Call` that runs them.
 
-    `forward` returns the output and, if any gradient is needed, the tensors that it keeps for `backward`.
-    `empty_kept` returns tensors of their shapes.
+    `forward(call)` returns the output and, if any gradient is needed, the tensors that it keeps for
+    `backward(call, kept, grad)`. `empty_kept(call)` returns tensors of their shapes. All four functions also take
+    the arguments that `extra` declares, last.
     """
+    arguments = ", ".join((*_TENSORS, *_OPTIONS, *extra))
 
-    @torch.library.custom_op(f"ep_moe::{name}", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
+    @torch.library.custom_op(f"ep_moe::{name}", mutates_args=(), schema=f"({arguments}) -> Tensor[]")
     def operator(*args: Any) -> list[Tensor]:
-        return forward(_call(args))
+        call, others = _unflatten(args)
+        return forward(call, *others)
 
     @operator.register_fake
     def _(*args: Any) -> list[Tensor]:
-        call = _call(args)
-        return [call.x.new_empty(call.x.shape), *(empty_kept(call) if any(call.needs) else ())]
+        call, others = _unflatten(args)
+        return [call.x.new_empty(call.x.shape), *(empty_kept(call, *others) if any(call.needs) else ())]
 
-    schema = f"(Tensor grad, Tensor[] kept, {_ARGUMENTS}) -> Tensor[]"
+    schema = f"(Tensor grad, Tensor[] kept, {arguments}) -> Tensor[]"
 
     @torch.library.custom_op(f"ep_moe::{name}_backward", mutates_args=(), schema=schema)
     def gradients(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-        call = _call(args)
-        grad_x, grad_weights, *others = backward(call, kept, grad)
-        grad_weights = None if grad_weights is None else grad_weights.to(call.weights.dtype)
-        return [gradient for gradient in (grad_x, grad_weights, *others) if gradient is not None]
+        call, others = _unflatten(args)
+        found = backward(call, kept, grad, *others)
+        if call.needs.weights:
+            found = found._replace(weights=found.weights.to(call.weights.dtype))
+        return list(compress(found, call.needs))
 
     @gradients.register_fake
     def _(grad: Tensor, kept: list[Tensor], *args: Any) -> list[Tensor]:
-        (x, _, weights, w2, b13, b2, w13), needs = args[:7], args[-1]
-        plain = [None if t is None else t.new_empty(t.shape) for t in (x, weights, b13, b2)]
-        of_w2 = gradient_buffer(w2.mT).mT if needs[2] else None
-        empties: Any = *plain[:2], of_w2, *plain[2:], *map(gradient_buffer, w13)
-        return [empty for empty, needed in zip(empties, needs, strict=True) if needed]
+        (inputs, _), (call, _) = Inputs.leading(args), _unflatten(args)
+        return [_empty_gradient(*named) for named in compress(inputs._asdict().items(), call.needs)]
 
-    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-        saved, needs = ctx.saved_tensors, ctx.options[-1]
-        w13, others = saved[6 : len(needs) + 1], saved[len(needs) + 1 :]
-        scales, kept = others[: ctx.scales], others[ctx.scales :]
-        found = iter(gradients(grads[0], kept, *saved[:6], w13, scales, *ctx.options))
-        x, weights, w2, b13, b2, *of_w13 = (next(found) if needed else None for needed in needs)
-        return x, None, weights, w2, b13, b2, of_w13, [None] * ctx.scales, *[None] * len(ctx.options)
+    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        saved, (needs, *_) = ctx.saved_tensors, ctx.options
+        args, kept = (*saved[: len(_TENSORS)], *ctx.options), saved[len(_TENSORS) :]
+        found = iter(gradients(grads[0], kept, *args))
+        return *(next(found) if needed else None for needed in needs), *[None] * (len(args) - len(needs))
 
     operator.register_autograd(differentiate, setup_context=_keep)
-    return operator
+    return lambda call, *others: operator(*_flatten(call), *others)[0]
 
 
 def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) -> None:
@@ -102,15 +95,30 @@ def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) ->
             rows.masked_fill_((grouping.positions < 0).all(1, keepdim=True), 0)
 
 
+def _flatten(call: Call) -> tuple[Any, ...]:
+    inputs, form = call.experts.split(call.x, call.weights)
+    swiglu: Any = form.activation
+    options = list(call.needs), swiglu.alpha, swiglu.limit, swiglu.up_offset, form.interleaved, call.backend
+    return *inputs, call.ids, *form.scales, *options
+
+
+def _unflatten(args: Sequence[Any]) -> tuple[Call, list[Any]]:
+    inputs, (ids, *scales) = Inputs.leading(args[: len(_TENSORS)])
+    needs, alpha, limit, up_offset, interleaved, backend, *others = args[len(_TENSORS) :]
+    experts = Experts.join(inputs, Form(SwiGLU(alpha, limit, up_offset), interleaved, tuple(scales)))
+    return Call(inputs.x, ids, inputs.weights, experts, backend, Inputs(*needs)), others
+
+
 def _keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *inputs[6], *inputs[7], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    _, *kept = output
+    ctx.save_for_backward(*inputs[: len(_TENSORS)], *kept)
+    ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)
-    ctx.scales, ctx.options = len(inputs[7]), inputs[8:]
+    ctx.options = inputs[len(_TENSORS) :]
 
 
-def _call(args: Sequence[Any]) -> Call:
-    x, ids, weights, w2, b13, b2, w13, scales, alpha, limit, up_offset, interleaved, *others = args
-    return Call(
-        x, ids, weights, Experts.of([w2, b13, b2, *w13], SwiGLU(alpha, limit, up_offset), interleaved, scales), *others
-    )
+def _empty_gradient(name: str, tensor: Tensor) -> Tensor:
+    """With the strides that `compute.backward` gives it."""
+    if name == "w2":
+        return gradient_buffer(tensor.mT).mT
+    return gradient_buffer(tensor) if name in ("w13", "up") else tensor.new_empty(tensor.shape)

@@ -1,4 +1,4 @@
-"""One rank's expert weights, and the checks that a call's arguments agree with them."""
+"""One rank's expert weights: as the kernels take them, and as the flat tensors that autograd takes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,38 @@ Matrices = Tensor | PackedWeight
 GateUp = Matrices | tuple[Matrices, Matrices]
 Activation = SwiGLU | Callable[[Tensor], Tensor]
 PostExpert = Callable[[Tensor, Tensor], Tensor]
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Inputs(NamedTuple):
+    """An entry for each tensor that a call is differentiable in: the tensor, its gradient, or whether it needs one."""
+
+    x: Any
+    weights: Any
+    w13: Any  # or the gate of a pair
+    up: Any  # of a pair
+    w2: Any
+    b13: Any
+    b2: Any
+
+    @classmethod
+    def leading(cls, values: Sequence[Any]) -> tuple["Inputs", Sequence[Any]]:
+        """The inputs that `values` start with, and the rest."""
+        return cls(*values[: len(cls._fields)]), values[len(cls._fields) :]
+
+    @property
+    def of_experts(self) -> tuple[Any, ...]:
+        return self[2:]
+
+
+_NO_NEEDS = Inputs(*[False] * len(Inputs._fields))
+
+
+class Form(NamedTuple):
+    """What `Inputs` leave out of the experts."""
+
+    activation: Activation
+    interleaved: bool
+    scales: tuple[Any, ...]  # of packed w13, up and w2; None for the others
 
 
 class Experts(NamedTuple):
@@ -28,25 +59,19 @@ class Experts(NamedTuple):
     post_expert: PostExpert | None
 
     @classmethod
-    def of(
-        cls, tensors: Sequence[Any], activation: Activation, interleaved: bool, scales: Sequence[Tensor]
-    ) -> "Experts":
-        """From `tensors` and `form`, which autograd keeps apart."""
-        w2, b13, b2, *w13 = tensors
-        if scales:
-            w2, *w13 = map(packed, (w2, *w13), scales)
-        return cls(tuple(w13), w2, b13, b2, activation, interleaved, None)
+    def join(cls, inputs: Inputs, form: Form, post_expert: PostExpert | None = None) -> "Experts":
+        matrices = zip((inputs.w13, inputs.up, inputs.w2), form.scales, strict=True)
+        *w13, w2 = [data if scale is None else packed(data, scale) for data, scale in matrices if data is not None]
+        return cls(tuple(w13), w2, inputs.b13, inputs.b2, form.activation, form.interleaved, post_expert)
 
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
+    def split(self, x: Tensor | None, weights: Tensor | None) -> tuple[Inputs, Form]:
+        """The inverse of `join`."""
+        matrices: Any = self.w13[0], self.w13[1] if len(self.w13) == 2 else None, self.w2
+        scales: Any = None, None, None
         if self.is_packed:
-            return self.w2.tensors[0], self.b13, self.b2, *(part.tensors[0] for part in self.w13)
-        return self.w2, self.b13, self.b2, *self.w13
-
-    @property
-    def form(self) -> tuple[Activation, bool, list[Tensor]]:
-        scales = [w.tensors[1] for w in (self.w2, *self.w13)] if self.is_packed else []
-        return self.activation, self.interleaved, scales
+            matrices, scales = ([None if w is None else w.tensors[part] for w in matrices] for part in range(2))
+        w13, up, w2 = matrices
+        return Inputs(x, weights, w13, up, w2, self.b13, self.b2), Form(self.activation, self.interleaved, scales)
 
     @property
     def is_packed(self) -> bool:
@@ -57,86 +82,12 @@ class Experts(NamedTuple):
         return isinstance(self.activation, SwiGLU) and self.post_expert is None
 
 
-def prepare(
-    x: Tensor,
-    w13: GateUp,
-    w2: Matrices,
-    b13: Tensor | None = None,
-    b2: Tensor | None = None,
-    activation: Activation = SwiGLU(),
-    interleaved: bool = False,
-    post_expert: PostExpert | None = None,
-) -> tuple[Tensor, Experts]:
-    """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
-    parts: tuple[Any, ...] = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
-    _require_tensor("x", x, "[T, H]", 2)
-    _require_tensor("w2", w2, "[E, H, I]", 3)
-    for part in parts:
-        _require_tensor("w13", part, "[E, 2I, H], or a pair of [E, I, H]", 3)
-        if type(part) is not type(w2) and not (isinstance(part, Tensor) and isinstance(w2, Tensor)):
-            kinds = f"{type(part).__name__} and {type(w2).__name__}"
-            raise TypeError(f"w13 and w2 must be packed in the same format, or not at all; they are {kinds}")
-    if not callable(activation) or isinstance(activation, type):
-        raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
-    if not (post_expert is None or callable(post_expert)):
-        raise TypeError(f"post_expert must be a function, not {post_expert!r}")
-    if len(parts) not in (1, 2) or (interleaved and len(parts) == 2):
-        raise ValueError("w13 must be one tensor, or a (gate, up) pair that is not interleaved")
-    (count, hidden, inter), device = w2.shape, x.device
-    if x.shape[1] != hidden or not hidden or not inter:
-        raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
-    width = 2 * inter if isinstance(activation, SwiGLU) else len(parts) * parts[0].shape[1]
-    expected: list[tuple[str, Any, tuple[int, ...]]]
-    expected = [("w13", part, (count, width // len(parts), hidden)) for part in parts]
-    expected += [("w2", w2, (count, hidden, inter))]
-    for name, bias, size in (("b13", b13, width), ("b2", b2, hidden)):
-        if bias is not None:
-            _require_tensor(name, bias, (count, size), 2)
-            expected.append((name, bias, (count, size)))
-    autocast = torch.is_autocast_enabled(device.type) and x.dtype != torch.float64
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"x is {x.dtype}; use bf16, fp16, fp32 or fp64")
-    for name, tensor, shape in expected:
-        if tensor.shape != shape:
-            raise ValueError(f"{name} is {tuple(tensor.shape)}, but w2 {tuple(w2.shape)} calls for {shape}")
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")
-        dtype = tensor.dtype if isinstance(tensor, Tensor) else x.dtype  # a packed weight suits any
-        if dtype != x.dtype and not (dtype in _FLOATS and (autocast or name in ("b13", "b2"))):
-            raise TypeError(f"{name} is {dtype}, but x is {x.dtype}; cast one, or use autocast")
-    if autocast:
-        dtype = torch.get_autocast_dtype(device.type)
-        x = x.to(dtype)
-        if isinstance(w2, Tensor):
-            w2, parts = w2.to(dtype), tuple(part.to(dtype) for part in parts)
-    b13, b2 = (None if b is None else b.contiguous() for b in (b13, b2))
-    return x, Experts(parts, w2, b13, b2, activation, interleaved, post_expert)
+def needed_gradients(x: Tensor, weights: Tensor, experts: Experts) -> Inputs:
+    if not torch.is_grad_enabled():
+        return _NO_NEEDS
+    return Inputs(*[tensor is not None and tensor.requires_grad for tensor in experts.split(x, weights)[0]])
 
 
 def gradient_buffer(w: Tensor) -> Tensor:
     """In the weight's own orientation, so that autograd need not copy it."""
     return w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape)
-
-
-def check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:
-    """Everything but the ids' values, which may live on a GPU."""
-    _require_tensor("ids", ids, "[T, K]", 2)
-    _require_tensor("weights", weights, "[T, K]", 2)
-    if ids.shape != weights.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
-        shapes = f"{tuple(ids.shape)} and {tuple(weights.shape)}"
-        raise ValueError(f"ids and weights must both be [{x.shape[0]}, K] with K > 0, not {shapes}")
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
-    if weights.dtype not in _FLOATS:
-        raise TypeError(f"weights must be floating point, not {weights.dtype}")
-    if ids.device != x.device or weights.device != x.device:
-        raise ValueError(f"ids are on {ids.device} and weights on {weights.device}, but x is on {x.device}")
-    if ids.numel() >= 2**30:
-        raise ValueError(f"{ids.numel()} assignments exceed the limit of 2**30 a call")
-
-
-def _require_tensor(name: str, value: object, shape: object, dims: int) -> None:
-    if not isinstance(value, (Tensor, PackedWeight)):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if len(value.shape) != dims:
-        raise ValueError(f"{name} must be {shape}, not {tuple(value.shape)}")

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ep_moe.experts import compute
-from ep_moe.experts.compute import Gradients
-from ep_moe.experts.weights import Experts
+from ep_moe.experts.operators import Call
+from ep_moe.experts.weights import Experts, Form, Inputs
 from ep_moe.kernels.types import Grouping
 from ep_moe.layer.trip import Trip, joined
 from ep_moe.transport.base import Plan, Transport
@@ -56,54 +56,52 @@ def forward(trip: Trip, x: Tensor, experts: Experts, keep: bool) -> tuple[Pendin
 
 
 def backward(
-    ops: ModuleType, transport: Transport, experts: Experts, kept: Sequence[Kept], grad: Tensor, needs: Sequence[bool]
-) -> Gradients:
+    ops: ModuleType, transport: Transport, experts: Experts, kept: Sequence[Kept], grad: Tensor, needs: Inputs
+) -> Inputs:
     """The gradients that `needs` asks for. That of the routing weights is in the accumulator's dtype."""
     trip = Trip(ops, transport, [chunk.plan for chunk in kept])
     of_x: list[Pending[Tensor]] = []
     of_weights: list[Pending[Tensor]] = []
-    of_experts: list[Any] = []
+    of_experts: tuple[Any, ...] = ()
     for (plan, arrived), (rows, pre, _) in zip(trip.arrivals(grad, keep=False), kept, strict=True):
         combine = functools.partial(trip.combine, plan)
-        returning, grad_weights, grad_experts = compute.backward(
-            ops, rows, experts, plan.grouping, plan.weights, pre, arrived, needs, combine
-        )
+        found = compute.backward(ops, rows, experts, plan.grouping, plan.weights, pre, arrived, needs, combine)
         if of_x:
             of_x[-1].wait()
-        if returning is not None:
-            of_x.append(returning)
-        if grad_weights is not None:
-            of_weights.append(trip.send_back(plan, grad_weights))
-        for total, term in zip(of_experts, grad_experts, strict=False):
+        if needs.x:
+            of_x.append(found.x)
+        if needs.weights:
+            of_weights.append(trip.send_back(plan, found.weights))
+        for total, term in zip(of_experts, found.of_experts, strict=False):
             if term is not None:
                 total += term
-        of_experts = of_experts or grad_experts
+        of_experts = of_experts or found.of_experts
     for gradient in of_experts if transport.slots.has_replicas else ():
         if gradient is not None:
             transport.sum_replicas(gradient)
-    return [joined(of_x) if of_x else None, joined(of_weights) if of_weights else None, *of_experts]
+    return Inputs(joined(of_x) if of_x else None, joined(of_weights) if of_weights else None, *of_experts)
 
 
-def start(trip: Trip, x: Tensor, experts: Experts, weights: Tensor, keep: bool) -> Pending[Tensor]:
+def start(trip: Trip, call: Call) -> Pending[Tensor]:
     """`forward` under autograd. The graph's node is made at the wait, so that other work can come in between."""
     with torch.no_grad():
-        out, kept = forward(trip, x, experts, keep)
-    if not keep:
+        out, kept = forward(trip, call.x, call.experts, any(call.needs))
+    if not any(call.needs):
         return out
-    return Pending(lambda: _Recorded.apply(trip, experts.form, out, kept, x, weights, *experts.tensors))
+    inputs, form = call.experts.split(call.x, call.weights)
+    return Pending(lambda: _Recorded.apply(trip, form, out, kept, *inputs))
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trip: Trip, form: Any, out: Pending[Tensor], kept: list[Kept], *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs[2:], *flatten(kept))
+    def forward(ctx: Any, trip: Trip, form: Form, out: Pending[Tensor], kept: list[Kept], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*Inputs(*inputs)._replace(x=None, weights=None), *flatten(kept))  # those as they arrived
         ctx.ops, ctx.transport, ctx.form = trip.ops, trip.transport, form
         return out.wait()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
-        experts = Experts.of(saved[: len(needs) - 2], *ctx.form)
-        kept = unflatten(saved[len(needs) - 2 :], ctx.transport)
+        (inputs, tensors), needs = Inputs.leading(ctx.saved_tensors), Inputs(*ctx.needs_input_grad[4:])
+        experts, kept = Experts.join(inputs, ctx.form), unflatten(tensors, ctx.transport)
         return None, None, None, None, *backward(ctx.ops, ctx.transport, experts, kept, grad, needs)

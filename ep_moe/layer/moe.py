@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import MoEConfig
 from ep_moe.experts.shared import SharedExpert
 from ep_moe.kernels import Backend
+from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing
@@ -123,7 +124,7 @@ class MoE(nn.Module):
         experts = self.experts
         if experts.w2.is_meta:
             return
-        if any(hasattr(parameter, "device_mesh") for parameter in self.parameters()):
+        if any(is_dtensor(parameter) for parameter in self.parameters()):
             raise RuntimeError("initialise the layer before FSDP shards it, or load a checkpoint afterwards")
         seed, generator = int(torch.randint(2**62, (), device="cpu")), torch.Generator(experts.w2.device)
         dense = [self.router.weight, *(() if self.shared is None else self.shared.parameters())]

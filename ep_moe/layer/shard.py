@@ -1,19 +1,15 @@
 """The kind of module that holds one rank's experts, by which training code and hosts find them."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from ep_moe.experts.fused import fused_experts
+from ep_moe.experts.local import fused_experts
 from ep_moe.kernels import Backend
+from ep_moe.layer import hosts
 from ep_moe.layer.parallel import start_expert_parallel
 from ep_moe.transport.base import Transport
-
-Kind = TypeVar("Kind", bound=nn.Module)
 
 
 class ExpertShard(nn.Module):
@@ -24,7 +20,6 @@ class ExpertShard(nn.Module):
 
     transport: Transport | None = None
     backend: Backend = "auto"
-    _cleared_ddp = 0
 
     @property
     def is_split(self) -> bool:
@@ -47,43 +42,21 @@ class ExpertShard(nn.Module):
         if self.transport is None:
             out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
             return out if meanwhile is None else out + meanwhile()
-        self._refuse_unaware_hosts()
+        if self.is_split:
+            hosts.refuse_unaware_wrappers(self)
         pending = start_expert_parallel(x, w13, w2, ids, weights, self.transport, backend=self.backend, **options)
         return pending.wait() if meanwhile is None else meanwhile() + pending.wait()
-
-    # Each host below takes a parameter to be equal on all ranks, and would mix different experts without a word.
 
     def set_deepspeed_parallelism(self, *_: object) -> None:
         """`deepspeed.initialize` calls this on every module that has it."""
         if self.is_split:
-            raise RuntimeError(_unaware("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)"))
-
-    def _refuse_unaware_hosts(self) -> None:
-        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        if ddp is not None and self.is_split and self._is_averaged_by(ddp):
-            raise RuntimeError(_unaware("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel"))
-        under_fsdp = vars(self).get("_is_fsdp_managed_module")
-        if under_fsdp and self.is_split and not hasattr(next(self.parameters(recurse=False)), "device_mesh"):
-            raise RuntimeError(_unaware("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard"))
-
-    def _is_averaged_by(self, ddp: Any) -> bool:
-        if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
-            return not getattr(ddp, "_knows_experts", False)
-        if id(ddp) != self._cleared_ddp:
-            if not set(self.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
-                return True
-            self._cleared_ddp = id(ddp)
-        return False
-
-
-def _unaware(host: str, remedy: str) -> str:
-    return f"{host} overwrites a rank's experts with those of other ranks; {remedy}"
+            hosts.refuse_deepspeed()
 
 
 def local_weight(module: nn.Module, name: str) -> Any:
     """The module's tensor of that name, or None. Of a DTensor, this rank's part."""
-    tensor = getattr(module, name, None)
-    return cast(Any, tensor).to_local() if hasattr(type(tensor), "to_local") else tensor
+    tensor: Any = getattr(module, name, None)
+    return tensor.to_local() if hosts.is_dtensor(tensor) else tensor
 
 
 def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
@@ -106,15 +79,3 @@ def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:
         if shard.transport is not None
         for parameter in shard.parameters(recurse=False)
     }
-
-
-def extend_class(module: nn.Module, kind: type[Kind], *behind: type) -> Kind:
-    """Make another library's module a `kind` in place, so that its name, hooks and checkpoint keys stay."""
-    bases: Any = kind, type(module), *behind
-    module.__class__ = _subclass(*bases)
-    return cast(Kind, module)
-
-
-@functools.cache
-def _subclass(kind: type, original: type, *behind: type) -> type:
-    return type(original.__name__, (kind, original, *behind), {"__module__": original.__module__})

@@ -1,12 +1,15 @@
 """The transfers of one call, chunk by chunk."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_moe import kernels
+from ep_moe.experts.operators import Call
 from ep_moe.kernels.types import Terms, accumulator_dtype
 from ep_moe.transport.base import Plan, Transport, in_chunks
 from ep_moe.transport.handshake import Signature
@@ -19,25 +22,13 @@ class Trip(NamedTuple):
     plans: Sequence[Plan]  # one for each chunk
 
     @classmethod
-    def agree(
-        cls,
-        ops: ModuleType,
-        transport: Transport,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        needs: Sequence[bool],
-        trained: int = 0,
-    ) -> "Trip":
-        """All chunks are planned first: a plan may sync with the host, which would stall the pipeline.
-
-        `trained` is the number of one expert's values that get gradients.
-        """
-        sizes, gradients = (transport.num_experts, x.shape[1], ids.shape[1]), (needs[0], needs[1], any(needs))
-        options = transport.max_tokens or 0, transport.chunks, transport.fp8, transport.slots.digest, trained % 2**31
-        signature = Signature._make((*sizes, x.dtype, *gradients, *options))
-        weights = weights.detach().to(accumulator_dtype(x.dtype))
-        return cls(ops, transport, transport.plan_chunks(ops, ids, weights, signature))
+    def plan(cls, call: Call, transport: Transport) -> "Trip":
+        """Agree with the other ranks on the call, and learn what will arrive."""
+        with transport.shared_errors(call.x.device):
+            transport.check(call.ids, len(call.experts.w2))
+            ops = kernels.select(call.backend, call.x.device, call.x.dtype)
+        weights = call.weights.detach().to(accumulator_dtype(call.x.dtype))
+        return cls(ops, transport, transport.plan_chunks(ops, call.ids, weights, _signature(call, transport)))
 
     def tokens(self, x: Tensor, keep: bool, unpack: bool = True) -> Iterator[tuple[Plan, Any]]:
         """`arrivals` in the transport's wire format. Unless `unpack`, rows in fp8 stay so."""
@@ -71,3 +62,24 @@ class Trip(NamedTuple):
 
 def joined(chunks: Sequence[Pending[Tensor]]) -> Tensor:
     return chunks[0].wait() if len(chunks) == 1 else torch.cat([chunk.wait() for chunk in chunks])
+
+
+def _signature(call: Call, transport: Transport) -> Signature:
+    trained = 0
+    if transport.slots.has_replicas:
+        inputs, _ = call.experts.split(None, None)
+        trained = sum(tensor.shape[1:].numel() for tensor in compress(inputs.of_experts, call.needs.of_experts))
+    return Signature(
+        num_experts=transport.num_experts,
+        hidden_size=call.x.shape[1],
+        top_k=call.ids.shape[1],
+        dtype=call.x.dtype,
+        x_requires_grad=call.needs.x,
+        weights_require_grad=call.needs.weights,
+        output_requires_grad=any(call.needs),
+        max_tokens=transport.max_tokens or 0,
+        chunks=transport.chunks,
+        fp8=transport.fp8,
+        placement=transport.slots.digest,
+        replica_gradient_size=trained % 2**31,
+    )

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ep_moe.experts.operators import Call
 from ep_moe.experts.unfused import run_unfused
-from ep_moe.experts.weights import Experts
+from ep_moe.experts.weights import Experts, Inputs
 from ep_moe.layer.trip import Trip, joined
 from ep_moe.transport.base import Transport
 from ep_moe.transport.pending import Pending
 
 
-def start(trip: Trip, x: Tensor, experts: Experts, weights: Tensor) -> Pending[Tensor]:
+def start(trip: Trip, call: Call) -> Pending[Tensor]:
+    x, _, weights, experts, *_ = call
     if trip.transport.slots.has_replicas:
-        w2, b13, b2, *w13 = _Replicated.apply(trip.transport, *experts.tensors)
-        experts = experts._replace(b13=b13, b2=b2, **({} if experts.is_packed else dict(w2=w2, w13=tuple(w13))))
+        inputs, form = experts.split(None, None)
+        experts = Experts.join(Inputs(*_Replicated.apply(trip.transport, *inputs)), form, experts.post_expert)
     arrived, chunks = _Dispatch.apply(trip, x, weights), len(trip.plans)
     results = [
         run_unfused(trip.ops, rows, experts, plan.grouping, its_weights)

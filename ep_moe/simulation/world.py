@@ -1,4 +1,4 @@
-"""Gives each simulated rank its own `torch.distributed` state. The only module that uses torch's private API."""
+"""Gives each simulated rank its own `torch.distributed` state. That takes torch's private API."""
 
 import sys
 import threading

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training import folder
 from ep_moe.training.ranks import Ranks
@@ -88,7 +89,7 @@ class _State:
     def __init__(self, model: nn.Module) -> None:
         live, experts = named_tensors(model), expert_parameters(model)
         self.names = {tensor: name for name, tensor in live.items()}
-        self.experts = {p: layout for p, layout in experts.items() if not hasattr(p, "device_mesh")}
+        self.experts = {p: layout for p, layout in experts.items() if not is_dtensor(p)}
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[str, Transport] = {}
         for name, tensor in live.items():
@@ -131,7 +132,7 @@ class _State:
             value = torch.empty((), dtype=dtype)
         elif shape == whole:
             value = torch.empty_like(parameter, dtype=dtype)
-        elif hasattr(parameter, "device_mesh"):
+        elif is_dtensor(parameter):
             raise NotImplementedError(f"{key} is not shaped like its parameter, so FSDP's cut of it is unknown")
         else:
             value = parameter.new_empty(

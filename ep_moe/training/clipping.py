@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.transport.slots import Slots
 
@@ -25,7 +26,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     spread: dict[tuple[ProcessGroup, ...], list[Tensor]] = defaultdict(list)
     counted: dict[Tensor, Tensor] = {}
     for parameter in model.parameters():
-        if hasattr(parameter.grad, "device_mesh"):
+        if is_dtensor(parameter.grad):
             groups, local = _local_part(parameter)
             spread[groups].append(local)
         elif parameter.grad is not None:

@@ -8,15 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils.module_tracker import ModuleTracker
 
 from ep_moe import files
 from ep_moe.placement.layout import as_load
+from ep_moe.routing.operators import count
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_shards
 
 _VERSION = 1
-_PASS = ModuleTracker()
 
 
 class LoadMeter:
@@ -41,10 +40,9 @@ class LoadMeter:
 
 
 def _count(counts: Tensor, _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
-    if torch.compiler.is_compiling() or not _PASS.is_bw:  # a recomputation
-        ids: Any = inputs[1] if len(inputs) > 1 else named.get("ids", named.get("top_k_index"))
-        ids = ids.flatten().long() % len(counts)  # "no expert", as -1 or E, lands in the extra entry
-        counts.index_add_(0, ids, torch.ones_like(ids))
+    ids: Any = inputs[1] if len(inputs) > 1 else named.get("ids", named.get("top_k_index"))
+    ids = ids.flatten().long() % len(counts)  # "no expert", as -1 or E, lands in the extra entry
+    count(counts, torch.zeros_like(counts).index_add_(0, ids, torch.ones_like(ids)))
 
 
 def write_record(path: files.FilePath, loads: Mapping[str, Tensor]) -> None:

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe import files
+from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import require_fit, require_layers
 from ep_moe.placement.layout import Placement, as_load
@@ -67,7 +68,7 @@ def rebalance(
 def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: Any) -> None:
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
     weights = [weight for shard in shards.values() for weight in shard.parameters(recurse=False)]
-    if any(hasattr(weight, "device_mesh") for weight in weights):
+    if any(is_dtensor(weight) for weight in weights):
         host = "FSDP2"
     elif any(hasattr(weight, "group_name") or hasattr(weight, "ds_id") for weight in weights):
         host = "DeepSpeed's ZeRO"

@@ -10,6 +10,7 @@ import torch
 
 from ep_moe import MoE, MoEConfig, TransportConfig
 from ep_moe.cli import ranks
+from ep_moe.cli.options import add_rank_arguments
 
 
 def step(rank):
@@ -23,5 +24,5 @@ def step(rank):
 
 
 parser = argparse.ArgumentParser()
-ranks.add_arguments(parser)
+add_rank_arguments(parser)
 ranks.run_on_ranks(step, parser.parse_args(["--device=cpu", "--timeout=30"]))

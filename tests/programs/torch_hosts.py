@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from hosts import CLIP, TOKENS, build, largest_error, loss, make_mesh, one_step, wrap
 
 from ep_moe.cli import ranks
+from ep_moe.cli.options import add_rank_arguments
 from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
 
 
@@ -33,6 +34,6 @@ def job(rank):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder")
-ranks.add_arguments(parser)
+add_rank_arguments(parser)
 args = parser.parse_args([*sys.argv[1:], "--dtype=fp32"])
 ranks.run_on_ranks(job, args)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ep_moe.activation import SwiGLU
 from ep_moe.config import TransportConfig
 from ep_moe.integrations.recognition import recognize
+from ep_moe.integrations.subclassing import extend_class
 from ep_moe.kernels import Backend
-from ep_moe.layer.shard import ExpertShard, expert_shards, extend_class
+from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.training.clipping import clip_grad_norm_
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 

@@ -9,7 +9,8 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.layer.shard import ExpertShard, extend_class, require_expert_shards
+from ep_moe.integrations.subclassing import extend_class
+from ep_moe.layer.shard import ExpertShard, require_expert_shards
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.experts.fused import fused_experts
+from ep_moe.experts.local import fused_experts
 from ep_moe.integrations.transformers.interface import arguments
 from ep_moe.layer.parallel import expert_parallel
 from ep_moe.layer.shard import local_weight

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig
+from ep_moe.integrations.subclassing import extend_class
 from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
 from ep_moe.kernels import Backend
-from ep_moe.layer.shard import ExpertShard, extend_class
+from ep_moe.layer.hosts import is_dtensor
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
@@ -63,7 +65,7 @@ def _servable_experts(model: nn.Module) -> dict[str, Any]:
             f"{type(model).__name__} is not a Mixture-of-Experts model that uses transformers' experts interface"
         )
     for name, module in modules.items():
-        if isinstance(module, ExpertShard) or hasattr(module.down_proj, "device_mesh"):
+        if isinstance(module, ExpertShard) or is_dtensor(module.down_proj):
             raise ValueError(f"{name} is already spread over ranks")
         if "forward" in vars(module):
             raise NotImplementedError(f"ep_moe cannot run {name}: something else, such as a device map, wraps it")
