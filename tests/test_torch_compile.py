@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig, fused_experts, simulate
+from ep_moe.training import LoadMeter
 
 COMPILER = "inductor" if GPU else "aot_eager"  # on CPUs, inductor runs once, under torchrun
 ROUTER = RouterConfig("sigmoid", scale=2.5, logit_bias=True, selection_bias=True, num_groups=2, capacity_factor=1.5)
@@ -73,13 +74,14 @@ def test_whole_layers_share_their_compiled_code(transport):
 
 def test_a_recomputed_layer_counts_its_tokens_once():
     layer, x = MoE(CONFIG, device=DEVICE), torch.randn(10, 32, device=DEVICE)
-    compiled = torch.compile(layer, fullgraph=True, backend=COMPILER)
+    meter, compiled = LoadMeter(layer), torch.compile(layer, fullgraph=True, backend=COMPILER)
     inside = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend=COMPILER)
     for forward in (lambda x: checkpoint(compiled, x, use_reentrant=False), inside):
         want = step(layer, x)
         layer.router.reset_counters()
+        meter.take()
         assert_close(step(layer, x, forward), want, torch.float32)
-        assert layer.router.load.sum() == 20
+        assert layer.router.load.sum() == meter.take()["experts"].sum() == 20
 
 
 def test_inductor_at_two_ranks():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from cases import DEVICE, GPU, HALF, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
+from stand_ins import SharedProcess
 from transports import KINDS, conform
 
 from ep_moe import (
@@ -23,6 +24,7 @@ from ep_moe import (
     simulate,
 )
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
+from ep_moe.transport import Transport
 
 
 @pytest.mark.usefixtures("poisoned_memory")
@@ -121,6 +123,33 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_group_survives(kind, backen
     assert_close(dict(out=torch.cat(simulate(on_rank, 2))), dict(out=problem.exact()["out"]), torch.float32)
 
 
+@pytest.mark.parametrize("name", ["all_to_all", "static"])
+def test_a_bad_id_in_a_later_chunk_is_named_by_its_place_in_the_batch(name):
+    problem, kind = Problem(12, 8, 4, 4, 2), functools.partial(KINDS[name], chunks=3)
+    problem["ids"][11, 1] = 99
+
+    def on_rank(group):
+        with pytest.raises(ValueError, match=r"rank 1: ids\[5, 1\] is 99"):
+            expert_parallel(**arguments(problem, group, 6, kind))
+
+    simulate(on_rank, 2)
+
+
+def test_a_users_transport_never_sees_a_bad_id():
+    class Trusting(Transport):
+        plan = dispatch = combine = None
+
+    problem = Problem(2, 8, 4, 4, 1)
+    problem["ids"][1] = 4
+    with pytest.raises(ValueError, match=r"rank 0: ids\[1, 0\] is 4"):
+        simulate(lambda group: expert_parallel(**arguments(problem, group, 2, Trusting)), 1)
+
+
+def test_a_group_is_not_taken_for_a_transport():
+    with pytest.raises(TypeError, match=r"transport must be a Transport, such as AllToAll\(num_experts, group\)"):
+        simulate(lambda group: expert_parallel(**arguments(Problem(2, 8, 4, 4, 1), group, 2, lambda *_: group)), 1)
+
+
 @pytest.mark.skipif(GPU, reason="there the assert would end the process")
 def test_a_bad_id_is_not_dropped_when_the_host_cannot_check_it(monkeypatch):
     """As over NCCL, with the torch backend: the mark that travels instead must stop every rank's sort."""
@@ -133,6 +162,17 @@ def test_a_bad_id_is_not_dropped_when_the_host_cannot_check_it(monkeypatch):
             expert_parallel(**arguments(problem, group, 2, KINDS["static"]), backend="torch")
 
     simulate(on_rank, 2)
+
+
+def test_a_configs_timeout_reaches_peer_memory(monkeypatch):
+    monkeypatch.setattr(PeerMemory, "workspace_kind", SharedProcess)
+    config = MoEConfig(8, 8, 2, 1, transport=TransportConfig("peer_memory", 4, timeout=7))
+    assert simulate(lambda group: MoE(config, group).transport.timeout, 1) == [7]
+
+
+def test_a_config_refuses_a_table_for_a_part():
+    with pytest.raises(TypeError, match="transport must be a TransportConfig"):
+        MoEConfig(8, 8, 2, 1, transport={"kind": "static"})
 
 
 def test_peer_memory_names_the_alternative():

@@ -5,6 +5,7 @@ The names below are for writing a transport of your own, which `ep_moe.testing.c
 
 from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending
 
-__all__ = ["Grouping", "Pending", "Plan", "Terms", "Transport"]
+__all__ = ["Grouping", "Pending", "Plan", "Signature", "Terms", "Transport"]

@@ -93,6 +93,9 @@ class AllToAll(Transport):
         splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
         return Plan(grouping, weights.new_empty(rows, top_k), (indices, splits))
 
+    def finds_bad_ids(self, device: torch.device) -> bool:
+        return True
+
     def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
         """A failure takes two rounds: a bad id is found on the device, and explained only after the first."""
         with contextlib.suppress(_Refused):

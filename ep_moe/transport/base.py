@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
+from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, Terms
 from ep_moe.placement.choice import require_fit
 from ep_moe.placement.layout import Placement
@@ -128,6 +129,12 @@ class Transport(ABC):
             raise ValueError(f"the group uses NCCL, but x is on {ids.device}")
         if self.max_tokens is not None and len(ids) > self.max_tokens:
             raise ValueError(f"{len(ids)} tokens exceed the transport's max_tokens of {self.max_tokens}")
+        if not self.finds_bad_ids(ids.device):
+            check_ids(ids, self.num_experts)
+
+    def finds_bad_ids(self, device: torch.device) -> bool:
+        """Whether `plan` refuses an id that names no expert. If not, `check` does, at the cost of a host sync."""
+        return False
 
     def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
         """All at once: a plan may sync with the host, which would stall the pipeline."""

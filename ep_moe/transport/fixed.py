@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
-from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.placement.layout import Placement
@@ -64,8 +63,9 @@ class FixedLayout(Transport):
             raise ValueError(
                 f"ranks * max_tokens * top_k / chunks is {self.room * ids.shape[1]}, over the limit of 2**29"
             )
-        if self.syncs_anyway(ids.device):  # otherwise, every rank's sort asserts this
-            check_ids(ids, self.num_experts)
+
+    def finds_bad_ids(self, device: torch.device) -> bool:
+        return not self.syncs_anyway(device)  # every rank's sort asserts it
 
     def sum_replicas(self, gradient: Tensor) -> None:
         self._sent.bytes += replicas.sum_among_all(self.slots, self.group, gradient)

@@ -20,6 +20,7 @@ from ep_moe import TransportConfig
 from ep_moe.integrations.deepspeed import accelerate, expert_group, prepare
 from ep_moe.integrations.transformers import export
 from ep_moe.reference import relative_error
+from ep_moe.training import rebalance
 
 ADAM = {"type": "Adam", "params": {"lr": 1e-2, "torch_adam": True}}
 SGD = {"type": "SGD", "params": {"lr": 1}}
@@ -88,6 +89,8 @@ def own_layers(folder):
             plain = type(engine.module).from_pretrained(folder / "exported")
             report("export", relative_error(engine(TOKENS).logits, plain(TOKENS).logits))
 
+    with pytest.raises(NotImplementedError, match="cannot move under DeepSpeed"):
+        rebalance(engine.module, {})
     with pytest.raises(RuntimeError, match="DeepSpeed overwrites"):
         start(build("own", expert_group(2)), 0)
     with pytest.raises(AssertionError, match="Stage 3"):

@@ -4,7 +4,9 @@ usage: torchrun ... gpu_transports.py all_to_all|static|peer_memory CHECK...
 """
 
 import dataclasses
+import faulthandler
 import functools
+import gc
 import os
 import random
 import sys
@@ -140,7 +142,6 @@ def graph_trees():
         results = [t.clone() for t in step([forward], x)]
     for got, want in zip(results, step([layer], x), strict=True):
         assert (got - want).norm() <= 2e-2 * want.norm()
-    torch.compiler.reset()  # NCCL does not shut down while a graph holds one of its collectives
 
 
 def overlap():
@@ -223,9 +224,12 @@ if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
 torch.cuda.set_device(RANK % torch.cuda.device_count())
 dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
+faulthandler.dump_traceback_later(int(os.environ.get("PATIENCE", "480")), exit=True)  # show where a rank hangs
 for check in sys.argv[2:]:
     began, (function, *arguments) = time.perf_counter(), check.split(":")
     globals()[function](*arguments)
     print(f"rank {RANK} passed {check} in {time.perf_counter() - began:.0f} s\n", end="", flush=True)
 torch.cuda.synchronize()
+torch.compiler.reset()  # NCCL does not shut down while a graph holds one of its collectives
+gc.collect()
 dist.destroy_process_group()

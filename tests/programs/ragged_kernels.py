@@ -1,5 +1,6 @@
 """Every kernel on ragged, empty and odd shapes, for compute-sanitizer to watch. usage: ragged_kernels.py PART"""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from cases import DEVICE, FORMS, HALF, Problem
 from transports import KINDS, with_room
 
 import ep_moe
+from ep_moe.kernels.triton_ops import meeting
+from ep_moe.transport import handshake
 
 
 def both_passes(problem, **arguments):
@@ -52,6 +55,18 @@ def transports():
     for kind in KINDS.values():
         results = problem.solve_on_ranks([7, 0, 1], "triton", with_room(kind, 7, placement=placement, fp8=True))
         assert all(tensor.isfinite().all() for tensor in results.values())
+    meetings()
+
+
+def meetings():
+    """Simulated ranks meet in their group, so here one rank of three finds that the others have arrived."""
+    integers = functools.partial(torch.zeros, device=DEVICE, dtype=torch.int64)
+    header = handshake.refusal(None, torch.device(DEVICE))
+    flags, headers, arrivals = integers(3) + 1, header.repeat(3, 1), integers(1)
+    addresses = (torch.tensor([row.data_ptr() for row in rows], device=DEVICE) for rows in (flags, headers))
+    meeting.barrier(arrivals, flags, next(addresses), headers, next(addresses), header, handshake.COMPLAINTS, 5)
+    meeting.assert_agreement(header, headers, handshake.COMPLAINTS)
+    assert arrivals == 1
 
 
 def operators():
@@ -61,6 +76,7 @@ def operators():
         layer(torch.randn(tokens, 9, device=DEVICE)).sum().backward()
         a = torch.randn(tokens, 74, device=DEVICE, requires_grad=True)
         ep_moe.swiglu(a, 1.7, 7.0, row_count=torch.tensor([999], device=DEVICE), backend="triton").sum().backward()
+        ep_moe.swiglu(a.detach(), 1.7, checksum=torch.zeros(1, dtype=torch.int32, device=DEVICE), backend="triton")
     counts = torch.tensor([2, 0, 1, 3, 0, 0], device=DEVICE)
     ep_moe.generate_permute_indices(counts, 3, 2, 25, 8, backend="triton")
     offsets, x = torch.arange(76, device=DEVICE) // 15, torch.randn(4, 9, device=DEVICE)
