@@ -23,7 +23,8 @@ class ExpertShard(nn.Module):
 
     @property
     def is_split(self) -> bool:
-        return self.transport is not None and self.transport.group.size() > 1
+        """Asks no group for its size, which torch 2.11 cannot trace for a simulated one."""
+        return self.transport is not None and self.transport.slots.world_size > 1
 
     def run(
         self,

@@ -34,7 +34,7 @@ class Slots:
 
     def __init__(self, placement: Placement, rank: int, movable: bool) -> None:
         self.placement, self.rank, self.movable = placement, rank, movable
-        self.holders = holders(placement)
+        self.holders, self.world_size = holders(placement), placement.world_size
         self._starts = tuple(itertools.accumulate(map(len, placement.experts), initial=0))
         self.count, self.local_count = self._starts[-1], len(self.on(rank))
         self.has_replicas = placement.spare_slots > 0
