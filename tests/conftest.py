@@ -1,15 +1,13 @@
 import contextlib
-import dataclasses
 import os
 
+import haste
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-    torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
 
 
 def pytest_runtest_setup(item):
@@ -20,11 +18,10 @@ def pytest_runtest_setup(item):
 
 
 def pytest_sessionstart():
-    """The interpreter spends a fifth of its time on overflow checks, whose result it then ignores."""
-    with contextlib.suppress(ImportError):
-        from triton.runtime.interpreter import interpreter_builder as builder
-
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        haste.share_the_cores(int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+    with contextlib.suppress(ImportError, AttributeError):  # no Triton, or one with other internals
+        haste.trim_the_interpreter()
 
 
 @pytest.fixture(params=["torch", "triton"])
