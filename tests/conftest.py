@@ -7,6 +7,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults when a model loads
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 

@@ -85,9 +85,9 @@ def other_kernels(capability):
     ep_moe.generate_permute_indices(torch.ones(6, dtype=torch.int64), 3, 2, 64, 8)
     triton_ops.group_presorted(torch.zeros(9, dtype=torch.int64), torch.zeros(4, dtype=torch.int32), 5, 6)
     triton_ops.spread_rows(torch.empty(4, 512), torch.zeros(4, 2, dtype=torch.int32), 8)
-    for config in (ep_moe.RouterConfig(normalize=False), ep_moe.RouterConfig("sigmoid", num_groups=8, top_groups=4)):
+    for config in (ep_moe.RouterConfig(normalize=False), ep_moe.RouterConfig("sigmoid", num_groups=3, top_groups=2)):
         logits = torch.empty(5, 96)
-        ids, weights, _ = triton_ops.route(logits, torch.empty(96), config, 6)
+        ids, weights, _ = triton_ops.route(logits, torch.empty(96), config, 3)
         triton_ops.route_backward(logits, ids, weights, weights, config)
     options = {name: torch.ones(1) for name in ("input_scale", "expected_scale", "actual_scale")}
     options |= {name: torch.ones(1, dtype=torch.int32) for name in ("row_count", "checksum")}
