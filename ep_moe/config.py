@@ -19,9 +19,9 @@ def require_positive_number(**numbers: float) -> None:
             raise ValueError(f"{name} must be positive and finite, not {number}")
 
 
-def _require_kind(name: str, value: object, kind: type) -> None:
+def require_kind(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,6 @@ class TransportConfig:
         require_positive_number(timeout=self.timeout)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)
-        elif self.kind != "all_to_all":
-            raise ValueError(f"the {self.kind} transport needs max_tokens, the most tokens a rank passes in one call")
 
 
 @dataclass(frozen=True)
@@ -124,9 +122,9 @@ class MoEConfig:
             top_k=self.top_k,
         )
         for name, kind in (("router", RouterConfig), ("activation", SwiGLU), ("transport", TransportConfig)):
-            _require_kind(name, getattr(self, name), kind)
+            require_kind(name, getattr(self, name), kind)
         if self.shared_expert is not None:
-            _require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
+            require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
         group_size, left_over = divmod(self.num_experts, self.router.num_groups)
         if left_over:
             raise ValueError(f"num_groups ({self.router.num_groups}) must divide num_experts ({self.num_experts})")

@@ -79,14 +79,12 @@ def load_numbers(path):
     return model.layers[0].experts.w2[:, 0, 0].tolist()
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_experts_are_in_logical_order_for_plain_torch_too(tmp_path):
     state = {"model.layers.0.experts.w2": torch.empty(5, 16, 8)}
     dcp.load(state, checkpoint_id=save_numbered(tmp_path))
     assert state["model.layers.0.experts.w2"][:, 0, 0].tolist() == load_numbers(tmp_path) == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_save_that_is_killed_leaves_the_last_checkpoint(tmp_path):
     save_numbered(tmp_path)
     program = f"""
@@ -143,12 +141,35 @@ def test_what_does_not_fit_is_refused_on_every_rank(tmp_path):
             save_checkpoint(tmp_path, model, extra=Path("x"))
         with pytest.raises(FileExistsError):
             save_checkpoint(tmp_path / "checkpoint.json", model)
+        with pytest.raises(TypeError, match="first argument is the checkpoint's folder"):
+            save_checkpoint(model, tmp_path)
+        with pytest.raises(TypeError, match="model must be a Module"):
+            save_checkpoint(tmp_path, model.state_dict())
+        with pytest.raises(TypeError, match="other state goes in extra"):
+            save_checkpoint(tmp_path, model, {"step": 1})
+        save_checkpoint(tmp_path, model, adam(model))
+        with pytest.raises(ValueError, match="the optimizer is SGD, but the saved one is Adam"):
+            load_checkpoint(tmp_path, model, torch.optim.SGD(model.parameters()))
         load_checkpoint(tmp_path, model)
 
     simulate(on_rank, 2)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("family", ["own", "mixtral"])
+def test_one_ranks_state_dict_does_not_load_into_another(family, tmp_path):
+    def on_rank(group):
+        model = build(family, group)
+        torch.save(model.state_dict(), tmp_path / f"{group.rank()}.pt")
+        torch.distributed.barrier()
+        model.load_state_dict(torch.load(tmp_path / f"{group.rank()}.pt"))
+        with pytest.raises(
+            ValueError, match=r"has the experts \[.*\] in .*experts, but this rank holds .*save_checkpoint"
+        ):
+            model.load_state_dict(torch.load(tmp_path / f"{1 - group.rank()}.pt"))
+
+    simulate(on_rank, 2)
+
+
 def test_a_group_that_lacks_some_experts_cannot_save(tmp_path):
     def on_rank(world):
         alone = make_mesh(world, 1).get_group("ep")

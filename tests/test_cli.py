@@ -24,6 +24,7 @@ def test_check_passes(ranks, tmp_path, capsys):
         ("", "--transport=Static --chunks=3 --fp8-dispatch", ""),
         ("kind = 'static'\nmax_tokens = 19", "", "20 tokens exceed the transport's max_tokens of 19"),
         ("kind = 'static'\nmax_tokens = 19", "--max-tokens=20", ""),
+        ("kind = 'static'", "", ""),
         ("", "--transport=peer-memory", "StaticAllToAll works the same way"),
     ],
 )
@@ -39,6 +40,12 @@ def test_check_finds_a_wrong_gradient(monkeypatch, capsys):
     assert main(["check", "tiny", "--ranks", "2", "--device", "cpu"]) == 1
     failed = [line.split()[2] for line in capsys.readouterr().out.splitlines() if line.endswith(" FAILED")]
     assert failed == ["w13", "w2"]
+
+
+def test_run_takes_no_layer_config(capsys):
+    pytest.importorskip("transformers")
+    assert main(["run", "tiny"]) == 1
+    assert "tiny is a layer config" in capsys.readouterr().err
 
 
 def test_named_configs():

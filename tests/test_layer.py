@@ -248,3 +248,22 @@ def test_a_wrong_width_on_one_rank_raises_on_all():
 def test_bad_configs_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "message"),
+    [
+        (lambda config: MoE("tiny"), TypeError, "config must be a MoEConfig"),
+        (lambda config: MoE(config, transport="static"), TypeError, "transport must be a TransportConfig"),
+        (lambda config: MoE(config, backend="cuda"), ValueError, "backend must be"),
+        (lambda config: MoE(config)([0.0] * 8), TypeError, "x must be a Tensor"),
+        (
+            lambda config: MoE(config)(torch.ones(8), return_routing=True)[1].balance_loss(0.01),
+            TypeError,
+            "group must be",
+        ),
+    ],
+)
+def test_the_wrong_kind_of_object_is_named(misuse, error, message):
+    with pytest.raises(error, match=message):
+        misuse(MoEConfig(8, 8, 2, 1))

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 
@@ -68,6 +69,9 @@ def test_fine_tuning_and_export(train, tmp_path):
         ("--length=9999", ValueError, "text.txt has 2... tokens"),
         ("--resume --checkpoint=.", FileNotFoundError, "no finished checkpoint"),
         ("--export=x", ValueError, "needs a pretrained model"),
+        (f"--checkpoint={os.devnull}/x", OSError, "--checkpoint .* is not a writable folder"),
+        ("--save-every=1", ValueError, "--save-every needs --checkpoint"),
+        ("--train-last=3", ValueError, "exceeds the model's 2 layers"),
         ("--lr=1e30", RuntimeError, "not finite"),
         ("--layers=1000000000", ValueError, "need"),
     ],

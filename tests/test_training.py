@@ -145,8 +145,9 @@ def test_the_norm_counts_each_expert_once(norm_type, want):
         (
             lambda m, mesh: wrap(build("own"), "ddp", mesh),
             ValueError,
-            r"layers.0.experts is spread over the ranks \[\d\]",
+            "layers.0.experts was built with no group",
         ),
+        (lambda m, mesh: wrap(build("own", mesh.get_group(0)), "ddp", mesh), ValueError, "is spread over the ranks"),
         (lambda m, mesh: wrap(build("own", mesh.get_group(1), experts=3), "fsdp", mesh), ValueError, "equal shares"),
         (lambda m, mesh: integrations.fsdp.shard_experts(m.head, mesh), ValueError, "Linear has no ep_moe experts"),
         (lambda m, mesh: clip_grad_norm_(m.parameters(), 1), TypeError, "pass the model"),

@@ -170,6 +170,11 @@ def test_a_configs_timeout_reaches_peer_memory(monkeypatch):
     assert simulate(lambda group: MoE(config, group).transport.timeout, 1) == [7]
 
 
+def test_a_static_transport_needs_max_tokens():
+    with pytest.raises(ValueError, match="the static transport needs max_tokens"):
+        simulate(lambda group: MoE(MoEConfig(8, 8, 2, 1), group, transport=TransportConfig("static")), 1)
+
+
 def test_a_config_refuses_a_table_for_a_part():
     with pytest.raises(TypeError, match="transport must be a TransportConfig"):
         MoEConfig(8, 8, 2, 1, transport={"kind": "static"})
@@ -182,7 +187,7 @@ def test_peer_memory_names_the_alternative():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [(("static",), "needs max_tokens"), (("ring",), "kind must be"), (("static", 0), "max_tokens must be a positive")],
+    [(("ring",), "kind must be"), (("static", 0), "max_tokens must be a positive")],
 )
 def test_bad_transport_configs(settings, message):
     with pytest.raises(ValueError, match=message):

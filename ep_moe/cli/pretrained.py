@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ep_moe.cli.config_file import named_configs
+
 
 def require_model(name: str) -> None:
     import ep_moe.integrations.transformers  # noqa: F401  (says how to install transformers if it is missing)
@@ -12,6 +14,8 @@ def require_model(name: str) -> None:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     path = Path(name)
+    if not path.is_dir() and name.lower() in named_configs():
+        raise ValueError(f"{name} is a layer config, for check, bench and train; this needs a pretrained model")
     if path.is_dir() and not (path / "config.json").is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder")
     if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--recompute", action="store_true", help="checkpoint each layer's activations")
     option("--log-every", positive, 10, "steps between reports")
     option("--checkpoint", Path, None, "where to save", "FOLDER")
-    option("--save-every", positive, 100, "steps between checkpoints; the last step is always saved")
+    option("--save-every", positive, None, "steps between checkpoints; the last step is always saved (default: 100)")
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
     option("--export", Path, None, "write a pretrained model back, for plain transformers", "FOLDER")
     balancing = add_placement_arguments(parser)
@@ -67,6 +68,14 @@ def _rate(text: str) -> float:
     return float(text)
 
 
+def _require_writable(flag: str, path: Path | None) -> None:
+    """Before any step is trained that could not be saved."""
+    if path is not None:
+        existing = next(part for part in (path, *path.absolute().parents) if part.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise OSError(f"{flag} {path} cannot be written: {existing} is not a writable folder")
+
+
 def main(args: argparse.Namespace) -> int:
     config = load_config(args.config) if is_layer_config(args.config) else None
     if config is None:
@@ -77,8 +86,10 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("--export needs a pretrained model; use --checkpoint for random weights")
     if args.export and any(args.export.glob("model*.safetensors*")):
         raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
-    if args.resume and not args.checkpoint:
-        raise ValueError("--resume needs --checkpoint")
+    if (args.resume or args.save_every) and not args.checkpoint:
+        raise ValueError(f"{'--resume' if args.resume else '--save-every'} needs --checkpoint")
+    _require_writable("--checkpoint", args.checkpoint)
+    _require_writable("--export", args.export)
     if args.checkpoint and not args.resume and (args.checkpoint / folder.MANIFEST).exists():
         raise FileExistsError(f"{args.checkpoint} holds a checkpoint; pass --resume, or name another folder")
     if args.placement and args.spare_slots:
@@ -87,5 +98,5 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("FSDP2 keeps experts in contiguous blocks; leave out --fsdp to balance them")
     if not args.placement and (args.spare_slots or args.rebalance_every):
         args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
-    args.lr = args.lr or (3e-3 if config else 2e-5)
+    args.lr, args.save_every = args.lr or (3e-3 if config else 2e-5), args.save_every or 100
     return ranks.run_on_ranks(functools.partial(train, config, read_text(args.text), args), args)

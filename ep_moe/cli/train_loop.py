@@ -40,6 +40,8 @@ def train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: R
     step = reported = load_checkpoint(args.checkpoint, model, optimizer)["step"] if args.resume else 0
     if args.resume:
         say(f"Resumed {args.checkpoint} after step {step}")
+    if step >= args.steps:
+        say(f"Nothing is left to train: --steps {args.steps} counts from the start of the first run")
 
     losses, since = torch.zeros((), device=rank.device), time.perf_counter()
     while step < args.steps:
@@ -107,6 +109,8 @@ def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
 
 def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Module:
     if args.train_last:
+        if args.train_last > len(task.blocks):
+            raise ValueError(f"--train-last {args.train_last} exceeds the model's {len(task.blocks)} layers")
         task.model.requires_grad_(False)
         for parameter in task.blocks[-args.train_last :].parameters():
             parameter.requires_grad_(parameter.is_floating_point())  # packed experts stay frozen

@@ -26,8 +26,7 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Module
     """The package of operations that serves `backend` for such tensors."""
     if isinstance(backend, ModuleType):
         return backend
-    if backend not in ("auto", "torch", "triton"):
-        raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
+    require_backend(backend)
     if backend == "torch" or (backend == "auto" and device.type == "cpu"):
         return torch_ops
     try:
@@ -42,6 +41,11 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Module
         raise RuntimeError(f"the Triton backend cannot run: {obstacle}")
     logging.getLogger("ep_moe").warning("Falling back to the slower torch backend: %s", obstacle)
     return torch_ops
+
+
+def require_backend(backend: object) -> None:
+    if not isinstance(backend, ModuleType) and backend not in ("auto", "torch", "triton"):
+        raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
 
 
 def _fastest_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:

@@ -12,6 +12,13 @@ def is_dtensor(value: object) -> bool:
     return hasattr(type(value), "to_local")
 
 
+def sharding_host(weight: object) -> str | None:
+    """The host that has taken over how `weight` and its optimizer state are cut and stored, if one has."""
+    if is_dtensor(weight):
+        return "FSDP2"
+    return "DeepSpeed's ZeRO" if hasattr(weight, "group_name") or hasattr(weight, "ds_id") else None
+
+
 def refuse_deepspeed() -> NoReturn:
     _refuse("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)")
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import MoEConfig
+from ep_moe.config import MoEConfig, require_kind
 from ep_moe.experts.shared import SharedExpert
-from ep_moe.kernels import Backend
+from ep_moe.kernels import Backend, require_backend
 from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
 from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice, make_transport, require_choice
 
 
 class RoutedExperts(ExpertShard):
@@ -70,13 +70,15 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        require_kind("config", config, MoEConfig)
+        require_backend(backend)
         self.config = config
         hidden, shared = config.hidden_size, config.shared_expert
         if group is None and isinstance(transport, Transport):
             group = transport.group
         if group is None and placement is not None:
             raise ValueError("a placement needs a group")
-        transport = transport or config.transport
+        require_choice(transport := transport or config.transport)
         built = None if group is None else make_transport(transport, config.num_experts, group, placement)
         self.router = Router(config, backend, device, dtype)
         self.experts = RoutedExperts(config, built, backend, device, dtype)
@@ -99,6 +101,7 @@ class MoE(nn.Module):
         """With `return_routing`, also return the call's `Routing`, which has the auxiliary losses."""
         config, transport, shared = self.config, self.transport, self.shared
         with nullcontext() if transport is None else transport.shared_errors(self.router.load.device):
+            require_kind("x", x, Tensor)
             if x.shape[-1:] != (config.hidden_size,):
                 raise ValueError(f"x must be [..., {config.hidden_size}], not {tuple(x.shape)}")
             tokens = x.reshape(-1, config.hidden_size)

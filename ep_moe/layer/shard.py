@@ -53,6 +53,28 @@ class ExpertShard(nn.Module):
         if self.is_split:
             hosts.refuse_deepspeed()
 
+    # Every rank's `state_dict` has the same keys and shapes, so torch would load one rank's into another.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata") and (experts := self._experts_in_state_dict()):
+            destination._metadata[prefix[:-1]]["experts"] = experts
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any) -> None:
+        mine, saved = self._experts_in_state_dict(), local_metadata.get("experts")
+        if mine and saved and mine != saved and any(key.startswith(prefix) for key in state_dict):
+            raise ValueError(
+                f"this state_dict has the experts {saved} in {prefix[:-1]}, but this rank holds {mine}; "
+                "use ep_moe.training.save_checkpoint and load_checkpoint"
+            )
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def _experts_in_state_dict(self) -> list[int] | None:
+        """None under FSDP2 and DeepSpeed, which put the ranks' parts together themselves."""
+        if self.transport is None or any(map(hosts.sharding_host, self.parameters(recurse=False))):
+            return None
+        return self.transport.local_experts
+
 
 def local_weight(module: nn.Module, name: str) -> Any:
     """The module's tensor of that name, or None. Of a DTensor, this rank's part."""

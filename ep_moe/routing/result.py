@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.config import require_kind
+
 
 class Routing(NamedTuple):
     """The routing of one rank's tokens in one call."""
@@ -26,6 +28,7 @@ class Routing(NamedTuple):
         scores = self.logits if self.score == "softmax" else torch.nn.functional.logsigmoid(self.logits)
         load, ranks = self.load.clone(), 1
         if group is not None:
+            require_kind("group", group, ProcessGroup)
             dist.all_reduce(load, group=group)
             ranks = group.size()
         assignments = load.sum().clamp(min=1).to(scores.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from ep_moe.config import require_kind
 from ep_moe.layer.hosts import is_dtensor
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training import folder
@@ -35,6 +36,7 @@ def save_checkpoint(
     """
     from ep_moe.training import shards  # slow to import
 
+    _check_arguments(path, model, optimizer)
     ranks, state = Ranks(group), _State(model)
     objects = {"extra": extra, "optimizer": None}
 
@@ -62,6 +64,7 @@ def load_checkpoint(
     """
     from ep_moe.training import shards
 
+    _check_arguments(path, model, optimizer)
     ranks, state = Ranks(group), _State(model)
     subfolder = ranks.on_first(lambda: folder.current(Path(path)))
     found: dict[str, Any] = {}
@@ -107,12 +110,14 @@ class _State:
                 if isinstance(value, Tensor):
                     self._add(f"optimizer.{name}.{field}", value, parameter)
         groups = [group | {"params": [self._name(p) for p in group["params"]]} for group in optimizer.param_groups]
-        return {"fields": fields, "groups": groups}
+        return {"kind": type(optimizer).__name__, "fields": fields, "groups": groups}
 
     def expect_optimizer(
         self, optimizer: Optimizer, saved: dict[str, Any], stored: dict[str, Any], shapes: dict[str, torch.Size]
     ) -> dict[str, Any]:
         """Allocate the saved state. Returns what `optimizer.load_state_dict` takes once that is filled."""
+        if saved["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
+            raise ValueError(f"the optimizer is {type(optimizer).__name__}, but the saved one is {saved['kind']}")
         names = [[self._name(p) for p in group["params"]] for group in optimizer.param_groups]
         if [set(group) for group in names] != [set(group["params"]) for group in saved["groups"]]:
             raise ValueError("the optimizer's parameter groups are not those that were saved")
@@ -152,6 +157,14 @@ class _State:
         if parameter not in self.names:
             raise ValueError("the optimizer holds a parameter that the model lacks; build it after sharding the model")
         return self.names[parameter]
+
+
+def _check_arguments(path: object, model: object, optimizer: object) -> None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"the first argument is the checkpoint's folder, not a {type(path).__name__}")
+    require_kind("model", model, nn.Module)
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer must be an optimizer, not a {type(optimizer).__name__}; other state goes in extra")
 
 
 def _write_objects(objects: dict[str, Any], subfolder: Path) -> Path:

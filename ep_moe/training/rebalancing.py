@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe import files
-from ep_moe.layer.hosts import is_dtensor
+from ep_moe.layer.hosts import sharding_host
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import require_fit, require_layers
 from ep_moe.placement.layout import Placement, as_load
@@ -68,17 +68,17 @@ def rebalance(
 def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: Any) -> None:
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
     weights = [weight for shard in shards.values() for weight in shard.parameters(recurse=False)]
-    if any(is_dtensor(weight) for weight in weights):
-        host = "FSDP2"
-    elif any(hasattr(weight, "group_name") or hasattr(weight, "ds_id") for weight in weights):
-        host = "DeepSpeed's ZeRO"
-    elif optimizer is not None and ("ZeroRedundancyOptimizer" in kinds or not isinstance(optimizer, Optimizer)):
+    host = next(filter(None, map(sharding_host, weights)), None)
+    if (
+        not host
+        and optimizer is not None
+        and ("ZeroRedundancyOptimizer" in kinds or not isinstance(optimizer, Optimizer))
+    ):
         host = type(optimizer).__name__
-    else:
-        return
-    raise NotImplementedError(
-        f"experts cannot move under {host}, which holds their state; use DDP and a torch optimizer"
-    )
+    if host:
+        raise NotImplementedError(
+            f"experts cannot move under {host}, which holds their state; use DDP and a torch optimizer"
+        )
 
 
 def _per_slot(shard: ExpertShard, optimizer: Optimizer | None) -> list[Tensor]:

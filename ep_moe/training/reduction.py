@@ -21,13 +21,15 @@ _attachments = itertools.count()
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
     """The model's expert modules, once `mesh` is seen to be (replicas, the group that they are spread over)."""
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 2 or mesh.mesh_dim_names is None:
-        raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, replicas then experts, not {mesh!r}")
+        names = "mesh_dim_names=('replica', 'ep')"
+        raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, as with {names}, not {mesh!r}")
     shards = require_expert_shards(model)
     row = dist.get_process_group_ranks(mesh.get_group(1))
     for name, shard in shards.items():
         ranks = [dist.get_rank()] if shard.transport is None else dist.get_process_group_ranks(shard.transport.group)
         if ranks != row:
-            raise ValueError(f"{name} is spread over the ranks {ranks}, but the mesh's last dimension has {row}")
+            how = "was built with no group" if shard.transport is None else f"is spread over the ranks {ranks}"
+            raise ValueError(f"{name} {how}, but the mesh's last dimension has {row}; build it on mesh.get_group(1)")
     return list(shards.values())
 
 

@@ -5,6 +5,7 @@ Given plain tensors, that library would take them to be equal on all ranks, and 
 
 import dataclasses
 import pickle
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,7 @@ def whole_shape(tensor: Tensor, layout: Transport | None) -> torch.Size:
 
 def write(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: ProcessGroup | None) -> None:
     """A collective."""
-    with _plain_errors():
+    with _plain_errors(), _quiet_if_alone(group):
         planner = _SavePlanner(tensors, layouts)
         dense = {key: tensor for key, tensor in tensors.items() if key not in layouts}
         writer = dcp.FileSystemWriter(folder)
@@ -38,7 +39,7 @@ def write(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: Pro
 
 def read(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: ProcessGroup | None) -> None:
     """Fill `tensors` in place. A collective."""
-    with _plain_errors():
+    with _plain_errors(), _quiet_if_alone(group):
         dense = {key: tensor for key, tensor in tensors.items() if key not in layouts}
         planner = _LoadPlanner(tensors, layouts)
         dcp.load(dense, storage_reader=_Reader(folder), planner=planner, process_group=group, no_dist=group is None)
@@ -57,6 +58,17 @@ def _plain_errors() -> Iterator[None]:
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise (OSError if isinstance(cause, OSError) else RuntimeError)(f"rank {rank}: {cause}") from cause
+
+
+@contextmanager
+def _quiet_if_alone(group: ProcessGroup | None) -> Iterator[None]:
+    """The library warns of `no_dist` even when it is asked for."""
+    if group is not None:
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
 
 
 class _ExpertChunks:

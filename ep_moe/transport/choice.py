@@ -38,6 +38,8 @@ def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, place
         options |= dict(chunks=choice.chunks, fp8=choice.fp8)
         if choice.kind == "all_to_all":
             return AllToAll(num_experts, group, **options)
+        if choice.max_tokens is None:
+            raise ValueError(f"the {choice.kind} transport needs max_tokens, the most tokens a rank passes in one call")
         options["max_tokens"] = choice.max_tokens
         if choice.kind == "static":
             return StaticAllToAll(num_experts, group, **options)
@@ -46,14 +48,24 @@ def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, place
         raise ValueError("the transport is built already; pass the placement to it instead")
     transport = choice(num_experts, group, **options) if callable(choice) else choice
     if not isinstance(transport, Transport):
-        raise TypeError(
-            f"transport must be a TransportConfig, a Transport or a function of (num_experts, group), not {choice!r}"
-        )
+        raise _not_a_transport(transport)
     if transport.num_experts != num_experts:
         raise ValueError(f"the transport is for {transport.num_experts} experts, but the layer has {num_experts}")
     if transport.group is not group:
         raise ValueError("the transport is on another group than the layer")
     return transport
+
+
+def require_choice(choice: object) -> None:
+    """For a caller with no group, which builds nothing."""
+    if not (isinstance(choice, (TransportConfig, Transport)) or callable(choice)):
+        raise _not_a_transport(choice)
+
+
+def _not_a_transport(value: object) -> TypeError:
+    return TypeError(
+        f"transport must be a TransportConfig, a Transport or a function of (num_experts, group), not {value!r}"
+    )
 
 
 def require_default_placement(transport: Transport | None, host: str) -> None:
