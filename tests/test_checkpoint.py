@@ -79,6 +79,7 @@ def load_numbers(path):
     return model.layers[0].experts.w2[:, 0, 0].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_experts_are_in_logical_order_for_plain_torch_too(tmp_path):
     state = {"model.layers.0.experts.w2": torch.empty(5, 16, 8)}
     dcp.load(state, checkpoint_id=save_numbered(tmp_path))

@@ -8,10 +8,9 @@ import pytest
 from processes import PROGRAMS, succeeded, torchrun
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_check_over_gloo(ranks):
-    report = succeeded(torchrun(ranks, "-m", "ep_moe", "check", "tiny", "--device=cpu"))
-    assert f"{ranks} ranks (gloo)" in report
+def test_check_over_gloo():
+    report = succeeded(torchrun(3, "-m", "ep_moe", "check", "tiny", "--device=cpu"))
+    assert "3 ranks (gloo)" in report
     assert report.endswith("PASSED\n")
 
 
@@ -42,6 +41,7 @@ def test_the_script_for_several_nodes():
     report = "".join(node.communicate(timeout=200)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0]
     assert "2 ranks (gloo)" in report
+    assert "PASSED" in report
 
 
 @pytest.mark.parametrize(
