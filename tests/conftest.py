@@ -44,6 +44,17 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_hopper_kernel_is_lost(monkeypatch):
+    """A fallback would let a broken kernel pass its tests."""
+
+    def reraise(kernels, error):
+        raise error
+
+    for module in ("ep_moe.kernels", "ep_moe.kernels.fallback"):
+        monkeypatch.setattr(f"{module}.report_loss", reraise)
+
+
 @pytest.fixture
 def poisoned_memory():
     """Fresh tensors hold NaN or the largest integer."""

@@ -12,7 +12,7 @@ from ep_moe import SwiGLU, fused_experts, kernels, moe_experts_forward, referenc
 def each_triton_path(request, monkeypatch):
     runtime = pytest.importorskip("ep_moe.kernels.triton_ops.runtime")
     if request.param == "gluon" and not runtime.runs_gluon(torch.device("cuda", 0)):
-        pytest.skip("needs Hopper and Triton 3.6")
+        pytest.skip("needs Hopper")
     if request.param == "tma":
         monkeypatch.setattr(runtime, "runs_gluon", lambda device: False)
     if request.param == "pointers":

@@ -17,6 +17,7 @@ from typing import Literal
 import torch
 
 from ep_moe.kernels import torch_ops
+from ep_moe.kernels.fallback import report_loss
 
 Backend = Literal["auto", "torch", "triton"] | ModuleType  # a module with the same functions serves as it is
 
@@ -53,6 +54,9 @@ def _fastest_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
 
     if dtype.itemsize != 2 or not triton_ops.runtime.runs_gluon(device):
         return triton_ops
-    from ep_moe.kernels import gluon_ops
-
+    try:
+        from ep_moe.kernels import gluon_ops
+    except Exception as error:  # a name has moved, or a layout takes other arguments
+        report_loss("the Hopper kernels", error)
+        return triton_ops
     return gluon_ops

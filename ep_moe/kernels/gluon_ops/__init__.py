@@ -5,11 +5,17 @@ Each hands the call to its plain Triton form when the groups are short, or an op
 """
 
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.gluon_ops.matmul import matmul
-from ep_moe.kernels.gluon_ops.swiglu_backward_matmul import swiglu_backward_matmul
-from ep_moe.kernels.gluon_ops.swiglu_matmul import swiglu_matmul
-from ep_moe.kernels.gluon_ops.weight_gradient import weight_gradient
+from ep_moe.kernels.fallback import with_fallback
+from ep_moe.kernels.gluon_ops.matmul import matmul as _matmul
+from ep_moe.kernels.gluon_ops.swiglu_backward_matmul import swiglu_backward_matmul as _swiglu_backward_matmul
+from ep_moe.kernels.gluon_ops.swiglu_matmul import swiglu_matmul as _swiglu_matmul
+from ep_moe.kernels.gluon_ops.weight_gradient import weight_gradient as _weight_gradient
 
 NAME = triton_ops.NAME
-__all__ = ["matmul", "swiglu_backward_matmul", "swiglu_matmul", "weight_gradient"]
-globals().update({name: getattr(triton_ops, name) for name in triton_ops.__all__ if name not in __all__})
+globals().update({name: getattr(triton_ops, name) for name in triton_ops.__all__})
+globals().update(
+    matmul=with_fallback(_matmul, triton_ops.matmul),
+    swiglu_backward_matmul=with_fallback(_swiglu_backward_matmul, triton_ops.swiglu_backward_matmul),
+    swiglu_matmul=with_fallback(_swiglu_matmul, triton_ops.swiglu_matmul),
+    weight_gradient=with_fallback(_weight_gradient, triton_ops.weight_gradient),
+)

@@ -18,12 +18,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ep_moe.kernels.gluon_ops.pages import PAGE, store_values
+from ep_moe.kernels.gluon_ops.pages import PAGE, span, store_values
 from ep_moe.kernels.gluon_ops.ring import Ring, receive, release
 from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
 from ep_moe.kernels.types import Fp8Rows, Rows
 
-_BYTES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 
 
@@ -70,10 +69,10 @@ def multiply_fp8(
         ahead = gl.minimum(i + 1, STEPS - 1)  # loaded after the fence, which would wait for them
         of_rows = gl.load(row_scales + ahead)
         of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
-        left = _as_fp8(ring.left.index(2 * stage + HALF), PAGE)
-        product = _product(left, ring.right.index(4 * stage), product)
+        left = span(ring.left, 2 * stage + HALF, PAGE, BLOCK, IN_FP8=True)
+        product = _product(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), product)
         first += product * for_first[:, None]
-        product = _product(left, ring.right.index(4 * stage + 2), product)
+        product = _product(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), product)
         release(ring, first_step + i)
         second += product * for_second[:, None]
     return first, second
@@ -81,13 +80,8 @@ def multiply_fp8(
 
 @gluon.jit
 def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
-    started = warpgroup_mma(left, _as_fp8(right, BLOCK).permute((1, 0)), registers, use_acc=False, is_async=True)
+    started = warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
     return warpgroup_mma_wait(0, [started])
-
-
-@gluon.jit
-def _as_fp8(first_page: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
-    return first_page._reinterpret(gl.float8e4nv, [ROWS, BLOCK], _BYTES_LAYOUT)
 
 
 @gluon.jit
@@ -95,5 +89,5 @@ def store_block(ring: Ring, HALF: gl.constexpr, target: gl.tensor, at: gl.tuple,
     """Consumer: round `exact [64, 128]` into one page of `target`. Returns the rows' scales, `[64, 1]`."""
     values, scale = split_scale(exact)
     tma.store_wait(0)  # this store has no partner to alternate with
-    store_values(target, at, _as_fp8(ring.outgoing.index(2 * HALF + 1), PAGE), values.to(gl.float8e4nv))
+    store_values(target, at, span(ring.outgoing, 2 * HALF + 1, PAGE, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
     return scale

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ep_moe.kernels.gluon_ops.compat import barrier, reinterpret, tma_load, tma_store
 from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, suits_tma
 
 PAGE = gl.constexpr(64)
@@ -52,24 +53,32 @@ def sorted_at(row: gl.tensor, end: gl.tensor, part: gl.tensor, column: gl.tensor
 
 @gluon.jit
 def span(
-    pages: gl.shared_memory_descriptor, first: gl.tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+    pages: gl.shared_memory_descriptor,
+    first: gl.tensor,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    IN_FP8: gl.constexpr = False,
 ) -> gl.shared_memory_descriptor:
-    """Adjacent pages as one matrix: stacked, or side by side."""
-    return pages.index(first)._reinterpret(pages.dtype, [ROWS, COLUMNS], PAGE_LAYOUT)
+    """Adjacent pages as one matrix: stacked, or side by side. `first` is a multiple of their number.
+
+    A view may not be larger than its source, so all the pages are viewed as such matrices, and one is picked.
+    """
+    DTYPE: gl.constexpr = gl.float8e4nv if IN_FP8 else pages.dtype
+    COUNT: gl.constexpr = ROWS * COLUMNS * DTYPE.primitive_bitwidth // 8 // PAGE_BYTES
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
+    return reinterpret(pages, DTYPE, [pages.shape[0] // COUNT, ROWS, COLUMNS], LAYOUT).index(first // COUNT)
 
 
 @gluon.jit
 def load_page(
     source: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor, arrival: gl.shared_memory_descriptor
 ) -> None:
-    tma.async_copy_global_to_shared(
-        source, at, arrival, page._reinterpret(page.dtype, source.block_shape, source.layout)
-    )
+    tma_load(source, at, arrival, reinterpret(page, page.dtype, source.block_shape, source.layout))
 
 
 @gluon.jit
 def store_page(target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor) -> None:
-    tma.async_copy_shared_to_global(target, at, page._reinterpret(target.dtype, target.block_shape, target.layout))
+    tma_store(target, at, reinterpret(page, target.dtype, target.block_shape, target.layout))
 
 
 @gluon.jit
@@ -78,10 +87,10 @@ def store_values(
 ) -> None:
     """Send registers out through `page`. Callers alternate between two pages, so one store may stay in flight."""
     tma.store_wait(1)
-    gl.thread_barrier()
+    barrier()
     page.store(values)
     fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     store_page(target, at, page)
 
 

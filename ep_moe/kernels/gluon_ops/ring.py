@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ep_moe.kernels.gluon_ops.compat import async_load, barrier
 from ep_moe.kernels.gluon_ops.pages import (
     PAGE,
     PAGE_BYTES,
@@ -119,7 +120,7 @@ def gather(
     target: gl.shared_memory_descriptor, pointers: gl.tensor, present: gl.tensor, full: gl.shared_memory_descriptor
 ) -> None:
     """Producer: copy what is `present`, and zeros for the rest."""
-    async_copy.async_copy_global_to_shared(target, pointers, present)
+    async_load(target, pointers, present)
     gathered_all(full)
 
 
@@ -138,7 +139,7 @@ def receive(ring: Ring, step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
     """Consumer: hand the stage of `step` back."""
-    gl.thread_barrier()  # one thread signals for all four warps
+    barrier()  # one thread signals for all four warps
     mbarrier.arrive(ring.empty.index(step & (STAGES - 1)))
 
 

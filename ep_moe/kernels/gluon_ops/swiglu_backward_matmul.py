@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels import triton_ops
+from ep_moe.kernels.gluon_ops.compat import barrier
 from ep_moe.kernels.gluon_ops.operands import describe_parts, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.gluon_ops.pages import PAGE, cut_into_pages, describe_sorted, load_page, sorted_at, span, store_page
 from ep_moe.kernels.gluon_ops.ring import (
@@ -174,7 +175,7 @@ def _consume(
             first_page, act_page = 4 * stage + 2 * HALF, ring.left.index(2 * stage + HALF)
             share += _differentiate(pieces[i], weight, ring.right, first_page, act_page, ACTIVATION, INTERLEAVED)
             fence_async_shared()
-            gl.thread_barrier()
+            barrier()
             for page in gl.static_range(2):
                 store_page(grad_pre, pre_at(first_row, end, n, page, INTERLEAVED), ring.right.index(first_page + page))
             store_page(weighted_act, sorted_at(first_row, end, 0, n), act_page)

@@ -15,6 +15,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILED = tl.constexpr(not INTERPRETED)
 # Without this, Triton compiles `device_assert` away.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+# Stated, since Triton's defaults change: 3.10 turns fusion off.
+_OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 
 # The interpreter patches Triton's globals while a kernel runs.
 _launch_lock = threading.Lock() if INTERPRETED else nullcontext()
@@ -56,8 +58,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def runs_gluon(device: torch.device) -> bool:
-    """Gluon's interface changes with each Triton release, so it is used only with the one it has run on."""
-    return not INTERPRETED and hardware(device).is_hopper and triton.__version__.startswith("3.6.")
+    return not INTERPRETED and hardware(device).is_hopper
 
 
 def launch(kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -77,6 +78,7 @@ def launch(kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ..
             run, current_stream, function, metadata = known
             run(*(*grid, 1, 1)[:3], current_stream(index), function, metadata, None, None, None, *values)
             return
+    options = _OPTIONS | options
     if hardware(device).capability[0] >= 9:
         options["launch_pdl"] = True
     with _launch_lock, torch.cuda.device(-1 if index is None else index):
