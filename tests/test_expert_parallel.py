@@ -25,7 +25,7 @@ def test_uneven_split(backend, experts, held):
 
 
 def test_more_experts_than_the_first_message_holds():
-    check(Problem(30, 4, 2, 601, 8), [10, 20], "torch")
+    check(Problem(30, 4, 2, 601, 8), [10, 20], "auto")
 
 
 @pytest.mark.parametrize("frozen", [("x",), ("weights",), ("x", "weights"), ("w13", "w2")], ids="+".join)

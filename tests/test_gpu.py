@@ -12,7 +12,18 @@ import torch
 from cases import FORMS, Problem, assert_close
 from processes import PROGRAMS, python, succeeded
 
-from ep_moe import MoE, MoEConfig, RouterConfig, TransportConfig, fused_experts, moe_experts_forward, simulate, swiglu
+from ep_moe import (
+    AllToAll,
+    MoE,
+    MoEConfig,
+    RouterConfig,
+    TransportConfig,
+    expert_parallel,
+    fused_experts,
+    moe_experts_forward,
+    simulate,
+    swiglu,
+)
 
 pytestmark = pytest.mark.gpu
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
@@ -163,7 +174,7 @@ def test_any_seating_gives_the_same_bits(monkeypatch):
 
     device = torch.device("cuda", 0)
     if not runtime.runs_gluon(device):
-        pytest.skip("needs Hopper and Triton 3.6")
+        pytest.skip("needs Hopper")
     from ep_moe.kernels.gluon_ops import seating
 
     problem, seats = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), seating.preferred_seats(device)
@@ -185,3 +196,18 @@ def test_no_bad_memory_access(part):
     if "Device not supported" in result.stdout:
         pytest.skip("compute-sanitizer cannot attach to this GPU")
     assert "finished\n========= ERROR SUMMARY: 0 errors" in succeeded(result)
+
+
+@pytest.mark.parametrize("tokens", [1, 5000])
+def test_all_to_all_plans_in_a_few_launches(tokens):
+    def on_rank(group):
+        problem = Problem(tokens, 64, 32, 16, 8, torch.bfloat16)
+        arguments = problem.arguments(problem.tensors) | dict(transport=AllToAll(16, group))
+        expert_parallel(**arguments)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            expert_parallel(**arguments)
+            torch.cuda.synchronize()
+        return [e.name for e in profile.events() if e.device_type.name == "CUDA" and "Memcpy" not in e.name]
+
+    (kernels,) = simulate(on_rank, 1)
+    assert 0 < len(kernels) <= 13, kernels  # beside the four transfers and the copy to the host

@@ -82,7 +82,7 @@ def define(
     return lambda call, *others: operator(*_flatten(call), *others)[0]
 
 
-def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) -> None:
+def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None, weights: Tensor | None = None) -> None:
     """Zero the parts of kept tensors that no kernel writes or reads, so that an operator's outputs repeat exactly.
 
     On a GPU that would cost a pass over them, so there it is done only under `torch.use_deterministic_algorithms`.
@@ -91,6 +91,8 @@ def blank_unused(grouping: Grouping, pre: Tensor, rows: Tensor | None = None) ->
         unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
         grouping.slots.masked_fill_(unused, 0)
         pre.masked_fill_(unused[:, None], 0)
+        if weights is not None:
+            weights.masked_fill_(grouping.positions < 0, 0)
         if rows is not None:
             rows.masked_fill_((grouping.positions < 0).all(1, keepdim=True), 0)
 

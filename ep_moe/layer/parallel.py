@@ -91,7 +91,7 @@ def _start(call: Call, transport: Transport) -> Pending[Tensor]:
 def _forward(call: Call, key: str) -> list[Tensor]:
     out, kept = fused.forward(Trip.plan(call, registry.find(key)), call.x, call.experts, any(call.needs))
     for rows, pre, plan in kept:
-        operators.blank_unused(plan.grouping, pre, None if call.experts.is_packed else rows)
+        operators.blank_unused(plan.grouping, pre, None if call.experts.is_packed else rows, plan.weights)
     return [out.wait(), *fused.flatten(kept)]
 
 

@@ -57,7 +57,9 @@ class Trip(NamedTuple):
         """Combine `rows [R, width]` as they are."""
         positions = plan.grouping.positions
         own = torch.arange(len(rows), dtype=positions.dtype, device=rows.device)[:, None]
-        return self.combine(plan, Terms(rows, own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)))
+        if self.transport.has_idle_rows:
+            own = own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)
+        return self.combine(plan, Terms(rows, own))
 
 
 def joined(chunks: Sequence[Pending[Tensor]]) -> Tensor:

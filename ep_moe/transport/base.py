@@ -44,6 +44,9 @@ class Traffic:
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(self.assignments + other.assignments, self.rows + other.rows, self.bytes + other.bytes)
 
+    def __sub__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.assignments - other.assignments, self.rows - other.rows, self.bytes - other.bytes)
+
 
 class Transport(ABC):
     """Moves rows among the ranks of `group`. It keeps no per-call state, so layers may share one.
@@ -56,6 +59,7 @@ class Transport(ABC):
     """
 
     headroom = 1  # of the plans' groupings
+    has_idle_rows = True  # whether a row that no local expert wants may arrive
 
     def __init__(
         self,
@@ -94,6 +98,10 @@ class Transport(ABC):
     @property
     def traffic(self) -> Traffic:
         return copy.copy(self._sent)
+
+    def add_traffic(self, sent: Traffic) -> None:
+        """Count what another transport has sent in this one's place."""
+        self._sent += sent
 
     # What a subclass implements
 

@@ -16,7 +16,7 @@ from ep_moe.config import require_positive
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.placement.layout import Placement
-from ep_moe.transport import handshake, replicas
+from ep_moe.transport import replicas
 from ep_moe.transport.base import Plan, Traffic, Transport
 from ep_moe.transport.handshake import Signature
 
@@ -37,9 +37,6 @@ class FixedLayout(Transport):
         self.share, self.headroom = -(-max_tokens // chunks), group.size()
         self.room = self.share * group.size()
         self._tallies: dict[torch.device, Tensor] = {}
-        sizes = [len(self.slots.on(rank)) for rank in range(group.size())]
-        ranks = [rank for rank, size in enumerate(sizes) for _ in range(size)]
-        self._homes = (*ranks, *(index for size in sizes for index in range(size)))
 
     @abstractmethod
     def exchange_records(
@@ -69,10 +66,6 @@ class FixedLayout(Transport):
 
     def sum_replicas(self, gradient: Tensor) -> None:
         self._sent.bytes += replicas.sum_among_all(self.slots, self.group, gradient)
-
-    def homes(self, device: torch.device) -> Tensor:
-        """`[2, slots]`: each slot's rank, and its index there."""
-        return handshake.constant(self._homes, device).view(2, -1)
 
     def syncs_anyway(self, device: torch.device) -> bool:
         return device.type != "cuda"

@@ -56,6 +56,11 @@ def header(signature: Signature, device: torch.device) -> Tensor:
     return constant((0, *words, *[0] * (WORDS - FIXED_WORDS)), device)
 
 
+@functools.cache
+def fixed_words(signature: Signature, device: torch.device) -> Tensor:
+    return header(signature, device)[:FIXED_WORDS]
+
+
 def refusal(error: Exception | None, device: torch.device) -> Tensor:
     """The header of a call that has failed: on this rank with `error`, or else on another."""
     text = b"" if error is None else (str(error) or repr(error)).encode()[: _TEXT.size]

@@ -16,7 +16,7 @@ from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
-from ep_moe.transport.handshake import FIXED_WORDS, Signature
+from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending
 from ep_moe.transport.workspace import Inbox, Workspace, unavailable, workspace_of
 
@@ -60,13 +60,14 @@ class PeerMemory(FixedLayout):
         from ep_moe.kernels.triton_ops.wire import address_to_peers
 
         space, device = self._workspace(ids.device), ids.device
-        header = handshake.header(signature, device)[:FIXED_WORDS]
+        header = handshake.fixed_words(signature, device)
         if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
             self.agree(signature, device)
         inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
         space.catch_up()
         self._open(space, "records")
-        positions = address_to_peers(ids, weights, self.homes(device), self.share, self.tally(device), inbox.addresses)
+        homes, tally = self.slots.homes(device), self.tally(device)
+        positions = address_to_peers(ids, weights, homes, self.share, tally, inbox.addresses)
         space.meet(self.timeout, header, handshake.COMPLAINTS)
         records = inbox.rows.unflatten(0, (2, self.room))
         outlives_the_next_plan = signature.output_requires_grad or self.chunks > 1
@@ -116,7 +117,7 @@ class PeerMemory(FixedLayout):
     def agree(self, signature: Signature, device: torch.device) -> None:
         space = self._workspace(device)
         space.refuse_capture()
-        self._compare_on_host(space, handshake.header(signature, device)[:FIXED_WORDS])
+        self._compare_on_host(space, handshake.fixed_words(signature, device))
         space.agreed.add(signature)
 
     def refuse(self, error: Exception, device: torch.device) -> None:

@@ -29,14 +29,23 @@ class Pending(Generic[Result]):
 
 
 def start_all_to_all(
-    group: ProcessGroup, items: Tensor, send: list[int] | None = None, receive: list[int] | None = None
+    group: ProcessGroup,
+    items: Tensor,
+    send: list[int] | None = None,
+    receive: list[int] | None = None,
+    overlap: bool = True,
 ) -> Pending[Tensor]:
-    """Send each rank its number of `items`, or an equal share."""
-    received = items.new_empty(len(items) if receive is None else sum(receive), *items.shape[1:])
-    work = dist.all_to_all_single(received, items.contiguous(), receive, send, group=group, async_op=True)
+    """Send each rank its number of `items`, or an equal share.
+
+    Unless later work is to `overlap` it, NCCL runs it on the current stream, which costs the host less.
+    """
+    length, *shape = items.shape
+    received = items.new_empty(length if receive is None else sum(receive), *shape)
+    work = dist.all_to_all_single(received, items.contiguous(), receive, send, group=group, async_op=overlap)
 
     def finish() -> Tensor:
-        work.wait()  # type: ignore[union-attr]
+        if work is not None:
+            work.wait()
         return received
 
     return Pending(finish)

@@ -40,10 +40,21 @@ class Slots:
         self.has_replicas = placement.spare_slots > 0
         # By this the ranks compare their first placements. It outlasts a move, since a CUDA graph may hold it.
         self.digest = zlib.crc32(repr(placement.experts).encode()) % 2**31
+        self.most_on_a_rank = max(map(len, placement.experts))
         self._tables: dict[torch.device, Tables] = {}
+        self._homes: dict[torch.device, Tensor] = {}
 
     def on(self, rank: int) -> range:
         return range(self._starts[rank], self._starts[rank + 1])
+
+    def homes(self, device: torch.device) -> Tensor:
+        """`[2, count]`: each slot's rank, and its index there."""
+        if device not in self._homes:
+            pairs = [(rank, index) for rank in range(self.world_size) for index in range(len(self.on(rank)))]
+            self._homes[device] = lasting_copy(
+                torch.tensor(pairs, dtype=torch.int32, device="cpu").T.contiguous(), device
+            )
+        return self._homes[device]
 
     def choose(self, ops: ModuleType, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
         """The slot that serves each of a call's `ids`. With replicas, all ranks' counts decide that."""

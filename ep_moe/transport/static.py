@@ -29,7 +29,8 @@ class StaticAllToAll(FixedLayout):
     ) -> tuple[Tensor, Tensor]:
         ranks, device = self.group.size(), ids.device
         self.agree(signature, device)
-        positions, records = ops.address_slots(ids, weights, self.homes(device), ranks, self.share, self.tally(device))
+        homes, tally = self.slots.homes(device), self.tally(device)
+        positions, records = ops.address_slots(ids, weights, homes, ranks, self.share, tally)
         return positions, self._start(records).wait().transpose(0, 1).contiguous().flatten(1, 2)
 
     def agree(self, signature: Signature, device: torch.device) -> None:

@@ -140,6 +140,19 @@ class _Join:
 
 
 _workspaces: "weakref.WeakKeyDictionary[ProcessGroup, Workspace]" = weakref.WeakKeyDictionary()
+_available: "weakref.WeakKeyDictionary[ProcessGroup, bool]" = weakref.WeakKeyDictionary()
+
+
+def is_available(group: ProcessGroup, device: torch.device) -> bool:
+    """Whether every rank of `group` gets a workspace. On first use, a collective that syncs with the host."""
+    if group not in _available:
+        try:
+            mine = not Workspace.obstacle(group) and bool(workspace_of(group, device, Workspace))
+        except RuntimeError:
+            mine = False
+        dist.all_reduce(everyone := torch.tensor(int(mine), device=device), dist.ReduceOp.MIN, group)
+        _available[group] = bool(everyone)
+    return _available[group]
 
 
 def workspace_of(group: ProcessGroup, device: torch.device, kind: type[Workspace]) -> Workspace:

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import ep_moe
 from ep_moe import kernels
-from ep_moe.kernels import triton_ops
+from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import meeting, rows, runtime, wire
 from ep_moe.kernels.types import PeerRows
 from ep_moe.transport import handshake
@@ -73,7 +73,7 @@ def train_step(tokens, dtype, hidden=512, inter=320, paired=False, gpt_oss=False
 
 
 def packed_step(kind, tokens):
-    w13, w2 = kind.quantize(torch.ones(4, 512, 512)), kind.quantize(torch.ones(4, 512, 256))
+    w13, w2 = kind.quantize(torch.ones(4, 768, 512)), kind.quantize(torch.ones(4, 512, 384))
     x, ids = (
         torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=True),
         torch.zeros(tokens, 2, dtype=torch.int64),
@@ -105,6 +105,10 @@ def transport_kernels():
     )
     triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
     triton_ops.address_slots(positions, positions.float(), positions[:2], 8, 100, words)
+    for ids in (positions, torch.zeros(5000, 6, dtype=torch.int64)):
+        messages = torch.zeros(8, handshake.WORDS, dtype=torch.int32)
+        _, records = triton_ops.write_records(ids, ids.float(), positions[:2], positions[0], messages)
+    triton_ops.read_records(records, messages, 6, 3, 100, 6)
     triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions)
     tables, grouping = ep_moe.Placement.contiguous(64, 8, 8)._tables, triton_ops.group_by_key(positions, 64, False)
     cuts = triton_ops.cut_groups(tables, grouping.offsets.repeat(8, 1), 3)
@@ -116,6 +120,10 @@ def transport_kernels():
     meeting.barrier(words, words, words, positions, words, header, handshake.COMPLAINTS, 600.0)
     wire.address_to_peers(positions, positions.float(), positions[:2], 100, words, words)
     meeting.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
+
+
+def reraise(kernels, error):
+    raise error
 
 
 def main(capability, gluon):
@@ -131,6 +139,7 @@ def main(capability, gluon):
         print(kernel.name, *(word for word in INSTRUCTIONS if word in kernel.asm["ptx"]))
 
     compile_instead_of_launching(capability, report)
+    fallback.report_loss = reraise
     runtime.runs_gluon = lambda device: gluon
     train_step(512, torch.bfloat16)
     train_step(512, torch.float16, gpt_oss=True)

@@ -10,6 +10,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     weight_gradient,
 )
 from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
+from ep_moe.kernels.torch_ops.records import read_records, write_records
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.split import choose_slots, cut_groups
@@ -31,6 +32,7 @@ __all__ = [
     "permute_indices",
     "plan_tiles",
     "quantize_rows",
+    "read_records",
     "route",
     "route_backward",
     "spread_rows",
@@ -41,4 +43,5 @@ __all__ = [
     "swiglu_matmul",
     "swiglu_matvec",
     "weight_gradient",
+    "write_records",
 ]

@@ -6,6 +6,7 @@ from ep_moe.kernels.triton_ops.matmul import matmul
 from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.triton_ops.permute import permute_indices
 from ep_moe.kernels.triton_ops.presorted import group_presorted
+from ep_moe.kernels.triton_ops.records import read_records, write_records
 from ep_moe.kernels.triton_ops.route import route, route_backward
 from ep_moe.kernels.triton_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.triton_ops.runtime import obstacle
@@ -33,6 +34,7 @@ __all__ = [
     "permute_indices",
     "plan_tiles",
     "quantize_rows",
+    "read_records",
     "route",
     "route_backward",
     "spread_rows",
@@ -43,4 +45,5 @@ __all__ = [
     "swiglu_matmul",
     "swiglu_matvec",
     "weight_gradient",
+    "write_records",
 ]

@@ -8,13 +8,13 @@ from torch import Tensor
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
-_SPAN = tl.constexpr(128)
+SPAN = tl.constexpr(128)
 _COUNTS_AT_ONCE = tl.constexpr(4096)
 
 
 def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping:
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
-    spans, bins = max(cdiv(length, _SPAN.value), 1), max(power_of_two(num_groups), 32)
+    spans, bins = max(cdiv(length, SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
     slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
     checks = WITH_ASSERTS if strict else {}
@@ -23,10 +23,16 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
         return Grouping(slots, positions, offsets)
     launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **checks)
     if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
-        programs = min(bins, 64)
-        launch(_accumulate_counts, device, (programs,), counts, spans, bins, bins // programs, num_warps=8)
+        accumulate_counts(counts)
     launch(_place_slots, device, (spans,), keys, counts, slots, positions, offsets, length, num_groups, bins, many)
     return Grouping(slots, positions, offsets)
+
+
+def accumulate_counts(counts: Tensor) -> None:
+    """Replace each row of `counts [spans + 1, a multiple of 32]` by the sum of those above it."""
+    rows, bins = counts.shape
+    columns = min(power_of_two(cdiv(bins, 64)), 32)
+    launch(_accumulate_counts, counts.device, (bins // columns,), counts, rows - 1, bins, columns, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -52,8 +58,8 @@ def _rank_slots(
 ) -> None:
     """Each key's count in the span, and for each slot how many before it there have its key."""
     follow_previous_kernel()
-    lane = tl.arange(0, _SPAN)
-    slot = tl.program_id(0) * _SPAN + lane
+    lane = tl.arange(0, SPAN)
+    slot = tl.program_id(0) * SPAN + lane
     key = tl.load(keys + slot, slot < length, -1)
     tl.device_assert((key >= -1) & (key < GROUPS), "ep_moe: an expert id is outside [-1, number of experts)")
     present, key = (key >= 0) & (key < GROUPS), key.to(tl.int32)
@@ -64,7 +70,6 @@ def _rank_slots(
 
 @triton.jit(do_not_specialize=["spans"])
 def _accumulate_counts(counts: tl.tensor, spans: tl.tensor, BINS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """Replace each row by the sum of those above it. The row after the last span's gets the totals."""
     ROWS: tl.constexpr = _COUNTS_AT_ONCE // COLUMNS
     follow_previous_kernel()
     counts += tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -91,7 +96,7 @@ def _place_slots(
     """Turn the ranks in `positions` into positions."""
     follow_previous_kernel()
     me, spans, group = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
-    slot = me * _SPAN + tl.arange(0, _SPAN)
+    slot = me * SPAN + tl.arange(0, SPAN)
     rank, key = tl.load(positions + slot, slot < length, -1), tl.load(keys + slot, slot < length, 0)
     if ACCUMULATED:
         total = tl.load(counts + spans.to(tl.int64) * BINS + group)

@@ -1,0 +1,54 @@
+"""The records of `AllToAll`: one for each assignment, with its routing weight and its address among the rows sent."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ep_moe.kernels.checks import invalid_ids
+from ep_moe.kernels.torch_ops.indices import group_by_key, permute_indices
+from ep_moe.kernels.types import Grouping
+
+
+def write_records(
+    ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give each token one row for each rank that holds any of its experts. Rows are sorted by rank, then by token.
+
+    `homes [2, E]` has each expert's rank, and its index there. Returns `positions [T, K]` among those rows, once for
+    each destination and otherwise -1; and int32 `records [T * K, words]`, sorted by expert, of which those past the
+    last assignment are undefined. A record has the bits of the weight, then `row * K + k`, where each rank's rows count
+    from 0.
+
+    Row `r` of `messages [ranks, any]` gets: `header`, with its first word set if an id is invalid; the number of rows
+    for rank `r`; the number of records for it; and how many of those are for each of its experts.
+    """
+    ranks, top_k, invalid = len(messages), ids.shape[1], invalid_ids(ids, homes.shape[1])
+    ids = ids.masked_fill(invalid, -1)
+    rank, k = pad(homes[0], (0, 1), value=-1)[ids], torch.arange(top_k, dtype=torch.int32, device=ids.device)
+    first_alike = (rank[:, :, None] == rank[:, None, :]).byte().argmax(2)
+    by_expert, by_rank = group_by_key(ids, homes.shape[1]), group_by_key(rank.masked_fill(first_alike != k, -1), ranks)
+    addresses = (by_rank.positions.gather(1, first_alike) - by_rank.offsets[rank]) * top_k + k
+    records = torch.cat([weights.contiguous().view(-1, 1).view(torch.int32), addresses.view(-1, 1)], dim=1)
+
+    fixed, rows, totals, counts = messages.zero_().tensor_split([len(header) + i for i in range(3)], dim=1)
+    fixed[:], rows[:, 0], counts[homes[0], homes[1]] = header, by_rank.offsets.diff(), by_expert.offsets.diff()
+    fixed[:, 0], totals[:, 0] = invalid.any(), counts.sum(1)
+    return by_rank.positions, records[by_expert.slots]
+
+
+def read_records(
+    records: Tensor, messages: Tensor, header_words: int, experts: int, rows: int, top_k: int
+) -> tuple[Grouping, Tensor]:
+    """The assignments of the `rows` that will arrive, grouped by local expert, and their weights `[rows, K]`.
+
+    `records` and `messages` are what each rank's `write_records` made for this one, in the order of the ranks. A weight
+    is undefined where the assignment is another rank's.
+    """
+    rows_from, records_from = messages[:, header_words], messages[:, header_words + 1]
+    first_row = rows_from.cumsum(0, dtype=torch.int32) - rows_from
+    slots = records[:, -1] + top_k * first_row.repeat_interleave(records_from, output_size=len(records))
+    bits = records.new_zeros(rows * top_k, records.shape[1] - 1)
+    bits[slots] = records[:, :-1]
+    weights = bits.view(torch.float32 if bits.shape[1] == 1 else torch.float64).view(rows, top_k)
+    order, _, ends = permute_indices(messages[:, header_words + 2 :][:, :experts], len(slots), 1, 0)
+    return Grouping.from_slots(slots[order], pad(ends, (1, 0)), rows, top_k), weights
