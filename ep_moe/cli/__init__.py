@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in a script that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    log, to_stderr = logging.getLogger("ep_moe"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(to_stderr)
     try:
         return _VERBS[args.verb].main(args)
     except (ValueError, OSError, ImportError, RuntimeError) as error:
@@ -31,3 +35,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        log.removeHandler(to_stderr)

@@ -59,7 +59,7 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         dest="kind",
         type=lambda text: text.lower().replace("-", "_"),
         choices=["all_to_all", "static", "peer_memory"],
-        help="how tokens travel between ranks (default: all_to_all)",
+        help="how tokens travel between ranks (default: all_to_all; run decodes with one that has no host sync)",
     )
     flags.add_argument(
         "--max-tokens",

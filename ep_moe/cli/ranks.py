@@ -52,7 +52,7 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
         return max(simulate(lambda group: start(group, device, "simulated gloo"), args.ranks or 1, timeout=timeout))
     if args.ranks is not None:
         raise ValueError("--ranks simulates ranks in one process; leave it out under torchrun")
-    device = _claim_gpu(args.share_gpu) if on_gpu else torch.device("cpu")
+    device = claim_gpu(args.share_gpu) if on_gpu else torch.device("cpu")
     wire = "nccl" if on_gpu else "gloo"
     dist.init_process_group(wire, timeout=timedelta(seconds=timeout), device_id=device if on_gpu else None)
     assert dist.group.WORLD is not None
@@ -62,7 +62,7 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
     return status
 
 
-def _claim_gpu(share: bool) -> torch.device:
+def claim_gpu(share: bool) -> torch.device:
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     if share:

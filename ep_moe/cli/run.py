@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ep_moe.cli import ranks, report
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
 from ep_moe.cli.pretrained import require_model
 from ep_moe.cli.ranks import Rank
+from ep_moe.config import TransportConfig
 from ep_moe.files import read_text
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training.load import LoadMeter, write_record
@@ -49,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="a text file with one prompt a line")
     parser.add_argument(
         "--max-new-tokens", type=positive, default=64, metavar="N", help="for each prompt (default: 64)"
+    )
+    parser.add_argument(
+        "--batch-size", type=positive, default=32, metavar="N", help="prompts that a rank runs at once (default: 32)"
     )
     parser.add_argument(
         "--raw", action="store_true", help="continue the prompts as they are, without the chat template"
@@ -87,27 +91,32 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
 
     if rank.is_first:
         print(f"Loading {args.model} on {rank.setting}", file=sys.stderr, flush=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left", trust_remote_code=False)
-    mine = prompts[rank.group.rank() :: rank.group.size()]
-    batch = _tokenize(tokenizer, mine, args.raw)
-    transport = choose_transport(args, None, max(rank.gather(batch["input_ids"].numel())))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+    mine = _tokenize(tokenizer, prompts[rank.group.rank() :: rank.group.size()], args.raw)
+    most_tokens = min(len(mine), args.batch_size) * max(map(len, mine), default=0)
+    transport = choose_transport(args, None, max(1, *rank.gather(most_tokens)))
     model = from_pretrained(
         args.model, rank.group, transport=transport, placement=args.placement, quantize=args.quantize,
         backend=args.backend, dtype=rank.dtype,
     ).to(rank.device)  # fmt: skip
-    meter = LoadMeter(model) if args.record_load else None
+    if rank.device.type == "cuda":
+        _warm_up(model, mine, args, rank)
+    meter, sent_before = LoadMeter(model) if args.record_load else None, _traffic(model)
     dist.barrier(rank.group)
 
     start = time.perf_counter()
-    answers, new_tokens = _generate(model, tokenizer, batch, len(mine), args, rank)
+    answers = _generate(model, mine, args, "Generating" if rank.is_first else None)
     seconds = time.perf_counter() - start
 
     experts = expert_parameters(model)
-    transports, expert_bytes = list(dict.fromkeys(experts.values())), sum(weight.nbytes for weight in experts)
-    traffic = sum((transport.traffic for transport in transports), Traffic())
-    slots = transports[0].slots.on(rank.group.rank())
-    outcomes = rank.gather(_Outcome(answers, new_tokens, slots, expert_bytes, traffic))
-    loads = meter and meter.take(rank.group)
+    outcome = _Outcome(
+        [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers],
+        sum(map(len, answers)),
+        next(iter(experts.values())).slots.on(rank.group.rank()),
+        sum(weight.nbytes for weight in experts),
+        _traffic(model) - sent_before,
+    )
+    outcomes, loads = rank.gather(outcome), meter and meter.take(rank.group)
     if rank.is_first:
         _print_report(prompts, outcomes, seconds, placed=args.placement is not None)
         if loads:
@@ -115,40 +124,48 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     return 0
 
 
-def _tokenize(tokenizer: Any, prompts: list[str], raw: bool) -> Any:
-    chat = bool(prompts and tokenizer.chat_template and not raw)
+def _tokenize(tokenizer: Any, prompts: list[str], raw: bool) -> list[list[int]]:
+    if not prompts:
+        return []
+    chat = bool(tokenizer.chat_template and not raw)
     if chat:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    # A rank with no prompt, like one that has finished, keeps stepping so that its experts serve the others.
-    return tokenizer(
-        prompts or ["idle"], padding=True, add_special_tokens=not chat, return_token_type_ids=False, return_tensors="pt"
-    )
+    return tokenizer(prompts, add_special_tokens=not chat).input_ids
+
+
+def _warm_up(model: Any, prompts: list[list[int]], args: argparse.Namespace, rank: Rank) -> None:
+    """A few steps of the first batch, so that compiling and loading the kernels is not taken for generating."""
+    start, longest = time.perf_counter(), sorted(prompts, key=len)[-args.batch_size :]
+    _generate(model, longest, args, "Warming up" if rank.is_first else None, max_time=0.0)
+    if rank.is_first:
+        print(f"Warmed up in {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
 
 
 def _generate(
-    model: Any, tokenizer: Any, batch: Any, prompts: int, args: argparse.Namespace, rank: Rank
-) -> tuple[list[str], int]:
-    """The greedy answers to this rank's prompts, and how many tokens they have."""
+    model: Any, prompts: list[list[int]], args: argparse.Namespace, label: str | None, **options: Any
+) -> list[list[int]]:
+    """Greedily, with a progress bar if there is a `label` for it."""
     from tqdm import tqdm
 
-    with tqdm(
-        desc="Generating", total=args.max_new_tokens, unit=" steps", disable=not rank.is_first, leave=False
-    ) as progress:
-        model.register_forward_hook(lambda *_: progress.update() and None)
-        sequences = model.generate(
-            **batch.to(rank.device), max_new_tokens=args.max_new_tokens if prompts else 1, do_sample=False,
-            synced_gpus=True, pad_token_id=tokenizer.pad_token_id,
+    from ep_moe.integrations.transformers import generate
+
+    steps = -(-len(prompts) // args.batch_size) * args.max_new_tokens
+    with tqdm(desc=label, total=steps, unit=" steps", disable=label is None, leave=False) as progress:
+
+        def count_step(_: Tensor, scores: Tensor) -> Tensor:
+            progress.update()
+            return scores
+
+        return generate(
+            model, prompts, max_new_tokens=args.max_new_tokens, batch_size=args.batch_size,
+            graph=args.kind != "all_to_all", timeout=args.timeout or TransportConfig.timeout, do_sample=False,
+            logits_processor=[count_step], **options,
         )  # fmt: skip
-    new = sequences[:prompts, batch["input_ids"].shape[1] :].cpu()
-    stops = model.generation_config.eos_token_id
-    is_stop = torch.isin(new, torch.tensor([] if stops is None else stops))
-    is_padding = is_stop.cumsum(1) > is_stop
-    answers = [
-        tokenizer.decode(row[~padding], skip_special_tokens=True) for row, padding in zip(new, is_padding, strict=True)
-    ]
-    return answers, int((~is_padding).sum())
+
+
+def _traffic(model: Any) -> Traffic:
+    return sum((transport.traffic for transport in set(expert_parameters(model).values())), Traffic())
 
 
 def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float, placed: bool) -> None:
@@ -167,11 +184,8 @@ def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float, 
         ]
         for number, o in enumerate(outcomes)
     ]
-    print(
-        "\n"
-        + report.table(
-            ["rank", "experts", "expert memory", "new tokens", "assignments", "rows sent", "to other ranks"], rows
-        )
-    )
+    header = ["rank", "experts", "expert memory", "new tokens", "assignments", "rows sent", "to other ranks"]
+    shown = len(header) if len(outcomes) > 1 else 4  # one rank sends nothing
+    print("\n" + report.table(header[:shown], [row[:shown] for row in rows]))
     total = sum(outcome.new_tokens for outcome in outcomes)
     print(f"\n{total} tokens in {seconds:.1f} s, prompts included: {total / seconds:.1f} tokens/s", flush=True)

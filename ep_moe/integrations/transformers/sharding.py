@@ -49,7 +49,7 @@ def keep_shares(model: Model, transports: dict[str, Transport], backend: Backend
             setattr(module, name, nn.Parameter(whole.detach()[built.local_experts], whole.requires_grad))
         probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
-        shard.transport, shard.backend = built, backend
+        shard.transport, shard.backend, shard._all_experts = built, backend, built.num_experts
     if any(built.group.size() > 1 for built in transports.values()):
         for part in model.modules():
             if hasattr(part, "save_pretrained"):
@@ -76,15 +76,17 @@ def _servable_experts(model: nn.Module) -> dict[str, Any]:
 class _InterfaceShard(ExpertShard):
     """Ignores `experts_implementation`, since any other would run a share of the experts as if it were all."""
 
-    transport: Transport
+    _all_experts: int
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        call = arguments(self, hidden_states, top_k_index, top_k_weights, self.transport.num_experts)
+        call = arguments(self, hidden_states, top_k_index, top_k_weights, self._all_experts)
         if norm := call["post_expert"]:  # its weights are whole, so it takes global ids
             call["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
         return self.run(**call).to(hidden_states.dtype)
 
     def _global_ids(self, local: Tensor) -> Tensor:
+        if self.transport is None:
+            return local
         experts = self.transport.slots.tables(local.device).experts
         return experts[local] if len(experts) else local
 

@@ -1,0 +1,170 @@
+"""The forward passes of one batch's generation: eager, or with each decode step as a CUDA graph."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
+from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+from ep_moe.layer.capture import capture_obstacle, without_host_sync, without_idle_transports
+from ep_moe.layer.shard import expert_shards
+from ep_moe.training.ranks import Ranks
+
+_CACHE_BLOCK = 64  # attention kernels want aligned lengths, and cuDNN plans anew for each
+
+
+class Decoder(ExitStack):
+    """Runs the model as transformers does. `inputs` are the arguments that `model.generate` has prepared."""
+
+    steps_between_syncs = 1
+
+    def __init__(self, model: Any, inputs: dict[str, Any], length: int) -> None:
+        super().__init__()
+        self.model, self.inputs = model, inputs
+
+    def prefill(self, ids: Tensor) -> Tensor:
+        """The logits of each row's next token."""
+        return self._advance(ids, is_first_iteration=True)
+
+    def step(self, ids: Tensor) -> Tensor:
+        """The same, once `ids` have grown by a token."""
+        return self._advance(ids, next_sequence_length=1)
+
+    def _advance(self, ids: Tensor, **phase: Any) -> Tensor:
+        outputs = self._forward(ids, **phase)
+        self.inputs = self.model._update_model_kwargs_for_generation(outputs, self.inputs)
+        return outputs.logits[:, -1]
+
+    def _forward(self, ids: Tensor, **phase: Any) -> Any:
+        return self.model(**self.model.prepare_inputs_for_generation(ids, **phase, **self.inputs), return_dict=True)
+
+
+class GraphDecoder(Decoder):
+    """Keeps every input at a fixed address. The first step runs eagerly, which loads the kernels and the buffers."""
+
+    steps_between_syncs = 8  # the host runs ahead meanwhile
+
+    def __init__(
+        self, model: Any, group: ProcessGroup | None, rows: int, timeout: float, inputs: dict[str, Any], length: int
+    ) -> None:
+        self.length = -(-length // _CACHE_BLOCK) * _CACHE_BLOCK
+        self.cache = _static_cache(model, self.length)
+        # The argument's name depends on the release of transformers.
+        inputs = {name: self.cache if isinstance(value, DynamicCache) else value for name, value in inputs.items()}
+        super().__init__(model, inputs, length)
+        self.group, self.rows, self.timeout = group, rows, timeout
+        self._run: Callable[[], Tensor] = self._first_step
+
+    def prefill(self, ids: Tensor) -> Tensor:
+        self.enter_context(without_idle_transports(self.model))
+        logits = super().prefill(ids)
+        self.tokens, self.inputs["position_ids"] = ids[:, -1:].clone(), self.inputs["position_ids"][..., -1:].clone()
+        if (mask := self.inputs.get("attention_mask")) is not None:  # the causal mask hides the tokens still to come
+            self.inputs["attention_mask"] = torch.nn.functional.pad(mask, (0, self.length - mask.shape[1]), value=1)
+        self.transports = self.enter_context(without_host_sync(self.model, self.rows, ids.device, self.timeout))
+        self.callback(vars(self).pop, "_run")  # NCCL does not shut down while a graph holds one of its collectives
+        return logits
+
+    def step(self, ids: Tensor) -> Tensor:
+        self.tokens.copy_(ids[:, -1:])
+        return self._run()
+
+    def _eager_step(self) -> Tensor:
+        logits = self._forward(self.tokens, next_sequence_length=1).logits[:, -1]
+        self.inputs["position_ids"] += 1
+        return logits
+
+    def _first_step(self) -> Tensor:
+        before, logits = self._host_state(), self._eager_step()
+        obstacle = None if self._host_state() == before else "its cache keeps state on the host"
+        if obstacle is None:
+            try:
+                self._run = capture(self._eager_step, logits.device)
+            except RuntimeError as error:
+                obstacle = f"its step cannot be captured ({str(error).splitlines()[0]})"
+        obstacles = [obstacle] if self.group is None else Ranks(self.group).on_each(lambda: obstacle)
+        if obstacle := next(filter(None, obstacles), None):
+            self._run = self._eager_step
+        _announce(self.model, self.group, obstacle, self.transports)
+        return logits
+
+    def _host_state(self) -> Any:
+        """What a graph would freeze."""
+        return tree_map_only(Tensor, Tensor.data_ptr, [dict(vars(layer)) for layer in self.cache.layers])
+
+
+def choose_decoder(
+    model: Any, group: ProcessGroup | None, rows: int, graph: bool, timeout: float
+) -> Callable[[dict[str, Any], int], Decoder]:
+    """For a batch in which no rank has more than `rows` prompts. Call it with the inputs and the longest length."""
+
+    def start(inputs: dict[str, Any], length: int) -> Decoder:
+        if graph and has_graphs(model.device):
+            if not (obstacle := _model_obstacle(model, inputs) or capture_obstacle(expert_shards(model).values())):
+                return GraphDecoder(model, group, rows, timeout, inputs, length)
+            _announce(model, group, obstacle)
+        return Decoder(model, inputs, length)
+
+    return start
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """`step` as the replay of a CUDA graph. A host sync in it raises before it can spoil the stream."""
+    graph, mode, stream = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode(), _capture_stream(device)
+    # The outer context restores the current stream if the capture ends in an error.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@functools.cache  # cuBLAS keeps a workspace for each stream that it has seen
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _model_obstacle(model: Any, inputs: dict[str, Any]) -> str | None:
+    attention = model.config.get_text_config(decoder=True)._attn_implementation
+    if attention not in ("sdpa", "eager"):
+        return f"its attention is {attention}, not sdpa or eager"
+    has_cache = any(isinstance(value, DynamicCache) for value in inputs.values())
+    if not (model._can_compile_fullgraph and has_cache and "position_ids" in inputs):
+        return "transformers cannot run it with static shapes"
+    return None
+
+
+def _static_cache(model: Any, length: int) -> StaticCache:
+    """A sliding layer counts its tokens on the host. A full one serves instead, since the mask applies the window."""
+    cache = StaticCache(config=model.config, max_cache_len=length)
+    cache.layers = [StaticLayer(length) if type(layer) is StaticSlidingWindowLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _announce(model: Any, group: ProcessGroup | None, obstacle: str | None, transports: str = "") -> None:
+    """Once for each model, and on one rank."""
+    if vars(model).get("_ep_moe_obstacle", "") != obstacle and (group is None or group.rank() == 0):
+        vars(model)["_ep_moe_obstacle"], log = obstacle, logging.getLogger("ep_moe")
+        if obstacle:
+            log.warning("%s decodes eagerly, which is several times slower: %s", type(model).__name__, obstacle)
+        else:
+            log.info("Each decode step is a CUDA graph, with %s", transports)

@@ -1,0 +1,179 @@
+"""`generate` against plain transformers', one prompt at a time."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from cases import DEVICE
+from processes import PROGRAMS, succeeded, torchrun
+
+from ep_moe import AllToAll, Placement, TransportConfig, simulate
+from ep_moe.cli import main
+from ep_moe.layer.shard import expert_shards
+
+families = pytest.importorskip("families")
+from ep_moe.integrations.transformers import decoding, generate, parallelize  # noqa: E402
+
+PROMPTS = [[5, 9, 4], [7], [30, 31, 32, 33, 34, 35, 36], [11, 12], [60, 3, 8, 8, 21]]
+GREEDY = dict(max_new_tokens=12, do_sample=False)
+
+
+def one_by_one(model, prompts, **options):
+    ids = (torch.tensor([prompt], device=model.device) for prompt in prompts)
+    return [model.generate(row, **GREEDY | options)[0, row.shape[1] :].tolist() for row in ids]
+
+
+def logged(caplog):
+    return [record.message for record in caplog.records if record.name == "ep_moe"]
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The steps that were captured. With no GPU, a capture's replay is the step itself."""
+    steps, capture = [], decoding.capture if DEVICE == "cuda" else lambda step, device: step
+    monkeypatch.setattr(decoding, "has_graphs", lambda device: True)
+    monkeypatch.setattr(decoding, "capture", lambda *arguments: steps.append(1) or capture(*arguments))
+    return steps
+
+
+@pytest.mark.parametrize("shares", [[5], [4, 1], [0, 5, 0]], ids=str)
+def test_ranks_with_unequal_prompts_and_answers(shares):
+    plain = families.tiny_model("mixtral", num_hidden_layers=2)
+    plain.generation_config.eos_token_id = [answer[3] for answer in one_by_one(plain, PROMPTS[:2])]
+    want = one_by_one(plain, PROMPTS)
+    assert len(set(map(len, want))) > 1
+
+    def on_rank(group):
+        model, rows = parallelize(copy.deepcopy(plain), group), []
+        model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+        answers = generate(
+            model, PROMPTS[sum(shares[: group.rank()]) :][: shares[group.rank()]], batch_size=2, **GREEDY
+        )
+        assert max(rows) <= 2
+        return answers
+
+    assert [answer for answers in simulate(on_rank, len(shares)) for answer in answers] == want
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("granitemoe", {}), ("mixtral", dict(sliding_window=4)), ("deepseek_v3", {}), ("qwen3_next", {})],
+)
+def test_captured_steps_give_the_same_tokens(family, changes, captures, caplog):
+    plain = families.tiny_model(family, **changes).to(DEVICE)
+    want = one_by_one(plain, PROMPTS, repetition_penalty=1.3)
+
+    def on_rank(group):
+        return generate(parallelize(plain, group), PROMPTS, batch_size=3, repetition_penalty=1.3, **GREEDY)
+
+    with caplog.at_level(logging.INFO, "ep_moe"):
+        assert simulate(on_rank, 1) == [want]
+    assert (len(captures), logged(caplog)) == (2, ["Each decode step is a CUDA graph, with no transport"])
+
+
+@pytest.mark.parametrize("placement", [None, lambda *sizes: Placement.contiguous(*sizes, spare_slots=2)])
+def test_steps_borrow_a_transport_and_give_it_back(placement, monkeypatch):
+    monkeypatch.setattr(decoding, "has_graphs", lambda device: True)
+    monkeypatch.setattr(decoding, "capture", lambda step, device: step)
+    monkeypatch.setattr(decoding, "capture_obstacle", lambda shards: None)
+    plain = families.tiny_model("mixtral", num_hidden_layers=1)
+    plain.generation_config.eos_token_id = None
+
+    def on_rank(group):
+        model, used = parallelize(copy.deepcopy(plain), group, placement=placement), []
+        (shard,) = expert_shards(model).values()
+        shard.register_forward_pre_hook(lambda *_: used.append(type(shard.transport).__name__))
+        answers = generate(model, [PROMPTS[group.rank()]], **GREEDY)
+        assert (used, type(shard.transport)) == (["AllToAll", *["StaticAllToAll"] * 11], AllToAll)
+        assert shard.transport.traffic.assignments == 2 * (len(PROMPTS[group.rank()]) + 11)
+        return answers[0]
+
+    assert simulate(on_rank, 2) == one_by_one(plain, PROMPTS[:2])
+
+
+def keep_a_count_on_the_host(model):
+    def count(module, arguments, options):
+        layer = options.get("cache", options.get("past_key_values")).layers[0]
+        layer.steps = getattr(layer, "steps", 0) + 1
+
+    model.register_forward_pre_hook(count, with_kwargs=True)
+
+
+def sync_in_each_step(model):
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].sum().item() and None)
+
+
+@pytest.mark.parametrize(
+    ("family", "hinder", "ranks", "reason"),
+    [
+        ("minimax", None, 1, "transformers cannot run it with static shapes"),
+        ("mixtral", None, 2, "its ranks do not use NCCL"),
+        ("mixtral", keep_a_count_on_the_host, 1, "its cache keeps state on the host"),
+        pytest.param("mixtral", sync_in_each_step, 1, "its step cannot be captured", marks=pytest.mark.gpu),
+    ],
+)
+def test_what_cannot_be_captured_runs_eagerly_and_says_so(family, hinder, ranks, reason, captures, caplog):
+    plain = families.tiny_model(family).to(DEVICE)
+    want = one_by_one(plain, PROMPTS[:2])
+
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group)
+        if hinder:
+            hinder(model)
+        return generate(model, PROMPTS[:2], batch_size=1, **GREEDY)
+
+    assert simulate(on_rank, ranks) == [want] * ranks
+    (message,) = logged(caplog)
+    assert "decodes eagerly" in message
+    assert reason in message
+
+
+def test_sampling_draws_as_transformers_does():
+    model, options = families.tiny_model("mixtral", num_hidden_layers=1), dict(GREEDY, do_sample=True, top_k=5)
+    torch.manual_seed(1)
+    want = one_by_one(model, PROMPTS[:1], **options)
+    torch.manual_seed(1)
+    assert generate(model, PROMPTS[:1], **options) == want != one_by_one(model, PROMPTS[:1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(prompts=["Hello"]), "prompt 0 must be a list of token ids"),
+        (dict(prompts=[[1], []]), "prompt 1 must have at least one token"),
+        (dict(prompts=[[64]]), "ids from 0 to 63"),
+        (dict(batch_size=0), "batch_size must be a positive integer"),
+        (dict(num_beams=2), "generate needs num_beams=1"),
+        (dict(max_new_tokens=3), "the ranks disagree on how to generate"),
+        (dict(temprature=0.5), "temprature"),
+    ],
+)
+def test_bad_input_on_one_rank_raises_on_all(change, message):
+    plain = families.tiny_model("mixtral", num_hidden_layers=1)
+
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group, transport=TransportConfig())
+        with pytest.raises((TypeError, ValueError), match=message):
+            generate(model, **dict(prompts=PROMPTS) | (change if group.rank() else {}))
+
+    simulate(on_rank, 2)
+
+
+def test_the_command_gives_the_same_answers_in_any_batches(tmp_path, capsys):
+    for part in (families.tiny_model("mixtral", num_hidden_layers=1), families.word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    (tmp_path / "prompts").write_text("\n".join(" ".join(f"w{i}" for i in prompt) for prompt in PROMPTS))
+
+    def answers(*flags):
+        command = ["run", str(tmp_path), f"--prompts={tmp_path}/prompts", "--max-new-tokens=4", "--device=cpu"]
+        assert main([*command, "--ranks=2", *flags]) == 0
+        return capsys.readouterr().out.partition("\nrank ")[0].split("[rank ")[1:]
+
+    assert len(whole := answers()) == len(PROMPTS)
+    assert whole == answers("--batch-size=1") == answers("--batch-size=2", "--transport=static")
+
+
+@pytest.mark.gpu
+def test_graphs_on_real_ranks(tmp_path):
+    assert succeeded(torchrun(2, PROGRAMS / "gpu_generation.py", timeout=300)).count("passed") == 2 * 3
