@@ -10,10 +10,11 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 from typing import Any
 
 import torch
-from measure import SHAPES, Inputs, graphed, median_ms, random_inputs
+from measure import SHAPES, Inputs, device_ms, graphed, kernel_spans, median_ms, random_inputs
 from peers import RUNNERS, SITE, Runner
 from torch import Tensor
 
@@ -31,16 +32,22 @@ def in_fp32(inputs: Inputs, activation: Callable[[Tensor], Tensor]) -> Tensor:
     return out
 
 
-def measure(runner: Runner, mode: str, inputs: Inputs, logits: Tensor) -> dict[str, Any]:
+def measure(runner: Runner, mode: str, inputs: Inputs, logits: Tensor) -> tuple[dict[str, Any], Callable[[], object]]:
+    """The figures, and the work that they are of. `ms` may include waits for the host, and `device_ms` does not."""
     call, want = runner.bind(inputs, logits), in_fp32(inputs, runner.activation)
-    with torch.no_grad():
-        error = round(float((call() - want).norm() / want.norm()), 4)
-        if mode != "train":
-            return {"error": error, "ms": median_ms(call) if mode == "fwd" else median_ms(graphed(call), 40)}
+    infer = torch.no_grad()(call)
+    result = {"error": round(float((infer() - want).norm() / want.norm()), 4)}
+    if mode == "decode":
+        return result | dict.fromkeys(["ms", "device_ms"], median_ms(graphed(infer), 40)), infer
     grad, leaves = torch.randn_like(inputs.x), [tensor for tensor in inputs if tensor.requires_grad]
-    ms = median_ms(lambda: torch.autograd.grad(call(), leaves, grad), 300)
-    before, out = torch.cuda.memory_allocated(), call()
-    return {"error": error, "ms": ms, "saved_MiB": (torch.cuda.memory_allocated() - before - out.nbytes) >> 20}
+    work = infer if mode == "fwd" else lambda: torch.autograd.grad(call(), leaves, grad)
+    result["ms"] = median_ms(work, 150 if mode == "fwd" else 300)
+    if not runner.syncs:
+        result["device_ms"] = device_ms(work)
+    if mode == "train":
+        before, out = torch.cuda.memory_allocated(), call()
+        result["saved_MiB"] = (torch.cuda.memory_allocated() - before - out.nbytes) >> 20
+    return result, work
 
 
 def run_here(name: str, shapes: list[str], modes: list[str]) -> None:
@@ -52,17 +59,23 @@ def run_here(name: str, shapes: list[str], modes: list[str]) -> None:
         if mode in runner.modes
         for tokens in (DECODE_TOKENS if mode == "decode" else [SHAPES[shape].tokens])
     ]
+    to_profile = []
     for shape, mode, tokens in cases:
-        result = measure(runner, mode, *random_inputs(SHAPES[shape]._replace(tokens=tokens)))
-        label = f"decode{tokens}" if mode == "decode" else mode
-        print(json.dumps({"runner": name, "shape": shape, "mode": label, **result}), flush=True)
+        result, work = measure(runner, mode, *random_inputs(SHAPES[shape]._replace(tokens=tokens)))
+        row = {"runner": name, "shape": shape, "mode": f"decode{tokens}" if mode == "decode" else mode, **result}
+        if runner.syncs:
+            to_profile.append((row, work))
+        else:
+            print(json.dumps(row), flush=True)
+    for row, work in to_profile:  # last, because a profiler leaves launches slower
+        print(json.dumps(row | {"device_ms": median(sum(kernel_spans(work)) for _ in range(3))}), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--modes", nargs="+", choices=["fwd", "train", "decode"], default=["fwd", "train", "decode"])
+    parser.add_argument("--modes", nargs="+", choices=["fwd", "train", "decode"], default=["decode", "fwd", "train"])
     parser.add_argument("--compiled", action="store_true", help="skip the first pass, which only fills compiler caches")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

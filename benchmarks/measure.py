@@ -1,7 +1,9 @@
 """The shapes, inputs and timing method that the benchmarks share."""
 
+import statistics
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from ep_moe.experts.checks import prepare
 from ep_moe.experts.operators import Call
 from ep_moe.experts.weights import needed_gradients
 from ep_moe.transport import Transport
+
+_HEAD_START_CYCLES = 50_000_000  # about 25 ms
 
 
 class Shape(NamedTuple):
@@ -29,6 +33,21 @@ SHAPES = {
     "dsv3-ep8": Shape(16384, 7168, 2048, 32, 2),  # one of eight ranks of DeepSeek-V3
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
 }
+# ibm-granite/granite-3.1-1b-a400m-instruct
+GRANITE = dict(
+    vocab_size=49155,
+    hidden_size=1024,
+    intermediate_size=512,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    num_local_experts=32,
+    num_experts_per_tok=8,
+    tie_word_embeddings=True,
+    attention_multiplier=0.015625,
+    embedding_multiplier=12.0,
+    residual_multiplier=0.22,
+    logits_scaling=6.0,
+)
 
 
 class Inputs(NamedTuple):
@@ -53,6 +72,54 @@ def random_inputs(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> tuple[In
     logits = torch.randn(tokens, experts, device="cuda")
     top, ids = logits.topk(top_k)
     return Inputs(normal(tokens, hidden), w13, w2, ids, top.softmax(-1).requires_grad_()), logits
+
+
+def granite(layers: int = 24, **options: Any) -> Any:
+    """A model of that shape with seeded random weights, in bf16 on the GPU."""
+    from transformers import AutoModelForCausalLM, GraniteMoeConfig
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = GraniteMoeConfig(**GRANITE, num_hidden_layers=layers)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
+
+
+def wall_ms(work: Callable[[], object], calls: int = 10, rounds: int = 5, warm_up: int = 3) -> float:
+    """Of one among `calls` in a row, by the host's clock."""
+    for _ in range(warm_up):
+        work()
+    seconds = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds) / calls
+
+
+def device_ms(work: Callable[[], object], rounds: int = 11) -> float:
+    """With no waiting for the host: the device spins while three calls are queued, and the last two are timed."""
+    times = []
+    for _ in range(rounds):
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        for mark in marks:
+            work()
+            mark.record()
+        torch.cuda.synchronize()
+        times.append(marks[0].elapsed_time(marks[2]) / 2)
+    return statistics.median(times)
+
+
+def kernel_spans(work: Callable[[], object]) -> list[float]:
+    """The milliseconds of each kernel and copy in one call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        work()
+        torch.cuda.synchronize()
+    on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return [event.time_range.elapsed_us() / 1e3 for event in on_device if not event.name.startswith("nccl:")]
 
 
 def median_ms(work: Callable[[], object], budget_ms: int = 150) -> float:

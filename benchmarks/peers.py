@@ -25,6 +25,7 @@ class Runner(NamedTuple):
     bind: Callable[[Inputs, Tensor], Call]  # takes the inputs and the router's logits; what it does is not timed
     modes: tuple[str, ...] = ("fwd", "train", "decode")
     activation: Callable[[Tensor], Tensor] = halves_swiglu
+    syncs: bool = False  # with the host, which then cannot run ahead of the device
 
 
 def ep_moe() -> Runner:
@@ -59,7 +60,7 @@ def liger() -> Runner:
             shallow = [c for c in configs if c.kwargs["BLOCK_K"] == deepest and c.num_stages < 5]
             kernel.configs = [c for c in shallow if c.num_stages > 2 or "BLOCK_M" in c.kwargs]
     apply = fused_moe.LigerFusedMoEFunction.apply
-    return Runner(lambda i, _: lambda: apply(i.x, i.w13, i.w2, i.ids.int(), i.weights), ("fwd", "train"))
+    return Runner(lambda i, _: lambda: apply(i.x, i.w13, i.w2, i.ids.int(), i.weights), ("fwd", "train"), syncs=True)
 
 
 def sonic() -> Runner:

@@ -5,34 +5,15 @@ import time
 from statistics import median
 
 import torch
-from transformers import AutoModelForCausalLM, GraniteMoeConfig
+from measure import granite
 
 import ep_moe.integrations.transformers  # noqa: F401
-
-# ibm-granite/granite-3.1-1b-a400m-instruct
-GRANITE = dict(
-    vocab_size=49155,
-    hidden_size=1024,
-    intermediate_size=512,
-    num_attention_heads=16,
-    num_key_value_heads=8,
-    num_local_experts=32,
-    num_experts_per_tok=8,
-    tie_word_embeddings=True,
-    attention_multiplier=0.015625,
-    embedding_multiplier=12.0,
-    residual_multiplier=0.22,
-    logits_scaling=6.0,
-)
 
 
 def measure(implementation: str, layers: int, batch: int, length: int) -> float:
     """Print the figures of forward, loss, backward and AdamW in bf16, and return the median time."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        config = GraniteMoeConfig(**GRANITE, num_hidden_layers=layers)
-        model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation, dtype=torch.bfloat16)
-        batches = torch.randint(config.vocab_size, (10, batch, length))
+    model = granite(layers, experts_implementation=implementation)
+    batches = torch.randint(model.config.vocab_size, (10, batch, length), device="cuda")
     optimizer, seconds = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True), []
     torch.cuda.reset_peak_memory_stats()
     for tokens in batches:
