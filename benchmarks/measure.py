@@ -9,11 +9,6 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from ep_moe.experts.checks import prepare
-from ep_moe.experts.operators import Call
-from ep_moe.experts.weights import needed_gradients
-from ep_moe.transport import Transport
-
 _HEAD_START_CYCLES = 50_000_000  # about 25 ms
 
 
@@ -132,10 +127,3 @@ def graphed(work: Callable[[], object]) -> Callable[[], None]:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         work()
     return graph.replay
-
-
-def call_without_experts(transport: Transport, x: Tensor, ids: Tensor, weights: Tensor) -> Call:
-    """What `Trip.plan` takes, for measuring the transfers alone."""
-    w13 = x.new_empty(()).expand(len(transport.local_experts), 2, x.shape[1])
-    x, experts = prepare(x, w13, w13[:, :1].mT)
-    return Call(x, ids, weights, experts, "auto", needed_gradients(x, weights, experts))

@@ -6,10 +6,11 @@ and is timed: its writes go to the others' buffers, and its barriers find that t
 
 import functools
 import itertools
+import weakref
 
 import torch
 import torch.distributed as dist
-from measure import call_without_experts, graphed, median_ms
+from measure import graphed, median_ms
 
 from ep_moe import (
     PeerMemory,
@@ -21,30 +22,29 @@ from ep_moe import (
     reference,
     simulate,
 )
-from ep_moe.kernels.triton_ops import meeting, rows
-from ep_moe.layer.trip import Trip
-from ep_moe.transport import Pending, Terms, handshake
+from ep_moe.kernels import Kernels
+from ep_moe.transport import Pending, Plan, Signature, UnreducedRows, handshake
 from ep_moe.transport.workspace import Workspace
 
 RANKS, BF16 = 8, dict(device="cuda", dtype=torch.bfloat16)
 
 
 class OneProcess(Workspace):
-    alone = False
-    obstacle = staticmethod(lambda group: None)
+    alone, buffers = False, weakref.WeakValueDictionary()
+    unsupported_reason = staticmethod(lambda group: None)
 
     def gather(self, value: object) -> list:
         values = [None] * self.ranks
         dist.all_gather_object(values, value, group=self._group())
         return values
 
-    def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[torch.Tensor, list[int]]:
-        mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
-        return mine, self.gather(mine.data_ptr())
+    def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        self.buffers[id(mine)] = (mine := torch.zeros(rows, width, dtype=dtype, device=self.device))
+        return tuple(self.buffers[key] for key in self.gather(id(mine)))
 
-    def meet(self, timeout: float, header: torch.Tensor | None = None, *complaints: tuple) -> torch.Tensor:
+    def barrier(self, timeout: float, header: torch.Tensor | None = None, *complaints: tuple) -> torch.Tensor:
         if self.alone:
-            return super().meet(timeout, header, *complaints)
+            return super().barrier(timeout, header, *complaints)
         torch.cuda.synchronize()
         self.gather(None)
         if header is not None:
@@ -57,24 +57,32 @@ class OneProcess(Workspace):
 
 
 class Peers(PeerMemory):
+    """Keeps its latest call, so that the transfers can be repeated without the experts."""
+
     workspace_kind = OneProcess
+
+    def plan_chunks(self, ops: Kernels, ids: torch.Tensor, weights: torch.Tensor, signature: Signature) -> list[Plan]:
+        self.ops, self.space = ops, self._workspace(ids.device)
+        self.plan_again = functools.partial(super().plan_chunks, ops, ids, weights, signature)
+        return self.plan_again()
 
 
 class StaticWithoutWire(StaticAllToAll):
     """Each all-to-all returns at once, with what `PeerMemory` received: the two lay rows out alike."""
 
-    def __init__(self, peers: Peers, space: OneProcess) -> None:
+    def __init__(self, peers: Peers) -> None:
         super().__init__(peers.num_experts, peers.group, peers.max_tokens)
-        self.space = space
-        records, dispatched, combined = (box.rows for box in list(space._inboxes.values())[2:])
+        self.space = peers.space
+        records, dispatched, combined = (box.rows for box in list(self.space._inboxes.values())[2:])
         records = records.view(2, RANKS, self.share, -1).transpose(0, 1).contiguous()
         self.arrivals = itertools.cycle([records, dispatched, combined])
 
     def syncs_anyway(self, device: torch.device) -> bool:
         return False
 
-    def agree(self, signature: handshake.Signature, device: torch.device) -> None:
-        meeting.assert_agreement(handshake.header(signature, device), self.space._headers.rows, handshake.COMPLAINTS)
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        mine, theirs = handshake.header(signature, device), self.space._headers.rows
+        self.space.ops.assert_agreement(mine, theirs, handshake.COMPLAINTS)
 
     def _start(self, items: torch.Tensor) -> Pending[torch.Tensor]:
         arrived = next(self.arrivals)
@@ -101,15 +109,14 @@ def eight_ranks(
         return transport
 
     transports = simulate(on_rank, RANKS)
-    transports[0]._workspace(w2.device).go_on_alone()
+    transports[0].space.go_on_alone()
     torch.cuda.empty_cache()
     return transports, (inputs[0][0], w13, w2, *inputs[0][1:])
 
 
 def whole_forward() -> None:
     (peers, *_others), (x, w13, w2, ids, weights) = eight_ranks(16384, 2048, 768, 128, 8)
-    mine, space = (x, w13[:16], w2[:16]), peers._workspace(x.device)
-    static, local_routing = StaticWithoutWire(peers, space), routing(16384, 16, 8)
+    mine, static, local_routing = (x, w13[:16], w2[:16]), StaticWithoutWire(peers), routing(16384, 16, 8)
     runs = {
         "fused_experts on 128 experts": lambda: fused_experts(x, w13, w2, ids, weights),
         "fused_experts on the rank's 16": lambda: fused_experts(*mine, *local_routing),
@@ -123,21 +130,17 @@ def whole_forward() -> None:
     for name, ms in times.items():
         print(f"qwen3-30b, 16,384 tokens: {name}: {ms:.3f} ms, {ms / min(times.values()):.3f} x the fastest")
 
-    trip = Trip.plan(call_without_experts(peers, x, ids, weights), peers)
-    (plan,), ops = trip.plans, trip.ops
-    positions, inbox = plan.extras[0], space.inbox("combine", peers.share, 2048, x.dtype)
-    terms, target = (
-        Terms(inbox.rows.clone().repeat(2, 1), plan.grouping.positions, plan.weights),
-        peers._peer_rows(inbox),
-    )
+    (plan,), ops, counters = peers.plan_again(), peers.ops, peers.tally(x.device)[2:]
+    positions, inbox = plan.extras[0], peers.space.inbox("combine", peers.share, 2048, x.dtype)
+    terms = UnreducedRows(inbox.rows.clone().repeat(2, 1), plan.grouping.positions, plan.weights)
     sent, assigned = int((positions >= 0).sum()), int(plan.grouping.offsets[-1])
     received, copy = int((terms.positions >= 0).any(1).sum()), torch.empty_like(inbox.rows)
     copy_rate = 2 * len(copy) / median_ms(lambda: copy.copy_(inbox.rows))
     for name, moved, kernel in [
         ("pack", len(x) + sent, lambda: ops.spread_rows(x, positions, peers.room)),
-        ("pack, to peers", len(x) + sent, lambda: rows.spread_to_peers(x, positions, target)),
+        ("pack, to peers", len(x) + sent, lambda: ops.spread_to_peers(x, positions, inbox, counters)),
         ("weighted sum", assigned + received, lambda: ops.sum_rows(*terms, skip_idle=True)),
-        ("weighted sum, to peers", assigned + received, lambda: rows.sum_to_peers(*terms, target)),
+        ("weighted sum, to peers", assigned + received, lambda: ops.sum_to_peers(*terms, inbox, counters)),
         ("sum for each token", sent + len(x), lambda: ops.sum_rows(inbox.rows, positions)),
     ]:
         ms = median_ms(kernel)
@@ -145,13 +148,13 @@ def whole_forward() -> None:
 
 
 def decoding() -> None:
-    (peers, *_others), (x, _, _, ids, weights) = eight_ranks(128, 7168, 128, 256, 8)
+    (peers, *_others), (x, *_) = eight_ranks(128, 7168, 128, 256, 8)
     outputs = torch.randn(peers.room * 8, 7168, **BF16)
 
     def round_trip() -> torch.Tensor:
-        trip = Trip.plan(call_without_experts(peers, x, ids, weights), peers)
-        ((plan, _),) = trip.arrivals(x, keep=False)
-        return peers.combine(trip.ops, plan, Terms(outputs, plan.grouping.positions, plan.weights)).wait()
+        (plan,) = peers.plan_again()
+        peers.dispatch(peers.ops, plan, x, keep=False).wait()
+        return peers.combine(peers.ops, plan, UnreducedRows(outputs, plan.grouping.positions, plan.weights)).wait()
 
     print(f"H=7168, 128 tokens: plan, dispatch and combine: {1e3 * median_ms(graphed(round_trip)):.1f} us")
 
@@ -162,11 +165,8 @@ def splitting() -> None:
     for tokens in (128, 16384):
         times = []
         for chosen in (None, placement):
-            (peers, *_others), (x, _, _, ids, weights) = eight_ranks(tokens, 128, 128, 256, 8, chosen)
-            times.append(
-                1e3
-                * median_ms(graphed(functools.partial(Trip.plan, call_without_experts(peers, x, ids, weights), peers)))
-            )
+            (peers, *_others), _ = eight_ranks(tokens, 128, 128, 256, 8, chosen)
+            times.append(1e3 * median_ms(graphed(peers.plan_again)))
         print(f"256 experts, {tokens} tokens: 8 replicas add {times[1] - times[0]:.1f} us to a plan of {times[0]:.1f}")
 
 

@@ -5,10 +5,8 @@ import argparse
 import numpy
 import torch
 import torch.distributed as dist
-from measure import call_without_experts
 
-from ep_moe import AllToAll, simulate
-from ep_moe.layer.trip import Trip
+from ep_moe import AllToAll, Phases, simulate
 
 HIDDEN, EXPERTS = 1024, 32  # Granite 3.1 1B-A400M's
 
@@ -25,10 +23,10 @@ def forward_bytes(layers: torch.Tensor, ranks: int, fp8: bool) -> tuple[int, int
 
     def on_rank(group: dist.ProcessGroup) -> None:
         transport, x = AllToAll(EXPERTS, group, fp8=fp8), torch.ones(layers.shape[1] // ranks, HIDDEN).bfloat16()
+        w13 = x.new_empty(len(transport.local_experts), 2, HIDDEN)  # the experts never run
         for ids in layers.chunk(ranks, dim=1)[group.rank()]:
-            trip = Trip.plan(call_without_experts(transport, x, ids, torch.ones(ids.shape)), transport)
-            for plan, rows in trip.tokens(x, keep=False):
-                trip.send_back(plan, rows).wait()
+            phases = Phases(x, w13, w13[:, :1].mT, ids, torch.ones(ids.shape), transport)
+            phases.combine(phases.dispatch().wait()).wait()
 
     dist.all_to_all_single = counting
     try:

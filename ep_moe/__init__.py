@@ -3,13 +3,13 @@
 from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
-from ep_moe.experts.local import fused_experts
-from ep_moe.experts.presorted import moe_experts_forward
 from ep_moe.experts.swiglu import swiglu
 from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE
-from ep_moe.layer.parallel import expert_parallel, start_expert_parallel
+from ep_moe.pipeline.functions import expert_parallel, fused_experts, start_expert_parallel
+from ep_moe.pipeline.phases import Phases
+from ep_moe.pipeline.presorted import moe_experts_forward
 from ep_moe.placement.layout import Placement
 from ep_moe.placement.planning import plan_placement
 from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
@@ -27,6 +27,7 @@ __all__ = [
     "MoEConfig",
     "Mxfp4Weight",
     "PeerMemory",
+    "Phases",
     "Placement",
     "RouterConfig",
     "Routing",

@@ -14,7 +14,7 @@ from ep_moe.integrations.ddp import DistributedDataParallel
 from ep_moe.training import clip_grad_norm_, save_checkpoint
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replica", "ep"))
+mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "ep"))
 
 torch.manual_seed(0)
 layer = MoE(MoEConfig(hidden_size=64, intermediate_size=32, num_experts=8, top_k=2), mesh.get_group("ep"))

@@ -15,7 +15,7 @@ from ep_moe.integrations.transformers import export, from_pretrained
 from ep_moe.training import clip_grad_norm_
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replica", "ep"))
+mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "ep"))
 
 model = from_pretrained(sys.argv[1], mesh.get_group("ep"), dtype=torch.float32).train()
 shard_experts(model, mesh)

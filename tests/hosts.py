@@ -48,7 +48,7 @@ def loss(model, tokens):
 
 
 def make_mesh(world, ep, device="cpu"):
-    return init_device_mesh(device, (world.size() // ep, ep), mesh_dim_names=("replica", "ep"))
+    return init_device_mesh(device, (world.size() // ep, ep), mesh_dim_names=("dp", "ep"))
 
 
 def wrap(model, host, mesh, **options):

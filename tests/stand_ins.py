@@ -1,24 +1,31 @@
-"""`PeerMemory` with no GPU: its own kernels and protocol, on memory that the operating system shares."""
+"""`PeerMemory` with no GPU: its own protocol and barrier, on memory that the process or the operating system shares."""
 
 import os
 import tempfile
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
 
 from ep_moe import PeerMemory
-from ep_moe.transport.pending import Pending
+from ep_moe.kernels import torch_ops
+from ep_moe.transport import Pending
 from ep_moe.transport.workspace import Workspace
+
+_buffers = weakref.WeakValueDictionary()
 
 
 class SharedFiles(Workspace):
-    """For ranks that are processes. Every rank maps every rank's file, and they meet in the real barrier."""
+    """For ranks that are processes. Every rank maps every rank's file."""
 
-    obstacle = staticmethod(lambda group: None)
+    backend = "triton"
+    unsupported_reason = staticmethod(lambda group: None)
     choose_device = staticmethod(lambda of_input: of_input)
 
     def open_stream(self):
-        self.mapped = []
+        pass
 
     def start(self, transfer):
         result = transfer()
@@ -34,24 +41,31 @@ class SharedFiles(Workspace):
             os.truncate(file.name, rows * width * dtype.itemsize)
             maps = [torch.from_file(name, True, rows * width, dtype=dtype) for name in self.gather(file.name)]
             dist.barrier(self._group())
-        self.mapped += maps
-        return maps[self.rank].view(rows, width), [tensor.data_ptr() for tensor in maps]
+        return tuple(tensor.view(rows, width) for tensor in maps)
 
 
 class SharedProcess(SharedFiles):
-    """For simulated ranks, on any device. They take turns, so they must wait in the group, not in a kernel."""
+    """For simulated ranks, on any device.
+
+    They take turns, and a turn passes only in a collective. So the barrier waits in a thread of its own. It is torch's,
+    since Triton's would hold the interpreter, or the stream that the ranks share.
+    """
+
+    def __init__(self, group, device):
+        super().__init__(group, device)
+        kernels, self.ops = self.ops, ModuleType("with_torch_barrier")
+        vars(self.ops).update(vars(kernels), barrier=torch_ops.barrier)
 
     def allocate(self, rows, width, dtype):
         mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
-        return mine, self.gather(mine.data_ptr())
+        _buffers[id(mine)] = mine
+        return tuple(_buffers[key] for key in self.gather(id(mine)))
 
-    def meet(self, timeout, header=None, complaints=None):
-        for rank, words in enumerate(self.gather(None if header is None else header.cpu())):
-            if words is not None:
-                self._headers.rows[rank, : len(words)] = words
-        if complaints:
-            assert (self._headers.rows[:, : len(header)] == header).all()
-        return self._headers.rows
+    def barrier(self, timeout, *header):
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(super().barrier, min(timeout, 60), *header)
+            dist.barrier(self._group())
+            return waiting.result()
 
 
 class PeerProcesses(PeerMemory):
@@ -60,3 +74,7 @@ class PeerProcesses(PeerMemory):
 
 class PeerThreads(PeerMemory):
     workspace_kind = SharedProcess
+
+
+class PeerThreadsOnTorch(PeerMemory):
+    workspace_kind = type("SharedProcessOnTorch", (SharedProcess,), dict(backend="torch"))

@@ -12,12 +12,12 @@ PRODUCTS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gra
 def test_kernels_compile_without_a_gpu(capability, instructions):
     kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", capability)).splitlines()]
     assert {name for name, *used in kernels if instructions <= set(used)} >= PRODUCTS
-    assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_slots"} <= {name for name, *_ in kernels}
+    assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_assignments"} <= {name for name, *_ in kernels}
 
 
 @pytest.mark.triton
-def test_gluon_kernels_compile_without_a_gpu():
-    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", 90, "gluon")).splitlines()]
+def test_hopper_kernels_compile_without_a_gpu():
+    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", 90, "hopper")).splitlines()]
     assert {name for name, *used in kernels if "setmaxnreg" in used} == PRODUCTS
 
 

@@ -93,7 +93,7 @@ def test_many_tiles(kind, form, sizes, dtype):
 @formats
 @pytest.mark.parametrize("tokens", [16, 128, 1000])
 def test_with_the_gpu_full(kind, tokens):
-    """Some races show only when several programs share each multiprocessor."""
+    """Some races show only when several programs share each SM."""
     problem = Packed(kind, tokens, 2880, 1024, 32, 4, torch.bfloat16, interleaved=True)
     with torch.no_grad():
         first, *again = (problem.packing(fused_experts)(**problem.arguments(problem.tensors)) for _ in range(5))

@@ -8,13 +8,13 @@ from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, Problem, assert_close
 from ep_moe import SwiGLU, fused_experts, kernels, moe_experts_forward, reference
 
 
-@pytest.fixture(params=[pytest.param("gluon", marks=pytest.mark.gpu), "tma", "pointers"])
+@pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.gpu), "tma", "pointers"])
 def each_triton_path(request, monkeypatch):
     runtime = pytest.importorskip("ep_moe.kernels.triton_ops.runtime")
-    if request.param == "gluon" and not runtime.runs_gluon(torch.device("cuda", 0)):
+    if request.param == "hopper" and not runtime.runs_hopper_kernels(torch.device("cuda", 0)):
         pytest.skip("needs Hopper")
     if request.param == "tma":
-        monkeypatch.setattr(runtime, "runs_gluon", lambda device: False)
+        monkeypatch.setattr(runtime, "runs_hopper_kernels", lambda device: False)
     if request.param == "pointers":
         monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(5, (8, 0)))
     kernels.select.cache_clear()

@@ -76,7 +76,7 @@ def test_captured_steps_give_the_same_tokens(family, changes, captures, caplog):
 def test_steps_borrow_a_transport_and_give_it_back(placement, monkeypatch):
     monkeypatch.setattr(decoding, "has_graphs", lambda device: True)
     monkeypatch.setattr(decoding, "capture", lambda step, device: step)
-    monkeypatch.setattr(decoding, "capture_obstacle", lambda shards: None)
+    monkeypatch.setattr(decoding, "capture_unsupported_reason", lambda shards: None)
     plain = families.tiny_model("mixtral", num_hidden_layers=1)
     plain.generation_config.eos_token_id = None
 

@@ -169,18 +169,18 @@ def test_offsets_past_32_bits():
     )
 
 
-def test_any_seating_gives_the_same_bits(monkeypatch):
+def test_any_program_ids_give_the_same_bits(monkeypatch):
     from ep_moe.kernels.triton_ops import runtime
 
     device = torch.device("cuda", 0)
-    if not runtime.runs_gluon(device):
+    if not runtime.runs_hopper_kernels(device):
         pytest.skip("needs Hopper")
-    from ep_moe.kernels.gluon_ops import seating
+    from ep_moe.kernels.hopper_ops import scheduler
 
-    problem, seats = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), seating.preferred_seats(device)
-    assert sorted(seats.tolist()) == list(range(len(seats))) != seats.tolist()
+    problem, ids = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), scheduler.preferred_ids(device)
+    assert sorted(ids.tolist()) == list(range(len(ids))) != ids.tolist()
     want = problem.solve(fused_experts)
-    monkeypatch.setitem(seating._seats, device, torch.full_like(seats, -7))  # every program wants the same seat
+    monkeypatch.setitem(scheduler._ids, device, torch.full_like(ids, -7))  # every program wants the same id
     assert all(map(torch.equal, want.values(), problem.solve(fused_experts).values()))
 
 

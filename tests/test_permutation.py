@@ -55,7 +55,7 @@ def test_the_sort_kernel_equals_its_twin(tokens, top_k, groups):
     )
     assert torch.equal(got.offsets, want.offsets)
     assert torch.equal(got.positions, want.positions)
-    assert torch.equal(got.slots[: want.offsets[-1]], want.slots[: want.offsets[-1]])
+    assert torch.equal(got.assignments[: want.offsets[-1]], want.assignments[: want.offsets[-1]])
 
 
 def test_token_reorderer():

@@ -62,7 +62,7 @@ def test_reading_records(ranks, experts, tokens, backend):
     ops = kernels.select(backend, device, torch.float32)
     grouping, got = ops.read_records(torch.cat(records), torch.stack(messages), 3, experts, len(local), 8)
     want = [slot for e in range(experts) for slot, its in enumerate(local.flatten().tolist()) if its == e]
-    assert grouping.slots.tolist() == want
+    assert grouping.assignments.tolist() == want
     assert grouping.offsets.tolist() == [int(((local >= 0) & (local < e)).sum()) for e in range(experts + 1)]
     assert grouping.positions.flatten()[want].tolist() == list(range(len(want)))
     assert torch.equal(grouping.positions < 0, local < 0)

@@ -115,5 +115,5 @@ def test_every_operator_passes_opcheck(transport, monkeypatch):
             torch.library.opcheck(operator, as_leaves(args, differentiable="backward" not in operator.name()))
         return {operator.name().removeprefix("ep_moe::") for operator in recorder.calls}
 
-    experts = "expert_parallel" if transport else "fused_experts"
+    experts = "expert_parallel"
     assert simulate(on_rank, 1) == [{"top_k", "top_k_backward", "count", "drop_latest", experts, f"{experts}_backward"}]

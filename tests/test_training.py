@@ -139,7 +139,7 @@ def test_the_norm_counts_each_expert_once(norm_type, want):
     ("misuse", "error", "message"),
     [
         (lambda m, mesh: loss(torch.nn.parallel.DistributedDataParallel(m), TOKENS), RuntimeError, "DDP overwrites"),
-        (lambda m, mesh: loss(fully_shard(m, mesh=mesh["replica"]), TOKENS), RuntimeError, "FSDP overwrites"),
+        (lambda m, mesh: loss(fully_shard(m, mesh=mesh["dp"]), TOKENS), RuntimeError, "FSDP overwrites"),
         (lambda m, mesh: wrap(fully_shard(m, mesh=mesh["ep"]), "fsdp", mesh), ValueError, "before any fully_shard"),
         (lambda m, mesh: wrap(m, "ddp", mesh["ep"]), ValueError, "two named dimensions"),
         (

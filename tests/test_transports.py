@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from cases import DEVICE, GPU, HALF, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
-from stand_ins import SharedProcess
+from stand_ins import PeerThreadsOnTorch, SharedProcess
 from transports import KINDS, conform
 
 from ep_moe import (
@@ -36,6 +36,12 @@ def test_conformance(kind, backend):
 @pytest.mark.parametrize(("ranks", "options"), [(1, dict(fp8=True)), (2, dict(chunks=3, fp8=True))], ids=str)
 def test_conformance_with_options(kind, ranks, options):
     conform(functools.partial(kind, **options), ranks, backend="torch")
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("options", [{}, dict(chunks=2, fp8=True)], ids=str)
+def test_peer_memory_on_the_torch_kernels(options):
+    conform(functools.partial(PeerThreadsOnTorch, max_tokens=MOST_TOKENS, **options), 3, backend="torch")
 
 
 @pytest.mark.parametrize("config", [TransportConfig(chunks=5), TransportConfig("static", 50, chunks=3)], ids=str)

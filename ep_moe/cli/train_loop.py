@@ -104,7 +104,7 @@ def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
         raise ValueError(f"--ep {ep} must divide the {size} ranks")
     if args.batch % (size * args.accumulate):
         raise ValueError(f"--batch {args.batch} must be a multiple of {size} ranks x {args.accumulate} micro-batches")
-    return init_device_mesh(rank.device.type, (size // ep, ep), mesh_dim_names=("replica", "ep"))
+    return init_device_mesh(rank.device.type, (size // ep, ep), mesh_dim_names=("dp", "ep"))
 
 
 def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Module:

@@ -1,79 +1,55 @@
-"""The fused experts' forward and backward, written once for all backends."""
+"""What the pipeline needs from a way of computing one rank's experts. A part holds settings, and never a tensor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from ep_moe.experts.weights import Experts, Inputs, gradient_buffer
-from ep_moe.formats import Fp8Weight
-from ep_moe.kernels.types import Grouping, Rows, Terms
+from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.types import Grouping, Rows, UnreducedRows
+
+Sent = TypeVar("Sent")
 
 
-def takes_fp8(experts: Experts) -> bool:
-    return isinstance(experts.w2, Fp8Weight)
+class Saved(NamedTuple):
+    """What a fused forward saves for its backward: never the gathered input, or the experts' outputs."""
+
+    rows: Tensor  # [R, H] the input, for the weights' gradient; no rows if the weights are packed
+    pre: Tensor  # [A, 2I] the pre-activation
 
 
-def forward(
-    ops: ModuleType, x: Rows, experts: Experts, grouping: Grouping, weights: Tensor, keep_pre: bool
-) -> tuple[Terms, Any]:
-    """The terms of the output, and if asked the pre-activation, which `backward` needs."""
-    if takes_fp8(experts) and isinstance(x, Tensor):
-        x = ops.quantize_rows(x)
-    plan = ops.plan_tiles(grouping, x.dtype)
-    act, pre = ops.swiglu_matmul(plan, x, experts.w13, experts.b13, experts.activation, experts.interleaved, keep_pre)
-    return Terms(ops.matmul(plan, act, (experts.w2,), experts.b2), grouping.positions, weights), pre
+class ExpertCompute(ABC):
+    """Autograd differentiates this forward, unless the part is a `FusedCompute`."""
+
+    def takes_fp8(self, experts: ExpertWeights) -> bool:
+        """Whether rows that arrive in fp8 go to `forward` as they are."""
+        return False
+
+    @abstractmethod
+    def forward(
+        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
+    ) -> tuple[UnreducedRows | Tensor, Saved | None]:
+        """For each of `rows [R, H]`, its experts' outputs times `weights [R, K]`: still to be summed, or their sum."""
 
 
-def backward(
-    ops: ModuleType,
-    x: Tensor,
-    experts: Experts,
-    grouping: Grouping,
-    weights: Tensor,
-    pre: Tensor,
-    grad: Tensor,
-    needs: Inputs,
-    add_up: Callable[[Terms], Any],
-) -> Inputs:
-    """The gradients that `needs` asks for. That of `x` is what `add_up` makes of its terms."""
-    w13, w2, b13, b2 = experts[:4]
-    plan, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
+class FusedCompute(ExpertCompute):
+    """A part with a backward of its own. The whole layer is then one autograd node, and one custom operator."""
 
-    def weight_gradient(w: Tensor, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:
-        out = gradient_buffer(w)
-        ops.weight_gradient(plan, sorted_rows, token_rows, out)
-        return out
+    @abstractmethod
+    def backward(
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        saved: Saved,
+        grouping: Grouping,
+        weights: Tensor,
+        grad: Tensor,
+        needs: Needs,
+        send: Callable[[UnreducedRows], Sent],
+    ) -> tuple[Sent | None, Tensor | None, list[Tensor | None]]:
+        """The gradients that `needs` asks for: of the rows, of the routing weights, and of the experts' tensors.
 
-    def bias_gradient(bias: Any, rows: Tensor, row_weights: Tensor | None) -> Tensor:
-        out = torch.empty_like(bias)
-        ops.bias_gradient(plan, rows, row_weights, out)
-        return out
-
-    grad_pre, weighted_act, grad_weights = ops.swiglu_backward_matmul(
-        plan, grad, w2, pre, weights, experts.activation, experts.interleaved
-    )
-    grad_w2 = weight_gradient(w2.mT, weighted_act, grad).mT if needs.w2 else None
-    del weighted_act
-    if needs.weights and b2 is not None and len(b2):
-        grad_weights += _down_bias_share(grad, b2, grouping)
-    # Before the last products, so that a transfer can overlap them.
-    grad_x = add_up(Terms(ops.matmul(plan, grad_pre, [w.mT for w in w13]), grouping.positions)) if needs.x else None
-    grad_parts = grad_pre.chunk(len(w13), dim=1)
-    return Inputs(
-        x=grad_x,
-        weights=grad_weights.to(weights.dtype) if needs.weights else None,
-        w13=weight_gradient(w13[0], grad_parts[0], x) if needs.w13 else None,
-        up=weight_gradient(w13[1], grad_parts[1], x) if needs.up else None,
-        w2=grad_w2,
-        b13=bias_gradient(b13, grad_pre, None) if needs.b13 else None,
-        b2=bias_gradient(b2, grad, weights) if needs.b2 else None,
-    )
-
-
-def _down_bias_share(grad: Tensor, b2: Tensor, grouping: Grouping) -> Tensor:
-    """`<grad[t], b2[expert]>` for each slot: the down bias is weighted too."""
-    expert = torch.bucketize(grouping.positions, grouping.offsets[1:], right=True)
-    return (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(grouping.positions < 0, 0)
+        The first goes through `send` as soon as it is ready, so that its transfer overlaps the GEMMs that remain.
+        """

@@ -1,7 +1,6 @@
 """The standalone clamped SwiGLU, with scaled 8-bit input and output."""
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
-from ep_moe.kernels import Backend
+from ep_moe.kernels import Backend, Kernels
 from ep_moe.kernels.types import Flexpoint
 
 _DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -103,9 +102,7 @@ def _swiglu(
 
 class _Swiglu(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, a: Tensor, ops: ModuleType, activation: SwiGLU, flex: Flexpoint, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, a: Tensor, ops: Kernels, activation: SwiGLU, flex: Flexpoint, dtype: torch.dtype) -> Tensor:
         out = a.new_empty(len(a), a.shape[1] // 2, dtype=dtype)
         if ctx.needs_input_grad[0]:
             # Copies: callers update their scales in place between the forward and the backward.

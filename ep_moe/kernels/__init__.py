@@ -1,12 +1,12 @@
-"""The operations that move or multiply data, twice: `triton_ops` and its plain twin `torch_ops`.
+"""The operations that move or multiply data. None knows of autograd.
 
-Both packages export the same functions, and `torch_ops` documents them. Neither knows of autograd.
-`gluon_ops` is `triton_ops` with faster products for Hopper.
+`Kernels` lists them, and three packages implement it: `torch_ops`, which is plain and documents them; `triton_ops`; and
+`hopper_ops`, which is `triton_ops` with faster GEMMs.
 
 Shapes, here and in the rest of the package:
-    T tokens (on the expert side, rows received)    K experts per token    E experts
+    T tokens    R rows that a rank receives    K experts a token    E experts
     H hidden size    I intermediate size    A assignments, at most T * K
-A slot is one (token, k) pair, numbered `token * K + k`.
+An assignment is one (token, k) pair, numbered `token * K + k`.
 """
 
 import functools
@@ -18,29 +18,30 @@ import torch
 
 from ep_moe.kernels import torch_ops
 from ep_moe.kernels.fallback import report_loss
+from ep_moe.kernels.interface import Kernels
 
-Backend = Literal["auto", "torch", "triton"] | ModuleType  # a module with the same functions serves as it is
+Backend = Literal["auto", "torch", "triton"] | Kernels  # the last is a module, which serves as it is
 
 
 @functools.lru_cache(maxsize=64)
-def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> ModuleType:
+def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernels:
     """The package of operations that serves `backend` for such tensors."""
-    if isinstance(backend, ModuleType):
-        return backend
     require_backend(backend)
+    if not isinstance(backend, str):
+        return backend
     if backend == "torch" or (backend == "auto" and device.type == "cpu"):
         return torch_ops
     try:
         from ep_moe.kernels import triton_ops
     except ImportError as error:
-        obstacle: str | None = f"{error} (pip install triton)"
+        reason: str | None = f"{error} (pip install triton)"
     else:
-        obstacle = triton_ops.obstacle(device, dtype)
-    if obstacle is None:
+        reason = triton_ops.unsupported_reason(device, dtype)
+    if reason is None:
         return _fastest_triton(device, dtype)
     if backend == "triton":
-        raise RuntimeError(f"the Triton backend cannot run: {obstacle}")
-    logging.getLogger("ep_moe").warning("Falling back to the slower torch backend: %s", obstacle)
+        raise RuntimeError(f"the Triton backend cannot run: {reason}")
+    logging.getLogger("ep_moe").warning("Falling back to the slower torch backend: %s", reason)
     return torch_ops
 
 
@@ -49,14 +50,14 @@ def require_backend(backend: object) -> None:
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
 
 
-def _fastest_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
+def _fastest_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     from ep_moe.kernels import triton_ops
 
-    if dtype.itemsize != 2 or not triton_ops.runtime.runs_gluon(device):
+    if dtype.itemsize != 2 or not triton_ops.runtime.runs_hopper_kernels(device):
         return triton_ops
     try:
-        from ep_moe.kernels import gluon_ops
+        from ep_moe.kernels import hopper_ops
     except Exception as error:  # a name has moved, or a layout takes other arguments
         report_loss("the Hopper kernels", error)
         return triton_ops
-    return gluon_ops
+    return hopper_ops

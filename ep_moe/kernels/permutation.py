@@ -1,11 +1,11 @@
-"""`generate_permute_indices`, which both routing and the transports build on."""
+"""`generate_permute_indices`, for callers that exchange a row for each assignment themselves."""
 
 import torch
 from torch import Tensor
 
 from ep_moe import kernels
 from ep_moe.config import require_positive
-from ep_moe.kernels import Backend
+from ep_moe.kernels import Backend, Kernels
 
 
 def generate_permute_indices(
@@ -45,7 +45,7 @@ def generate_permute_indices(
     if counts.numel() != num_ranks * experts_per_rank:
         raise ValueError(f"{num_ranks} ranks of {experts_per_rank} experts need as many counts, not {counts.numel()}")
     table = counts.reshape(num_ranks, experts_per_rank)
-    ops = kernels.torch_ops if use_cpu else kernels.select(backend, counts.device, torch.int32)
+    ops: Kernels = kernels.torch_ops if use_cpu else kernels.select(backend, counts.device, torch.int32)
     indices, sizes, ends = ops.permute_indices(
         table.cpu() if use_cpu else table, max_len, alignment, alignment * pad_empty
     )

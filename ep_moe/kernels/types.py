@@ -1,10 +1,10 @@
 """Values that both backends take and return."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from ep_moe.formats import FP8_BLOCK, PackedWeight, Transposed
 
@@ -16,12 +16,17 @@ CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index 
 
 
 class Grouping(NamedTuple):
-    """Slots sorted by expert, or by any other key. All int32."""
+    """Assignments sorted by expert, or by any other key. All int32."""
 
-    slots: Tensor  # [A] the slot at each sorted position; undefined from offsets[-1] on
-    positions: Tensor  # [T, K] the sorted position of each slot, or -1
+    slots: Tensor  # the released name of `assignments`
+    positions: Tensor  # [T, K] the sorted position of each assignment, or -1
     offsets: Tensor  # [E + 1] where each group starts
-    headroom: int = 1  # how many times its usual number of assignments `slots` has room for
+    headroom: int = 1  # `A` over the number of assignments that even routing would bring
+
+    @property
+    def assignments(self) -> Tensor:
+        """`[A]`: the assignment at each sorted position. Undefined from `offsets[-1]` on."""
+        return self.slots
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,45 +37,50 @@ class Grouping(NamedTuple):
         return self.positions.shape[1]
 
     @classmethod
-    def empty(cls, like: Tensor, length: Any, tokens: Any, top_k: int, groups: int) -> "Grouping":
+    def empty(cls, like: Tensor, length: int | SymInt, tokens: int | SymInt, top_k: int, groups: int) -> "Grouping":
         empty = functools.partial(like.new_empty, dtype=torch.int32)
-        return cls(empty(length), empty((tokens, top_k)), empty(groups + 1))
-
-    @classmethod
-    def from_slots(cls, slots: Tensor, offsets: Tensor, tokens: int, top_k: int) -> "Grouping":
-        """Complete a grouping whose `slots` are all defined."""
-        positions = slots.new_full((tokens * top_k,), -1)
-        positions[slots] = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
-        return cls(slots, positions.view(tokens, top_k), offsets)
+        return cls(empty((length,)), empty((tokens, top_k)), empty(groups + 1))
 
 
-class Terms(NamedTuple):
-    """A sum still to be made, as the arguments of `sum_rows`. A transport makes it where it suits it."""
+class UnreducedRows(NamedTuple):
+    """The arguments of `sum_rows`. A transport makes the sums itself, so that it can write them where they must go."""
 
     rows: Tensor  # [A, width]
     positions: Tensor  # [T, K]
     weights: Tensor | None = None  # [T, K]
 
 
-class PeerRows(NamedTuple):
-    """Rows in several ranks' memory: row `i` is row `i % share` of the block at `addresses[i // share]`."""
+class TilePlan(NamedTuple):
+    """How the grouped GEMMs cut the sorted rows into tiles."""
 
-    addresses: Tensor  # [ranks] int64; multiples of 16, if a row's bytes are
-    sent: Tensor  # [BYTE_COUNTERS] int64, whose sum grows by the bytes written to other ranks
+    grouping: Grouping
+    length: int  # A
+    experts: int
+    block_m: int  # rows in a tile
+    row_programs: int  # the number of row tiles, unless the grouping's headroom is in use
+    table: Tensor  # where each tile is, in the backend's own form
+
+
+class Inbox(NamedTuple):
+    """Symmetric memory: each rank has a buffer, in which every rank may write its own block of `share` rows."""
+
+    rows: Tensor  # [planes * ranks * share, width] this rank's buffer
+    peers: tuple[Tensor, ...]  # every rank's buffer
+    addresses: Tensor  # [ranks] int64, of this rank's first block in each; multiples of 16, if a row's bytes are
     share: int
-    rank: int  # the writer's
+    rank: int
 
 
 class SplitTables(NamedTuple):
     """A placement, as the kernels read it. All int32.
 
-    An entry is one of the placement's `S` slots, and they are sorted by expert, then rank. Those of replicated experts
-    also have a lane, of which there are `L`, twice the spare slots.
+    The entries are the placement's `S` slots, sorted by expert and then by rank. Each entry of a replicated expert also
+    has a lane, which is its index in the shorter vectors that balance the load. `L`, twice the spare slots, is enough.
     """
 
     entries: Tensor  # [6, S] slot, expert, rank, which copy it is, of how many, and lane or -1
     replicas: Tensor  # [L] each lane's entry
-    rounds: Tensor  # [rounds, 2, L] the lane that each trades with, or itself; and the lane that trades for its rank
+    rounds: Tensor  # [rounds, 2, L] each lane's partner in that round, or itself; and the active lane of its rank
 
     @property
     def ranks(self) -> Tensor:

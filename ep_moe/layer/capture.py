@@ -15,7 +15,7 @@ from ep_moe.transport.static import StaticAllToAll
 from ep_moe.transport.workspace import is_available
 
 
-def capture_obstacle(shards: Iterable[ExpertShard]) -> str | None:
+def capture_unsupported_reason(shards: Iterable[ExpertShard]) -> str | None:
     """Why `without_host_sync` cannot serve these experts on a GPU, or None if it can."""
     for transport in (shard.transport for shard in shards):
         if transport is None or _moves_nothing(transport):

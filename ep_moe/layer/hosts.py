@@ -1,15 +1,14 @@
 """Noticing a host that takes every parameter to be equal on all ranks, and so would mix different experts silently."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ep_moe.layer.ownership import expert_weights, is_dtensor
 
-def is_dtensor(value: object) -> bool:
-    """Without the import, which takes a second."""
-    return hasattr(type(value), "to_local")
+if TYPE_CHECKING:
+    from ep_moe.layer.shard import ExpertShard
 
 
 def sharding_host(weight: object) -> str | None:
@@ -23,20 +22,20 @@ def refuse_deepspeed() -> NoReturn:
     _refuse("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)")
 
 
-def refuse_unaware_wrappers(shard: nn.Module) -> None:
-    """Call this during the forward of a module whose own parameters differ from rank to rank."""
+def refuse_unaware_wrappers(shard: "ExpertShard") -> None:
+    """Call this during the forward of a module whose parameters differ from rank to rank."""
     ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
     if ddp is not None and _averages(ddp, shard):
         _refuse("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel")
-    if vars(shard).get("_is_fsdp_managed_module") and not is_dtensor(next(shard.parameters(recurse=False))):
+    if vars(shard).get("_is_fsdp_managed_module") and not all(map(is_dtensor, expert_weights(shard).values())):
         _refuse("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard")
 
 
-def _averages(ddp: Any, shard: nn.Module) -> bool:
+def _averages(ddp: DistributedDataParallel, shard: "ExpertShard") -> bool:
     if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
         return not getattr(ddp, "_knows_experts", False)
     if vars(shard).get("_cleared_ddp") != id(ddp):
-        if not set(shard.parameters(recurse=False)).isdisjoint(getattr(ddp, "_module_parameters", ())):
+        if not set(expert_weights(shard).values()).isdisjoint(getattr(ddp, "_module_parameters", ())):
             return True
         vars(shard)["_cleared_ddp"] = id(ddp)
     return False

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import MoEConfig, require_kind
 from ep_moe.experts.shared import SharedExpert
 from ep_moe.kernels import Backend, require_backend
-from ep_moe.layer.hosts import is_dtensor
+from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing

@@ -5,21 +5,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ep_moe.experts.local import fused_experts
+from ep_moe.experts.weights import GateUp, Matrices
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
-from ep_moe.layer.parallel import start_expert_parallel
+from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.pipeline.functions import fused_experts, start_expert_parallel
 from ep_moe.transport.base import Transport
 
 
 class ExpertShard(nn.Module):
-    """Called as `shard(x, ids, weights)`. Its own parameters are this rank's experts, along their first dimension.
+    """Called as `shard(x, ids, weights)`. With no `transport`, it holds all experts.
 
-    Those of its submodules are whole on every rank. With no `transport`, it holds all experts.
+    `expert_weights` says which of its parameters are this rank's experts. `dense_parts` names the submodules and their
+    parameters that are whole on every rank instead.
     """
 
     transport: Transport | None = None
     backend: Backend = "auto"
+    dense_parts: tuple[str, ...] = ()
 
     @property
     def is_split(self) -> bool:
@@ -31,8 +34,8 @@ class ExpertShard(nn.Module):
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
-        w13: Any,
-        w2: Any,
+        w13: GateUp,
+        w2: Matrices,
         meanwhile: Callable[[], Tensor] | None = None,
         **options: Any,
     ) -> Tensor:
@@ -71,7 +74,7 @@ class ExpertShard(nn.Module):
 
     def _experts_in_state_dict(self) -> list[int] | None:
         """None under FSDP2 and DeepSpeed, which put the ranks' parts together themselves."""
-        if self.transport is None or any(map(hosts.sharding_host, self.parameters(recurse=False))):
+        if self.transport is None or any(map(hosts.sharding_host, self.parameters())):
             return None
         return self.transport.local_experts
 
@@ -79,7 +82,7 @@ class ExpertShard(nn.Module):
 def local_weight(module: nn.Module, name: str) -> Any:
     """The module's tensor of that name, or None. Of a DTensor, this rank's part."""
     tensor: Any = getattr(module, name, None)
-    return tensor.to_local() if hosts.is_dtensor(tensor) else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
@@ -100,5 +103,5 @@ def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:
         parameter: shard.transport
         for shard in expert_shards(model).values()
         if shard.transport is not None
-        for parameter in shard.parameters(recurse=False)
+        for parameter in expert_weights(shard).values()
     }

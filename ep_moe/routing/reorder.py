@@ -1,4 +1,4 @@
-"""Putting tokens in expert order, for callers that run their own grouped products."""
+"""Putting tokens in expert order, for callers that run their own grouped GEMMs."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class TokenReorderer(nn.Module):
         self.num_experts, self.top_k = num_experts, top_k
 
     def forward(self, top_scores: Tensor, selected_experts_indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From two `[T, K]` tensors: the sorted scores, their slots `token * K + k`, and the count per expert."""
+        """From two `[T, K]` tensors: the sorted scores, their assignments `token * K + k`, and the count per expert."""
         ids = selected_experts_indices
         if ids.shape != top_scores.shape or ids.shape[-1:] != (self.top_k,):
             shapes = f"{tuple(top_scores.shape)} and {tuple(ids.shape)}"
@@ -35,8 +35,8 @@ class TokenReorderer(nn.Module):
         ids = ids.reshape(-1, self.top_k).long()
         require((ids >= 0) & (ids < self.num_experts), f"an expert index is outside [0, {self.num_experts})")
         grouping = kernels.select("auto", ids.device, ids.dtype).group_by_key(ids, self.num_experts)
-        slots = grouping.slots.long()
-        return top_scores.flatten()[slots], slots, grouping.offsets.diff().long()
+        order = grouping.assignments.long()
+        return top_scores.flatten()[order], order, grouping.offsets.diff().long()
 
 
 def indices_padding_wrapper(func: GroupedExperts) -> GroupedExperts:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe import files
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.placement.layout import as_load
 from ep_moe.routing.operators import count
 from ep_moe.training.ranks import Ranks
@@ -24,7 +25,7 @@ class LoadMeter:
     def __init__(self, model: nn.Module) -> None:
         self._counts: dict[str, Tensor] = {}
         for name, shard in named_shards(model).items():
-            weight = next(shard.parameters(recurse=False))
+            weight = next(iter(expert_weights(shard).values()))
             experts = len(weight) if shard.transport is None else shard.transport.num_experts
             self._counts[name] = torch.zeros(experts + 1, dtype=torch.int64, device=weight.device)
             shard.register_forward_pre_hook(functools.partial(_count, self._counts[name]), with_kwargs=True)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ep_moe import files
 from ep_moe.layer.hosts import sharding_host
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import require_fit, require_layers
 from ep_moe.placement.layout import Placement, as_load
@@ -65,9 +66,9 @@ def rebalance(
     return sum(_carry_out(*move) for move in moves.values())
 
 
-def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: Any) -> None:
+def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: object) -> None:
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
-    weights = [weight for shard in shards.values() for weight in shard.parameters(recurse=False)]
+    weights = [weight for shard in shards.values() for weight in expert_weights(shard).values()]
     host = next(filter(None, map(sharding_host, weights)), None)
     if (
         not host
@@ -83,7 +84,7 @@ def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: Any
 
 def _per_slot(shard: ExpertShard, optimizer: Optimizer | None) -> list[Tensor]:
     tensors: list[Tensor] = []
-    for name, weight in shard.named_parameters(recurse=False):
+    for name, weight in expert_weights(shard).items():
         tensors += [weight] if weight.grad is None else [weight, weight.grad]
         for field, value in sorted(optimizer.state.get(weight, {}).items()) if optimizer else ():
             if isinstance(value, Tensor) and value.dim():

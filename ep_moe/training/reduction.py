@@ -1,27 +1,27 @@
 """Expert gradients under a host that averages over its data-parallel ranks.
 
 A rank's expert gradient is already the sum over the tokens of its whole expert group. Dividing it by that group's
-size, and then averaging it over the replicas, gives the mean over all ranks, as for a dense weight.
+size, and then averaging it over the data-parallel ranks, gives the mean over all ranks, as for a dense weight.
 """
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard, require_expert_shards
 
 _attachments = itertools.count()
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
-    """The model's expert modules, once `mesh` is seen to be (replicas, the group that they are spread over)."""
+    """The model's expert modules, once `mesh` is seen to be (data-parallel, the group that they are spread over)."""
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 2 or mesh.mesh_dim_names is None:
-        names = "mesh_dim_names=('replica', 'ep')"
+        names = "mesh_dim_names=('dp', 'ep')"
         raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, as with {names}, not {mesh!r}")
     shards = require_expert_shards(model)
     row = dist.get_process_group_ranks(mesh.get_group(1))
@@ -41,8 +41,8 @@ def for_each_trained_weight(shard: ExpertShard, attach: Callable[[Tensor], objec
         setattr(weight, mark, True)
         attach(weight)
 
-    def before_forward(module: nn.Module, _: Any) -> None:
-        for weight in module.parameters(recurse=False):
+    def before_forward(module: ExpertShard, _: object) -> None:
+        for weight in expert_weights(module).values():
             if weight.requires_grad and not hasattr(weight, mark):
                 (torch.compiler.disable(visit) if torch.compiler.is_compiling() else visit)(weight)
 

@@ -1,20 +1,20 @@
 """The default transport: exact-size all-to-alls over NCCL or gloo, for one host sync a forward.
 
 A token travels once to each rank that holds any of its experts. Ahead of the rows go records, one for each
-assignment and sorted by expert, that name a slot among those rows and carry its routing weight. The counts of both
+assignment and sorted by expert, that name its row and carry its routing weight. The counts of both
 ride on the header.
 """
 
 import contextlib
-from types import ModuleType
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
-from ep_moe.kernels.types import Grouping, Terms
+from ep_moe.kernels.types import Grouping, UnreducedRows
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan, Transport
@@ -48,7 +48,7 @@ class AllToAll(Transport):
     ) -> None:
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement)
 
-    def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         slots, device = self.slots, ids.device
         headers = torch.empty(2, slots.world_size, WORDS, dtype=torch.int32, device=device)
         sent, received = headers.unbind()
@@ -72,11 +72,11 @@ class AllToAll(Transport):
         grouping, weights = ops.read_records(records, received, FIXED_WORDS, slots.local_count, rows, ids.shape[1])
         return Plan(grouping, weights, (positions, torch.from_numpy(splits)))
 
-    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
+    def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         positions, (send, receive) = plan.extras[0], plan.extras[1].tolist()
         return self._start(ops.spread_rows(rows, positions, sum(send)), send, receive, overlap=self.chunks > 1)
 
-    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
+    def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         positions, (receive, send) = plan.extras[0], plan.extras[1].tolist()
         return self._start(ops.sum_rows(*terms), send, receive).then(lambda rows: ops.sum_rows(rows, positions))
 
@@ -90,8 +90,8 @@ class AllToAll(Transport):
     def finds_bad_ids(self, device: torch.device) -> bool:
         return True
 
-    def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
-        """A failure takes two rounds: a bad id is found on the device, and explained only after the first."""
+    def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
+        """A bad id is found on the device, so the first header only flags it. A second one carries the error's text."""
         with contextlib.suppress(_Refused):
             return super().plan_chunks(ops, ids, weights, signature)
         handshake.explain(self.group, first_bad_id(ids, self.num_experts), ids.device)

@@ -3,20 +3,19 @@
 import copy
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
-from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
+from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
-from ep_moe.kernels.types import Grouping, Terms
+from ep_moe.kernels.types import Grouping, UnreducedRows, accumulator_dtype
 from ep_moe.placement.choice import require_fit
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake, registry, replicas
@@ -55,7 +54,7 @@ class Transport(ABC):
     of autograd: `dispatch` and `combine` are each other's adjoint, so the backward calls the same two. Each takes
     `ops`, the backend's kernels. `TransportConfig` explains the options, which are fixed once it is built.
 
-    The ids that `plan` gets are numbers of slots, of which a rank has those in `slots.on(rank)`.
+    The ids that `plan` gets are slot numbers: a slot is a place for an expert, and a rank's are `slots.on(rank)`.
     """
 
     headroom = 1  # of the plans' groupings
@@ -80,8 +79,10 @@ class Transport(ABC):
         first = placement or Placement.contiguous(num_experts, group.size())
         self.slots = Slots(first, group.rank(), movable=placement is not None)
         self._sent = Traffic()
-        self._counting_on: torch.device | None = None  # once the ranks have agreed to open every call with counts
-        # A user's subclass may have settings of its own, and experts that can move do so layer by layer.
+        self._counting_on: torch.device | None = None  # with replicas, the counts' device, from the first call on
+        self.has_empty_plan = type(self).empty_plan is not Transport.empty_plan
+        # Transports with equal settings share a key, and so compiled code. That excludes a user's subclass, whose
+        # settings are unknown, and a placement, which changes layer by layer.
         has_equals = placement is None and type(self).__module__.startswith(__package__)
         settings = type(self).__name__, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8
         self.key = registry.enrol(self, repr(settings) if has_equals else None)
@@ -106,23 +107,31 @@ class Transport(ABC):
     # What a subclass implements
 
     @abstractmethod
-    def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         """First `agree` on the `signature`. Then tell each rank its share of `ids` and `weights [T, K]`."""
 
     @abstractmethod
-    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
+    def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         """Start to send `rows [T, width]`, of any dtype, to the ranks of their experts. `[R, width]` will arrive.
 
         Unless `keep`, the result may be a buffer that the next dispatch overwrites.
         """
 
     @abstractmethod
-    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
+    def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         """Start to send back `ops.sum_rows(*terms)`, `[R, width]`. The sum for each token will arrive, `[T, width]`."""
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
-        """For `torch.compile`: a plan of empty tensors, shaped as `plan` would return them."""
+        """Optional: a plan of empty tensors, shaped as `plan` would return them. Without it, the graph breaks here."""
         raise NotImplementedError(f"{type(self).__name__} needs an empty_plan method for torch.compile")
+
+    def combine_reduced(self, ops: Kernels, plan: Plan, rows: Tensor) -> Pending[Tensor]:
+        """`combine` for `rows [R, width]` that need no further sum here."""
+        positions = plan.grouping.positions
+        own = torch.arange(rows.shape[0], dtype=positions.dtype, device=rows.device).unsqueeze(1)
+        if self.has_idle_rows:
+            own = own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)
+        return self.combine(ops, plan, UnreducedRows(rows, own))
 
     # Opening a call
 
@@ -144,8 +153,9 @@ class Transport(ABC):
         """Whether `plan` refuses an id that names no expert. If not, `check` does, at the cost of a host sync."""
         return False
 
-    def plan_chunks(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
-        """All at once: a plan may sync with the host, which would stall the pipeline."""
+    def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
+        """Plan every chunk before the first is sent, since a host sync in between would stall the overlap."""
+        weights = weights.detach().to(accumulator_dtype(signature.dtype))
         slots = self.slots.choose(ops, ids, functools.partial(self._gather_counts, signature))
         chunks = zip(in_chunks(slots, self.chunks), in_chunks(weights, self.chunks), strict=True)
         return [self.plan(ops, *chunk, signature) for chunk in chunks]
@@ -155,16 +165,19 @@ class Transport(ABC):
         handshake.verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
 
     def refuse(self, error: Exception, device: torch.device) -> None:
-        """Stand in for `agree` in a call that has failed here. All ranks raise."""
+        """Call this in place of `agree` when the call has failed on this rank. Every rank then raises."""
         handshake.explain(self.group, error, device)
 
-    @contextmanager
-    def shared_errors(self, device: torch.device) -> Iterator[None]:
+    def shared_errors(self, device: torch.device) -> AbstractContextManager[None]:
         """Wrap the work that precedes a plan, so that an error in it is raised on every rank."""
+        return self._refusing(device)
+
+    @contextmanager
+    def _refusing(self, device: torch.device) -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError, RuntimeError) as error:
-            if self._counting_on is not None:
+            if self._counting_on is not None:  # the others send their counts before their headers
                 self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self._counting_on))
             self.refuse(error, device)
             raise
@@ -181,12 +194,12 @@ class Transport(ABC):
         self._sent.bytes += replicas.sum_among_holders(self.slots, self.group, gradient)
 
     def _gather_counts(self, signature: Signature, offsets: Tensor) -> Tensor:
-        if self._counting_on is None:  # a rank with another placement might not expect them
+        if self._counting_on is None:  # agree first: a rank whose placement has no replicas sends no counts
             self.agree(signature, offsets.device)
             self._counting_on = offsets.device
         return self.gather(offsets)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Share the group, which cannot be copied, so that a model can be."""
         twin, movable = copy.copy(self), self.slots.movable
         twin.slots, twin._sent, twin._counting_on = Slots(self.placement, self.slots.rank, movable), Traffic(), None
@@ -199,7 +212,8 @@ def require_group(group: object) -> None:
         raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
 
 
-def in_chunks(tensor: Tensor, count: int) -> list[Tensor]:
+def in_chunks(tensor: Tensor, count: int) -> Sequence[Tensor]:
     if count == 1:
         return [tensor]
-    return [tensor[start:end] for start, end in pairwise(tensor.shape[0] * i // count for i in range(count + 1))]
+    length = tensor.shape[0]
+    return tensor.split([length * (i + 1) // count - length * i // count for i in range(count)])

@@ -1,7 +1,6 @@
 """Building the transport that a user has asked for."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch.distributed import ProcessGroup
 
@@ -33,17 +32,17 @@ def make_transport(
 
 def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: Placement | None) -> Transport:
     """From a config, from a function of `(num_experts, group)`, or as it stands."""
-    options: dict[str, Any] = {} if placement is None else {"placement": placement}
     if isinstance(choice, TransportConfig):
-        options |= dict(chunks=choice.chunks, fp8=choice.fp8)
-        if choice.kind == "all_to_all":
-            return AllToAll(num_experts, group, **options)
-        if choice.max_tokens is None:
-            raise ValueError(f"the {choice.kind} transport needs max_tokens, the most tokens a rank passes in one call")
-        options["max_tokens"] = choice.max_tokens
-        if choice.kind == "static":
-            return StaticAllToAll(num_experts, group, **options)
-        return PeerMemory(num_experts, group, timeout=choice.timeout, **options)
+        kind, max_tokens, chunks, fp8 = choice.kind, choice.max_tokens, choice.chunks, choice.fp8
+        if kind == "all_to_all":
+            return AllToAll(num_experts, group, chunks=chunks, fp8=fp8, placement=placement)
+        if max_tokens is None:
+            raise ValueError(f"the {kind} transport needs max_tokens, the most tokens a rank passes in one call")
+        if kind == "static":
+            return StaticAllToAll(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
+        timeout = choice.timeout
+        return PeerMemory(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, timeout=timeout)
+    options = {} if placement is None else {"placement": placement}
     if options and isinstance(choice, Transport):
         raise ValueError("the transport is built already; pass the placement to it instead")
     transport = choice(num_experts, group, **options) if callable(choice) else choice

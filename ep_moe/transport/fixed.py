@@ -5,14 +5,14 @@ record for every row says which local experts it wants. A row that wants none is
 """
 
 from abc import abstractmethod
-from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_positive
+from ep_moe.kernels import Kernels
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.placement.layout import Placement
@@ -40,11 +40,11 @@ class FixedLayout(Transport):
 
     @abstractmethod
     def exchange_records(
-        self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature
+        self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature
     ) -> tuple[Tensor, Tensor]:
-        """Agree on the signature. Returns the positions from `address_slots`, and the records `[2, R, K]` received."""
+        """Agree on the signature. Returns the positions from `address_tokens`, and the records `[2, R, K]` received."""
 
-    def plan(self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         positions, (weight_bits, local_ids) = self.exchange_records(ops, ids, weights, signature)
         grouping = ops.group_by_key(local_ids, self.slots.local_count)._replace(headroom=self.headroom)
         return Plan(grouping, weight_bits.view(weights.dtype), (positions,))
@@ -71,7 +71,7 @@ class FixedLayout(Transport):
         return device.type != "cuda"
 
     def tally(self, device: torch.device) -> Tensor:
-        """What only the device can count: assignments, rows, and then the byte counters of `PeerRows`."""
+        """What only the device can count: assignments, rows, and then counters of the bytes written to peers."""
         if device not in self._tallies:
             self._tallies[device] = lasting_copy(
                 torch.zeros(2 + BYTE_COUNTERS, dtype=torch.int64, device=device), device
@@ -84,7 +84,7 @@ class FixedLayout(Transport):
         counts = [tally.tolist() for tally in self._tallies.values()]
         return sum((Traffic(assignments, rows, sum(sent)) for assignments, rows, *sent in counts), super().traffic)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = super().__deepcopy__(memo)
         twin._tallies = {}
         return twin

@@ -1,24 +1,24 @@
 """Kernels that write rows straight into the other ranks' memory.
 
-A transfer is a write and then a barrier. It is safe to write an inbox once a barrier has passed since its owners last
-read it, and the previous transfer's barrier usually serves.
+A transfer writes to the peers' inboxes and then enters a barrier, after which each rank reads its own. An inbox may be
+written again only once every rank has read it. Any later barrier proves that, so an extra one is needed only when the
+same inbox is written twice in a row.
 """
-
-from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, require_positive_number
-from ep_moe.kernels.types import PeerRows, Terms, as_integers
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.types import UnreducedRows, as_integers
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending
-from ep_moe.transport.workspace import Inbox, Workspace, unavailable, workspace_of
+from ep_moe.transport.workspace import Workspace, unavailable, workspace_of
 
 
 class PeerMemory(FixedLayout):
@@ -44,8 +44,8 @@ class PeerMemory(FixedLayout):
     ) -> None:
         super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
         require_positive_number(timeout=timeout)
-        if obstacle := self.workspace_kind.obstacle(group):
-            raise RuntimeError(unavailable(obstacle))
+        if reason := self.workspace_kind.unsupported_reason(group):
+            raise RuntimeError(unavailable(reason))
         self.timeout = timeout
         self.key += repr(timeout)
 
@@ -55,63 +55,55 @@ class PeerMemory(FixedLayout):
             raise ValueError(f"PeerMemory's buffers are on {device}, but x is on {ids.device}")
 
     def exchange_records(
-        self, ops: ModuleType, ids: Tensor, weights: Tensor, signature: Signature
+        self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature
     ) -> tuple[Tensor, Tensor]:
-        from ep_moe.kernels.triton_ops.wire import address_to_peers
-
         space, device = self._workspace(ids.device), ids.device
         header = handshake.fixed_words(signature, device)
         if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
             self.agree(signature, device)
         inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
         space.catch_up()
-        self._open(space, "records")
+        self._before_writing(space, "records")
         homes, tally = self.slots.homes(device), self.tally(device)
-        positions = address_to_peers(ids, weights, homes, self.share, tally, inbox.addresses)
-        space.meet(self.timeout, header, handshake.COMPLAINTS)
+        positions = space.ops.address_to_peers(ids, weights, homes, inbox, tally)
+        space.barrier(self.timeout, header, handshake.COMPLAINTS)
         records = inbox.rows.unflatten(0, (2, self.room))
         outlives_the_next_plan = signature.output_requires_grad or self.chunks > 1
         return positions, records.clone() if outlives_the_next_plan else records
 
-    def dispatch(self, ops: ModuleType, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_to_peers
-
+    def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         space = self._workspace(rows.device)
         inbox = space.inbox("dispatch", self.share, rows.shape[1], rows.dtype)
 
         def transfer() -> Tensor:
-            # A backward starts here, and what preceded it is unknown: a CUDA graph may have run.
-            self._open(space, "dispatch", unknown_past=space.last_written != "records")
-            spread_to_peers(rows, plan.extras[0], self._peer_rows(inbox))
-            space.meet(self.timeout)
-            return copy_busy_rows(inbox.rows, plan.grouping.positions) if keep else inbox.rows
+            # With no plan just before, this starts a backward. A CUDA graph may have written the inbox unseen since.
+            self._before_writing(space, "dispatch", unknown_past=space.last_written != "records")
+            space.ops.spread_to_peers(rows, plan.extras[0], inbox, self.tally(space.device)[2:])
+            space.barrier(self.timeout)
+            return space.ops.copy_busy_rows(inbox.rows, plan.grouping.positions) if keep else inbox.rows
 
         return space.start(transfer)
 
-    def combine(self, ops: ModuleType, plan: Plan, terms: Terms) -> Pending[Tensor]:
-        from ep_moe.kernels.triton_ops.rows import sum_rows, sum_to_peers
-
+    def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         space, (_, width), dtype = self._workspace(terms.rows.device), terms.rows.shape, terms.rows.dtype
         inbox = space.inbox("combine", self.share, width, dtype)
 
         def transfer() -> Tensor:
-            self._open(space, ("combine", width, dtype))
-            sum_to_peers(*terms, self._peer_rows(inbox))
-            space.meet(self.timeout)
-            return sum_rows(inbox.rows, plan.extras[0])
+            self._before_writing(space, ("combine", width, dtype))
+            space.ops.sum_to_peers(*terms, inbox, self.tally(space.device)[2:])
+            space.barrier(self.timeout)
+            return space.ops.sum_rows(inbox.rows, plan.extras[0])
 
         return space.start(transfer)
 
     def gather(self, words: Tensor) -> Tensor:
-        from ep_moe.kernels.triton_ops.rows import spread_to_peers
-
         space = self._workspace(words.device)
         inbox = space.inbox("words", 1, len(words), words.dtype)
         space.catch_up()
-        self._open(space, "words")
+        self._before_writing(space, "words")
         everyone = handshake.constant(tuple(range(self.group.size())), words.device)
-        spread_to_peers(words[None], everyone[None], self._peer_rows(inbox))
-        space.meet(self.timeout)
+        space.ops.spread_to_peers(words[None], everyone[None], inbox, self.tally(space.device)[2:])
+        space.barrier(self.timeout)
         return inbox.rows
 
     def agree(self, signature: Signature, device: torch.device) -> None:
@@ -125,19 +117,15 @@ class PeerMemory(FixedLayout):
         self._compare_on_host(space, handshake.refusal(error, space.device), error)
 
     def _compare_on_host(self, space: Workspace, header: Tensor, cause: Exception | None = None) -> None:
-        """To the ranks that go straight to their records, this looks like the same step."""
+        """Enters the same barriers as `exchange_records`, so it pairs up with ranks that are already there."""
         space.catch_up()
-        self._open(space, "records")
-        handshake.verify(space.meet(self.timeout, header).tolist(), cause)
+        self._before_writing(space, "records")
+        handshake.verify(space.barrier(self.timeout, header).tolist(), cause)
 
-    def _open(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
+    def _before_writing(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
         if unknown_past or space.last_written == inbox:
-            space.meet(self.timeout)
+            space.barrier(self.timeout)
         space.last_written = inbox
-
-    def _peer_rows(self, inbox: Inbox) -> PeerRows:
-        (rows, addresses), group = inbox, self.group
-        return PeerRows(addresses, self.tally(rows.device)[2:], len(rows) // group.size(), group.rank())
 
     def _workspace(self, device: torch.device) -> Workspace:
         return workspace_of(self.group, device, self.workspace_kind)

@@ -1,22 +1,23 @@
 """Transfers that have started."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
 Next = TypeVar("Next")
 
 
 class Pending(Generic[Result]):
     """A result on its way. `finish` is called once, and then dropped with all the memory that it holds."""
 
+    _result: Result
+
     def __init__(self, finish: Callable[[], Result]) -> None:
         self._finish: Callable[[], Result] | None = finish
-        self._result: Any = None
 
     def wait(self) -> Result:
         """On a GPU it is the current stream that waits, not the host."""
@@ -26,6 +27,10 @@ class Pending(Generic[Result]):
 
     def then(self, step: Callable[[Result], Next]) -> "Pending[Next]":
         return Pending(lambda: step(self.wait()))
+
+
+def ready(result: Next) -> Pending[Next]:
+    return Pending(lambda: result)
 
 
 def start_all_to_all(

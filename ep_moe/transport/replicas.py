@@ -35,7 +35,7 @@ def sum_among_all(slots: Slots, group: ProcessGroup, gradient: Tensor) -> int:
     own = gradient.index_select(0, local)
     total = own.masked_fill(tables.replica_slots.view(rows) < 0, 0).contiguous()
     dist.all_reduce(total, group=group)
-    if len(tables.experts):  # where this rank has no copy, slot 0 is written again with what it gets anyway
+    if len(tables.experts):  # entries for experts that this rank lacks point at slot 0, and repeat its own value
         numbers = tables.replica_numbers[local]
         gradient.index_copy_(0, local, torch.where(numbers.view(rows) < 0, own, total[numbers]))
     return 2 * total.nbytes * (group.size() - 1) // group.size()

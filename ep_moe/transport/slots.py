@@ -3,12 +3,12 @@
 import itertools
 import zlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_moe.kernels import Kernels
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import SplitTables
 from ep_moe.placement.layout import Placement, holders
@@ -26,7 +26,7 @@ class Tables(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return *self.split, *self[1:]  # type: ignore[return-value]
+        return *self.split, *self[1:]
 
 
 class Slots:
@@ -38,7 +38,7 @@ class Slots:
         self._starts = tuple(itertools.accumulate(map(len, placement.experts), initial=0))
         self.count, self.local_count = self._starts[-1], len(self.on(rank))
         self.has_replicas = placement.spare_slots > 0
-        # By this the ranks compare their first placements. It outlasts a move, since a CUDA graph may hold it.
+        # The ranks compare this to see that they began with one placement. A move keeps it: a CUDA graph may hold it.
         self.digest = zlib.crc32(repr(placement.experts).encode()) % 2**31
         self.most_on_a_rank = max(map(len, placement.experts))
         self._tables: dict[torch.device, Tables] = {}
@@ -56,7 +56,7 @@ class Slots:
             )
         return self._homes[device]
 
-    def choose(self, ops: ModuleType, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
+    def choose(self, ops: Kernels, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
         """The slot that serves each of a call's `ids`. With replicas, all ranks' counts decide that."""
         if not self.movable:
             return ids

@@ -1,4 +1,4 @@
-"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY [gluon]"""
+"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY [hopper]"""
 
 import re
 import sys
@@ -10,8 +10,8 @@ from triton.backends.compiler import GPUTarget
 import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
-from ep_moe.kernels.triton_ops import meeting, rows, runtime, wire
-from ep_moe.kernels.types import PeerRows
+from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.types import Inbox
 from ep_moe.transport import handshake
 
 INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg"
@@ -35,7 +35,7 @@ class AbsentGpu:
 def compile_instead_of_launching(capability, report):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     runtime.hardware = lambda device: runtime.Hardware(132, divmod(capability, 10))
-    triton_ops.obstacle = lambda *_: None
+    triton_ops.unsupported_reason = lambda *_: None
     select = kernels.select.__wrapped__
     kernels.select = lambda backend, device, dtype: select("triton", device, dtype)
     run = triton.JITFunction.run
@@ -104,7 +104,7 @@ def transport_kernels():
         torch.zeros(8, dtype=torch.int64),
     )
     triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
-    triton_ops.address_slots(positions, positions.float(), positions[:2], 8, 100, words)
+    triton_ops.address_tokens(positions, positions.float(), positions[:2], 8, 100, words)
     for ids in (positions, torch.zeros(5000, 6, dtype=torch.int64)):
         messages = torch.zeros(8, handshake.WORDS, dtype=torch.int32)
         _, records = triton_ops.write_records(ids, ids.float(), positions[:2], positions[0], messages)
@@ -113,20 +113,21 @@ def transport_kernels():
     tables, grouping = ep_moe.Placement.contiguous(64, 8, 8)._tables, triton_ops.group_by_key(positions, 64, False)
     cuts = triton_ops.cut_groups(tables, grouping.offsets.repeat(8, 1), 3)
     triton_ops.choose_slots(tables, positions, grouping.positions, cuts)
-    rows.copy_busy_rows(x, positions)
-    rows.spread_to_peers(x, positions, PeerRows(words, words, 100, 3))
-    rows.sum_to_peers(x, positions, positions.float(), PeerRows(words, words, 100, 3))
+    inbox = Inbox(positions, (positions,) * 8, words, 100, 3)
+    triton_ops.copy_busy_rows(x, positions)
+    triton_ops.spread_to_peers(x, positions, inbox, words)
+    triton_ops.sum_to_peers(x, positions, positions.float(), inbox, words)
     header = torch.zeros(handshake.FIXED_WORDS, dtype=torch.int32)
-    meeting.barrier(words, words, words, positions, words, header, handshake.COMPLAINTS, 600.0)
-    wire.address_to_peers(positions, positions.float(), positions[:2], 100, words, words)
-    meeting.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
+    triton_ops.barrier(words, inbox._replace(rows=words), inbox, header, handshake.COMPLAINTS, 600.0)
+    triton_ops.address_to_peers(positions, positions.float(), positions[:2], inbox, words)
+    triton_ops.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
 
 
 def reraise(kernels, error):
     raise error
 
 
-def main(capability, gluon):
+def main(capability, hopper):
     def report(kernel):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
         if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
@@ -140,12 +141,12 @@ def main(capability, gluon):
 
     compile_instead_of_launching(capability, report)
     fallback.report_loss = reraise
-    runtime.runs_gluon = lambda device: gluon
+    runtime.runs_hopper_kernels = lambda device: hopper
     train_step(512, torch.bfloat16)
     train_step(512, torch.float16, gpt_oss=True)
     packed_step(ep_moe.Fp8Weight, 512)
     packed_step(ep_moe.Mxfp4Weight, 8)
-    if gluon:
+    if hopper:
         return
     train_step(64, torch.bfloat16, paired=True)
     train_step(1, torch.bfloat16)
@@ -155,4 +156,4 @@ def main(capability, gluon):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "gluon" in sys.argv)
+    main(int(sys.argv[1]), "hopper" in sys.argv)

@@ -33,7 +33,7 @@ def delayed(method):
 builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
 dist.init_process_group("gloo")
 group, delays = dist.group.WORLD, random.Random(dist.get_rank())
-SharedFiles.meet = delayed(SharedFiles.meet)
+SharedFiles.barrier = delayed(SharedFiles.barrier)
 torch.manual_seed(0)
 for chunks, frozen in [(1, ()), (1, ("x", "weights")), (1, ("x", "weights")), (3, ()), (3, ("weights",))]:
     problem = Problem(12, 16, 8, 4, 2)

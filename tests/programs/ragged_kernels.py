@@ -11,7 +11,8 @@ from cases import DEVICE, FORMS, HALF, Problem
 from transports import KINDS, with_room
 
 import ep_moe
-from ep_moe.kernels.triton_ops import meeting
+from ep_moe.kernels import triton_ops
+from ep_moe.kernels.types import Inbox
 from ep_moe.transport import handshake
 
 
@@ -55,17 +56,20 @@ def transports():
     for kind in KINDS.values():
         results = problem.solve_on_ranks([7, 0, 1], "triton", with_room(kind, 7, placement=placement, fp8=True))
         assert all(tensor.isfinite().all() for tensor in results.values())
-    meetings()
+    barriers()
 
 
-def meetings():
-    """Simulated ranks meet in their group, so here one rank of three finds that the others have arrived."""
+def barriers():
+    """Simulated ranks use torch's barrier, so here one rank of three finds that the others have arrived."""
+
+    def inbox(rows):
+        return Inbox(rows, tuple(rows), torch.tensor([row.data_ptr() for row in rows], device=DEVICE), 1, 0)
+
     integers = functools.partial(torch.zeros, device=DEVICE, dtype=torch.int64)
     header = handshake.refusal(None, torch.device(DEVICE))
-    flags, headers, arrivals = integers(3) + 1, header.repeat(3, 1), integers(1)
-    addresses = (torch.tensor([row.data_ptr() for row in rows], device=DEVICE) for rows in (flags, headers))
-    meeting.barrier(arrivals, flags, next(addresses), headers, next(addresses), header, handshake.COMPLAINTS, 5)
-    meeting.assert_agreement(header, headers, handshake.COMPLAINTS)
+    flags, headers, arrivals = integers(3, 1) + 1, header.repeat(3, 1), integers(1)
+    triton_ops.barrier(arrivals, inbox(flags), inbox(headers), header, handshake.COMPLAINTS, 5)
+    triton_ops.assert_agreement(header, headers, handshake.COMPLAINTS)
     assert arrivals == 1
 
 

@@ -19,7 +19,7 @@ for layout, mine in ((dict(tp_size=2), tokens), (dict(fsdp_size=2), tokens[dist.
     model = AutoModelForCausalLM.from_pretrained(sys.argv[1], distributed_config=parallel).train()
     with torch.profiler.profile() as profile:
         model(mine, labels=mine).loss.backward()
-    assert any(event.name == "_Recorded" for event in profile.events())
+    assert any(event.name == "_Layer" for event in profile.events())
     for name, parameter in model.named_parameters():
         gradient = parameter.grad.full_tensor() if hasattr(parameter.grad, "full_tensor") else parameter.grad
         assert relative_error(gradient, plain.get_parameter(name).grad) < 1e-5, (layout, name)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.integrations.subclassing import extend_class
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard, require_expert_shards
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
@@ -59,7 +60,7 @@ class _EngineShard(ExpertShard):
         self.ep_size = self.transport.group.size()
         self.num_experts, self.num_local_experts = self.transport.num_experts, len(self.transport.local_experts)
         self.expert_group_name = f"ep_size_{self.ep_size}"
-        for weight in self.parameters(recurse=False):
+        for weight in expert_weights(self).values():
             vars(weight).update(allreduce=False, group_name=self.expert_group_name)
         self.register_state_dict_post_hook(_split_by_expert)
         self.register_load_state_dict_pre_hook(_stack_experts)
@@ -73,8 +74,8 @@ class _EngineShard(ExpertShard):
 
 
 def _split_by_expert(shard: _EngineShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:
-    """Each expert gets keys of its own. A submodule's state, which is dense, travels with a rank's first expert."""
-    stacked = dict(shard.named_parameters(recurse=False))
+    """Each expert gets keys of its own. Dense state travels with a rank's first expert."""
+    stacked = expert_weights(shard)
     for key in [key for key in state if key.startswith(prefix)]:
         name, tensor = key.removeprefix(prefix), state.pop(key)
         for local, piece in enumerate(tensor.unbind() if name in stacked else [tensor]):
@@ -82,7 +83,7 @@ def _split_by_expert(shard: _EngineShard, state: dict[str, Tensor], prefix: str,
 
 
 def _stack_experts(shard: _EngineShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    stacked, first = dict(shard.named_parameters(recurse=False)), f"{prefix}{_PER_EXPERT}.0."
+    stacked, first = expert_weights(shard), f"{prefix}{_PER_EXPERT}.0."
     for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
         keys = [f"{prefix}{_PER_EXPERT}.{local}.{name}" for local in range(shard.num_local_experts)]
         pieces = [state.pop(key) for key in keys if key in state]

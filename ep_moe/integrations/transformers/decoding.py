@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
-from ep_moe.layer.capture import capture_obstacle, without_host_sync, without_idle_transports
+from ep_moe.layer.capture import capture_unsupported_reason, without_host_sync, without_idle_transports
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
 
@@ -83,16 +83,16 @@ class GraphDecoder(Decoder):
 
     def _first_step(self) -> Tensor:
         before, logits = self._host_state(), self._eager_step()
-        obstacle = None if self._host_state() == before else "its cache keeps state on the host"
-        if obstacle is None:
+        reason = None if self._host_state() == before else "its cache keeps state on the host"
+        if reason is None:
             try:
                 self._run = capture(self._eager_step, logits.device)
             except RuntimeError as error:
-                obstacle = f"its step cannot be captured ({str(error).splitlines()[0]})"
-        obstacles = [obstacle] if self.group is None else Ranks(self.group).on_each(lambda: obstacle)
-        if obstacle := next(filter(None, obstacles), None):
+                reason = f"its step cannot be captured ({str(error).splitlines()[0]})"
+        reasons = [reason] if self.group is None else Ranks(self.group).on_each(lambda: reason)
+        if reason := next(filter(None, reasons), None):
             self._run = self._eager_step
-        _announce(self.model, self.group, obstacle, self.transports)
+        _announce(self.model, self.group, reason, self.transports)
         return logits
 
     def _host_state(self) -> Any:
@@ -107,9 +107,12 @@ def choose_decoder(
 
     def start(inputs: dict[str, Any], length: int) -> Decoder:
         if graph and has_graphs(model.device):
-            if not (obstacle := _model_obstacle(model, inputs) or capture_obstacle(expert_shards(model).values())):
+            if not (
+                reason := _unsupported_reason(model, inputs)
+                or capture_unsupported_reason(expert_shards(model).values())
+            ):
                 return GraphDecoder(model, group, rows, timeout, inputs, length)
-            _announce(model, group, obstacle)
+            _announce(model, group, reason)
         return Decoder(model, inputs, length)
 
     return start
@@ -143,7 +146,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _model_obstacle(model: Any, inputs: dict[str, Any]) -> str | None:
+def _unsupported_reason(model: Any, inputs: dict[str, Any]) -> str | None:
     attention = model.config.get_text_config(decoder=True)._attn_implementation
     if attention not in ("sdpa", "eager"):
         return f"its attention is {attention}, not sdpa or eager"
@@ -160,11 +163,11 @@ def _static_cache(model: Any, length: int) -> StaticCache:
     return cache
 
 
-def _announce(model: Any, group: ProcessGroup | None, obstacle: str | None, transports: str = "") -> None:
+def _announce(model: Any, group: ProcessGroup | None, reason: str | None, transports: str = "") -> None:
     """Once for each model, and on one rank."""
-    if vars(model).get("_ep_moe_obstacle", "") != obstacle and (group is None or group.rank() == 0):
-        vars(model)["_ep_moe_obstacle"], log = obstacle, logging.getLogger("ep_moe")
-        if obstacle:
-            log.warning("%s decodes eagerly, which is several times slower: %s", type(model).__name__, obstacle)
+    if vars(model).get("_ep_moe_eager_reason", "") != reason and (group is None or group.rank() == 0):
+        vars(model)["_ep_moe_eager_reason"], log = reason, logging.getLogger("ep_moe")
+        if reason:
+            log.warning("%s decodes eagerly, which is several times slower: %s", type(model).__name__, reason)
         else:
             log.info("Each decode step is a CUDA graph, with %s", transports)

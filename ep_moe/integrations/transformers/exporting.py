@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ep_moe.integrations.transformers.packing import is_packed
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_tensors
@@ -52,10 +53,10 @@ def export(model: Any, folder: str | os.PathLike[str], group: ProcessGroup | Non
         mine = {}
         for writer, number in enumerate(range(start, stop)):
             shard = shards[number]
-            parts = {names[p]: _rank_share(tensors.pop(names[p])) for p in shard.parameters(recurse=False)}
+            parts = {names[p]: _rank_share(tensors.pop(names[p])) for p in expert_weights(shard).values()}
             transport = shard.transport
             assert transport is not None
-            if ranks.first in dist.get_process_group_ranks(transport.group):  # one replica is enough
+            if ranks.first in dist.get_process_group_ranks(transport.group):  # one data-parallel copy is enough
                 whole = {name: _collect(part, transport, writer) for name, part in parts.items()}
                 if transport.group.rank() == writer:
                     mine[files[number + 1]] = whole
@@ -83,11 +84,11 @@ def _start_folder(model: Any, folder: Path) -> None:
 
 
 def _rank_share(parameter: Tensor) -> Tensor:
-    """This rank's experts, whole, although FSDP has cut them over the replicas."""
+    """This rank's experts, whole, although FSDP has cut them over the data-parallel ranks."""
     if not isinstance(parameter, DTensor):
         return parameter.detach()
-    *replicas, experts = parameter.placements
-    return parameter.detach().redistribute(placements=[*(Replicate() for _ in replicas), experts]).to_local()  # type: ignore[attr-defined]
+    *data_parallel, experts = parameter.placements
+    return parameter.detach().redistribute(placements=[*(Replicate() for _ in data_parallel), experts]).to_local()  # type: ignore[attr-defined]
 
 
 def _collect(part: Tensor, transport: Transport, writer: int) -> Tensor:

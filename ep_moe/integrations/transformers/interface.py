@@ -22,16 +22,16 @@ def check_servable(module: Any, name: str) -> None:
     expected = [up, "down_proj", *((f"{up}_bias", "down_proj_bias") if module.has_bias else ())]
     own = dict(module.named_parameters(recurse=False))
     if sorted(own) != sorted(expected):
-        obstacle = f"its flags call for the parameters {expected}, but it has {list(own)}"
+        reason = f"its flags call for the parameters {expected}, but it has {list(own)}"
     elif odd := [f"{key} is {p.dtype}" for key, p in own.items() if not p.is_floating_point() or p.itemsize < 2]:
-        obstacle = f"it is quantized: {', '.join(odd)}"
+        reason = f"it is quantized: {', '.join(odd)}"
     else:
         return
-    raise NotImplementedError(f"ep_moe cannot run {name}: {obstacle}")
+    raise NotImplementedError(f"ep_moe cannot run {name}: {reason}")
 
 
 def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int) -> dict[str, Any]:
-    """transformers marks a slot with no expert by the id `num_experts`."""
+    """transformers marks an assignment with no expert by the id `num_experts`."""
     if not hasattr(module, _RECOGNIZED):
         check_servable(module, type(module).__name__)
         probe_activation(module)

@@ -10,10 +10,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.experts.local import fused_experts
 from ep_moe.integrations.transformers.interface import arguments
-from ep_moe.layer.parallel import expert_parallel
 from ep_moe.layer.shard import local_weight
+from ep_moe.pipeline.functions import expert_parallel, fused_experts
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 
 NAME = "ep_moe"

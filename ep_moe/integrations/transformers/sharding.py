@@ -9,7 +9,7 @@ from ep_moe.config import TransportConfig
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
 from ep_moe.kernels import Backend
-from ep_moe.layer.hosts import is_dtensor
+from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
@@ -50,6 +50,7 @@ def keep_shares(model: Model, transports: dict[str, Transport], backend: Backend
         probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
         shard.transport, shard.backend, shard._all_experts = built, backend, built.num_experts
+        shard.dense_parts = tuple(name for name, _ in module.named_children())  # such as a norm after the experts
     if any(built.group.size() > 1 for built in transports.values()):
         for part in model.modules():
             if hasattr(part, "save_pretrained"):

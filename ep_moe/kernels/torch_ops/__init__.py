@@ -10,38 +10,19 @@ from ep_moe.kernels.torch_ops.matmul import (
     weight_gradient,
 )
 from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
+from ep_moe.kernels.torch_ops.peers import (
+    address_to_peers,
+    assert_agreement,
+    barrier,
+    copy_busy_rows,
+    spread_to_peers,
+    sum_to_peers,
+)
 from ep_moe.kernels.torch_ops.records import read_records, write_records
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.split import choose_slots, cut_groups
 from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
-from ep_moe.kernels.torch_ops.wire import address_slots, dequantize_rows, quantize_rows
+from ep_moe.kernels.torch_ops.wire import address_tokens, dequantize_rows, quantize_rows
 
 NAME = "torch"
-
-__all__ = [
-    "address_slots",
-    "bias_gradient",
-    "choose_slots",
-    "cut_groups",
-    "dequantize_rows",
-    "group_by_key",
-    "group_presorted",
-    "matmul",
-    "matvec_sum",
-    "permute_indices",
-    "plan_tiles",
-    "quantize_rows",
-    "read_records",
-    "route",
-    "route_backward",
-    "spread_rows",
-    "sum_rows",
-    "swiglu",
-    "swiglu_backward",
-    "swiglu_backward_matmul",
-    "swiglu_matmul",
-    "swiglu_matvec",
-    "weight_gradient",
-    "write_records",
-]

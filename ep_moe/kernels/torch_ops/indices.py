@@ -8,7 +8,7 @@ from ep_moe.kernels.types import Grouping
 
 
 def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping:
-    """Stably sort the slots of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out.
+    """Stably sort the assignments of `keys [T, K]`, each in `[-1, num_groups)`. Those with -1 are left out.
 
     Any other key is an error, or unless `strict` is left out too.
     """
@@ -17,14 +17,16 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
         require(~invalid, "an expert id is outside [-1, number of experts)")
     flat = keys.masked_fill(invalid, -1).flatten()
     last_if_absent = torch.where(flat < 0, num_groups, flat)
-    slots = last_if_absent.argsort(stable=True)
-    positions = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+    assignments = last_if_absent.argsort(stable=True)
+    positions = torch.empty_like(assignments).scatter_(
+        0, assignments, torch.arange(len(assignments), device=assignments.device)
+    )
     offsets = torch.bincount(last_if_absent + 1, minlength=num_groups + 2).cumsum(0)[:-1]
-    return Grouping(slots.int(), positions.masked_fill(flat < 0, -1).view(keys.shape).int(), offsets.int())
+    return Grouping(assignments.int(), positions.masked_fill(flat < 0, -1).view(keys.shape).int(), offsets.int())
 
 
 def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
-    """The grouping of assignments that are sorted already. Each takes the first free slot of its token."""
+    """The grouping of assignments that are sorted already. Each takes the first free assignment of its token."""
     if offsets[0] < 0 or offsets[-1] > len(tokens) or (offsets.diff() < 0).any():
         raise ValueError("expert_offsets must not decrease, and must lie within sorted_tok_ids")
     first, end = int(offsets[0]), int(offsets[-1])
@@ -34,9 +36,9 @@ def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int
     k = torch.arange(end - first, device=tokens.device) - torch.searchsorted(by_token, by_token)
     if (k >= top_k).any():
         raise ValueError("a token has more than topk assignments")
-    slots, positions = offsets.new_zeros(len(tokens)), offsets.new_full((num_tokens, top_k), -1)
-    slots[first + order], positions[by_token, k] = (by_token * top_k + k).int(), (first + order).int()
-    return Grouping(slots, positions, offsets)
+    assignments, positions = offsets.new_zeros(len(tokens)), offsets.new_full((num_tokens, top_k), -1)
+    assignments[first + order], positions[by_token, k] = (by_token * top_k + k).int(), (first + order).int()
+    return Grouping(assignments, positions, offsets)
 
 
 def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,11 @@
-"""Grouped matrix products.
+"""Grouped GEMMs.
 
 A matrix is either in token order, `[T, width]`, or sorted, `[A, width]`. A weight comes as a sequence of
 parts that stand for their concatenation: one tensor, or separate gate and up tensors. Packed weights
 are decoded one expert at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,28 +16,28 @@ from ep_moe.activation import SwiGLU
 from ep_moe.formats import Transposed
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
-from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, Weight, accumulator_dtype, split_gate_up
+from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight, accumulator_dtype, split_gate_up
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     expert: int
     rows: slice
-    slots: Tensor
+    assignments: Tensor
     tokens: Tensor
 
 
-class TilePlan(NamedTuple):
-    tiles: list[Tile]
-    length: int
-
-
 def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
-    """Cut the sorted rows into the pieces that the products below work on: here, one for each busy expert."""
-    slots, tokens = grouping.slots, grouping.slots // grouping.top_k
-    spans = enumerate(slice(*span) for span in pairwise(grouping.offsets.tolist()))
-    return TilePlan(
-        [Tile(e, rows, slots[rows], tokens[rows]) for e, rows in spans if rows.stop > rows.start], len(slots)
-    )
+    """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert."""
+    length, experts = len(grouping.assignments), len(grouping.offsets) - 1
+    return TilePlan(grouping, length, experts, length, experts, grouping.offsets.cpu())
+
+
+def _tiles(plan: TilePlan) -> Iterator[_Tile]:
+    assignments = plan.grouping.assignments
+    tokens = assignments // plan.grouping.top_k
+    for expert, (start, end) in enumerate(pairwise(plan.table.tolist())):
+        if end > start:
+            yield _Tile(expert, slice(start, end), assignments[start:end], tokens[start:end])
 
 
 def swiglu_matmul(
@@ -56,7 +56,7 @@ def swiglu_matmul(
     width, rows = sum(part.shape[1] for part in w13), _values(x)
     act = rows.new_empty(plan.length, width // 2)
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre else None
-    for tile in plan.tiles:
+    for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
         product = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
         product = product.to(accumulator_dtype(x.dtype))
@@ -72,7 +72,7 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
-    for tile in plan.tiles:
+    for tile in _tiles(plan):
         # The bias joins before the product is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
@@ -93,11 +93,11 @@ def swiglu_backward_matmul(
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, w2.shape[2])
     grad_weights = grad.new_zeros(weights.numel(), dtype=precise)
     flat_weights = weights.flatten().to(precise)
-    for tile in plan.tiles:
+    for tile in _tiles(plan):
         grad_act = (grad.index_select(0, tile.tokens) @ _matrix(w2, tile.expert, grad.dtype)).to(precise)
-        weight = flat_weights[tile.slots, None]
+        weight = flat_weights[tile.assignments, None]
         act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
-        grad_weights[tile.slots] = (grad_act * act).sum(1)
+        grad_weights[tile.assignments] = (grad_act * act).sum(1)
         weighted_act[tile.rows] = act * weight
         for target, slope in zip(split_gate_up(grad_pre[tile.rows], interleaved), slopes, strict=True):
             target.copy_(grad_act * weight * slope)
@@ -107,7 +107,7 @@ def swiglu_backward_matmul(
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
     """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`."""
     out.zero_()
-    for tile in plan.tiles:
+    for tile in _tiles(plan):
         out[tile.expert] = sorted_rows[tile.rows].T @ token_rows.index_select(0, tile.tokens)
 
 
@@ -115,11 +115,11 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
     """Fill `out [E, N]` with each expert's sum of sorted `rows`, or of weighted token `rows` if there are weights."""
     out.zero_()
     precise = accumulator_dtype(rows.dtype)
-    for tile in plan.tiles:
+    for tile in _tiles(plan):
         if weights is None:
             out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
         else:
-            out[tile.expert] = weights.flatten()[tile.slots].to(precise) @ rows[tile.tokens].to(precise)
+            out[tile.expert] = weights.flatten()[tile.assignments].to(precise) @ rows[tile.tokens].to(precise)
 
 
 def _values(rows: Rows) -> Tensor:

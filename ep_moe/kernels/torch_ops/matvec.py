@@ -1,4 +1,4 @@
-"""The experts for very few tokens, slot by slot, with no sort. `ids` and `weights` are contiguous."""
+"""The experts for very few tokens, assignment by assignment, with no sort. `ids` and `weights` are contiguous."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from ep_moe.kernels.types import accumulator_dtype, split_gate_up
 def swiglu_matvec(
     x: Tensor, ids: Tensor, w13: Sequence[Tensor], bias: Tensor | None, activation: SwiGLU, interleaved: bool
 ) -> Tensor:
-    """Each slot's activation, `[T, K, I]`. Undefined where the id is -1."""
+    """Each assignment's activation, `[T, K, I]`. Undefined where the id is -1."""
     pre = x.new_zeros(*ids.shape, sum(part.shape[1] for part in w13), dtype=accumulator_dtype(x.dtype))
     for token, k, expert in _assignments(ids):
         pre[token, k] = torch.cat([part[expert] @ x[token] for part in w13])
@@ -22,7 +22,7 @@ def swiglu_matvec(
 
 
 def matvec_sum(act: Tensor, ids: Tensor, weights: Tensor, w2: Tensor, bias: Tensor | None) -> Tensor:
-    """Project each slot's `act` down, and sum each token's with its `weights`: `[T, H]`."""
+    """Project each assignment's `act` down, and sum each token's with its `weights`: `[T, H]`."""
     out = act.new_zeros(len(ids), w2.shape[1], dtype=accumulator_dtype(act.dtype))
     for token, k, expert in _assignments(ids):
         projected = (w2[expert] @ act[token, k]).to(out.dtype)

@@ -33,7 +33,7 @@ def write_records(
     fixed, rows, totals, counts = messages.zero_().tensor_split([len(header) + i for i in range(3)], dim=1)
     fixed[:], rows[:, 0], counts[homes[0], homes[1]] = header, by_rank.offsets.diff(), by_expert.offsets.diff()
     fixed[:, 0], totals[:, 0] = invalid.any(), counts.sum(1)
-    return by_rank.positions, records[by_expert.slots]
+    return by_rank.positions, records[by_expert.assignments]
 
 
 def read_records(
@@ -46,9 +46,11 @@ def read_records(
     """
     rows_from, records_from = messages[:, header_words], messages[:, header_words + 1]
     first_row = rows_from.cumsum(0, dtype=torch.int32) - rows_from
-    slots = records[:, -1] + top_k * first_row.repeat_interleave(records_from, output_size=len(records))
+    assignments = records[:, -1] + top_k * first_row.repeat_interleave(records_from, output_size=len(records))
     bits = records.new_zeros(rows * top_k, records.shape[1] - 1)
-    bits[slots] = records[:, :-1]
+    bits[assignments] = records[:, :-1]
     weights = bits.view(torch.float32 if bits.shape[1] == 1 else torch.float64).view(rows, top_k)
-    order, _, ends = permute_indices(messages[:, header_words + 2 :][:, :experts], len(slots), 1, 0)
-    return Grouping.from_slots(slots[order], pad(ends, (1, 0)), rows, top_k), weights
+    order, _, ends = permute_indices(messages[:, header_words + 2 :][:, :experts], len(assignments), 1, 0)
+    positions = records.new_full((rows * top_k,), -1)
+    positions[assignments[order]] = torch.arange(len(order), dtype=torch.int32, device=records.device)
+    return Grouping(assignments[order], positions.view(rows, top_k), pad(ends, (1, 0))), weights

@@ -9,14 +9,14 @@ from ep_moe.kernels.checks import invalid_ids
 from ep_moe.kernels.types import FP8_MIN_PEAK, Fp8Rows, as_integers, fp8_row_layout
 
 
-def address_slots(
+def address_tokens(
     ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Give token `t` row `t` of the `share` rows that go to each rank.
 
     `homes [2, E]` has each expert's rank, and its index there. Returns `positions [T, K]` among those
     `ranks * share` rows, once for each destination and otherwise -1; and `records [ranks, 2, share, K]`: the bits of
-    `weights`, and the index of each slot's expert on that rank, or -1. An invalid id becomes -2 for every rank.
+    `weights`, and the index of each assignment's expert on that rank, or -1. An invalid id becomes -2 for every rank.
     Adds the number of assignments and of rows to the first two entries of `tally`.
     """
     tokens, top_k = ids.shape

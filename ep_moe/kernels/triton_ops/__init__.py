@@ -1,5 +1,6 @@
 """The Triton kernels. Each function has a twin in `torch_ops`, which documents it. None syncs with the host."""
 
+from ep_moe.kernels.triton_ops.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
 from ep_moe.kernels.triton_ops.group import group_by_key
 from ep_moe.kernels.triton_ops.matmul import matmul
@@ -8,42 +9,14 @@ from ep_moe.kernels.triton_ops.permute import permute_indices
 from ep_moe.kernels.triton_ops.presorted import group_presorted
 from ep_moe.kernels.triton_ops.records import read_records, write_records
 from ep_moe.kernels.triton_ops.route import route, route_backward
-from ep_moe.kernels.triton_ops.rows import spread_rows, sum_rows
-from ep_moe.kernels.triton_ops.runtime import obstacle
+from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_rows, spread_to_peers, sum_rows, sum_to_peers
+from ep_moe.kernels.triton_ops.runtime import unsupported_reason
 from ep_moe.kernels.triton_ops.split import choose_slots, cut_groups
 from ep_moe.kernels.triton_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_matmul
 from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
 from ep_moe.kernels.triton_ops.tiles import plan_tiles
 from ep_moe.kernels.triton_ops.weight_gradient import weight_gradient
-from ep_moe.kernels.triton_ops.wire import address_slots, dequantize_rows, quantize_rows
+from ep_moe.kernels.triton_ops.wire import address_to_peers, address_tokens, dequantize_rows, quantize_rows
 
 NAME = "triton"
-
-__all__ = [
-    "address_slots",
-    "bias_gradient",
-    "choose_slots",
-    "cut_groups",
-    "dequantize_rows",
-    "group_by_key",
-    "group_presorted",
-    "matmul",
-    "matvec_sum",
-    "obstacle",
-    "permute_indices",
-    "plan_tiles",
-    "quantize_rows",
-    "read_records",
-    "route",
-    "route_backward",
-    "spread_rows",
-    "sum_rows",
-    "swiglu",
-    "swiglu_backward",
-    "swiglu_backward_matmul",
-    "swiglu_matmul",
-    "swiglu_matvec",
-    "weight_gradient",
-    "write_records",
-]

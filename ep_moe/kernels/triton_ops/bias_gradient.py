@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
-from ep_moe.kernels.triton_ops.tiles import TilePlan
+from ep_moe.kernels.types import TilePlan
 
 _BLOCK = 64
 
@@ -20,7 +20,7 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
         out.device,
         grid,
         grouping.offsets,
-        grouping.slots,
+        grouping.assignments,
         rows.contiguous(),
         weights,
         out,
@@ -33,7 +33,7 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
 @triton.jit
 def _bias_gradient(
     offsets: tl.tensor,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     rows: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
@@ -51,10 +51,10 @@ def _bias_gradient(
         if weights is None:
             total += load_columns(row_pointers(rows, row, WIDTH), row < end, n, WIDTH, BLOCK).to(tl.float32)
         else:
-            slot = tl.load(slots + row, row < end, 0)
-            weight = tl.load(weights + slot, row < end, 0.0).to(tl.float32)
+            assignment = tl.load(assignments + row, row < end, 0)
+            weight = tl.load(weights + assignment, row < end, 0.0).to(tl.float32)
             total += weight[:, None] * load_columns(
-                row_pointers(rows, slot // TOP_K, WIDTH), row < end, n, WIDTH, BLOCK
+                row_pointers(rows, assignment // TOP_K, WIDTH), row < end, n, WIDTH, BLOCK
             )
     column = n + tl.arange(0, BLOCK)
     tl.store(out + expert * WIDTH + column, tl.sum(total, 0), column < WIDTH)

@@ -1,6 +1,6 @@
 """e4m3 inside kernels, and rows in `fp8_row_layout`. Pointers to either are to bytes.
 
-From compute capability 8.9 on these are single instructions, and products run on the fp8 tensor cores. Older GPUs and
+From compute capability 8.9 on these are single instructions, and GEMMs run on the fp8 tensor cores. Older GPUs and
 the interpreter get the same values from integer arithmetic, and multiply them in fp16.
 """
 

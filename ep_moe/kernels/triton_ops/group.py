@@ -1,4 +1,4 @@
-"""A stable counting sort of slots by key: rank them within short spans, add up the spans' counts, and place them."""
+"""A stable counting sort of assignments by key: rank them within short spans, add up the counts, and place them."""
 
 import torch
 import triton
@@ -16,16 +16,35 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
     spans, bins = max(cdiv(length, SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
-    slots, positions, offsets = counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1)
+    assignments, positions, offsets = (
+        counts.new_empty(length),
+        counts.new_empty(keys.shape),
+        counts.new_empty(num_groups + 1),
+    )
     checks = WITH_ASSERTS if strict else {}
     if spans == 1:
-        launch(_sort_span, device, (1,), keys, counts, slots, positions, offsets, length, num_groups, bins, **checks)
-        return Grouping(slots, positions, offsets)
-    launch(_rank_slots, device, (spans,), keys, counts, positions, length, num_groups, bins, **checks)
+        launch(
+            _sort_span, device, (1,), keys, counts, assignments, positions, offsets, length, num_groups, bins, **checks
+        )
+        return Grouping(assignments, positions, offsets)
+    launch(_rank_assignments, device, (spans,), keys, counts, positions, length, num_groups, bins, **checks)
     if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
         accumulate_counts(counts)
-    launch(_place_slots, device, (spans,), keys, counts, slots, positions, offsets, length, num_groups, bins, many)
-    return Grouping(slots, positions, offsets)
+    launch(
+        _place_assignments,
+        device,
+        (spans,),
+        keys,
+        counts,
+        assignments,
+        positions,
+        offsets,
+        length,
+        num_groups,
+        bins,
+        many,
+    )
+    return Grouping(assignments, positions, offsets)
 
 
 def accumulate_counts(counts: Tensor) -> None:
@@ -39,32 +58,32 @@ def accumulate_counts(counts: Tensor) -> None:
 def _sort_span(
     keys: tl.tensor,
     counts: tl.tensor,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     positions: tl.tensor,
     offsets: tl.tensor,
     length: tl.tensor,
     GROUPS: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
-    """Decoding feels every launch."""
-    _rank_slots(keys, counts, positions, length, GROUPS, BINS)
+    """Both steps in one launch, for decoding, where each launch shows."""
+    _rank_assignments(keys, counts, positions, length, GROUPS, BINS)
     tl.debug_barrier()
-    _place_slots(keys, counts, slots, positions, offsets, length, GROUPS, BINS, False)
+    _place_assignments(keys, counts, assignments, positions, offsets, length, GROUPS, BINS, False)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _rank_slots(
+def _rank_assignments(
     keys: tl.tensor, counts: tl.tensor, ranks: tl.tensor, length: tl.tensor, GROUPS: tl.constexpr, BINS: tl.constexpr
 ) -> None:
-    """Each key's count in the span, and for each slot how many before it there have its key."""
+    """Each key's count in the span, and for each assignment how many before it there have its key."""
     follow_previous_kernel()
     lane = tl.arange(0, SPAN)
-    slot = tl.program_id(0) * SPAN + lane
-    key = tl.load(keys + slot, slot < length, -1)
+    assignment = tl.program_id(0) * SPAN + lane
+    key = tl.load(keys + assignment, assignment < length, -1)
     tl.device_assert((key >= -1) & (key < GROUPS), "ep_moe: an expert id is outside [-1, number of experts)")
     present, key = (key >= 0) & (key < GROUPS), key.to(tl.int32)
     ahead = tl.sum(((key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
-    tl.store(ranks + slot, tl.where(present, ahead, -1), slot < length)
+    tl.store(ranks + assignment, tl.where(present, ahead, -1), assignment < length)
     tl.store(counts + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(key, BINS, present))
 
 
@@ -82,10 +101,10 @@ def _accumulate_counts(counts: tl.tensor, spans: tl.tensor, BINS: tl.constexpr, 
 
 
 @triton.jit(do_not_specialize=["length"])
-def _place_slots(
+def _place_assignments(
     keys: tl.tensor,
     counts: tl.tensor,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     positions: tl.tensor,
     offsets: tl.tensor,
     length: tl.tensor,
@@ -96,8 +115,11 @@ def _place_slots(
     """Turn the ranks in `positions` into positions."""
     follow_previous_kernel()
     me, spans, group = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
-    slot = me * SPAN + tl.arange(0, SPAN)
-    rank, key = tl.load(positions + slot, slot < length, -1), tl.load(keys + slot, slot < length, 0)
+    assignment = me * SPAN + tl.arange(0, SPAN)
+    rank, key = (
+        tl.load(positions + assignment, assignment < length, -1),
+        tl.load(keys + assignment, assignment < length, 0),
+    )
     if ACCUMULATED:
         total = tl.load(counts + spans.to(tl.int64) * BINS + group)
         earlier = tl.load(counts + me.to(tl.int64) * BINS + group)
@@ -110,5 +132,5 @@ def _place_slots(
         tl.store(offsets + group, group_start, group < GROUPS)
         tl.store(offsets + GROUPS, tl.sum(total))
     position = tl.gather(group_start + earlier, tl.where(rank >= 0, key, 0).to(tl.int32), 0) + rank
-    tl.store(slots + position, slot, rank >= 0)
-    tl.store(positions + slot, position, rank >= 0)
+    tl.store(assignments + position, assignment, rank >= 0)
+    tl.store(positions + assignment, position, rank >= 0)

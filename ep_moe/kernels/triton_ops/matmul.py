@@ -1,4 +1,4 @@
-"""The plain grouped product: the down projection, and the input's gradient."""
+"""The plain grouped GEMM: the down projection, and the input's gradient."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,8 @@ from ep_moe.kernels.triton_ops.operands import (
     weight_operand,
 )
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, Weight
+from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
 
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:

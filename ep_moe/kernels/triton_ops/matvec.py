@@ -1,4 +1,4 @@
-"""Decoding a token or two: no sort and no tensor cores, only two launches that stream each slot's weights."""
+"""Decoding a token or two: no sort and no tensor cores, only two launches that stream each assignment's weights."""
 
 from collections.abc import Sequence
 
@@ -80,11 +80,11 @@ def _swiglu_matvec(
 ) -> None:
     PIECES: tl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     follow_previous_kernel()
-    slot, first = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * BLOCK_N
-    expert = tl.load(ids + slot).to(tl.int64)
+    assignment, first = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * BLOCK_N
+    expert = tl.load(ids + assignment).to(tl.int64)
     tl.device_assert((expert >= -1) & (expert < EXPERTS), "ep_moe: an expert id is outside [-1, number of experts)")
     if (expert >= 0) & (expert < EXPERTS):
-        x += slot // TOP_K * H
+        x += assignment // TOP_K * H
         gate_w += expert * GATE_STRIDES[0]
         up_w += expert * UP_STRIDES[0]
         n = first + tl.arange(0, BLOCK_N)
@@ -105,11 +105,11 @@ def _swiglu_matvec(
         if bias is not None:
             gate += tl.load(bias + expert * 2 * I + gate_row, n < I, 0.0).to(tl.float32)
             up += tl.load(bias + expert * 2 * I + up_row, n < I, 0.0).to(tl.float32)
-        tl.store(act + slot * I + n, activate(gate, up, ACTIVATION), n < I)
+        tl.store(act + assignment * I + n, activate(gate, up, ACTIVATION), n < I)
 
 
 @triton.jit
-def _load_slots(
+def _load_assignments(
     w: tl.tensor, STRIDES: tl.constexpr, experts: tl.tuple, n: tl.tensor, k: tl.tensor, H: tl.constexpr, I: tl.constexpr
 ) -> tl.tuple:
     blocks = ()  # type: tl.tuple
@@ -143,13 +143,13 @@ def _matvec_sum(
         expert = tl.load(ids + token * TOP_K + j).to(tl.int64)
         experts += (tl.where(expert < EXPERTS, expert, -1),)
         scales += (tl.where(expert >= 0, tl.load(weights + token * TOP_K + j).to(tl.float32), 0.0),)
-    blocks = _load_slots(w, STRIDES, experts, n, tl.arange(0, BLOCK_K), H, I)
+    blocks = _load_assignments(w, STRIDES, experts, n, tl.arange(0, BLOCK_K), H, I)
     follow_previous_kernel()
 
     total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     for first in range(0, I, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)
-        next_blocks = _load_slots(w, STRIDES, experts, n, k + BLOCK_K, H, I)
+        next_blocks = _load_assignments(w, STRIDES, experts, n, k + BLOCK_K, H, I)
         columns = tl.broadcast_to(k[None, :], total.shape)  # loaded in the weights' shape, to share their layout
         for j in tl.static_range(TOP_K):
             inputs = tl.load(act + (token * TOP_K + j) * I + columns, within(columns, I, experts[j]), 0.0)

@@ -1,4 +1,4 @@
-"""The operands of the grouped products, in every format: describing them on the host, and loading their blocks.
+"""The operands of the grouped GEMMs, in every format: describing them on the host, and loading their blocks.
 
 A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `accumulate` takes either.
 """
@@ -19,7 +19,7 @@ from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 
 class Layout(NamedTuple):
-    """How the matrices that a product reads are stored, as a constant for its kernel."""
+    """How the matrices that a GEMM reads are stored, as a constant for its kernel."""
 
     format: str  # "plain", "mxfp4", "fp8", or "fp8 pair" if the rows are in fp8 too
     transposed: bool
@@ -117,7 +117,7 @@ def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: 
     elif LAYOUT.format == "mxfp4" and not LAYOUT.transposed:
         total = tl.dot(weights.to(inputs.dtype).T, inputs.T, total.T, input_precision="ieee").T
         if COMPILED and cuda_capability_geq(9):
-            # Ends the product here. Left running, it reads registers that the next step has begun to overwrite.
+            # Waits for the MMA. Left in flight, it would read registers that the next step has begun to overwrite.
             total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     else:
         total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")

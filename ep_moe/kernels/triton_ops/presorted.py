@@ -1,4 +1,4 @@
-"""Slots for assignments that arrive sorted by expert."""
+"""Assignments for assignments that arrive sorted by expert."""
 
 import triton
 import triton.language as tl
@@ -12,25 +12,34 @@ _BLOCK = 256
 
 def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
     length, experts, device = len(tokens), len(offsets) - 1, tokens.device
-    slots, positions, taken = (
+    assignments, positions, taken = (
         offsets.new_empty(length),
         offsets.new_empty(num_tokens, top_k),
         offsets.new_zeros(num_tokens),
     )
     launch(
-        _claim_slots, device, (max(cdiv(length, _BLOCK), 1),), tokens.contiguous(), offsets, taken, positions, length,
-        num_tokens, experts, top_k, power_of_two(experts), _BLOCK, **WITH_ASSERTS,
+        _claim_assignments, device, (max(cdiv(length, _BLOCK), 1),), tokens.contiguous(), offsets, taken, positions,
+        length, num_tokens, experts, top_k, power_of_two(experts), _BLOCK, **WITH_ASSERTS,
     )  # fmt: skip
     block_k = power_of_two(top_k)
     block_t = cdiv(_BLOCK, block_k)
     launch(
-        _order_slots, device, (cdiv(num_tokens, block_t),), taken, positions, slots, num_tokens, top_k, block_t, block_k
+        _order_assignments,
+        device,
+        (cdiv(num_tokens, block_t),),
+        taken,
+        positions,
+        assignments,
+        num_tokens,
+        top_k,
+        block_t,
+        block_k,
     )
-    return Grouping(slots, positions, offsets)
+    return Grouping(assignments, positions, offsets)
 
 
 @triton.jit(do_not_specialize=["length", "num_tokens"])
-def _claim_slots(
+def _claim_assignments(
     tokens: tl.tensor,
     offsets: tl.tensor,
     taken: tl.tensor,
@@ -60,23 +69,23 @@ def _claim_slots(
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _order_slots(
+def _order_assignments(
     taken: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     num_tokens: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Slots were claimed in whatever order the programs ran. Sorting them makes the sums repeatable."""
+    """Assignments were claimed in whatever order the programs ran. Sorting them makes the sums repeatable."""
     follow_previous_kernel()
     token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
-    slot, inside = token * TOP_K + k, (token < num_tokens) & (k < TOP_K)
+    assignment, inside = token * TOP_K + k, (token < num_tokens) & (k < TOP_K)
     claimed = inside & (k < tl.load(taken + token, token < num_tokens, 0))
-    position = tl.load(positions + slot, claimed, 2**31 - 1)
+    position = tl.load(positions + assignment, claimed, 2**31 - 1)
     rank = tl.sum((position[:, None, :] < position[:, :, None]).to(tl.int32), 2)
     tl.debug_barrier()  # the stores below overwrite what other threads have just read
-    slot = tl.where(claimed, token * TOP_K + rank, slot)
-    tl.store(positions + slot, tl.where(claimed, position, -1), inside)
-    tl.store(slots + position, slot, claimed)
+    assignment = tl.where(claimed, token * TOP_K + rank, assignment)
+    tl.store(positions + assignment, tl.where(claimed, position, -1), inside)
+    tl.store(assignments + position, assignment, claimed)

@@ -42,14 +42,14 @@ def read_records(
     records: Tensor, messages: Tensor, header_words: int, experts: int, rows: int, top_k: int
 ) -> tuple[Grouping, Tensor]:
     (ranks, stride), length = messages.shape, records.shape[0]
-    slots, offsets = records.new_empty(length), records.new_empty(experts + 1)
+    assignments, offsets = records.new_empty(length), records.new_empty(experts + 1)
     positions, weights = records.new_full((rows, top_k), -1), records.new_empty(rows, top_k, dtype=torch.float32)
     grid = max(experts, 1), ranks, 1 + length // (max(experts, 1) * ranks * _RECORDS.value)
     launch(
-        _read_records, records.device, grid, records, messages, slots, positions, offsets, weights, header_words,
+        _read_records, records.device, grid, records, messages, assignments, positions, offsets, weights, header_words,
         stride, experts, power_of_two(experts), ranks, power_of_two(ranks), top_k,
     )  # fmt: skip
-    return Grouping(slots, positions, offsets), weights
+    return Grouping(assignments, positions, offsets), weights
 
 
 @triton.jit
@@ -176,7 +176,7 @@ def _write_messages(
 def _read_records(
     records: tl.tensor,
     messages: tl.tensor,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     positions: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
@@ -204,7 +204,7 @@ def _read_records(
     for first in range(tl.program_id(2) * _RECORDS, length, tl.num_programs(2) * _RECORDS):
         number = first + tl.arange(0, _RECORDS)
         record, present = records + 2 * (source + number).to(tl.int64), number < length
-        slot = first_row * TOP_K + tl.load(record + 1, present, 0)
-        tl.store(weights + slot, tl.load(record, present, 0).to(tl.float32, bitcast=True), present)
-        tl.store(slots + target + number, slot, present)
-        tl.store(positions + slot, target + number, present)
+        assignment = first_row * TOP_K + tl.load(record + 1, present, 0)
+        tl.store(weights + assignment, tl.load(record, present, 0).to(tl.float32, bitcast=True), present)
+        tl.store(assignments + target + number, assignment, present)
+        tl.store(positions + assignment, target + number, present)

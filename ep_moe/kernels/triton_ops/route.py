@@ -148,9 +148,9 @@ def _route_backward(
     by_log_score, spread_weights = tl.zeros((BLOCK_T, BLOCK_E), tl.float32), tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
     total = tl.zeros((BLOCK_T, 1), tl.float32)
     for k in tl.static_range(TOP_K):
-        slot = token * TOP_K + k
-        hit, weight = expert == tl.load(ids + slot, present, 0), tl.load(weights + slot, present, 0.0)
-        term = weight * tl.load(grad + slot, present, 0.0)
+        assignment = token * TOP_K + k
+        hit, weight = expert == tl.load(ids + assignment, present, 0), tl.load(weights + assignment, present, 0.0)
+        term = weight * tl.load(grad + assignment, present, 0.0)
         by_log_score, spread_weights = tl.where(hit, term, by_log_score), tl.where(hit, weight, spread_weights)
         total += term
     if NORMALIZE:

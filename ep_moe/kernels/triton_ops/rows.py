@@ -1,53 +1,46 @@
 """Copying each row to several positions, and its adjoint. The target is a tensor, or rows in the peers' memory."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
-from ep_moe.kernels.types import BYTE_COUNTERS, PeerRows
+from ep_moe.kernels.types import BYTE_COUNTERS, Inbox
 
 _BYTE_COUNTERS = tl.constexpr(BYTE_COUNTERS)
+_NO_PEERS = None, None, None
 
 
 def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
     out = x.new_empty(length, x.shape[1])
     if length:
-        _launch(_spread_rows, x, positions, *_at_home(out))
+        _launch(_spread_rows, x, positions, out, *_NO_PEERS)
     return out
 
 
 def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False) -> Tensor:
     out = rows.new_empty(positions.shape[0], rows.shape[1])
-    _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), skip_idle, *_at_home(out))
+    _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), skip_idle, out, *_NO_PEERS)
     return out
 
 
 def copy_busy_rows(rows: Tensor, positions: Tensor) -> Tensor:
-    """Rows whose positions are all -1 are left undefined."""
     out = rows.new_empty(rows.shape)
     _launch(_copy_busy_rows, rows, positions, out)
     return out
 
 
-def spread_to_peers(x: Tensor, positions: Tensor, peers: PeerRows) -> None:
-    """`spread_rows` into `peers`."""
-    _launch(_spread_rows, x, positions, *peers)
+def spread_to_peers(x: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor) -> None:
+    _launch(_spread_rows, x, positions, inbox.addresses, sent, inbox.share, inbox.rank)
 
 
-def sum_to_peers(rows: Tensor, positions: Tensor, weights: Tensor | None, peers: PeerRows) -> None:
-    """`sum_rows` into `peers`, skipping idle rows."""
-    _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), True, *peers)
+def sum_to_peers(rows: Tensor, positions: Tensor, weights: Tensor | None, inbox: Inbox, sent: Tensor) -> None:
+    weights = None if weights is None else weights.contiguous()
+    _launch(_sum_rows, rows, positions, weights, True, inbox.addresses, sent, inbox.share, inbox.rank)
 
 
-def _at_home(out: Tensor) -> tuple[Any, ...]:
-    return out, None, None, None
-
-
-def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args: Any) -> None:
+def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args: object) -> None:
     (tokens, top_k), width = positions.shape, source.shape[1]
     piece_bytes = 4096 if tokens > 2048 else 2048  # few rows must still fill the GPU
     block = min(power_of_two(width), piece_bytes // source.itemsize)
@@ -81,7 +74,7 @@ def _store_piece(
     values: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The first four arguments are a `PeerRows`, or a tensor and three Nones."""
+    """`out` is a tensor, with `_NO_PEERS` after it; or it has the addresses of an `Inbox`."""
     if SHARE is None:
         tl.store(out + row * WIDTH + column, values, column < WIDTH)
     else:
@@ -137,7 +130,7 @@ def _sum_rows(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     token, column = _my_piece(WIDTH, BLOCK)
-    prefetch(positions + token * TOP_K)  # the products in between have pushed these out
+    prefetch(positions + token * TOP_K)  # the GEMMs have evicted these from L2
     if weights is not None:
         prefetch(weights + token * TOP_K)
     follow_previous_kernel()

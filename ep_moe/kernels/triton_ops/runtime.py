@@ -21,12 +21,12 @@ _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 # The interpreter patches Triton's globals while a kernel runs.
 _launch_lock = threading.Lock() if INTERPRETED else nullcontext()
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
-_compiled: dict[tuple[Any, ...], Any] = {}
-_variable_positions: dict[Any, list[int]] = {}
+_compiled: dict[tuple[object, ...], Any] = {}
+_variable_positions: dict[object, list[int]] = {}
 
 
 class Hardware(NamedTuple):
-    processors: int
+    sms: int
     capability: tuple[int, int]
 
     @property
@@ -44,7 +44,7 @@ def hardware(device: torch.device) -> Hardware:
     )
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if dtype == torch.float64:
         return "it has no fp64 kernels"
@@ -57,11 +57,13 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def runs_gluon(device: torch.device) -> bool:
+def runs_hopper_kernels(device: torch.device) -> bool:
     return not INTERPRETED and hardware(device).is_hopper
 
 
-def launch(kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ...], *args: object, **options: int
+) -> None:
     """Run `kernel` on `device`, which need not be the current one. An empty grid does nothing.
 
     From Hopper on, it may start before its predecessor ends, so it must begin with `follow_previous_kernel`.

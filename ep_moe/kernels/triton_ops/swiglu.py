@@ -44,7 +44,7 @@ def _prepare(a: Tensor) -> tuple[Tensor, tuple[int], tuple[int, int]]:
     block_n = min(power_of_two(width), 128)
     block_m = 4096 // a.itemsize // block_n
     tiles = cdiv(len(a), block_m) * cdiv(width, block_n)
-    programs = min(max(tiles, 1), 32 * runtime.hardware(a.device).processors)
+    programs = min(max(tiles, 1), 32 * runtime.hardware(a.device).sms)
     return a if a.stride(1) == 1 else a.contiguous(), (programs,), (block_m, block_n)
 
 

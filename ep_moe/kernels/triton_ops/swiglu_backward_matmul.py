@@ -16,8 +16,8 @@ from ep_moe.kernels.triton_ops.blocks import (
 )
 from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, weight_operand
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
-from ep_moe.kernels.types import Weight
+from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.types import TilePlan, Weight
 
 
 def swiglu_backward_matmul(
@@ -29,18 +29,18 @@ def swiglu_backward_matmul(
     # One share for each column tile, summed afterwards in a fixed order.
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
     tiling.launch(
-        _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.slots,
+        _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.assignments,
         grad.contiguous(), *weight_operand(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
         weighted_act, shares, weights.numel(), constants(activation), interleaved, plan.grouping.top_k, hidden, width,
     )  # fmt: skip
     return grad_pre, weighted_act, shares.sum(0)
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit(do_not_specialize=["num_assignments"])
 def _swiglu_backward_matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     grad: tl.tensor,
     w: tl.tensor,
     scales: tl.tensor,
@@ -50,7 +50,7 @@ def _swiglu_backward_matmul(
     grad_pre: tl.tensor,
     weighted_act: tl.tensor,
     shares: tl.tensor,
-    num_slots: tl.tensor,
+    num_assignments: tl.tensor,
     ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -67,14 +67,14 @@ def _swiglu_backward_matmul(
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row = start + tl.arange(0, BLOCK_M)
         present = row < end
-        slot = tl.load(slots + row, present, 0)
-        tokens = row_pointers(grad, slot // TOP_K, H)
+        assignment = tl.load(assignments + row, present, 0)
+        tokens = row_pointers(grad, assignment // TOP_K, H)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, H, BLOCK_K):
             block = load_weights(w, scales, LAYOUT, expert, column_tile * BLOCK_N, k, BLOCK_N, BLOCK_K)
             total = accumulate(total, load_columns(tokens, present, k, H, BLOCK_K), block, LAYOUT)
 
-        weight = tl.load(weights + slot, present, 0.0).to(tl.float32)[:, None]
+        weight = tl.load(weights + assignment, present, 0.0).to(tl.float32)[:, None]
         pre_rows, grad_rows = row_pointers(pre, row, 2 * I), row_pointers(grad_pre, row, 2 * I)
         left, right = halves(total)
         pieces = halves(left) + halves(right)
@@ -95,4 +95,4 @@ def _swiglu_backward_matmul(
             else:
                 store_columns(grad_rows, present, n, I, grad_act * by_gate)
                 store_columns(grad_rows + I, present, n, I, grad_act * by_up)
-        tl.store(shares + column_tile.to(tl.int64) * num_slots + slot, share, present)
+        tl.store(shares + column_tile.to(tl.int64) * num_assignments + assignment, share, present)

@@ -30,8 +30,8 @@ from ep_moe.kernels.triton_ops.operands import (
     weight_operand,
 )
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import TilePlan, choose_tiling, locate_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, Weight
+from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
 
 
 def swiglu_matmul(
@@ -61,8 +61,9 @@ def swiglu_matmul(
             *weight_operand(w13[-1], *form, range(height - inter, height)),
         )
     tiling.launch(
-        _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.slots, rows, stride,
-        *weights, bias, *rows_operand(act), pre, constants(activation), interleaved, plan.grouping.top_k, hidden, inter,
+        _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.assignments, rows,
+        stride, *weights, bias, *rows_operand(act), pre, constants(activation), interleaved, plan.grouping.top_k,
+        hidden, inter,
     )  # fmt: skip
     return act, pre
 
@@ -71,7 +72,7 @@ def swiglu_matmul(
 def _swiglu_matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
     w: tl.tensor,
@@ -93,7 +94,7 @@ def _swiglu_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One wide product if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
+    """One wide MMA if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
     FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain"
@@ -102,7 +103,7 @@ def _swiglu_matmul(
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF
         present = row < end
-        tokens = row_pointers(x, tl.load(slots + row, present, 0) // TOP_K, X_STRIDE)
+        tokens = row_pointers(x, tl.load(assignments + row, present, 0) // TOP_K, X_STRIDE)
         if up_w is None:
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):

@@ -1,6 +1,13 @@
-"""How the grouped products are cut into tiles: the rules on sizes, and the table of row tiles on the device."""
+"""How the grouped GEMMs are cut into tiles: the rules on sizes, and the tile scheduler's table on the device.
 
-from typing import Any, NamedTuple
+Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2. The table
+holds, in this order:
+    a header with the number of row tiles and then, from `COUNTERS` on, zeros for kernels to count with
+    for each expert, busiest first: its number, and its group's start and end
+    for each row tile: its expert, its band's first row, its group's end, its band's first row tile and its height
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,28 +17,12 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK, Mxfp4Weight
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
-from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, Weight
+from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight
 
 COUNTERS = tl.constexpr(1)
 _HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
 _TALLEST_BAND = tl.constexpr(24)
-
-
-class TilePlan(NamedTuple):
-    """Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2.
-
-    `table` holds the number of row tiles; zeros from `COUNTERS` on, for kernels to count with; each expert with its
-    group's start and end, busiest first; and for each row tile its expert, its band's first row, its group's end, its
-    band's first row tile and its band's height.
-    """
-
-    grouping: Grouping
-    length: int
-    experts: int
-    block_m: int
-    row_programs: int  # a program for each row tile, unless the grouping's headroom is in use
-    table: Tensor
 
 
 class Tiling(NamedTuple):
@@ -40,12 +31,12 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    persistent: bool = False  # one program for each multiprocessor, not for each tile
+    persistent: bool = False  # one program for each SM, not for each tile
 
-    def launch(self, kernel: triton.JITFunction, plan: TilePlan, tiles: int, *args: Any) -> None:
+    def launch(self, kernel: triton.JITFunction, plan: TilePlan, tiles: int, *args: object) -> None:
         """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` with at most `tiles` programs."""
         device = plan.table.device
-        programs = min(tiles, runtime.hardware(device).processors) if self.persistent else tiles
+        programs = min(tiles, runtime.hardware(device).sms) if self.persistent else tiles
         launch(
             kernel,
             device,
@@ -60,7 +51,7 @@ class Tiling(NamedTuple):
 
 
 def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
-    length, experts, device = grouping.slots.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
+    length, experts, device = grouping.assignments.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
     usual = cdiv(length, grouping.headroom)
     block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts or dtype.itemsize > 2 else 128
@@ -73,7 +64,7 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
 
 
 def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:
-    """The tiles for a product of `rows` and `w` with `width` output columns, which are halved if `gated`."""
+    """The tiles for a GEMM of `rows` and `w` with `width` output columns, which are halved if `gated`."""
     if isinstance(rows, Fp8Rows):  # a step is one block of scales, and so is a tile of the activation
         stages = 2 if not runtime.hardware(plan.table.device).is_hopper else 3 if plan.block_m == 16 else 4
         return Tiling(plan.block_m, FP8_BLOCK * (1 + gated), FP8_BLOCK, 8 if plan.block_m == 128 else 4, stages)

@@ -1,4 +1,4 @@
-"""The gradient of an expert's weights: a product that sums over the expert's rows."""
+"""The gradient of an expert's weights: a GEMM that sums over the expert's rows."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import halves, load_columns, row_pointers, store_columns, suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import TilePlan, Tiling, locate_weight_tile
+from ep_moe.kernels.triton_ops.tiles import Tiling, locate_weight_tile
+from ep_moe.kernels.types import TilePlan
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
@@ -19,7 +20,7 @@ def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out
     source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
     tiling.launch(
         _weight_gradient, plan, experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),
-        plan.grouping.slots, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out, out.stride(),
+        plan.grouping.assignments, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out, out.stride(),
         plan.grouping.top_k, height, width,
     )  # fmt: skip
 
@@ -37,7 +38,7 @@ def _choose_tiling(out: Tensor) -> Tiling:
 def _weight_gradient(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
-    slots: tl.tensor,
+    assignments: tl.tensor,
     sorted_rows: tl.tensor,
     BY_TMA: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
@@ -65,7 +66,7 @@ def _weight_gradient(
             left = load_ragged(sorted_rows, start, end - start, [first - start, m])
         else:
             left = load_columns(row_pointers(sorted_rows, row, ROW_STRIDE), row < end, m, M, BLOCK_M)
-        tokens = row_pointers(token_rows, tl.load(slots + row, row < end, 0) // TOP_K, N)
+        tokens = row_pointers(token_rows, tl.load(assignments + row, row < end, 0) // TOP_K, N)
         total = tl.dot(left.T, load_columns(tokens, row < end, n, N, BLOCK_N), total, input_precision="ieee")
 
     out += expert.to(tl.int64) * OUT_STRIDES[0]

@@ -8,24 +8,20 @@ from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
-from ep_moe.kernels.types import Fp8Rows, as_integers
+from ep_moe.kernels.types import Fp8Rows, Inbox, as_integers
 
 _ROWS = tl.constexpr(32)  # that one program rounds a block of
 
 
-def address_slots(
+def address_tokens(
     ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor
 ) -> tuple[Tensor, Tensor]:
     records = as_integers(weights).new_empty(ranks, 2, share, ids.shape[1])
     return _address(ids, weights, homes, ranks, share, tally, records, False), records
 
 
-def address_to_peers(ids: Tensor, weights: Tensor, homes: Tensor, share: int, tally: Tensor, inboxes: Tensor) -> Tensor:
-    """`address_slots`, with each rank's records written to its memory. Returns the positions.
-
-    There they form `[2, ranks, share, K]`, and `inboxes [ranks]` has the address of this rank's first block.
-    """
-    return _address(ids, weights, homes, len(inboxes), share, tally, inboxes, True)
+def address_to_peers(ids: Tensor, weights: Tensor, homes: Tensor, inbox: Inbox, tally: Tensor) -> Tensor:
+    return _address(ids, weights, homes, len(inbox.peers), inbox.share, tally, inbox.addresses, True)
 
 
 def _address(
@@ -34,8 +30,9 @@ def _address(
     tokens, top_k = ids.shape
     positions, block_t = homes.new_empty(tokens, top_k), max(128 // power_of_two(top_k), 1)
     launch(
-        _address_slots, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()), homes,
-        positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t, power_of_two(top_k),
+        _address_tokens, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()),
+        homes, positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t,
+        power_of_two(top_k),
     )  # fmt: skip
     return positions
 
@@ -59,7 +56,7 @@ def dequantize_rows(rows: Fp8Rows, positions: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _address_slots(
+def _address_tokens(
     ids: tl.tensor,
     weight_bits: tl.tensor,
     homes: tl.tensor,
@@ -75,24 +72,24 @@ def _address_slots(
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    prefetch(homes + tl.minimum(16 * tl.arange(0, 128), 2 * EXPERTS - 1))  # or each load would wait for the last
+    prefetch(homes + tl.minimum(16 * tl.arange(0, 128), 2 * EXPERTS - 1))  # or the dependent loads would each miss L2
     if REMOTE:
         prefetch(records)
     follow_previous_kernel()
     token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
-    slot, real = token * TOP_K + k, (token < tokens) & (k < TOP_K)
-    expert, bits = tl.load(ids + slot, real, -1), tl.load(weight_bits + slot, real, 0)
+    assignment, real = token * TOP_K + k, (token < tokens) & (k < TOP_K)
+    expert, bits = tl.load(ids + assignment, real, -1), tl.load(weight_bits + assignment, real, 0)
     assigned = (expert >= 0) & (expert < EXPERTS)
     rank, local = tl.load(homes + expert, assigned, -1), tl.load(homes + EXPERTS + expert, assigned, -1)
     repeats = (rank[:, :, None] == rank[:, None, :]) & (k[:, None, :] < k[:, :, None])
     first = assigned & (tl.sum(repeats.to(tl.int32), 2) == 0)
-    tl.store(positions + slot, tl.where(first, rank * SHARE + token, -1), real)
+    tl.store(positions + assignment, tl.where(first, rank * SHARE + token, -1), real)
     elsewhere, in_share = tl.where(assigned | (expert == -1), -1, -2), (token < SHARE) & (k < TOP_K)
     for peer in tl.range(RANKS, loop_unroll_factor=8):
         record = tl.load(records + peer).to(weight_bits.dtype) if REMOTE else records + 2 * peer * SHARE * TOP_K
-        tl.store(record + slot, bits, in_share)
+        tl.store(record + assignment, bits, in_share)
         record += (RANKS if REMOTE else 1) * SHARE * TOP_K
-        tl.store(record + slot, tl.where(rank == peer, local, elsewhere), in_share)
+        tl.store(record + assignment, tl.where(rank == peer, local, elsewhere), in_share)
     if REMOTE and tl.program_id(0) == 0:
         tl.atomic_add(tally + 2, (RANKS - 1) * 2 * SHARE * TOP_K * bits.dtype.primitive_bitwidth // 8, sem="relaxed")
     tl.atomic_add(tally, tl.sum(assigned.to(tl.int64)), sem="relaxed")

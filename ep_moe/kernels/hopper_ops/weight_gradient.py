@@ -1,6 +1,10 @@
-"""The gradient of an expert's weights: a product that sums over the expert's rows.
+"""The gradient of an expert's weights: a GEMM that sums over the expert's rows.
 
-The gathered tokens are always the narrow, left operand, since they cost more to load than the sorted rows do.
+Tile       128 columns of the tokens by 256 of the sorted rows (128 if they are no wider), 64 rows a stage, as in
+           `ring`. The busiest experts come first, since their sums are the longest.
+Producer   Loads the sorted rows by TMA, and gathers the tokens by `cp.async`. Gathering costs more, so the tokens are
+           the narrow, left operand.
+Consumers  Store each tile during the next one's mainloop, transposed if the weights are.
 """
 
 from torch import Tensor
@@ -8,9 +12,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.gluon_ops.operands import SIXTEEN_BYTES_A_THREAD, describe_parts
-from ep_moe.kernels.gluon_ops.pages import PAGE, describe_sorted, load_page, sorted_at, span
-from ep_moe.kernels.gluon_ops.ring import (
+from ep_moe.kernels.hopper_ops.boxes import BOX, describe_sorted, load_box, sorted_at, span
+from ep_moe.kernels.hopper_ops.operands import SIXTEEN_BYTES_A_THREAD, describe_parts
+from ep_moe.kernels.hopper_ops.ring import (
     BLOCK_M,
     Ring,
     accumulator_layout,
@@ -24,7 +28,8 @@ from ep_moe.kernels.gluon_ops.ring import (
 )
 from ep_moe.kernels.triton_ops.blocks import suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_weight_tile
+from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
+from ep_moe.kernels.types import TilePlan
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
@@ -34,17 +39,17 @@ def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out
         return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
     grouping, block_n = plan.grouping, 256 if width > 128 else 128
     launch_persistent(
-        _weight_gradient, plan, grouping.slots, token_rows, describe_sorted(sorted_rows), described[0], described[2],
-        grouping.top_k, hidden, cdiv(width, block_n), block_n,
+        _weight_gradient, plan, grouping.assignments, token_rows, describe_sorted(sorted_rows), described[0],
+        described[2], grouping.top_k, hidden, cdiv(width, block_n), block_n,
     )  # fmt: skip
 
 
 @gluon.jit
 def _weight_gradient(
-    seats: gl.tensor,
+    preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     tokens: gl.tensor,
     sorted_rows: gl.tensor,
     out: gl.tensor,
@@ -56,10 +61,10 @@ def _weight_gradient(
 ) -> None:
     ROW_TILES: gl.constexpr = (H + BLOCK_M - 1) // BLOCK_M
     run(
-        seats,
+        preferred,
         table,
         _produce,
-        (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, slots, tokens, sorted_rows, TOP_K, H),
+        (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, assignments, tokens, sorted_rows, TOP_K, H),
         _consume,
         (table, EXPERTS, ROW_TILES, COLUMN_TILES, BLOCK_N, out, TRANSPOSED),
         out.dtype,
@@ -75,8 +80,8 @@ def _my_turns(ring: Ring, TILES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _my_tile(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    """Tiles get cheaper as they go, so dealing them back and forth evens out the programs' loads."""
-    me, programs = ring.seat, gl.num_programs(0)
+    """Later tiles are cheaper, so each round hands them out in the opposite order, which evens out the load."""
+    me, programs = ring.program, gl.num_programs(0)
     return turn * programs + gl.where(turn % 2 == 0, me, programs - 1 - me)
 
 
@@ -91,7 +96,7 @@ def _locate(
 ) -> gl.tuple:
     """The expert, its rows, the steps they take (an idle expert sums zeros), and the tile's corner."""
     expert, start, end, row_tile, column_tile = locate_weight_tile(table, _my_tile(ring, turn), ROW_TILES, COLUMN_TILES)
-    return expert, start, end, gl.maximum(gl.cdiv(end - start, PAGE), 1), row_tile * BLOCK_M, column_tile * BLOCK_N
+    return expert, start, end, gl.maximum(gl.cdiv(end - start, BOX), 1), row_tile * BLOCK_M, column_tile * BLOCK_N
 
 
 @gluon.jit
@@ -102,30 +107,26 @@ def _produce(
     ROW_TILES: gl.constexpr,
     COLUMN_TILES: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     tokens: gl.tensor,
     sorted_rows: gl.tensor,
     TOP_K: gl.constexpr,
     H: gl.constexpr,
 ) -> None:
-    lane = gl.arange(0, PAGE, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
+    lane = gl.arange(0, BOX, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
     step = 0
     for turn in range(_my_turns(ring, EXPERTS * ROW_TILES * COLUMN_TILES)):
         _, start, end, steps, m, n = _locate(ring, table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
         column = (m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)))[None, :]
-        slot = gl.load(slots + start + lane, start + lane < end, 0)
-        for row in range(start, start + steps * PAGE, PAGE):
-            next_slot = gl.load(slots + row + PAGE + lane, row + PAGE + lane < end, 0)
-            stage, full = acquire(ring, step, BLOCK_N // PAGE)
-            for page in gl.static_range(BLOCK_N // PAGE):
-                load_page(
-                    sorted_rows, sorted_at(row, end, 0, n + page * PAGE), ring.right.index(4 * stage + page), full
-                )
-            pointers = tokens + (slot // TOP_K).to(gl.int64)[:, None] * H + column
-            gather(
-                span(ring.left, 2 * stage, PAGE, BLOCK_M), pointers, (row + lane < end)[:, None] & (column < H), full
-            )
-            slot = next_slot
+        assignment = gl.load(assignments + start + lane, start + lane < end, 0)
+        for row in range(start, start + steps * BOX, BOX):
+            next_assignment = gl.load(assignments + row + BOX + lane, row + BOX + lane < end, 0)
+            stage, full = acquire(ring, step, BLOCK_N // BOX)
+            for box in gl.static_range(BLOCK_N // BOX):
+                load_box(sorted_rows, sorted_at(row, end, 0, n + box * BOX), ring.right.index(4 * stage + box), full)
+            pointers = tokens + (assignment // TOP_K).to(gl.int64)[:, None] * H + column
+            gather(span(ring.left, 2 * stage, BOX, BLOCK_M), pointers, (row + lane < end)[:, None] & (column < H), full)
+            assignment = next_assignment
             step += 1
 
 
@@ -141,17 +142,17 @@ def _consume(
     out: gl.tensor,
     TRANSPOSED: gl.constexpr,
 ) -> None:
-    done = finish(gl.zeros([PAGE, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N)), out.dtype)
+    done = finish(gl.zeros([BOX, BLOCK_N], gl.float32, accumulator_layout(BLOCK_N)), out.dtype)
     step, done_expert, done_m, done_n = 0, EXPERTS, 0, 0  # an expert past the last: nothing to store yet
     for turn in range(_my_turns(ring, EXPERTS * ROW_TILES * COLUMN_TILES)):
         expert, _, _, steps, m, n = _locate(ring, table, turn, ROW_TILES, COLUMN_TILES, BLOCK_N)
         places = _places(done_expert, done_m, done_n, TRANSPOSED)
         total = multiply(ring, HALF, step, steps, BLOCK_N, True, False, True, out, done, places, TRANSPOSED)
-        done, done_expert, done_m, done_n = finish(total, out.dtype), expert, m + HALF * PAGE, n
+        done, done_expert, done_m, done_n = finish(total, out.dtype), expert, m + HALF * BOX, n
         step += steps
     store_all(ring, HALF, out, done, _places(done_expert, done_m, done_n, TRANSPOSED), TRANSPOSED)
 
 
 @gluon.jit
 def _places(expert: gl.tensor, m: gl.tensor, n: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
-    return [(expert, n + i * PAGE, m) if TRANSPOSED else (expert, m, n + i * PAGE) for i in (0, 1, 2, 3)]
+    return [(expert, n + i * BOX, m) if TRANSPOSED else (expert, m, n + i * BOX) for i in (0, 1, 2, 3)]

@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 
 from ep_moe import kernels
+from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
-from ep_moe.experts.checks import prepare
-from ep_moe.experts.local import run_grouped
-from ep_moe.experts.weights import needed_gradients
+from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.kernels import Backend
+from ep_moe.pipeline import autograd
+from ep_moe.pipeline.checks import Call, check_experts, needed_gradients
+from ep_moe.pipeline.dispatcher import Dispatcher
+from ep_moe.transport.base import Plan
+from ep_moe.transport.local import local_transport
 
 
 def moe_experts_forward(
@@ -34,7 +38,7 @@ def moe_experts_forward(
         topk: The most assignments that one token has.
         backend: As in `fused_experts`.
     """
-    x, experts = prepare(hidden_states, w13, w2)
+    x, experts = check_experts(hidden_states, w13, w2, None, None, gated=True, interleaved=False)
     require_positive(topk=topk)
     if sorted_tok_ids.dim() != 1 or sorted_weights.shape != sorted_tok_ids.shape:
         shapes = f"{tuple(sorted_tok_ids.shape)} and {tuple(sorted_weights.shape)}"
@@ -49,4 +53,6 @@ def moe_experts_forward(
     # Position -1 picks some weight, which is then ignored.
     weights = sorted_weights if len(sorted_weights) else torch.nn.functional.pad(sorted_weights, (0, 1))
     weights = weights.to(x.device)[grouping.positions]
-    return run_grouped(ops, x, experts, grouping, weights, needed_gradients(x, weights, experts))
+    compute, needs = FusedSwiGLU(SwiGLU(), interleaved=False), needed_gradients(x, weights, experts)
+    call = Call(x, grouping.positions, weights, experts, compute, backend, needs)
+    return autograd.run(call, [Dispatcher(ops, local_transport(len(w2)), Plan(grouping, weights, ()))]).wait()

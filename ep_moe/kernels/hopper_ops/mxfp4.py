@@ -1,8 +1,11 @@
-"""MXFP4 products on short groups, which are bound by the instructions that decode the weights.
+"""MXFP4 GEMMs on short groups, which are bound by the instructions that decode the weights.
 
-So operands go straight into registers, and warps meet only to add up their results. A program multiplies two strips of
-weight rows by eight tokens, and its warps share out the depth. The order within a sum is free, so a thread decodes a
-whole block of a row, with one scale, in the order that is cheapest, and puts the tokens' columns in the same order.
+Tile      Two strips of 16 weight rows, by 8 tokens, with `mma.sync`.
+Warps     Two to eight, all alike. They split the depth, and meet only to add up their sums.
+Pipeline  None: operands go straight from global memory into registers.
+
+The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
+cheapest, and loads the tokens' columns in that same order.
 """
 
 from collections.abc import Sequence
@@ -18,7 +21,8 @@ from ep_moe.formats import Mxfp4Weight
 from ep_moe.kernels.triton_ops.activation import activate
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, FIELDS, as_halves, scale_pairs, scaled
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
-from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
+from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.types import TilePlan
 
 _BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
 
@@ -29,7 +33,7 @@ def suits(plan: TilePlan, rows: Any, w: Sequence[Any]) -> bool:
     return all(tensor.data_ptr() % 16 == 0 for tensor in (rows, *(part.blocks for part in w)))
 
 
-def product(
+def gemm(
     plan: TilePlan, rows: Any, w: Sequence[Any], bias: Tensor | None, activation: Any = None, interleaved: bool = False
 ) -> Tensor:
     """`matmul`, or with an activation's `constants` the first result of `swiglu_matmul`."""
@@ -37,9 +41,9 @@ def product(
     while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
         warps //= 2
     width, columns = (height * len(w) // 2, _STRIP.value) if activation else (height, 2 * _STRIP.value)
-    out, slots = rows.new_empty(plan.length, width), plan.grouping.slots if activation else None
+    out, assignments = rows.new_empty(plan.length, width), plan.grouping.assignments if activation else None
     launch(
-        _product, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, slots,
+        _mxfp4_gemm, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, assignments,
         plan.grouping.top_k, rows.contiguous(), *w[0].tensors, *w[-1].tensors, bias, out, activation, interleaved,
         height, width, depth, columns, num_warps=warps,
     )  # fmt: skip
@@ -47,10 +51,10 @@ def product(
 
 
 @gluon.jit
-def _product(
+def _mxfp4_gemm(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     TOP_K: gl.constexpr,
     rows: gl.tensor,
     first_codes: gl.tensor,
@@ -82,8 +86,8 @@ def _product(
         second_strip = _strip(second_codes, second_scales, expert, line + GAP, HEIGHT, DEPTH)
         for start in range(tile_start, gl.minimum(tile_start + _BLOCK_M, end), _TOKENS):
             token = gl.minimum(start + _along(1, _TOKENS), end - 1)
-            if slots is not None:
-                token = gl.load(slots + token) // TOP_K
+            if assignments is not None:
+                token = gl.load(assignments + token) // TOP_K
             first, second = _multiply(first_strip, second_strip, _words(rows + token.to(gl.int64) * DEPTH), DEPTH)
 
             n = column_tile * COLUMNS + gl.arange(0, _STRIP, gl.SliceLayout(1, first.type.layout))[:, None]

@@ -1,7 +1,7 @@
-"""Pages, and moving them with the copy engine (TMA).
+"""Shared-memory tiles, and moving them by TMA.
 
-A page is 64 by 64 16-bit values in shared memory, swizzled for the tensor cores. Every copy moves one page, and
-every operand, whichever way it is oriented, is a run of adjacent pages.
+Every TMA copy here moves one box: 64 by 64 16-bit values, with the 128-byte swizzle that `wgmma` reads. Every operand,
+whichever way it is oriented, is a run of adjacent boxes.
 """
 
 from torch import Tensor
@@ -10,12 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ep_moe.kernels.gluon_ops.compat import barrier, reinterpret, tma_load, tma_store
+from ep_moe.kernels.hopper_ops.compat import barrier, reinterpret, tma_load, tma_store
 from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, suits_tma
 
-PAGE = gl.constexpr(64)
-PAGE_BYTES = gl.constexpr(64 * 64 * 2)
-PAGE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+BOX = gl.constexpr(64)
+BOX_BYTES = gl.constexpr(64 * 64 * 2)
+BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _FAR = gl.constexpr(2**30)
 _LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
 
@@ -35,7 +35,7 @@ def describe_weights(w: Tensor) -> tuple[TensorDescriptor, bool] | None:
 
 
 def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
-    """A descriptor of sorted `rows [A, parts * width]` that clips each page at its part's edge and its group's end.
+    """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end.
 
     TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
     and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
@@ -47,58 +47,58 @@ def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
 
 @gluon.jit
 def sorted_at(row: gl.tensor, end: gl.tensor, part: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """The coordinates of a page in a descriptor from `describe_sorted`."""
+    """The coordinates of a box in a descriptor from `describe_sorted`."""
     return _FAR, end, part, _FAR - (end - row), column
 
 
 @gluon.jit
 def span(
-    pages: gl.shared_memory_descriptor,
+    boxes: gl.shared_memory_descriptor,
     first: gl.tensor,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     IN_FP8: gl.constexpr = False,
 ) -> gl.shared_memory_descriptor:
-    """Adjacent pages as one matrix: stacked, or side by side. `first` is a multiple of their number.
+    """Adjacent boxes as one matrix: stacked, or side by side. `first` is a multiple of their number.
 
-    A view may not be larger than its source, so all the pages are viewed as such matrices, and one is picked.
+    A view may not be larger than its source, so all the boxes are viewed as such matrices, and one is picked.
     """
-    DTYPE: gl.constexpr = gl.float8e4nv if IN_FP8 else pages.dtype
-    COUNT: gl.constexpr = ROWS * COLUMNS * DTYPE.primitive_bitwidth // 8 // PAGE_BYTES
+    DTYPE: gl.constexpr = gl.float8e4nv if IN_FP8 else boxes.dtype
+    COUNT: gl.constexpr = ROWS * COLUMNS * DTYPE.primitive_bitwidth // 8 // BOX_BYTES
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
-    return reinterpret(pages, DTYPE, [pages.shape[0] // COUNT, ROWS, COLUMNS], LAYOUT).index(first // COUNT)
+    return reinterpret(boxes, DTYPE, [boxes.shape[0] // COUNT, ROWS, COLUMNS], LAYOUT).index(first // COUNT)
 
 
 @gluon.jit
-def load_page(
-    source: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor, arrival: gl.shared_memory_descriptor
+def load_box(
+    source: tma.tensor_descriptor, at: gl.tuple, box: gl.shared_memory_descriptor, arrival: gl.shared_memory_descriptor
 ) -> None:
-    tma_load(source, at, arrival, reinterpret(page, page.dtype, source.block_shape, source.layout))
+    tma_load(source, at, arrival, reinterpret(box, box.dtype, source.block_shape, source.layout))
 
 
 @gluon.jit
-def store_page(target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor) -> None:
-    tma_store(target, at, reinterpret(page, target.dtype, target.block_shape, target.layout))
+def store_box(target: tma.tensor_descriptor, at: gl.tuple, box: gl.shared_memory_descriptor) -> None:
+    tma_store(target, at, reinterpret(box, target.dtype, target.block_shape, target.layout))
 
 
 @gluon.jit
 def store_values(
-    target: tma.tensor_descriptor, at: gl.tuple, page: gl.shared_memory_descriptor, values: gl.tensor
+    target: tma.tensor_descriptor, at: gl.tuple, box: gl.shared_memory_descriptor, values: gl.tensor
 ) -> None:
-    """Send registers out through `page`. Callers alternate between two pages, so one store may stay in flight."""
+    """Send registers out through `box`. Callers alternate between two boxes, so one store may stay in flight."""
     tma.store_wait(1)
     barrier()
-    page.store(values)
+    box.store(values)
     fence_async_shared()
     barrier()
-    store_page(target, at, page)
+    store_box(target, at, box)
 
 
 @gluon.jit
-def cut_into_pages(block: gl.tensor) -> gl.tuple:
-    """The two or four pages' worth of `block [64, 128 or 256]`, at no cost: each stays in its registers."""
+def cut_into_boxes(block: gl.tensor) -> gl.tuple:
+    """The two or four boxes' worth of `block [64, 128 or 256]`, at no cost: each stays in its registers."""
     pieces = halves(block)
-    if block.shape[1] > 2 * PAGE:
+    if block.shape[1] > 2 * BOX:
         pieces = halves(pieces[0]) + halves(pieces[1])
     return pieces
 
@@ -107,7 +107,7 @@ def cut_into_pages(block: gl.tensor) -> gl.tuple:
 def pack(block: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Round to 16 bits, two values a register.
 
-    After a plain cast ptxas would postpone the rounding, keep the accumulator alive, and serialise the products.
+    After a plain cast ptxas would postpone the rounding, keep the accumulator alive, and serialise the MMAs.
     """
     even, odd = deinterleave(block)
     CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
@@ -116,5 +116,5 @@ def pack(block: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def unpack(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    twice = gl.join(pairs, pairs).reshape(PAGE, PAGE)
+    twice = gl.join(pairs, pairs).reshape(BOX, BOX)
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, True, 2).to(DTYPE, bitcast=True)

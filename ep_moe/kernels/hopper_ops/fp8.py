@@ -1,8 +1,9 @@
-"""The ring's products in block fp8.
+"""The mainloop of `ring` in block fp8, for the two forward GEMMs.
 
-To the producer, two e4m3 values are one 16-bit value, so a page is 128 columns wide: one block of scales. A consumer
-scales each page's product before it adds it up. That leaves it no registers in which to keep a finished tile, but
-while one consumer scales or stores, the other has the tensor cores.
+Tile       As in bf16, but 128 deep a stage, which is one block of scales: the producer copies two e4m3 values as one
+           16-bit value.
+Consumers  Wait for each stage's MMA, scale it, and add it to fp32 sums. That leaves no registers to keep a finished
+           tile in, so they store it at once. While one consumer scales or stores, the other has the tensor cores.
 """
 
 from collections.abc import Sequence
@@ -18,8 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ep_moe.kernels.gluon_ops.pages import PAGE, span, store_values
-from ep_moe.kernels.gluon_ops.ring import Ring, receive, release
+from ep_moe.kernels.hopper_ops.boxes import BOX, span, store_values
+from ep_moe.kernels.hopper_ops.ring import Ring, receive, release
 from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
 from ep_moe.kernels.types import Fp8Rows, Rows
 
@@ -43,7 +44,7 @@ def split_weights(rows: Rows, parts: Sequence[Any]) -> tuple[Sequence[Any], Sequ
 @gluon.jit
 def my_rows(first: gl.tensor, end: gl.tensor) -> gl.tensor:
     """The rows of a consumer's accumulator. Past the group's end, where the values are zero, the last repeats."""
-    return gl.minimum(first + gl.arange(0, PAGE, gl.SliceLayout(1, _ACCUMULATOR)), end - 1)
+    return gl.minimum(first + gl.arange(0, BOX, gl.SliceLayout(1, _ACCUMULATOR)), end - 1)
 
 
 @gluon.jit
@@ -58,7 +59,7 @@ def multiply_fp8(
     second_scales: gl.tensor,
 ) -> gl.tuple:
     """Consumer: the two halves, each `[64, 128]`, of a tile. The last three point to a scale for each step."""
-    product = gl.zeros([PAGE, BLOCK], gl.float32, _ACCUMULATOR)
+    product = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
     first, second = product, product
     of_rows, of_first, of_second = gl.load(row_scales), gl.load(first_scales), gl.load(second_scales)
     for i in range(STEPS):
@@ -69,25 +70,25 @@ def multiply_fp8(
         ahead = gl.minimum(i + 1, STEPS - 1)  # loaded after the fence, which would wait for them
         of_rows = gl.load(row_scales + ahead)
         of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
-        left = span(ring.left, 2 * stage + HALF, PAGE, BLOCK, IN_FP8=True)
-        product = _product(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), product)
+        left = span(ring.left, 2 * stage + HALF, BOX, BLOCK, IN_FP8=True)
+        product = _mma(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), product)
         first += product * for_first[:, None]
-        product = _product(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), product)
+        product = _mma(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), product)
         release(ring, first_step + i)
         second += product * for_second[:, None]
     return first, second
 
 
 @gluon.jit
-def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
+def _mma(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
     started = warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
     return warpgroup_mma_wait(0, [started])
 
 
 @gluon.jit
 def store_block(ring: Ring, HALF: gl.constexpr, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
-    """Consumer: round `exact [64, 128]` into one page of `target`. Returns the rows' scales, `[64, 1]`."""
+    """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales, `[64, 1]`."""
     values, scale = split_scale(exact)
-    tma.store_wait(0)  # this store has no partner to alternate with
-    store_values(target, at, span(ring.outgoing, 2 * HALF + 1, PAGE, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
+    tma.store_wait(0)  # both outgoing boxes may still be in flight
+    store_values(target, at, span(ring.outgoing, 2 * HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
     return scale

@@ -1,15 +1,20 @@
-"""The pipeline that the Gluon kernels share.
+"""The warp-specialised mainloop that the Hopper GEMMs share.
 
-One program stays on each multiprocessor, with three warp groups. A producer fills a ring of stages in shared
-memory, by TMA and, for gathered rows, by `cp.async`. Two consumers each multiply 64 rows of a 128-row tile. A consumer
-keeps a finished tile in registers, rounded to 16 bits, and stores it while the tensor cores work on the next.
+Grid      Persistent: one program (CTA) on each SM, which takes every n-th tile from the tile scheduler's table.
+Warps     Three warp groups. The producer (56 registers) loads. Two consumers (224 registers) each run `wgmma` on 64 of
+          a tile's 128 rows.
+Pipeline  A ring of 4 stages in shared memory, each 64 deep: 2 boxes of the left operand, and up to 4 of the right. A
+          stage has a `full` and an `empty` mbarrier. Loads are by TMA, or by `cp.async` where rows are gathered.
+Epilogue  A consumer rounds a finished tile to 16 bits and keeps it in registers. It stores it by TMA, two boxes at a
+          time, while the tensor cores work on the next tile.
 
 Rows past a group's end are multiplied too, as zeros. Skipping them is slower: the programs fall out of step, and
 stop finding each other's operands in L2.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -21,47 +26,48 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ep_moe.kernels.gluon_ops.compat import async_load, barrier
-from ep_moe.kernels.gluon_ops.pages import (
-    PAGE,
-    PAGE_BYTES,
-    PAGE_LAYOUT,
-    cut_into_pages,
+from ep_moe.kernels.hopper_ops.boxes import (
+    BOX,
+    BOX_BYTES,
+    BOX_LAYOUT,
+    cut_into_boxes,
     pack,
     span,
     store_values,
     unpack,
 )
-from ep_moe.kernels.gluon_ops.seating import preferred_seats, take_seat
+from ep_moe.kernels.hopper_ops.compat import async_load, barrier
+from ep_moe.kernels.hopper_ops.scheduler import claim_id, preferred_ids
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import COUNTERS, TilePlan
+from ep_moe.kernels.triton_ops.tiles import COUNTERS
+from ep_moe.kernels.types import TilePlan
 
 STAGES = gl.constexpr(4)
 BLOCK_M = gl.constexpr(128)
 
-_STEPS_PER_STORE = gl.constexpr(3)  # time for one pair of pages to leave before the next needs the room
+_STEPS_PER_STORE = gl.constexpr(3)  # time for one pair of boxes to leave before the next needs the room
 
 
 class Ring(NamedTuple):
-    seat: gl.tensor  # stands in for the program's id
-    left: gl.shared_memory_descriptor  # two pages a stage: one for each consumer
-    right: gl.shared_memory_descriptor  # four pages a stage, which both consumers read
-    outgoing: gl.shared_memory_descriptor  # two pages a consumer
+    program: gl.tensor  # this program's id, from `claim_id`
+    left: gl.shared_memory_descriptor  # two boxes a stage: one for each consumer
+    right: gl.shared_memory_descriptor  # four boxes a stage, which both consumers read
+    outgoing: gl.shared_memory_descriptor  # two boxes a consumer
     full: gl.shared_memory_descriptor  # a barrier a stage
     empty: gl.shared_memory_descriptor
 
 
-def launch_persistent(kernel: Any, plan: TilePlan, *args: Any) -> None:
-    """Run `kernel(seats, table, EXPERTS, *args)` with one program for each multiprocessor."""
+def launch_persistent(kernel: triton.JITFunction, plan: TilePlan, *args: object) -> None:
+    """Run `kernel(preferred, table, EXPERTS, *args)` with one program for each SM."""
     device = plan.table.device
-    grid = (runtime.hardware(device).processors,)
-    runtime.launch(kernel, device, grid, preferred_seats(device), plan.table, plan.experts, *args)
+    grid = (runtime.hardware(device).sms,)
+    runtime.launch(kernel, device, grid, preferred_ids(device), plan.table, plan.experts, *args)
 
 
 @gluon.jit
 def run(
-    seats: gl.tensor,
+    preferred: gl.tensor,
     table: gl.tensor,
     PRODUCE: gl.constexpr,
     producer_args: gl.tuple,
@@ -73,10 +79,10 @@ def run(
     """Call `PRODUCE(ring, ...)` on one warp group and `CONSUME(ring, half, ...)` on two."""
     follow_previous_kernel()
     ring = Ring(
-        take_seat(seats, table + COUNTERS),
-        gl.allocate_shared_memory(DTYPE, [2 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
-        gl.allocate_shared_memory(DTYPE, [4 * STAGES, PAGE, PAGE], PAGE_LAYOUT),
-        gl.allocate_shared_memory(DTYPE, [4, PAGE, PAGE], PAGE_LAYOUT),
+        claim_id(preferred, table + COUNTERS),
+        gl.allocate_shared_memory(DTYPE, [2 * STAGES, BOX, BOX], BOX_LAYOUT),
+        gl.allocate_shared_memory(DTYPE, [4 * STAGES, BOX, BOX], BOX_LAYOUT),
+        gl.allocate_shared_memory(DTYPE, [4, BOX, BOX], BOX_LAYOUT),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -107,11 +113,11 @@ def _as_consumer(CONSUME: gl.constexpr, ring: Ring, HALF: gl.constexpr, args: gl
 
 
 @gluon.jit
-def acquire(ring: Ring, step: gl.tensor, PAGES_BY_TMA: gl.constexpr) -> gl.tuple:
+def acquire(ring: Ring, step: gl.tensor, BOXES_BY_TMA: gl.constexpr) -> gl.tuple:
     """Producer: wait for the stage of `step`. Returns it, and the barrier that its loads must signal."""
     stage = step & (STAGES - 1)
     mbarrier.wait(ring.empty.index(stage), _lap(step) ^ 1)
-    mbarrier.expect(ring.full.index(stage), PAGES_BY_TMA * PAGE_BYTES)
+    mbarrier.expect(ring.full.index(stage), BOXES_BY_TMA * BOX_BYTES)
     return stage, ring.full.index(stage)
 
 
@@ -167,14 +173,14 @@ def multiply(
 
     Meanwhile store the previous tile's `pieces` at their `places` in `target`.
     """
-    total = gl.zeros([PAGE, WIDTH], gl.float32, accumulator_layout(WIDTH))
-    total = _add_product(ring, HALF, first_step, total, False, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
-    # A loop before each pair of stores and one after: a branch among the products would make ptxas serialise them.
+    total = gl.zeros([BOX, WIDTH], gl.float32, accumulator_layout(WIDTH))
+    total = _mma(ring, HALF, first_step, total, False, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
+    # A loop before each pair of stores and one after: a branch among the MMAs would make ptxas serialise them.
     done = 1
     for pair in gl.static_range(len(pieces) // 2 + 1):
         until = gl.minimum(steps, (pair + 1) * _STEPS_PER_STORE) if 2 * pair < len(pieces) else steps
         for step in range(first_step + done, first_step + until):
-            total = _add_product(ring, HALF, step, total, True, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
+            total = _mma(ring, HALF, step, total, True, LEFT_TRANSPOSED, RIGHT_TRANSPOSED, GATHERS)
         done = until
         store_all(ring, HALF, target, pieces[2 * pair : 2 * pair + 2], places[2 * pair : 2 * pair + 2], TRANSPOSE)
     total = warpgroup_mma_wait(0, [total])
@@ -183,7 +189,7 @@ def multiply(
 
 
 @gluon.jit
-def _add_product(
+def _mma(
     ring: Ring,
     HALF: gl.constexpr,
     step: gl.tensor,
@@ -193,7 +199,7 @@ def _add_product(
     RIGHT_TRANSPOSED: gl.constexpr,
     GATHERS: gl.constexpr,
 ) -> gl.tensor:
-    """Start this stage's product, and release the stage before it once that one's has ended."""
+    """Start this stage's MMA. Once the previous stage's MMA has ended, release that stage."""
     stage = receive(ring, step)
     if GATHERS:
         fence_async_shared()
@@ -201,9 +207,9 @@ def _add_product(
     if LEFT_TRANSPOSED:
         left = left.permute((1, 0))
     if RIGHT_TRANSPOSED:
-        right = span(ring.right, 4 * stage, total.shape[1], PAGE).permute((1, 0))
+        right = span(ring.right, 4 * stage, total.shape[1], BOX).permute((1, 0))
     else:
-        right = span(ring.right, 4 * stage, PAGE, total.shape[1])
+        right = span(ring.right, 4 * stage, BOX, total.shape[1])
     total = warpgroup_mma_wait(1, [warpgroup_mma(left, right, total, use_acc=CONTINUES, is_async=True)])
     if CONTINUES:
         release(ring, step - 1)
@@ -230,7 +236,7 @@ def store_all(
 @gluon.jit
 def finish(total: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """A tile as the `pieces` that `multiply` and `store_all` take."""
-    return [pack(piece, DTYPE) for piece in cut_into_pages(total)]
+    return [pack(piece, DTYPE) for piece in cut_into_boxes(total)]
 
 
 @gluon.jit

@@ -7,20 +7,25 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ep_moe.kernels.gluon_ops.pages import PAGE, describe_weights, load_page, span
-from ep_moe.kernels.gluon_ops.ring import BLOCK_M, Ring, gather
+from ep_moe.kernels.hopper_ops.boxes import BOX, describe_weights, load_box, span
+from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, gather
 
 SIXTEEN_BYTES_A_THREAD = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
 def token_pointers(
-    tokens: gl.tensor, slots: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, STRIDE: gl.constexpr
+    tokens: gl.tensor,
+    assignments: gl.tensor,
+    start: gl.tensor,
+    end: gl.tensor,
+    TOP_K: gl.constexpr,
+    STRIDE: gl.constexpr,
 ) -> gl.tuple:
-    """The first page's width of a tile's tokens, and which of them exist."""
+    """The first box's width of a tile's tokens, and which of them exist."""
     row = start + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
-    token = gl.load(slots + row, row < end, 0) // TOP_K
-    column = gl.arange(0, PAGE, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
+    token = gl.load(assignments + row, row < end, 0) // TOP_K
+    column = gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
     return tokens + token.to(gl.int64)[:, None] * STRIDE + column[None, :], (row < end)[:, None]
 
 
@@ -28,9 +33,9 @@ def token_pointers(
 def gather_tokens(
     ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor, k: gl.tensor, H: gl.constexpr
 ) -> None:
-    if H % PAGE != 0:
-        present = present & (k + gl.arange(0, PAGE, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)) < H)[None, :]
-    gather(span(ring.left, 2 * stage, BLOCK_M, PAGE), pointers + k, present, ring.full.index(stage))
+    if H % BOX != 0:
+        present = present & (k + gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)) < H)[None, :]
+    gather(span(ring.left, 2 * stage, BLOCK_M, BOX), pointers + k, present, ring.full.index(stage))
 
 
 @gluon.jit
@@ -42,12 +47,12 @@ def load_weights(
     expert: gl.tensor,
     n: gl.tensor,
     k: gl.tensor,
-    FIRST_PAGE: gl.constexpr,
-    PAGES: gl.constexpr,
+    FIRST_BOX: gl.constexpr,
+    BOXES: gl.constexpr,
 ) -> None:
-    for i in gl.static_range(PAGES):
-        at = (expert, k, n + i * PAGE) if TRANSPOSED else (expert, n + i * PAGE, k)
-        load_page(w, at, ring.right.index(4 * stage + FIRST_PAGE + i), ring.full.index(stage))
+    for i in gl.static_range(BOXES):
+        at = (expert, k, n + i * BOX) if TRANSPOSED else (expert, n + i * BOX, k)
+        load_box(w, at, ring.right.index(4 * stage + FIRST_BOX + i), ring.full.index(stage))
 
 
 @gluon.jit

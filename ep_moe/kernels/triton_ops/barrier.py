@@ -1,4 +1,4 @@
-"""Ranks meeting on the device: a barrier through peer memory, and a check that their headers agree."""
+"""A barrier through peer memory, and a check that the ranks' headers agree. Both fail by a device-side assert."""
 
 import triton
 import triton.language as tl
@@ -14,36 +14,28 @@ from ep_moe.kernels.triton_ops.runtime import (
     power_of_two,
     prefetch,
 )
+from ep_moe.kernels.types import Inbox
 
 _THREADS = tl.constexpr(32 if COMPILED else 1)
 
 
 def barrier(
     arrivals: Tensor,
-    flags: Tensor,
-    their_flags: Tensor,
-    headers: Tensor,
-    their_headers: Tensor,
+    flags: Inbox,
+    headers: Inbox,
     header: Tensor | None,
     complaints: tuple[str, ...] | None,
     timeout: float,
 ) -> None:
-    """Wait until every rank's earlier writes are visible here, or trip an assert after `timeout` seconds.
-
-    `arrivals [1]` counts this rank's barriers, and `flags [ranks]` those that each has announced. A `header` lands in
-    this rank's row of everyone's `headers`; with `complaints`, `assert_agreement` follows. `their_flags` and
-    `their_headers` have the address of this rank's entry on each rank.
-    """
-    ranks, words = len(their_flags), 0 if header is None else len(header)
+    ranks, words = len(flags.peers), 0 if header is None else header.shape[0]
     launch(
-        _barrier, flags.device, (1,), arrivals, flags, their_flags, headers, their_headers, header, complaints, words,
-        power_of_two(words), headers.stride(0), ranks, power_of_two(ranks), int(timeout * 1e9), num_warps=1,
-        **WITH_ASSERTS,
+        _barrier, arrivals.device, (1,), arrivals, flags.rows, flags.addresses, headers.rows, headers.addresses, header,
+        complaints, words, power_of_two(words), headers.rows.stride(0), ranks, power_of_two(ranks), int(timeout * 1e9),
+        num_warps=1, **WITH_ASSERTS,
     )  # fmt: skip
 
 
 def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) -> None:
-    """Trip an assert, "rank r <complaint>", if the leading words of `theirs [ranks, words]` are not as in `mine`."""
     sizes = power_of_two(len(complaints)), theirs.stride(0), len(theirs), power_of_two(len(theirs))
     launch(_assert_agreement, mine.device, (1,), mine, theirs, complaints, *sizes, num_warps=1, **WITH_ASSERTS)
 
@@ -87,8 +79,8 @@ def _barrier(
     if header is not None:
         tl.store(mailbox + word, tl.load(header + word, word < WORDS), (peer < RANKS)[:, None] & (word < WORDS))
     if OVERLAPS:
-        # Only the last rank to arrive lets the next kernel in early. On the others it would hold the multiprocessors
-        # for the whole wait, and could keep out a collective that the last rank is waiting for.
+        # Only the last rank to arrive launches the next kernel early. On a rank that must wait, that kernel would hold
+        # the SMs meanwhile, and could keep out a collective that the last rank needs before it can arrive.
         late = tl.load(flags + peer, peer < RANKS, 2**62, volatile=True) < arrival
         if tl.sum(late.to(tl.int32)) <= 1:
             gdc_launch_dependents()

@@ -1,7 +1,10 @@
 """The down projection's backward, with the gather before it and SwiGLU's derivative after it.
 
-The pre-activation arrives through the ring, behind each tile's operands. Its gradient and the weighted
-activation are written over that stage, and leave from there.
+Tile       128 sorted rows by 256 columns of the activation (128 if it is no wider), 64 deep a stage, as in `ring`.
+Producer   Loads the weights by TMA, and gathers the output's gradient by `cp.async`. After a tile's operands it loads
+           the tile's pre-activation through the same ring, 64 columns a stage.
+Consumers  Overwrite each such stage with the pre-activation's gradient and the weighted activation, and store both from
+           there by TMA. Each column tile also writes its share of the routing weights' gradient.
 """
 
 import torch
@@ -12,10 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.gluon_ops.compat import barrier
-from ep_moe.kernels.gluon_ops.operands import describe_parts, gather_tokens, load_weights, token_pointers
-from ep_moe.kernels.gluon_ops.pages import PAGE, cut_into_pages, describe_sorted, load_page, sorted_at, span, store_page
-from ep_moe.kernels.gluon_ops.ring import (
+from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, describe_sorted, load_box, sorted_at, span, store_box
+from ep_moe.kernels.hopper_ops.compat import barrier
+from ep_moe.kernels.hopper_ops.operands import describe_parts, gather_tokens, load_weights, token_pointers
+from ep_moe.kernels.hopper_ops.ring import (
     BLOCK_M,
     Ring,
     accumulator_layout,
@@ -27,12 +30,12 @@ from ep_moe.kernels.gluon_ops.ring import (
     release,
     run,
 )
-from ep_moe.kernels.gluon_ops.swiglu_matmul import pre_at
+from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.tiles import TilePlan, locate_tile
-from ep_moe.kernels.types import Weight
+from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.types import TilePlan, Weight
 
 
 def swiglu_backward_matmul(
@@ -46,7 +49,7 @@ def swiglu_backward_matmul(
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
     shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
     launch_persistent(
-        _swiglu_backward_matmul, plan, plan.grouping.slots, grad, described[0], described[2],
+        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], described[2],
         describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
         describe_sorted(weighted_act), shares, weights.numel(),
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
@@ -55,12 +58,12 @@ def swiglu_backward_matmul(
     return grad_pre, weighted_act, shares.sum(0)
 
 
-@gluon.jit(do_not_specialize=["num_slots"])
+@gluon.jit(do_not_specialize=["num_assignments"])
 def _swiglu_backward_matmul(
-    seats: gl.tensor,
+    preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     grad: gl.tensor,
     w: gl.tensor,
     TRANSPOSED: gl.constexpr,
@@ -69,7 +72,7 @@ def _swiglu_backward_matmul(
     grad_pre: gl.tensor,
     weighted_act: gl.tensor,
     shares: gl.tensor,
-    num_slots: gl.tensor,
+    num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
     INTERLEAVED: gl.constexpr,
     TOP_K: gl.constexpr,
@@ -79,16 +82,16 @@ def _swiglu_backward_matmul(
 ) -> None:
     COLUMN_TILES: gl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     run(
-        seats,
+        preferred,
         table,
         _produce,
-        (table, EXPERTS, COLUMN_TILES, slots, TRANSPOSED, INTERLEAVED, H, BLOCK_N, grad, w, pre, TOP_K),
+        (table, EXPERTS, COLUMN_TILES, assignments, TRANSPOSED, INTERLEAVED, H, BLOCK_N, grad, w, pre, TOP_K),
         _consume,
         (
             table,
             EXPERTS,
             COLUMN_TILES,
-            slots,
+            assignments,
             TRANSPOSED,
             INTERLEAVED,
             H,
@@ -97,7 +100,7 @@ def _swiglu_backward_matmul(
             grad_pre,
             weighted_act,
             shares,
-            num_slots,
+            num_assignments,
             ACTIVATION,
         ),
         pre.dtype,
@@ -111,7 +114,7 @@ def _produce(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     COLUMN_TILES: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     TRANSPOSED: gl.constexpr,
     INTERLEAVED: gl.constexpr,
     H: gl.constexpr,
@@ -122,19 +125,19 @@ def _produce(
     TOP_K: gl.constexpr,
 ) -> None:
     step = 0
-    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        pointers, present = token_pointers(grad, slots, start, end, TOP_K, H)
-        for k in range(0, H, PAGE):
-            stage = acquire(ring, step, BLOCK_N // PAGE)[0]
-            load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * BLOCK_N, k, 0, BLOCK_N // PAGE)
+        pointers, present = token_pointers(grad, assignments, start, end, TOP_K, H)
+        for k in range(0, H, BOX):
+            stage = acquire(ring, step, BLOCK_N // BOX)[0]
+            load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * BLOCK_N, k, 0, BLOCK_N // BOX)
             gather_tokens(ring, stage, pointers, present, k, H)
             step += 1
-        for n in range(column_tile * BLOCK_N, column_tile * BLOCK_N + BLOCK_N, PAGE):
+        for n in range(column_tile * BLOCK_N, column_tile * BLOCK_N + BLOCK_N, BOX):
             stage, full = acquire(ring, step, 4)
-            for page in gl.static_range(4):
-                at = pre_at(start + page // 2 * PAGE, end, n, page % 2, INTERLEAVED)
-                load_page(pre, at, ring.right.index(4 * stage + page), full)
+            for box in gl.static_range(4):
+                at = pre_at(start + box // 2 * BOX, end, n, box % 2, INTERLEAVED)
+                load_box(pre, at, ring.right.index(4 * stage + box), full)
             gathered_all(full)
             step += 1
 
@@ -146,7 +149,7 @@ def _consume(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     COLUMN_TILES: gl.constexpr,
-    slots: gl.tensor,
+    assignments: gl.tensor,
     TRANSPOSED: gl.constexpr,
     INTERLEAVED: gl.constexpr,
     H: gl.constexpr,
@@ -155,34 +158,34 @@ def _consume(
     grad_pre: gl.tensor,
     weighted_act: gl.tensor,
     shares: gl.tensor,
-    num_slots: gl.tensor,
+    num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    STEPS: gl.constexpr = (H + PAGE - 1) // PAGE
-    PIECES: gl.constexpr = BLOCK_N // PAGE
-    ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(PAGE))
+    STEPS: gl.constexpr = (H + BOX - 1) // BOX
+    PIECES: gl.constexpr = BLOCK_N // BOX
+    ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0
-    for tile in range(ring.seat, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
         _, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        first_row = start + HALF * PAGE
-        row = first_row + gl.arange(0, PAGE, ROWS)
-        slot = gl.load(slots + row, row < end, 0)
-        weight = gl.load(weights + slot)
-        pieces = cut_into_pages(multiply(ring, HALF, step, STEPS, BLOCK_N, False, not TRANSPOSED, True, None, (), ()))
-        share = gl.zeros([PAGE], gl.float32, ROWS)
+        first_row = start + HALF * BOX
+        row = first_row + gl.arange(0, BOX, ROWS)
+        assignment = gl.load(assignments + row, row < end, 0)
+        weight = gl.load(weights + assignment)
+        pieces = cut_into_boxes(multiply(ring, HALF, step, STEPS, BLOCK_N, False, not TRANSPOSED, True, None, (), ()))
+        share = gl.zeros([BOX], gl.float32, ROWS)
         for i in gl.static_range(PIECES):
-            stage, n = receive(ring, step + STEPS + i), column_tile * BLOCK_N + i * PAGE
-            first_page, act_page = 4 * stage + 2 * HALF, ring.left.index(2 * stage + HALF)
-            share += _differentiate(pieces[i], weight, ring.right, first_page, act_page, ACTIVATION, INTERLEAVED)
+            stage, n = receive(ring, step + STEPS + i), column_tile * BLOCK_N + i * BOX
+            first_box, act_box = 4 * stage + 2 * HALF, ring.left.index(2 * stage + HALF)
+            share += _differentiate(pieces[i], weight, ring.right, first_box, act_box, ACTIVATION, INTERLEAVED)
             fence_async_shared()
             barrier()
-            for page in gl.static_range(2):
-                store_page(grad_pre, pre_at(first_row, end, n, page, INTERLEAVED), ring.right.index(first_page + page))
-            store_page(weighted_act, sorted_at(first_row, end, 0, n), act_page)
+            for box in gl.static_range(2):
+                store_box(grad_pre, pre_at(first_row, end, n, box, INTERLEAVED), ring.right.index(first_box + box))
+            store_box(weighted_act, sorted_at(first_row, end, 0, n), act_box)
             if i > 0:
                 tma.store_wait(3)
                 release(ring, step + STEPS + i - 1)
-        gl.store(shares + column_tile.to(gl.int64) * num_slots + slot, share, row < end)
+        gl.store(shares + column_tile.to(gl.int64) * num_assignments + assignment, share, row < end)
         tma.store_wait(0)
         release(ring, step + STEPS + PIECES - 1)
         step += STEPS + PIECES
@@ -192,32 +195,32 @@ def _consume(
 def _differentiate(
     grad_act: gl.tensor,
     weight: gl.tensor,
-    pages: gl.shared_memory_descriptor,
-    first_page: gl.tensor,
-    act_page: gl.shared_memory_descriptor,
+    boxes: gl.shared_memory_descriptor,
+    first_box: gl.tensor,
+    act_box: gl.shared_memory_descriptor,
     ACTIVATION: gl.constexpr,
     INTERLEAVED: gl.constexpr,
 ) -> gl.tensor:
-    """Turn two pages of the pre-activation into their gradient, fill `act_page`, and return `<grad_act, act>`."""
-    LAYOUT: gl.constexpr = accumulator_layout(PAGE)
+    """Turn two boxes of the pre-activation into their gradient, fill `act_box`, and return `<grad_act, act>`."""
+    LAYOUT: gl.constexpr = accumulator_layout(BOX)
     grad_act, weight = gl.convert_layout(grad_act, LAYOUT, assert_trivial=True), weight.to(gl.float32)[:, None]
     if INTERLEAVED:
-        both = span(pages, first_page, PAGE, 2 * PAGE)
-        gate, up = deinterleave(both.load(gl.join(grad_act, grad_act).reshape(PAGE, 2 * PAGE).type.layout))
+        both = span(boxes, first_box, BOX, 2 * BOX)
+        gate, up = deinterleave(both.load(gl.join(grad_act, grad_act).reshape(BOX, 2 * BOX).type.layout))
         gate, up = (
             gl.convert_layout(gate, LAYOUT, assert_trivial=True),
             gl.convert_layout(up, LAYOUT, assert_trivial=True),
         )
     else:
-        gate, up = pages.index(first_page).load(LAYOUT), pages.index(first_page + 1).load(LAYOUT)
+        gate, up = boxes.index(first_box).load(LAYOUT), boxes.index(first_box + 1).load(LAYOUT)
     act, by_gate, by_up = activate_with_slopes(gate.to(gl.float32), up.to(gl.float32), ACTIVATION)
     share = gl.sum(grad_act * act, 1)
     grad_act *= weight
-    grad_gate, grad_up = (grad_act * by_gate).to(pages.dtype), (grad_act * by_up).to(pages.dtype)
-    act_page.store((act * weight).to(pages.dtype))
+    grad_gate, grad_up = (grad_act * by_gate).to(boxes.dtype), (grad_act * by_up).to(boxes.dtype)
+    act_box.store((act * weight).to(boxes.dtype))
     if INTERLEAVED:
-        both.store(gl.join(grad_gate, grad_up).reshape(PAGE, 2 * PAGE))
+        both.store(gl.join(grad_gate, grad_up).reshape(BOX, 2 * BOX))
     else:
-        pages.index(first_page).store(grad_gate)
-        pages.index(first_page + 1).store(grad_up)
+        boxes.index(first_box).store(grad_gate)
+        boxes.index(first_box + 1).store(grad_up)
     return share

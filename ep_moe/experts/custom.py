@@ -1,0 +1,105 @@
+"""Experts with the caller's own code in them: it runs between the same grouped GEMMs, under autograd.
+
+Unlike the fused part, this one keeps the gathered input and the experts' outputs for the backward.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ep_moe.activation import SwiGLU
+from ep_moe.experts.compute import ExpertCompute
+from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert, gradient_buffer
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.types import Grouping, Rows, TilePlan, Weight, split_gate_up
+
+
+class CustomActivation(ExpertCompute):
+    def __init__(self, activation: Activation, interleaved: bool, post_expert: PostExpert | None) -> None:
+        self.activation, self.interleaved, self.post_expert = activation, interleaved, post_expert
+
+    def forward(
+        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
+    ) -> tuple[Tensor, None]:
+        assert isinstance(rows, Tensor)
+        (w13, w2, b13, b2), positions, offsets = experts, grouping.positions, grouping.offsets
+        order = torch.arange(len(grouping.assignments), dtype=torch.int32, device=rows.device)
+        tiles = ops.plan_tiles(Grouping(order, order[:, None], offsets, grouping.headroom), rows.dtype)
+        groups = _Groups(ops, tiles, (order >= offsets[-1])[:, None])
+
+        gathered, biases = _Spread.apply(rows, positions, groups), [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
+        parts = [_Linear.apply(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
+        pre = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if isinstance(self.activation, SwiGLU):
+            act = self.activation(*split_gate_up(pre, self.interleaved))
+        else:
+            act = _checked("activation", self.activation(pre), (len(pre), w2.shape[2]))
+        outputs = _Linear.apply(act.to(rows.dtype), w2, b2, groups)
+        if self.post_expert is not None:
+            expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
+            outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
+        sorted_weights = _Spread.apply(weights.reshape(-1, 1), positions.reshape(-1, 1), groups)
+        return _Sum.apply((outputs * sorted_weights).to(rows.dtype), positions, groups), None
+
+
+class _Groups(NamedTuple):
+    """The sorted rows of one call."""
+
+    ops: Kernels
+    tiles: TilePlan
+    unused: Tensor  # [A, 1] rows in no group. Kept at zero, so that no garbage reaches the caller's code.
+
+    def matmul(self, a: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
+        return self.ops.matmul(self.tiles, a.contiguous(), (w,), bias).masked_fill_(self.unused, 0)
+
+
+def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if result.shape != shape:
+        raise ValueError(f"{name} returned {tuple(result.shape)}, but w2 calls for {tuple(shape)}")
+    return result
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+        ctx.arguments = positions, groups
+        return groups.ops.spread_rows(x, positions, len(groups.unused)).masked_fill_(groups.unused, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Sum.apply(grad, *ctx.arguments), None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sorted_rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+        ctx.arguments = positions, groups
+        return groups.ops.sum_rows(sorted_rows, positions)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Spread.apply(grad, *ctx.arguments), None, None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tensor:
+        plain, ctx.packed = (w, None) if isinstance(w, Tensor) else (None, w)
+        ctx.save_for_backward(a, plain, bias)
+        ctx.groups = groups
+        return groups.matmul(a, w, None if bias is None else bias.contiguous())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, w, bias), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
+        w = ctx.packed if w is None else w
+        needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
+        grad_w = grad_bias = None
+        if needs_w:
+            groups.ops.weight_gradient(groups.tiles, grad, a, grad_w := gradient_buffer(w))
+        if needs_bias:
+            groups.ops.bias_gradient(groups.tiles, grad, None, grad_bias := bias.new_empty(bias.shape))
+        return groups.matmul(grad, w.mT) if needs_a else None, grad_w, grad_bias, None

@@ -1,0 +1,87 @@
+"""Planning a call, and the transfers of each of its chunks."""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress
+
+from torch import Tensor
+
+from ep_moe import kernels
+from ep_moe.experts.compute import Saved
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.checks import check_ids
+from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, UnreducedRows
+from ep_moe.pipeline.checks import Call
+from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.handshake import Signature
+from ep_moe.transport.local import LocalTransport
+from ep_moe.transport.pending import Pending
+
+
+class Dispatcher:
+    """A transport, bound to the plan of one chunk."""
+
+    def __init__(self, ops: Kernels, transport: Transport, plan: Plan) -> None:
+        self.ops, self.transport, self.plan = ops, transport, plan
+
+    def dispatch(self, rows: Tensor, keep: bool) -> Pending[Tensor]:
+        """With several chunks, the next one travels while this one is read, so each needs memory of its own."""
+        return self.transport.dispatch(self.ops, self.plan, rows, keep or self.transport.chunks > 1)
+
+    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Pending[Rows]:
+        """`dispatch` in the transport's wire format. Rows that travel in fp8 are widened again, unless `as_fp8`."""
+        if not self.transport.fp8:
+            return self.dispatch(x, keep)
+        ops, positions, (packed, width, dtype) = self.ops, self.plan.grouping.positions, self.ops.quantize_rows(x)
+        arrived = self.dispatch(packed, keep=False).then(lambda packed: Fp8Rows(packed, width, dtype))
+        return arrived if as_fp8 else arrived.then(lambda rows: ops.dequantize_rows(rows, positions))
+
+    def combine(self, results: UnreducedRows | Tensor) -> Pending[Tensor]:
+        if isinstance(results, UnreducedRows):
+            return self.transport.combine(self.ops, self.plan, results)
+        return self.transport.combine_reduced(self.ops, self.plan, results)
+
+    def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:
+        for gradient in gradients if self.transport.slots.has_replicas else ():
+            if gradient is not None:
+                self.transport.sum_replicas(gradient)
+
+
+def admit(call: Call, transport: Transport) -> Kernels:
+    """Raise on every rank unless the call suits the transport and the backend. Returns the backend's kernels."""
+    with transport.shared_errors(call.x.device):
+        transport.check(call.ids, call.experts.w2.shape[0])
+        ops = kernels.select(call.backend, call.x.device, call.x.dtype)
+    if ops.NAME == "torch" and call.ids.is_cuda and isinstance(transport, LocalTransport):
+        check_ids(call.ids, transport.num_experts)  # this backend syncs anyway, so it can raise
+    return ops
+
+
+def plan(ops: Kernels, call: Call, transport: Transport) -> list[Dispatcher]:
+    """Agree with the other ranks on the call, and learn what will arrive."""
+    x, ids, weights, experts, _, _, needs = call
+    trained = 0
+    if transport.slots.has_replicas:
+        trained = sum(w.shape[1:].numel() for w in compress(experts.tensors(), needs[2:]) if w is not None)
+    signature = Signature(
+        transport.num_experts, x.shape[1], ids.shape[1], x.dtype, needs.x, needs.weights, any(needs),
+        transport.max_tokens or 0, transport.chunks, transport.fp8, transport.slots.digest, trained % 2**31,
+    )  # fmt: skip
+    return [Dispatcher(ops, transport, plan) for plan in transport.plan_chunks(ops, ids, weights, signature)]
+
+
+def flatten(plans: Iterable[Plan], saved: Iterable[Saved]) -> list[Tensor]:
+    """All that the backward needs of each chunk, as the list that autograd and custom operators take."""
+    chunks = zip(plans, saved, strict=True)
+    return [t for plan, kept in chunks for t in (*kept, plan.weights, *plan.grouping.tensors, *plan.extras)]
+
+
+def unflatten(
+    tensors: Sequence[Tensor], ops: Kernels, transport: Transport, headroom: int
+) -> tuple[list[Dispatcher], list[Saved]]:
+    chunks, saved, size = [], [], len(tensors) // transport.chunks
+    for first in range(0, len(tensors), size):
+        rows, pre, weights, assignments, positions, offsets, *extras = tensors[first : first + size]
+        plan = Plan(Grouping(assignments, positions, offsets, headroom), weights, tuple(extras))
+        chunks.append(Dispatcher(ops, transport, plan))
+        saved.append(Saved(rows, pre))
+    return chunks, saved

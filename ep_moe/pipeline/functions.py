@@ -1,0 +1,121 @@
+"""The public ways into the pipeline."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from ep_moe.activation import SwiGLU
+from ep_moe.experts.fused import FusedSwiGLU
+from ep_moe.experts.weights import Activation, GateUp, Matrices, PostExpert
+from ep_moe.kernels import Backend
+from ep_moe.pipeline import autograd, operator
+from ep_moe.pipeline.checks import Call, check_call
+from ep_moe.transport.base import Transport
+from ep_moe.transport.local import local_transport
+from ep_moe.transport.pending import Pending, ready
+
+
+def fused_experts(
+    x: Tensor,
+    w13: GateUp,
+    w2: Matrices,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: Activation = SwiGLU(),
+    interleaved: bool = False,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    post_expert: PostExpert | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Run each token through its experts and return the weighted sums, `[T, H]`.
+
+    Differentiable in every floating-point argument. The Triton backend never syncs with the host.
+
+    Args:
+        x: Tokens, `[T, H]`.
+        w13: `[E, 2I, H]` with the gate rows first, or a `(gate, up)` pair of `[E, I, H]`. Any strides.
+        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, or both an `Mxfp4Weight`.
+        ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
+        weights: Routing weights, `[T, K]`. Ignored where the id is -1.
+        activation: A form of `SwiGLU`, which is fused into the GEMMs. Or any function of each row of the first
+            projection, `[A, N]` to `[A, I]`, which runs between them; `w13` is then `[E, N, H]`.
+        interleaved: The rows of `w13` and the columns of `b13` alternate gate, up, gate, up.
+        b13: Bias of the first projection, `[E, 2I]`.
+        b2: Bias of the second projection, `[E, H]`. The routing weight multiplies it too.
+        post_expert: A function of the experts' outputs `[A, H]` and each row's index into `w2`, `[A]`, applied
+            before the routing weight. With it, nothing is fused.
+        backend: "triton", "torch", or "auto" for Triton on a GPU.
+    """
+    call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+    return _start(call, None).wait()
+
+
+def expert_parallel(
+    x: Tensor,
+    w13: GateUp,
+    w2: Matrices,
+    ids: Tensor,
+    weights: Tensor,
+    transport: Transport,
+    *,
+    activation: Activation = SwiGLU(),
+    interleaved: bool = False,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    post_expert: PostExpert | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`fused_experts` across ranks, with its options: this rank's tokens, global `ids`, and this rank's experts.
+
+    A collective, forward and backward: every rank calls it, even with no tokens. Bad input on one rank is an error on
+    all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
+    """
+    with shared_errors(transport, x):
+        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+    return _start(call, transport).wait()
+
+
+def start_expert_parallel(
+    x: Tensor,
+    w13: GateUp,
+    w2: Matrices,
+    ids: Tensor,
+    weights: Tensor,
+    transport: Transport,
+    *,
+    activation: Activation = SwiGLU(),
+    interleaved: bool = False,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    post_expert: PostExpert | None = None,
+    backend: Backend = "auto",
+) -> Pending[Tensor]:
+    """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that."""
+    with shared_errors(transport, x):
+        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+    return _start(call, transport)
+
+
+def shared_errors(transport: Transport, x: object) -> AbstractContextManager[None]:
+    if not isinstance(transport, Transport):
+        raise TypeError(f"transport must be a Transport, such as AllToAll(num_experts, group), not {transport!r}")
+    return transport.shared_errors(x.device if isinstance(x, Tensor) else torch.device("cpu"))
+
+
+def _start(call: Call, transport: Transport | None) -> Pending[Tensor]:
+    if not torch.compiler.is_compiling():
+        return _start_eagerly(call, transport)
+    if not isinstance(call.compute, FusedSwiGLU):
+        torch._dynamo.graph_break(msg="ep_moe runs an activation that is no SwiGLU, or a post_expert, eagerly")
+    elif transport is not None and any(call.needs) and not transport.has_empty_plan:
+        torch._dynamo.graph_break(msg="ep_moe runs a transport that has no empty_plan method eagerly")
+    else:
+        return ready(operator.run(call, call.compute, transport))
+    return torch.compiler.disable(_start_eagerly)(call, transport)
+
+
+def _start_eagerly(call: Call, transport: Transport | None) -> Pending[Tensor]:
+    return autograd.start(call, local_transport(call.experts.w2.shape[0]) if transport is None else transport)

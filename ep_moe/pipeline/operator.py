@@ -1,0 +1,129 @@
+"""The pipeline as one custom operator each way, which `torch.compile` calls without looking inside.
+
+Eager calls go around them: dispatching an operator costs more host time than several launches do.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_moe import kernels
+from ep_moe.activation import SwiGLU
+from ep_moe.experts.compute import Saved
+from ep_moe.experts.fused import FusedSwiGLU
+from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
+from ep_moe.kernels.types import accumulator_dtype
+from ep_moe.pipeline import autograd, passes
+from ep_moe.pipeline.checks import Call
+from ep_moe.pipeline.dispatcher import admit, flatten, plan, unflatten
+from ep_moe.transport import registry
+from ep_moe.transport.base import Plan, Transport, in_chunks
+from ep_moe.transport.local import LocalTransport, local_transport
+
+_TENSORS = (
+    *("Tensor x", "Tensor weights", "Tensor w13", "Tensor? up", "Tensor w2", "Tensor? b13", "Tensor? b2"),  # as Needs
+    *("Tensor? w13_scale", "Tensor? up_scale", "Tensor? w2_scale", "Tensor ids"),
+)
+_OPTIONS = "bool[] needs, float alpha, float? limit, float up_offset, bool interleaved, str backend, str? transport"
+_ARGUMENTS = ", ".join((*_TENSORS, _OPTIONS))
+
+
+def run(call: Call, compute: FusedSwiGLU, transport: Transport | None) -> Tensor:
+    swiglu, key = compute.activation, None if transport is None else transport.key
+    options = list(call.needs), swiglu.alpha, swiglu.limit, swiglu.up_offset, compute.interleaved, call.backend, key
+    return _forward(call.x, call.weights, *call.experts.tensors(), call.ids, *options)[0]
+
+
+def _parse(arguments: Sequence[Any]) -> tuple[Call, FusedSwiGLU, Transport]:
+    x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, key = arguments
+    experts, compute = ExpertWeights.from_tensors(tensors), FusedSwiGLU(SwiGLU(alpha, limit, up_offset), interleaved)
+    transport = local_transport(int(experts.w2.shape[0])) if key is None else registry.find(key)
+    return Call(x, ids, weights, experts, compute, backend, Needs(*needs)), compute, transport
+
+
+@torch.library.custom_op("ep_moe::expert_parallel", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
+def _forward(*arguments: Any) -> list[Tensor]:
+    """The output and, if any gradient is needed, the tensors for the backward."""
+    call, _, transport = _parse(arguments)
+    if not any(call.needs):
+        return [autograd.start(call, transport).wait()]
+    chunks = plan(admit(call, transport), call, transport)
+    out, saved = passes.forward(call, chunks)
+    if not call.x.is_cuda or torch.are_deterministic_algorithms_enabled():  # on a GPU it costs a pass over them
+        for chunk, kept in zip(chunks, saved, strict=True):
+            _zero_unused(chunk.plan, kept, transport)
+    return [out.wait(), *_as_outputs([chunk.plan for chunk in chunks], saved, transport)]
+
+
+@_forward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    (x, ids, _, experts, _, _, needs), _, transport = _parse(arguments)
+    plans, saved = [], []
+    for part in in_chunks(ids, transport.chunks) if any(needs) else ():
+        plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
+        rows = x.new_empty(0 if experts.is_packed else empty.weights.shape[0], x.shape[1])
+        saved.append(Saved(rows, x.new_empty(empty.grouping.assignments.shape[0], 2 * experts.w2.shape[2])))
+    return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
+
+
+def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> list[Tensor]:
+    """An operator may not return its inputs, which is what the local transport's rows and routing weights are."""
+    if isinstance(transport, LocalTransport):
+        plans = [plan._replace(weights=kept.pre.new_empty(0)) for plan, kept in zip(plans, saved, strict=True)]
+        saved = [kept._replace(rows=kept.pre.new_empty(0)) for kept in saved]
+    return flatten(plans, saved)
+
+
+def _zero_unused(plan: Plan, saved: Saved, transport: Transport) -> None:
+    """Zero what no kernel writes or reads, so that the operator's outputs repeat exactly."""
+    grouping, (rows, pre) = plan.grouping, saved
+    unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
+    grouping.assignments.masked_fill_(unused, 0)
+    pre.masked_fill_(unused[:, None], 0)
+    if not isinstance(transport, LocalTransport):
+        plan.weights.masked_fill_(grouping.positions < 0, 0)
+        rows.masked_fill_((grouping.positions[: len(rows)] < 0).all(1, keepdim=True), 0)
+
+
+_BACKWARD = f"(Tensor grad, Tensor[] saved, {_ARGUMENTS}) -> Tensor[]"
+
+
+@torch.library.custom_op("ep_moe::expert_parallel_backward", mutates_args=(), schema=_BACKWARD)
+def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
+    """The gradients that are needed."""
+    call, compute, transport = _parse(arguments)
+    ops = kernels.select(call.backend, grad.device, grad.dtype)
+    chunks, saved = unflatten(tensors, ops, transport, transport.headroom)
+    if isinstance(transport, LocalTransport):
+        chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
+    grads = passes.backward(compute, call.experts, chunks, saved, grad, call.needs)
+    return [found.to(tensor.dtype) for found, tensor in zip(grads, arguments, strict=False) if found is not None]
+
+
+@_backward.register_fake
+def _(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
+    """With the strides that `FusedSwiGLU` gives them."""
+    return [
+        gradient_buffer(t.mT).mT if name == "w2" else gradient_buffer(t) if t.dim() == 3 else t.new_empty(t.shape)
+        for name, t in compress(zip(Needs._fields, arguments, strict=False), arguments[len(_TENSORS)])
+    ]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[: len(_TENSORS)], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[len(_TENSORS) :]
+
+
+def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    tensors, (needs, *_) = ctx.saved_tensors, ctx.options
+    arguments = *tensors[: len(_TENSORS)], *ctx.options
+    found = iter(_backward(grads[0], tensors[len(_TENSORS) :], *arguments))
+    return *(next(found) if needed else None for needed in needs), *[None] * (len(arguments) - len(needs))
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,81 @@
+"""The forward and the backward. Each takes a chunk of tokens through dispatch, the experts and combine."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ep_moe.experts.compute import FusedCompute, Saved
+from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.pipeline.checks import Call
+from ep_moe.pipeline.dispatcher import Dispatcher
+from ep_moe.transport.base import in_chunks
+from ep_moe.transport.pending import Pending
+
+Result = TypeVar("Result")
+
+
+def forward(call: Call, chunks: Sequence[Dispatcher]) -> tuple[Pending[Tensor], list[Saved]]:
+    """The output, with its last combine in flight, and what a fused part saves of each chunk."""
+    compute, experts, save = call.compute, call.experts, any(call.needs)
+    keep, as_fp8 = save and not experts.is_packed, compute.takes_fp8(experts)
+    tokens = zip(chunks, in_chunks(call.x, len(chunks)), strict=True)
+    arrivals = _one_ahead(chunk.dispatch_tokens(x, keep, as_fp8) for chunk, x in tokens)
+    outputs: list[Pending[Tensor]] = []
+    saved = []
+    for chunk, rows in zip(chunks, arrivals, strict=True):
+        results, kept = compute.forward(chunk.ops, experts, rows, chunk.plan.grouping, chunk.plan.weights, save)
+        if outputs:
+            outputs[-1].wait()  # which frees the previous chunk's memory
+        outputs.append(chunk.combine(results))
+        del results
+        if kept is not None:
+            saved.append(kept)
+    return _concatenated(outputs), saved
+
+
+def backward(
+    compute: FusedCompute,
+    experts: ExpertWeights,
+    chunks: Sequence[Dispatcher],
+    saved: Sequence[Saved],
+    grad: Tensor,
+    needs: Needs,
+) -> list[Tensor | None]:
+    """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
+    grads = zip(chunks, in_chunks(grad, len(chunks)), strict=True)
+    arrivals = _one_ahead(chunk.dispatch(rows, keep=False) for chunk, rows in grads)
+    of_x: list[Pending[Tensor]] = []
+    of_weights: list[Pending[Tensor]] = []
+    of_experts: list[Tensor | None] = []
+    for chunk, kept, arrived in zip(chunks, saved, arrivals, strict=True):
+        grouping, weights, _ = chunk.plan
+        sent, grad_weights, terms = compute.backward(
+            chunk.ops, experts, kept, grouping, weights, arrived, needs, send=chunk.combine
+        )
+        if of_x:
+            of_x[-1].wait()
+        if sent is not None:
+            of_x.append(sent)
+        if grad_weights is not None:
+            of_weights.append(chunk.combine(grad_weights))
+        for total, term in zip(of_experts, terms, strict=False):
+            if total is not None and term is not None:
+                total += term
+        of_experts = of_experts or terms
+    chunks[0].sum_replicas(of_experts)
+    return [*(_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights)), *of_experts]
+
+
+def _one_ahead(transfers: Iterator[Pending[Result]]) -> Iterator[Result]:
+    """What each of the lazily started `transfers` brings. The next travels while the caller works."""
+    current = next(transfers)
+    for upcoming in transfers:
+        yield current.wait()
+        current = upcoming
+    yield current.wait()
+
+
+def _concatenated(chunks: Sequence[Pending[Tensor]]) -> Pending[Tensor]:
+    return chunks[0] if len(chunks) == 1 else Pending(lambda: torch.cat([chunk.wait() for chunk in chunks]))

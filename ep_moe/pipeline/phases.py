@@ -1,0 +1,52 @@
+"""Dispatch, experts and combine as separate calls, for a scheduler that puts other work between them."""
+
+from typing import Any, cast
+
+from torch import Tensor
+
+from ep_moe.experts.weights import GateUp, Matrices
+from ep_moe.pipeline import autograd
+from ep_moe.pipeline.checks import check_call, needed_gradients
+from ep_moe.pipeline.dispatcher import Dispatcher, admit, plan
+from ep_moe.pipeline.functions import shared_errors
+from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.local import local_transport
+from ep_moe.transport.pending import Pending
+
+
+class Phases:
+    """One call of `expert_parallel`, with its arguments. Building it checks and plans the call, and is a collective.
+
+    Every rank then calls `dispatch`, `experts` and `combine` in that order. Each is an autograd node of its own.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        w13: GateUp,
+        w2: Matrices,
+        ids: Tensor,
+        weights: Tensor,
+        transport: Transport,
+        **options: Any,
+    ) -> None:
+        with shared_errors(transport, x):
+            if transport.chunks > 1:
+                raise ValueError("Phases runs one chunk; give each part of the tokens a Phases of its own")
+            call = check_call(x, w13, w2, ids, weights, **options)
+        self._call, (self._chunk,) = autograd.recorded(call, plan(admit(call, transport), call, transport))
+
+    def dispatch(self) -> Pending[Tensor]:
+        """Start to send the tokens. `[R, H]` will arrive, of which rows that no local expert wants are undefined."""
+        return cast(Pending[Tensor], self._chunk.dispatch_tokens(self._call.x, keep=True, as_fp8=False))
+
+    def experts(self, rows: Tensor) -> Tensor:
+        """For each row that arrived, the weighted sum of its local experts' outputs, `[R, H]`."""
+        ops, (grouping, weights, _), experts = self._chunk.ops, self._chunk.plan, self._call.experts
+        call = self._call._replace(x=rows, weights=weights, needs=needed_gradients(rows, weights, experts))
+        here = Dispatcher(ops, local_transport(len(experts.w2)), Plan(grouping, weights, ()))
+        return autograd.run(call, [here]).wait()
+
+    def combine(self, results: Tensor) -> Pending[Tensor]:
+        """Start to send `results` back. The sum for each of this rank's tokens will arrive, `[T, H]`."""
+        return self._chunk.combine(results)
