@@ -6,6 +6,8 @@ from typing import Literal
 
 from ep_moe.activation import SwiGLU
 
+MOST_CHUNKS = 1024
+
 
 def require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
@@ -17,6 +19,12 @@ def require_positive_number(**numbers: float) -> None:
     for name, number in numbers.items():
         if not 0 < number < math.inf:
             raise ValueError(f"{name} must be positive and finite, not {number}")
+
+
+def require_chunks(chunks: int) -> None:
+    require_positive(chunks=chunks)
+    if chunks > MOST_CHUNKS:
+        raise ValueError(f"chunks is {chunks}, over the limit of {MOST_CHUNKS}")
 
 
 def require_kind(name: str, value: object, kind: type) -> None:
@@ -93,7 +101,7 @@ class TransportConfig:
     def __post_init__(self) -> None:
         if self.kind not in ("all_to_all", "static", "peer_memory"):
             raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
-        require_positive(chunks=self.chunks)
+        require_chunks(self.chunks)
         require_positive_number(timeout=self.timeout)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)

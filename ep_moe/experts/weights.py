@@ -41,7 +41,11 @@ class ExpertWeights(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, ...]:
         """`w13`, `up`, `w2`, `b13` and `b2`, and then the scales of the first three if they are packed."""
         matrices = self.w13[0], self.w13[1] if len(self.w13) == 2 else None, self.w2
-        values, scales = zip(*[(w, None) if w is None or isinstance(w, Tensor) else w.tensors for w in matrices])  # noqa: B905
+        if not self.is_packed:
+            return *matrices, self.b13, self.b2, None, None, None  # type: ignore[return-value]
+        values, scales = zip(
+            *[w.tensors if isinstance(w, PackedWeight) else (None, None) for w in matrices], strict=True
+        )
         return *values, self.b13, self.b2, *scales
 
     @classmethod

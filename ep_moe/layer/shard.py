@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ep_moe.experts.weights import GateUp, Matrices
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
 from ep_moe.layer.ownership import expert_weights, is_dtensor
-from ep_moe.pipeline.functions import fused_experts, start_expert_parallel
+from ep_moe.pipeline.checks import check_call
+from ep_moe.pipeline.functions import fused_experts, shared_errors, start
 from ep_moe.transport.base import Transport
 
 
@@ -23,6 +25,20 @@ class ExpertShard(nn.Module):
     transport: Transport | None = None
     backend: Backend = "auto"
     dense_parts: tuple[str, ...] = ()
+    _number: int
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Layers may share a transport, which numbers them and knows them all."""
+        if name == "transport" and value is not None and self not in value.served_layers:
+            value.served_layers.add(self)
+            if "_number" not in vars(self):
+                self._number, value.layers_numbered = value.layers_numbered, value.layers_numbered + 1
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.transport is not None:
+            self.transport.served_layers.add(self)
 
     @property
     def is_split(self) -> bool:
@@ -48,7 +64,10 @@ class ExpertShard(nn.Module):
             return out if meanwhile is None else out + meanwhile()
         if self.is_split:
             hosts.refuse_unaware_wrappers(self)
-        pending = start_expert_parallel(x, w13, w2, ids, weights, self.transport, backend=self.backend, **options)
+        with shared_errors(self.transport, x):
+            call = check_call(x, w13, w2, ids, weights, backend=self.backend, **options)
+        # Compiled code that read the number could serve only this layer.
+        pending = start(call if torch.compiler.is_compiling() else call._replace(layer=self._number), self.transport)
         return pending.wait() if meanwhile is None else meanwhile() + pending.wait()
 
     def set_deepspeed_parallelism(self, *_: object) -> None:

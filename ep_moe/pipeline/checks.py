@@ -27,6 +27,7 @@ class Call(NamedTuple):
     compute: ExpertCompute
     backend: Backend
     needs: Needs
+    layer: int = 0  # which of the layers that share the transport makes the call
 
 
 def check_call(
@@ -59,7 +60,7 @@ def check_call(
 def needed_gradients(x: Tensor, weights: Tensor, experts: ExpertWeights) -> Needs:
     if not torch.is_grad_enabled():
         return _NO_NEEDS
-    return Needs(*[tensor is not None and tensor.requires_grad for tensor in (x, weights, *experts.tensors()[:5])])
+    return Needs._make([t is not None and t.requires_grad for t in (x, weights, *experts.tensors()[:5])])
 
 
 def check_experts(

@@ -12,7 +12,7 @@ from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, UnreducedRows
 from ep_moe.pipeline.checks import Call
 from ep_moe.transport.base import Plan, Transport
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.local import LocalTransport
 from ep_moe.transport.pending import Pending
 
@@ -20,8 +20,9 @@ from ep_moe.transport.pending import Pending
 class Dispatcher:
     """A transport, bound to the plan of one chunk."""
 
-    def __init__(self, ops: Kernels, transport: Transport, plan: Plan) -> None:
+    def __init__(self, ops: Kernels, transport: Transport, plan: Plan, call: int = 0) -> None:
         self.ops, self.transport, self.plan = ops, transport, plan
+        self.call = call  # its number on the group, or 0 where the ranks' order is not checked
 
     def dispatch(self, rows: Tensor, keep: bool) -> Pending[Tensor]:
         """With several chunks, the next one travels while this one is read, so each needs memory of its own."""
@@ -40,6 +41,10 @@ class Dispatcher:
             return self.transport.combine(self.ops, self.plan, results)
         return self.transport.combine_reduced(self.ops, self.plan, results)
 
+    def note_backward(self) -> None:
+        if self.call:
+            self.transport.call_order.note_backward(self.call)
+
     def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:
         for gradient in gradients if self.transport.slots.has_replicas else ():
             if gradient is not None:
@@ -48,25 +53,41 @@ class Dispatcher:
 
 def admit(call: Call, transport: Transport) -> Kernels:
     """Raise on every rank unless the call suits the transport and the backend. Returns the backend's kernels."""
-    with transport.shared_errors(call.x.device):
-        transport.check(call.ids, call.experts.w2.shape[0])
-        ops = kernels.select(call.backend, call.x.device, call.x.dtype)
-    if ops.NAME == "torch" and call.ids.is_cuda and isinstance(transport, LocalTransport):
-        check_ids(call.ids, transport.num_experts)  # this backend syncs anyway, so it can raise
-    return ops
+    x, ids = call.x, call.ids
+    if type(transport) is LocalTransport:
+        ops = kernels.select(call.backend, x.device, x.dtype)
+        if not ids.is_cuda or ops.NAME == "torch":  # otherwise the first kernel asserts this, with no host sync
+            check_ids(ids, transport.num_experts)
+        return ops
+    with transport.shared_errors(x.device):
+        transport.check(ids, call.experts.w2.shape[0])
+        return kernels.select(call.backend, x.device, x.dtype)
 
 
 def plan(ops: Kernels, call: Call, transport: Transport) -> list[Dispatcher]:
     """Agree with the other ranks on the call, and learn what will arrive."""
-    x, ids, weights, experts, _, _, needs = call
-    trained = 0
+    x, ids, weights, experts, _, _, needs, layer = call
+    if type(transport) is LocalTransport:
+        return [Dispatcher(ops, transport, transport.plan(ops, ids, weights, None))]
+    order, trained = transport.call_order, 0
     if transport.slots.has_replicas:
         trained = sum(w.shape[1:].numel() for w in compress(experts.tensors(), needs[2:]) if w is not None)
     signature = Signature(
         transport.num_experts, x.shape[1], ids.shape[1], x.dtype, needs.x, needs.weights, any(needs),
         transport.max_tokens or 0, transport.chunks, transport.fp8, transport.slots.digest, trained % 2**31,
+        order.next_call(transport.serial_number + 97 * layer, x.device),
     )  # fmt: skip
-    return [Dispatcher(ops, transport, plan) for plan in transport.plan_chunks(ops, ids, weights, signature)]
+    try:
+        plans = transport.plan_chunks(ops, ids, weights, signature)
+    except BaseException as error:
+        abandon(transport, error)
+        raise
+    return [Dispatcher(ops, transport, plan, order.calls) for plan in plans]
+
+
+def abandon(transport: Transport, error: BaseException) -> None:
+    if not (type(transport) is LocalTransport or isinstance(error, Refusal)):
+        transport.call_order.abandon_call(error, transport.collectives_started)
 
 
 def flatten(plans: Iterable[Plan], saved: Iterable[Saved]) -> list[Tensor]:
@@ -76,12 +97,12 @@ def flatten(plans: Iterable[Plan], saved: Iterable[Saved]) -> list[Tensor]:
 
 
 def unflatten(
-    tensors: Sequence[Tensor], ops: Kernels, transport: Transport, headroom: int
+    tensors: Sequence[Tensor], ops: Kernels, transport: Transport, headroom: int, call: int = 0
 ) -> tuple[list[Dispatcher], list[Saved]]:
     chunks, saved, size = [], [], len(tensors) // transport.chunks
     for first in range(0, len(tensors), size):
         rows, pre, weights, assignments, positions, offsets, *extras = tensors[first : first + size]
         plan = Plan(Grouping(assignments, positions, offsets, headroom), weights, tuple(extras))
-        chunks.append(Dispatcher(ops, transport, plan))
+        chunks.append(Dispatcher(ops, transport, plan, call))
         saved.append(Saved(rows, pre))
     return chunks, saved

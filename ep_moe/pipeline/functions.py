@@ -13,7 +13,7 @@ from ep_moe.pipeline import autograd, operator
 from ep_moe.pipeline.checks import Call, check_call
 from ep_moe.transport.base import Transport
 from ep_moe.transport.local import local_transport
-from ep_moe.transport.pending import Pending, ready
+from ep_moe.transport.pending import Pending, Ready
 
 
 def fused_experts(
@@ -50,7 +50,7 @@ def fused_experts(
         backend: "triton", "torch", or "auto" for Triton on a GPU.
     """
     call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
-    return _start(call, None).wait()
+    return start(call, None).wait()
 
 
 def expert_parallel(
@@ -75,7 +75,7 @@ def expert_parallel(
     """
     with shared_errors(transport, x):
         call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
-    return _start(call, transport).wait()
+    return start(call, transport).wait()
 
 
 def start_expert_parallel(
@@ -96,7 +96,7 @@ def start_expert_parallel(
     """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that."""
     with shared_errors(transport, x):
         call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
-    return _start(call, transport)
+    return start(call, transport)
 
 
 def shared_errors(transport: Transport, x: object) -> AbstractContextManager[None]:
@@ -105,7 +105,8 @@ def shared_errors(transport: Transport, x: object) -> AbstractContextManager[Non
     return transport.shared_errors(x.device if isinstance(x, Tensor) else torch.device("cpu"))
 
 
-def _start(call: Call, transport: Transport | None) -> Pending[Tensor]:
+def start(call: Call, transport: Transport | None) -> Pending[Tensor]:
+    """Eagerly, or under `torch.compile` as the operator."""
     if not torch.compiler.is_compiling():
         return _start_eagerly(call, transport)
     if not isinstance(call.compute, FusedSwiGLU):
@@ -113,8 +114,15 @@ def _start(call: Call, transport: Transport | None) -> Pending[Tensor]:
     elif transport is not None and any(call.needs) and not transport.has_empty_plan:
         torch._dynamo.graph_break(msg="ep_moe runs a transport that has no empty_plan method eagerly")
     else:
-        return ready(operator.run(call, call.compute, transport))
-    return torch.compiler.disable(_start_eagerly)(call, transport)
+        return Ready(operator.run(call, call.compute, transport))
+    return torch.compiler.disable(_start_unnamed)(call, transport)
+
+
+def _start_unnamed(call: Call, transport: Transport | None) -> Pending[Tensor]:
+    """Compiled code does not say which layer it is."""
+    if transport is not None:
+        transport.call_order.is_hidden = True
+    return _start_eagerly(call, transport)
 
 
 def _start_eagerly(call: Call, transport: Transport | None) -> Pending[Tensor]:

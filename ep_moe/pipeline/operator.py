@@ -41,6 +41,8 @@ def _parse(arguments: Sequence[Any]) -> tuple[Call, FusedSwiGLU, Transport]:
     x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, key = arguments
     experts, compute = ExpertWeights.from_tensors(tensors), FusedSwiGLU(SwiGLU(alpha, limit, up_offset), interleaved)
     transport = local_transport(int(experts.w2.shape[0])) if key is None else registry.find(key)
+    if key is not None:  # layers with equal settings share this code, so it cannot say which one is running
+        transport.call_order.is_hidden = True
     return Call(x, ids, weights, experts, compute, backend, Needs(*needs)), compute, transport
 
 
@@ -51,7 +53,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
     if not any(call.needs):
         return [autograd.start(call, transport).wait()]
     chunks = plan(admit(call, transport), call, transport)
-    out, saved = passes.forward(call, chunks)
+    out, saved = passes.forward(chunks, call)
     if not call.x.is_cuda or torch.are_deterministic_algorithms_enabled():  # on a GPU it costs a pass over them
         for chunk, kept in zip(chunks, saved, strict=True):
             _zero_unused(chunk.plan, kept, transport)
@@ -60,7 +62,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 @_forward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    (x, ids, _, experts, _, _, needs), _, transport = _parse(arguments)
+    (x, ids, _, experts, _, _, needs, _), _, transport = _parse(arguments)
     plans, saved = [], []
     for part in in_chunks(ids, transport.chunks) if any(needs) else ():
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
@@ -71,7 +73,7 @@ def _(*arguments: Any) -> list[Tensor]:
 
 def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> list[Tensor]:
     """An operator may not return its inputs, which is what the local transport's rows and routing weights are."""
-    if isinstance(transport, LocalTransport):
+    if type(transport) is LocalTransport:
         plans = [plan._replace(weights=kept.pre.new_empty(0)) for plan, kept in zip(plans, saved, strict=True)]
         saved = [kept._replace(rows=kept.pre.new_empty(0)) for kept in saved]
     return flatten(plans, saved)
@@ -83,7 +85,7 @@ def _zero_unused(plan: Plan, saved: Saved, transport: Transport) -> None:
     unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
     grouping.assignments.masked_fill_(unused, 0)
     pre.masked_fill_(unused[:, None], 0)
-    if not isinstance(transport, LocalTransport):
+    if type(transport) is not LocalTransport:
         plan.weights.masked_fill_(grouping.positions < 0, 0)
         rows.masked_fill_((grouping.positions[: len(rows)] < 0).all(1, keepdim=True), 0)
 
@@ -97,9 +99,9 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
     call, compute, transport = _parse(arguments)
     ops = kernels.select(call.backend, grad.device, grad.dtype)
     chunks, saved = unflatten(tensors, ops, transport, transport.headroom)
-    if isinstance(transport, LocalTransport):
+    if type(transport) is LocalTransport:
         chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
-    grads = passes.backward(compute, call.experts, chunks, saved, grad, call.needs)
+    grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs)
     return [found.to(tensor.dtype) for found, tensor in zip(grads, arguments, strict=False) if found is not None]
 
 

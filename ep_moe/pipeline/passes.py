@@ -1,22 +1,41 @@
 """The forward and the backward. Each takes a chunk of tokens through dispatch, the experts and combine."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.kernels.types import accumulator_dtype
 from ep_moe.pipeline.checks import Call
-from ep_moe.pipeline.dispatcher import Dispatcher
+from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.pending import Pending
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Pass = Callable[Concatenate[Sequence[Dispatcher], Arguments], Result]
 
 
-def forward(call: Call, chunks: Sequence[Dispatcher]) -> tuple[Pending[Tensor], list[Saved]]:
+def _collective(run: Pass[Arguments, Result]) -> Pass[Arguments, Result]:
+    """A failure here leaves the other ranks between two collectives, which the transport must know."""
+
+    @functools.wraps(run)
+    def guarded(chunks: Sequence[Dispatcher], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return run(chunks, *args, **kwargs)
+        except BaseException as error:
+            abandon(chunks[0].transport, error)
+            raise
+
+    return guarded
+
+
+@_collective
+def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
     compute, experts, save = call.compute, call.experts, any(call.needs)
     keep, as_fp8 = save and not experts.is_packed, compute.takes_fp8(experts)
@@ -35,15 +54,17 @@ def forward(call: Call, chunks: Sequence[Dispatcher]) -> tuple[Pending[Tensor], 
     return _concatenated(outputs), saved
 
 
+@_collective
 def backward(
+    chunks: Sequence[Dispatcher],
     compute: FusedCompute,
     experts: ExpertWeights,
-    chunks: Sequence[Dispatcher],
     saved: Sequence[Saved],
     grad: Tensor,
     needs: Needs,
 ) -> list[Tensor | None]:
     """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
+    chunks[0].note_backward()
     grads = zip(chunks, in_chunks(grad, len(chunks)), strict=True)
     arrivals = _one_ahead(chunk.dispatch(rows, keep=False) for chunk, rows in grads)
     of_x: list[Pending[Tensor]] = []
@@ -60,12 +81,14 @@ def backward(
             of_x.append(sent)
         if grad_weights is not None:
             of_weights.append(chunk.combine(grad_weights))
-        for total, term in zip(of_experts, terms, strict=False):
-            if total is not None and term is not None:
-                total += term
-        of_experts = of_experts or terms
+        of_experts = list(map(_added, of_experts, terms)) if of_experts else terms
     chunks[0].sum_replicas(of_experts)
     return [*(_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights)), *of_experts]
+
+
+def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+    """In fp32, so that more chunks do not mean more roundings."""
+    return None if total is None or term is None else total.to(accumulator_dtype(total.dtype)).add_(term)
 
 
 def _one_ahead(transfers: Iterator[Pending[Result]]) -> Iterator[Result]:

@@ -7,8 +7,9 @@ from torch import Tensor
 from ep_moe.experts.weights import GateUp, Matrices
 from ep_moe.pipeline import autograd
 from ep_moe.pipeline.checks import check_call, needed_gradients
-from ep_moe.pipeline.dispatcher import Dispatcher, admit, plan
+from ep_moe.pipeline.dispatcher import Dispatcher, abandon, admit, plan
 from ep_moe.pipeline.functions import shared_errors
+from ep_moe.pipeline.recording import recorded
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.local import local_transport
 from ep_moe.transport.pending import Pending
@@ -34,7 +35,7 @@ class Phases:
             if transport.chunks > 1:
                 raise ValueError("Phases runs one chunk; give each part of the tokens a Phases of its own")
             call = check_call(x, w13, w2, ids, weights, **options)
-        self._call, (self._chunk,) = autograd.recorded(call, plan(admit(call, transport), call, transport))
+        (self._chunk,), self._call = recorded(plan(admit(call, transport), call, transport), call)
 
     def dispatch(self) -> Pending[Tensor]:
         """Start to send the tokens. `[R, H]` will arrive, of which rows that no local expert wants are undefined."""
@@ -45,7 +46,11 @@ class Phases:
         ops, (grouping, weights, _), experts = self._chunk.ops, self._chunk.plan, self._call.experts
         call = self._call._replace(x=rows, weights=weights, needs=needed_gradients(rows, weights, experts))
         here = Dispatcher(ops, local_transport(len(experts.w2)), Plan(grouping, weights, ()))
-        return autograd.run(call, [here]).wait()
+        try:
+            return autograd.run([here], call).wait()
+        except BaseException as error:
+            abandon(self._chunk.transport, error)
+            raise
 
     def combine(self, results: Tensor) -> Pending[Tensor]:
         """Start to send `results` back. The sum for each of this rank's tokens will arrive, `[T, H]`."""

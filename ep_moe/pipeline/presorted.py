@@ -55,4 +55,4 @@ def moe_experts_forward(
     weights = weights.to(x.device)[grouping.positions]
     compute, needs = FusedSwiGLU(SwiGLU(), interleaved=False), needed_gradients(x, weights, experts)
     call = Call(x, grouping.positions, weights, experts, compute, backend, needs)
-    return autograd.run(call, [Dispatcher(ops, local_transport(len(w2)), Plan(grouping, weights, ()))]).wait()
+    return autograd.run([Dispatcher(ops, local_transport(len(w2)), Plan(grouping, weights, ()))], call).wait()

@@ -1,11 +1,12 @@
 """From tokens to experts and weights, with the backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ep_moe.autograd import Gradients, first_order
 from ep_moe.config import RouterConfig
 from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
@@ -35,7 +36,7 @@ def choose_experts(
 
 
 class _WideningLinear(torch.autograd.Function):
-    """16-bit operands and an fp32 result, on tensor cores. torch has no backward for that product."""
+    """16-bit operands and an fp32 result, on tensor cores. torch has no backward for that GEMM."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -62,8 +63,8 @@ class _TopK(torch.autograd.Function):
         return ids, weights, load
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, _ids: Tensor, grad: Tensor, _load: Tensor) -> tuple[Tensor | None, ...]:
-        logits, ids, weights = (tensor.detach() for tensor in ctx.saved_tensors)
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Tensor], _ids: Tensor, grad: Tensor, _load: Tensor) -> Gradients:
+        logits, ids, weights = (tensor.detach() for tensor in saved)
         found = operators.top_k_backward(logits, ids, weights, grad, ctx.backend, *operators.settings(ctx.config))
         return found, None, None, None, None

@@ -1,7 +1,8 @@
-"""What `expert_parallel` needs from a transport."""
+"""What the pipeline needs from a transport."""
 
 import copy
 import functools
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,14 +13,15 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import require_positive
+from ep_moe.config import require_chunks, require_positive
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, UnreducedRows, accumulator_dtype
 from ep_moe.placement.choice import require_fit
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake, registry, replicas
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.call_order import order_of
+from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
 from ep_moe.transport.slots import Slots
 
@@ -70,7 +72,8 @@ class Transport(ABC):
         fp8: bool = False,
         placement: Placement | None = None,
     ) -> None:
-        require_positive(num_experts=num_experts, chunks=chunks)
+        require_positive(num_experts=num_experts)
+        require_chunks(chunks)
         require_group(group)
         if placement is not None:
             require_fit(placement, num_experts, group.size())
@@ -78,6 +81,10 @@ class Transport(ABC):
         self.max_tokens, self.chunks, self.fp8 = max_tokens, chunks, fp8
         first = placement or Placement.contiguous(num_experts, group.size())
         self.slots = Slots(first, group.rank(), movable=placement is not None)
+        self.call_order = order_of(group)
+        self.serial_number = self.call_order.number_transport()
+        self.served_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # the modules that use it
+        self.layers_numbered = 0
         self._sent = Traffic()
         self._counting_on: torch.device | None = None  # with replicas, the counts' device, from the first call on
         self.has_empty_plan = type(self).empty_plan is not Transport.empty_plan
@@ -176,11 +183,20 @@ class Transport(ABC):
     def _refusing(self, device: torch.device) -> Iterator[None]:
         try:
             yield
-        except (TypeError, ValueError, RuntimeError) as error:
+        except Exception as error:
+            self.call_order.next_call(self.serial_number, device)
             if self._counting_on is not None:  # the others send their counts before their headers
                 self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self._counting_on))
-            self.refuse(error, device)
+            try:
+                self.refuse(error, device)
+            except Refusal:
+                if type(error) is RuntimeError or isinstance(error, (TypeError, ValueError)):  # bad input
+                    raise
             raise
+
+    def collectives_started(self) -> tuple[int, ...]:
+        """How many collectives this rank has started."""
+        return (self.group._get_sequence_number_for_group(),)  # type: ignore[attr-defined]
 
     # Replicas
 
@@ -203,6 +219,7 @@ class Transport(ABC):
         """Share the group, which cannot be copied, so that a model can be."""
         twin, movable = copy.copy(self), self.slots.movable
         twin.slots, twin._sent, twin._counting_on = Slots(self.placement, self.slots.rank, movable), Traffic(), None
+        twin.serial_number, twin.served_layers = self.serial_number + 499 + self.call_order.calls, weakref.WeakSet()
         twin.key = registry.enrol(twin, None if movable else self.key)
         return twin
 

@@ -16,6 +16,18 @@ from torch.distributed import ProcessGroup
 from ep_moe.kernels.memory import lasting_copy
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+STEPS = 1021  # the values that a signature's `step` can take
+ANY = -1  # a word that agrees with every other
+_REFUSED, _OUT_OF_MEMORY = 1, 2  # the failure flag
+_STRIDE = 16  # words from one step's header to the next, which keeps them all equally aligned
+
+
+class Refusal(ValueError):
+    """Raised on every rank at the same point, so the group stays usable."""
+
+
+class PeerOutOfMemory(Refusal, torch.OutOfMemoryError):
+    """So that a caller who retries with a smaller batch does so on every rank."""
 
 
 class Signature(NamedTuple):
@@ -33,14 +45,17 @@ class Signature(NamedTuple):
     fp8: bool
     placement: int  # a digest
     replica_gradient_size: int  # of one expert, if there are replicas
+    step: int = ANY  # a digest of which layer this is, and of the backwards since the last call
 
 
 FIXED_WORDS = 1 + len(Signature._fields)
 WORDS = FIXED_WORDS + 261
+_OUT_OF_STEP = "out of step: all ranks must build their layers, call them and run their backwards in the same order"
 # What it means when a rank's header first differs at each word.
 COMPLAINTS = (
     "refused the call, for bad input or for more than max_tokens tokens; its own error names the cause",
-    *(f"disagrees on {name}" for name in Signature._fields),
+    *(f"disagrees on {name}" for name in Signature._fields[:-1]),
+    f"is {_OUT_OF_STEP}",
 )
 _TEXT = struct.Struct(f"<{WORDS - FIXED_WORDS}i")
 
@@ -52,8 +67,18 @@ def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
 
 @functools.cache
 def header(signature: Signature, device: torch.device) -> Tensor:
+    """Past its fixed words it holds those of later steps, which nobody reads."""
+    return _headers(signature._replace(step=ANY), device)[(signature.step - ANY) * _STRIDE :][:WORDS]
+
+
+@functools.cache
+def _headers(signature: Signature, device: torch.device) -> Tensor:
+    """Those of all steps at once, so that a new step copies nothing to the device."""
     words = [_DTYPES.index(field) if isinstance(field, torch.dtype) else int(field) for field in signature]
-    return constant((0, *words, *[0] * (WORDS - FIXED_WORDS)), device)
+    table = torch.zeros(STEPS + WORDS // _STRIDE + 2, _STRIDE, dtype=torch.int32, device="cpu")
+    table[:, 1:FIXED_WORDS] = torch.tensor(words, device="cpu")
+    table[:, FIXED_WORDS - 1] += torch.arange(len(table), device="cpu")
+    return lasting_copy(table.flatten(), device)
 
 
 @functools.cache
@@ -64,7 +89,9 @@ def fixed_words(signature: Signature, device: torch.device) -> Tensor:
 def refusal(error: Exception | None, device: torch.device) -> Tensor:
     """The header of a call that has failed: on this rank with `error`, or else on another."""
     text = b"" if error is None else (str(error) or repr(error)).encode()[: _TEXT.size]
-    return torch.tensor((*[1] * FIXED_WORDS, *_TEXT.unpack(text.ljust(_TEXT.size))), dtype=torch.int32, device=device)
+    flag = _OUT_OF_MEMORY if isinstance(error, (torch.OutOfMemoryError, MemoryError)) else _REFUSED
+    words = *[flag] * FIXED_WORDS, *_TEXT.unpack(text.ljust(_TEXT.size))
+    return torch.tensor(words, dtype=torch.int32, device=device)
 
 
 def exchange(group: ProcessGroup, sent: Tensor) -> Tensor:
@@ -79,10 +106,12 @@ def verify(headers: list[list[int]], cause: Exception | None = None) -> None:
     if any(failed for failed, *_ in headers):
         raise _refusals(headers) from cause
     for word, (name, kind) in enumerate(Signature.__annotations__.items(), 1):
-        if len({words[word] for words in headers}) > 1:
+        if len({words[word] for words in headers} - {ANY}) > 1:
+            if name == "step":
+                raise Refusal(f"the ranks are {_OUT_OF_STEP}")
             values = [_DTYPES[words[word]] if kind is torch.dtype else kind(words[word]) for words in headers]
             opinions = ", ".join(f"rank {rank} has {value}" for rank, value in enumerate(values))
-            raise ValueError(f"the ranks disagree on {name}: {opinions}")
+            raise Refusal(f"the ranks disagree on {name}: {opinions}")
 
 
 def explain(group: ProcessGroup, error: Exception | None, device: torch.device) -> NoReturn:
@@ -99,9 +128,10 @@ def usable_device(group: ProcessGroup, device: torch.device) -> torch.device:
     return torch.device("cuda") if group.name() == "nccl" and device.type != "cuda" else device
 
 
-def _refusals(headers: list[list[int]]) -> ValueError:
+def _refusals(headers: list[list[int]]) -> Refusal:
     texts = {rank: _TEXT.pack(*words[FIXED_WORDS:]).strip() for rank, words in enumerate(headers) if words[0]}
-    return ValueError("; ".join(f"rank {r}: {text.decode(errors='replace')}" for r, text in texts.items() if text))
+    kind = PeerOutOfMemory if any(flag == _OUT_OF_MEMORY for flag, *_ in headers) else Refusal
+    return kind("; ".join(f"rank {r}: {text.decode(errors='replace')}" for r, text in texts.items() if text))
 
 
 def _backends(group: ProcessGroup) -> str:

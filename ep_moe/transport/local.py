@@ -1,18 +1,15 @@
 """The transport of a device that holds all the experts. It only sorts and sums."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from torch import Tensor
 
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, UnreducedRows
 from ep_moe.placement.layout import Placement
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Signature
-from ep_moe.transport.pending import Pending, ready
+from ep_moe.transport.pending import Pending, Ready
 from ep_moe.transport.slots import Slots
 
 
@@ -23,27 +20,17 @@ class LocalTransport(Transport):
         self.num_experts, self.max_tokens, self.chunks, self.fp8 = num_experts, None, 1, False
         self.slots = Slots(Placement.contiguous(max(num_experts, 1), 1), rank=0, movable=False)
 
-    def check(self, ids: Tensor, local_experts: int) -> None:
-        if not ids.is_cuda:  # on a GPU, the first kernel asserts this
-            check_ids(ids, self.num_experts)
-
-    def shared_errors(self, device: torch.device) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
-        return [self.plan(ops, ids, weights, signature)]
-
-    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
+    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature | None) -> Plan:
         return Plan(ops.group_by_key(ids, self.num_experts), weights, ())
 
     def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        return ready(rows)
+        return Ready(rows)
 
     def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
-        return ready(ops.sum_rows(*terms))
+        return Ready(ops.sum_rows(*terms))
 
     def combine_reduced(self, ops: Kernels, plan: Plan, rows: Tensor) -> Pending[Tensor]:
-        return ready(rows)
+        return Ready(rows)
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         tokens, top_k = ids.shape

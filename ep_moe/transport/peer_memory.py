@@ -18,7 +18,7 @@ from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import Signature
 from ep_moe.transport.pending import Pending
-from ep_moe.transport.workspace import Workspace, unavailable, workspace_of
+from ep_moe.transport.workspace import Workspace, barriers_entered, unavailable, workspace_of
 
 
 class PeerMemory(FixedLayout):
@@ -59,7 +59,7 @@ class PeerMemory(FixedLayout):
     ) -> tuple[Tensor, Tensor]:
         space, device = self._workspace(ids.device), ids.device
         header = handshake.fixed_words(signature, device)
-        if signature not in space.agreed:  # the ranks must not allocate buffers of different sizes
+        if signature[:-1] not in space.agreed:  # the ranks must not allocate buffers of different sizes
             self.agree(signature, device)
         inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
         space.catch_up()
@@ -110,11 +110,14 @@ class PeerMemory(FixedLayout):
         space = self._workspace(device)
         space.refuse_capture()
         self._compare_on_host(space, handshake.fixed_words(signature, device))
-        space.agreed.add(signature)
+        space.agreed.add(signature[:-1])  # all but its step
 
     def refuse(self, error: Exception, device: torch.device) -> None:
         space = self._workspace(device)
         self._compare_on_host(space, handshake.refusal(error, space.device), error)
+
+    def collectives_started(self) -> tuple[int, ...]:
+        return *super().collectives_started(), barriers_entered(self.group)
 
     def _compare_on_host(self, space: Workspace, header: Tensor, cause: Exception | None = None) -> None:
         """Enters the same barriers as `exchange_records`, so it pairs up with ranks that are already there."""

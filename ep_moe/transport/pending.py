@@ -29,8 +29,9 @@ class Pending(Generic[Result]):
         return Pending(lambda: step(self.wait()))
 
 
-def ready(result: Next) -> Pending[Next]:
-    return Pending(lambda: result)
+class Ready(Pending[Result]):
+    def __init__(self, result: Result) -> None:
+        self._result, self._finish = result, None
 
 
 def start_all_to_all(

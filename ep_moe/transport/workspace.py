@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy, outside_graphs
 from ep_moe.kernels.types import Inbox
-from ep_moe.transport.handshake import WORDS, Signature
+from ep_moe.transport.handshake import WORDS
 from ep_moe.transport.pending import Pending
 
 Result = TypeVar("Result", covariant=True)
@@ -22,6 +22,16 @@ Result = TypeVar("Result", covariant=True)
 
 def unavailable(reason: str) -> str:
     return f"PeerMemory has no symmetric memory to use: {reason}. StaticAllToAll works the same way over NCCL or gloo"
+
+
+def unreachable_reason(places: list[tuple[str, int, str]]) -> str | None:
+    """Why ranks cannot map each other's memory, from each one's host, device index and GPU's UUID."""
+    hosts, indices, gpus = map(set, zip(*places, strict=True))
+    if len(hosts) > 1:
+        return f"its ranks are on {len(hosts)} machines"
+    if len(indices) < len(gpus):
+        return "each rank sees only its own GPU; give them all one CUDA_VISIBLE_DEVICES, or Slurm's --gpus-per-node"
+    return None
 
 
 class Workspace:
@@ -35,7 +45,8 @@ class Workspace:
         self.ops = select(self.backend, self.device, torch.int32)
         self.refuse_capture()
         self.rank, self.ranks = group.rank(), group.size()
-        self.agreed: set[Signature] = set()
+        self.agreed: set[tuple[object, ...]] = set()  # signatures
+        self.barriers = 0  # that the host has launched
         self.last_written: Hashable = None
         self._inboxes: dict[Hashable, Inbox] = {}
         self._stream = self.open_stream()
@@ -76,6 +87,7 @@ class Workspace:
         self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None
     ) -> Tensor:
         """On the current stream. With a `header`, returns all ranks' headers, valid until the next barrier with one."""
+        self.barriers += 1
         self.ops.barrier(self._arrivals, self._flags, self._headers, header, complaints, timeout)
         return self._headers.rows
 
@@ -97,11 +109,11 @@ class Workspace:
             join()
 
     def open_stream(self) -> torch.cuda.Stream:
-        hosts = [None] * self.ranks
+        mine = socket.gethostname(), self.device.index, str(torch.cuda.get_device_properties(self.device).uuid)
         with torch.cuda.device(self.device):
-            dist.all_gather_object(hosts, socket.gethostname(), group=self._group())
-        if len(set(hosts)) > 1:
-            raise RuntimeError(unavailable(f"its ranks are on {len(set(hosts))} machines"))
+            dist.all_gather_object(places := [mine] * self.ranks, mine, group=self._group())
+        if reason := unreachable_reason(places):
+            raise RuntimeError(unavailable(reason))
         return torch.cuda.Stream(self.device, priority=-1)
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -152,6 +164,10 @@ def is_available(group: ProcessGroup, device: torch.device) -> bool:
         dist.all_reduce(everyone := torch.tensor(int(mine), device=device), dist.ReduceOp.MIN, group)
         _available[group] = bool(everyone)
     return _available[group]
+
+
+def barriers_entered(group: ProcessGroup) -> int:
+    return _workspaces[group].barriers if group in _workspaces else 0
 
 
 def workspace_of(group: ProcessGroup, device: torch.device, kind: type[Workspace]) -> Workspace:

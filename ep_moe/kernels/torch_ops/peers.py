@@ -67,8 +67,12 @@ def barrier(
 
 
 def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) -> None:
-    """Fail with "rank r <complaint>" at the first leading word of `theirs [ranks, words]` that is not as in `mine`."""
-    for rank, word in (theirs[:, : len(complaints)] != mine[: len(complaints)]).nonzero().tolist():
+    """Fail with "rank r <complaint>" at the first leading word of `theirs [ranks, words]` that is not as in `mine`.
+
+    A word of -1 agrees with any.
+    """
+    mine, theirs = mine[: len(complaints)], theirs[:, : len(complaints)]
+    for rank, word in ((theirs != mine) & (theirs != -1) & (mine != -1)).nonzero().tolist():
         raise RuntimeError(f"ep_moe: rank {rank} {complaints[word]}")
 
 

@@ -49,6 +49,29 @@ def _nanoseconds(polls: tl.tensor) -> tl.tensor:
     return now
 
 
+# CUDA promises atomics on a peer's memory only over NVLink. Ordered stores and loads work over PCIe too.
+@triton.jit
+def _store_release(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    if COMPILED:
+        STORE: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0; }"
+        )
+        tl.inline_asm_elementwise(STORE, "=r,l,l,r", [pointers, value, mask.to(tl.int32)], tl.int32, False, 1)
+    else:
+        tl.store(pointers, value, mask)
+
+
+@triton.jit
+def _load_acquire(pointers: tl.tensor) -> tl.tensor:
+    if COMPILED:
+        values = tl.inline_asm_elementwise(
+            "ld.acquire.sys.global.b64 $0, [$1];", "=l,l", [pointers], tl.int64, False, 1
+        )
+    else:
+        values = tl.load(pointers)
+    return values
+
+
 @triton.jit
 def _barrier(
     arrivals: tl.tensor,
@@ -86,12 +109,12 @@ def _barrier(
             gdc_launch_dependents()
     tl.debug_barrier()
     tl.store(arrivals, arrival)
-    tl.atomic_xchg(mine_there, arrival, peer < RANKS, sem="release", scope="sys")
+    _store_release(mine_there, arrival, peer < RANKS)
 
     polls, absent = tl.zeros((), tl.int64), 0
     start = _nanoseconds(polls)
     while (absent < RANKS) & ((polls == 0) | (_nanoseconds(polls) - start <= TIMEOUT)):
-        seen = tl.atomic_add(flags + peer, 0, peer < RANKS, sem="acquire", scope="sys")
+        seen = _load_acquire(flags + tl.minimum(peer, RANKS - 1))
         absent = tl.min(tl.where((peer < RANKS) & (seen < arrival), peer, RANKS))
         polls += 1
     if absent < RANKS:
@@ -115,9 +138,9 @@ def _assert_agreement(
     follow_previous_kernel()
     peer, word = tl.arange(0, BLOCK_RANKS)[:, None], tl.arange(0, BLOCK_WORDS)[None, :]
     present = (peer < RANKS) & (word < len(COMPLAINTS))
-    differs = tl.load(theirs + peer * STRIDE + word, present, volatile=True) != tl.load(
-        mine + word, word < len(COMPLAINTS)
-    )
+    their_word = tl.load(theirs + peer * STRIDE + word, present, volatile=True)
+    my_word = tl.load(mine + word, word < len(COMPLAINTS))
+    differs = (their_word != my_word) & (their_word != -1) & (my_word != -1)
     first = tl.min(tl.where(present & differs, peer * BLOCK_WORDS + word, RANKS * BLOCK_WORDS))
     if first < RANKS * BLOCK_WORDS:
         for rank in tl.static_range(RANKS):
