@@ -6,7 +6,7 @@ from typing import Literal
 
 from ep_moe.activation import SwiGLU
 
-MOST_CHUNKS = 1024
+MOST_CHUNKS, MOST_EXPERTS = 1024, 65536
 
 
 def require_positive(**sizes: int) -> None:
@@ -21,10 +21,11 @@ def require_positive_number(**numbers: float) -> None:
             raise ValueError(f"{name} must be positive and finite, not {number}")
 
 
-def require_chunks(chunks: int) -> None:
-    require_positive(chunks=chunks)
-    if chunks > MOST_CHUNKS:
-        raise ValueError(f"chunks is {chunks}, over the limit of {MOST_CHUNKS}")
+def require_at_most(limit: int, **sizes: int) -> None:
+    require_positive(**sizes)
+    for name, size in sizes.items():
+        if size > limit:
+            raise ValueError(f"{name} is {size}, over the limit of {limit}")
 
 
 def require_kind(name: str, value: object, kind: type) -> None:
@@ -101,7 +102,7 @@ class TransportConfig:
     def __post_init__(self) -> None:
         if self.kind not in ("all_to_all", "static", "peer_memory"):
             raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
-        require_chunks(self.chunks)
+        require_at_most(MOST_CHUNKS, chunks=self.chunks)
         require_positive_number(timeout=self.timeout)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)
@@ -123,12 +124,8 @@ class MoEConfig:
     transport: TransportConfig = TransportConfig()
 
     def __post_init__(self) -> None:
-        require_positive(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            num_experts=self.num_experts,
-            top_k=self.top_k,
-        )
+        require_positive(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, top_k=self.top_k)
+        require_at_most(MOST_EXPERTS, num_experts=self.num_experts)
         for name, kind in (("router", RouterConfig), ("activation", SwiGLU), ("transport", TransportConfig)):
             require_kind(name, getattr(self, name), kind)
         if self.shared_expert is not None:

@@ -1,6 +1,10 @@
+import hashlib
 import json
 import os
 import pickle
+import resource
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,7 +14,7 @@ from hosts import TOKENS, build, largest_error, loss, make_mesh, wrap
 from processes import python
 
 from ep_moe import simulate
-from ep_moe.training import load_checkpoint, save_checkpoint
+from ep_moe.training import folder, load_checkpoint, save_checkpoint
 from ep_moe.training.state import named_tensors
 
 
@@ -96,15 +100,97 @@ os.fsync = lambda _: os._exit(9)
 ep_moe.training.save_checkpoint({str(tmp_path)!r}, hosts.build("own", experts=5))
 """
     assert python("-c", program).returncode == 9
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "shards-1", "shards-2"]
+    assert len(list(tmp_path.glob("shards-*"))) == 2
     assert load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+    assert [save_numbered(tmp_path)] == list(tmp_path.glob("shards-*"))
+
+
+def test_a_save_that_fails_leaves_nothing(tmp_path):
+    last, limits = save_numbered(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises((OSError, RuntimeError)):
+            save_numbered(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.glob("shards-*")) == [last]
+    assert load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+
+
+def test_a_save_removes_only_what_a_save_wrote(tmp_path):
+    shutil.copytree(Path(__file__).parent / "released/v1/checkpoint", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(tmp_path / "shards-1", tmp_path / "shards-2")
+    (notes := save_numbered(tmp_path) / "notes.txt").write_text("mine")
     save_numbered(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "shards-3"]
+    assert not (tmp_path / "shards-1").exists()
+    assert len(os.listdir(tmp_path / "shards-2")) == 4
+    assert list(notes.parent.iterdir()) == [notes]
 
 
-def plant_code(folder):
-    size = (folder / ".metadata").stat().st_size
-    (folder / ".metadata").write_bytes(pickle.dumps(os.getcwd).ljust(size))
+def test_a_save_spares_another_programs_checkpoint_json(tmp_path):
+    (tmp_path / "checkpoint.json").write_text('{"epoch": 3}')
+    with pytest.raises(FileExistsError, match="A save would replace it"):
+        save_numbered(tmp_path)
+    assert (tmp_path / "checkpoint.json").read_text() == '{"epoch": 3}'
+
+
+def test_a_folder_has_one_writer_at_a_time(tmp_path, monkeypatch):
+    second = threading.Thread(target=save_numbered, args=(tmp_path,))
+    with folder.new_subfolder(tmp_path) as first:
+        with monkeypatch.context() as patch:
+            patch.setattr(folder, "_LOCK_SECONDS", 0.1)
+            with pytest.raises(OSError, match="another job is saving"):
+                save_numbered(tmp_path)
+        second.start()
+        second.join(0.5)
+        assert list(tmp_path.glob("shards-*")) == [first]
+    second.join()
+    assert load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+
+
+def test_a_flipped_bit_in_any_file_is_noticed(tmp_path):
+    files = list(save_numbered(tmp_path).iterdir())
+    assert len(files) == 4
+    for file in files:
+        damaged = bytearray(whole := file.read_bytes())
+        damaged[len(whole) // 2] ^= 1
+        file.write_bytes(damaged)
+        with pytest.raises(OSError, match=f"{file.name} is damaged"):
+            load_numbers(tmp_path)
+        file.write_bytes(whole)
+
+
+def test_files_that_are_links_load(tmp_path):
+    for file in list(save_numbered(tmp_path / "snapshot").iterdir()):
+        file.symlink_to(file.rename(tmp_path / file.name))
+    assert load_numbers(tmp_path / "snapshot") == [0, 1, 2, 3, 4]
+
+
+def test_the_index_of_a_later_torch_loads(tmp_path, monkeypatch):
+    """From 2.15 on, torch pickles a tensor's strides as a sixth property."""
+    index = dcp.FileSystemReader(subfolder := save_numbered(tmp_path)).read_metadata()
+    with monkeypatch.context() as patch:
+        state = dcp.metadata.TensorProperties.__getstate__
+        patch.setattr(dcp.metadata.TensorProperties, "__getstate__", lambda self: (*state(self)[:5], None))
+        replace_index(subfolder, pickle.dumps(index))
+    assert load_numbers(tmp_path) == [0, 1, 2, 3, 4]
+
+
+def edit_manifest(subfolder, **changes):
+    path = subfolder.parent / "checkpoint.json"
+    manifest = json.loads(path.read_text())
+    for key, value in changes.items():
+        manifest[key] = manifest[key] | value if isinstance(value, dict) else value
+    path.write_text(json.dumps(manifest))
+
+
+def replace_index(subfolder, data):
+    (subfolder / ".metadata").write_bytes(data)
+    edit_manifest(subfolder, sizes={".metadata": len(data)}, sha256={".metadata": hashlib.sha256(data).hexdigest()})
+
+
+def point_index_outside(subfolder):
+    replace_index(subfolder, (subfolder / ".metadata").read_bytes().replace(b"__1_0.distcp", b"../_0.distcp"))
 
 
 @pytest.mark.parametrize(
@@ -113,8 +199,12 @@ def plant_code(folder):
         (lambda f: (f / "__1_0.distcp").unlink(), FileNotFoundError, "lacks .*__1_0.distcp"),
         (lambda f: os.truncate(f / "__1_0.distcp", 99), OSError, "__1_0.distcp has 99 bytes"),
         (lambda f: (f.parent / "checkpoint.json").unlink(), FileNotFoundError, "no finished checkpoint"),
-        (lambda f: (f.parent / "checkpoint.json").write_text('{"version": 2}'), ValueError, "reads version 1"),
-        (plant_code, ValueError, "getcwd, which has no place"),
+        (lambda f: edit_manifest(f, version=3), ValueError, "reads versions 1 to 2"),
+        (lambda f: edit_manifest(f, folder=str(f)), ValueError, "outside its folder"),
+        (lambda f: edit_manifest(f, folder=".."), ValueError, "outside its folder"),
+        (lambda f: edit_manifest(f, sizes={"../checkpoint.json": 1}), ValueError, "outside its folder"),
+        (point_index_outside, ValueError, "outside the checkpoint"),
+        (lambda f: replace_index(f, pickle.dumps(os.getcwd)), ValueError, "getcwd, which has no place"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_by_name(damage, error, message, tmp_path):

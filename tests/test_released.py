@@ -48,12 +48,13 @@ def test_a_version_1_placement_and_load_record():
     assert read_record(RELEASED / "v1/load.json")["experts"].tolist() == [5, 0, 11]
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @on_ranks(1, 3)
-def test_a_version_1_checkpoint(group):
+def test_a_checkpoint(group, version):
     """Saved under that placement. Expert e holds e + 1, the rest 9, and each momentum is its negative."""
     layer = MoE(load_config(str(RELEASED / "v1/config.toml")), group)
     optimizer = torch.optim.SGD(layer.parameters())
-    assert load_checkpoint(RELEASED / "v1/checkpoint", layer, optimizer, group=group) == {"step": 7}
+    assert load_checkpoint(RELEASED / version / "checkpoint", layer, optimizer, group=group) == {"step": 7}
     assert optimizer.param_groups[0]["momentum"] == 0.5
     for name, parameter in layer.named_parameters():
         want = [expert + 1 for expert in layer.local_experts] if name.startswith("experts") else 9

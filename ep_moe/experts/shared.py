@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import SharedExpertConfig
+from ep_moe.initialization import initialize
 
 
 class SharedExpert(nn.Module):
@@ -24,6 +25,9 @@ class SharedExpert(nn.Module):
         self.w13 = nn.Parameter(torch.empty(2 * config.intermediate_size, hidden_size, device=device, dtype=dtype))
         self.w2 = nn.Parameter(self.w13.new_empty(hidden_size, config.intermediate_size))
         self.gate = nn.Parameter(self.w13.new_empty(1, hidden_size)) if config.gated else None
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        initialize(self.parameters(), (), generator)
 
     def forward(self, x: Tensor) -> Tensor:
         out = linear(self.activation(*linear(x, self.w13).chunk(2, dim=-1)), self.w2)

@@ -1,20 +1,28 @@
 """DDP for a model whose experts are spread over ranks."""
 
+import copy
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard, expert_parameters
+from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.routing.router import Router
 from ep_moe.training.ranks import Ranks
-from ep_moe.training.reduction import divide_gradients, for_each_trained_weight, shards_on_mesh
-from ep_moe.transport.base import Transport
+from ep_moe.training.reduction import shards_on_mesh, share_overflows
 
 __all__ = ["DistributedDataParallel"]
+_at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+_hooks = WeakIdKeyDictionary()  # each expert weight's, so that one reducer can take it over from another
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -26,53 +34,130 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     _knows_experts = True
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, **ddp_options: Any) -> None:
-        shards = shards_on_mesh(module, mesh)
-        experts = [weight for shard in shards for weight in expert_weights(shard).values()]
-        counters = [c for part in module.modules() if isinstance(part, Router) for c in part.counters()]
-        own = {*experts, *counters}
-        ignored = [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if tensor in own]
-        ignored += getattr(module, "_ddp_params_and_buffers_to_ignore", [])
-        self._set_params_and_buffers_to_ignore_for_model(module, ignored)
-        super().__init__(module, **ddp_options)
+        reducer = _ExpertReducer(module, mesh)
+        if any(map(is_dtensor, reducer.weights())):
+            raise ValueError("FSDP2 already holds this model's experts; use one host, or move through a checkpoint")
+        with _dense_view(module, reducer.shards):
+            super().__init__(module, **ddp_options)
         if self.process_group.size() != mesh.size():
             raise ValueError(f"the mesh has {mesh.size()} ranks, but DDP's group has {self.process_group.size()}")
-
-        self._dp_group, self._reducing = mesh.get_group(0), True
-        self._reductions: list[Any] = []
-        for shard in shards:
-            divide_gradients(shard, mesh.size(1))
-        self._replicated: dict[Tensor, Transport] = {
-            w: transport for w, transport in expert_parameters(module).items() if transport.slots.has_replicas
-        }
-        if mesh.size(0) > 1:
-            _require_equal_placements(shards, self._dp_group)
-            for weight in experts if ddp_options.get("init_sync", True) else ():
-                dist.broadcast(weight.detach(), group=self._dp_group, group_src=0)
-            for shard in shards:
-                for_each_trained_weight(shard, lambda w: w.register_post_accumulate_grad_hook(self._start_average))
+        reducer.equalize(weights_too=ddp_options.get("init_sync", True))
+        self._expert_reducer = reducer
+        weakref.finalize(self, reducer.detach)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        out = super().forward(*inputs, **kwargs)
         if torch.is_grad_enabled():  # as for the dense weights, the forward decides whether `no_sync` applies
-            self._reducing = self.require_backward_grad_sync
-        return super().forward(*inputs, **kwargs)
+            self._expert_reducer.expect_backward(out, self.require_backward_grad_sync)
+        return out
 
-    def _start_average(self, weight: Any) -> None:
-        if self._reducing:
-            gradient: Tensor = weight.grad.div_(self._dp_group.size())
-            self._reductions.append((weight, dist.all_reduce(gradient, group=self._dp_group, async_op=True)))
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish_averages)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with _dense_view(state["_modules"]["module"], state["_expert_reducer"].shards):
+            super().__setstate__(state)
 
-    def _finish_averages(self) -> None:
-        while self._reductions:
-            weight, reduction = self._reductions.pop()
-            reduction.wait()
+    def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
+        """Under `join`, every rank comes here once a step, whether or not it has a batch."""
+        dist.all_reduce(joined := torch.tensor(float(is_joined_rank), device=self.device), group=self.process_group)
+        if joined:
+            raise RuntimeError(
+                "join cannot stand in for a rank that has run out of batches, since the others need its experts; "
+                "give every rank the same number of batches, as DistributedSampler does"
+            )
+        return super()._check_global_requires_backward_grad_sync(is_joined_rank)
+
+
+@contextmanager
+def _dense_view(module: Any, shards: list[ExpertShard]) -> Iterator[None]:
+    """While torch builds its reducer, hide what differs between ranks. The module is then as it was."""
+    own: set[Tensor] = {weight for shard in shards for weight in expert_weights(shard).values()}
+    own.update(counter for part in module.modules() if isinstance(part, Router) for counter in part.counters())
+    tensors = *module.named_parameters(remove_duplicate=False), *module.named_buffers()
+    ignored = list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    hidden = ignored + [name for name, tensor in tensors if tensor in own]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
+    if not any(weight.requires_grad for weight in set(module.parameters()) - own):  # torch insists on one
+        module._ep_moe_unused = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
+    try:
+        yield
+    finally:
+        module._ddp_params_and_buffers_to_ignore = ignored
+        module._parameters.pop("_ep_moe_unused", None)
+
+
+class _ExpertReducer:
+    """Its hooks are on the weights only from a wrapper's forward to the end of that forward's backward."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self.model, self.mesh, self.shards = model, mesh, shards_on_mesh(model, mesh)
+        self.dp_group, self.ep_group = mesh.get_group(0), mesh.get_group(1)
+        self.syncs = True
+        self.handles: list[RemovableHandle] = []
+        self.averages: dict[Tensor, Any] = {}  # in flight
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_ExpertReducer":
+        return _ExpertReducer(copy.deepcopy(self.model, memo), self.mesh)
+
+    def weights(self) -> dict[Tensor, ExpertShard]:
+        """Asked anew at each step, since users unfreeze and replace them."""
+        return {weight: shard for shard in self.shards for weight in expert_weights(shard).values()}
+
+    def equalize(self, weights_too: bool) -> None:
+        if self.dp_group.size() > 1:
+            layouts = Ranks(self.dp_group).on_each(lambda: [s.transport and s.transport.placement for s in self.shards])
+            if any(layout != layouts[0] for layout in layouts):
+                raise ValueError("the data-parallel copies of a layer must have the same placement")
+            for weight in self.weights() if weights_too else ():
+                dist.broadcast(weight.detach(), group=self.dp_group, group_src=0)
+
+    @torch._disable_dynamo
+    def expect_backward(self, out: object, syncs: bool) -> None:
+        self.syncs = syncs
+        self.attach()
+        if outputs := [tensor for tensor in _find_tensors(out) if tensor.grad_fn is not None]:
+            torch.autograd.graph.register_multi_grad_hook(outputs, self.start_backward, mode="any")
+
+    def attach(self) -> None:
+        self.detach()
+        for weight in filter(lambda weight: weight.requires_grad, self.weights()):
+            for handle in _hooks.get(weight, ()):
+                handle.remove()
+            _hooks[weight] = weight.register_hook(self.divide), weight.register_post_accumulate_grad_hook(self.average)
+            self.handles += _hooks[weight]
+
+    def detach(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
+
+    def start_backward(self, _: object) -> None:
+        if not self.handles:  # a second backward
+            self.attach()
+        _at_end_of_backward(lambda: _at_end_of_backward(self.finish_backward))  # behind torch's own reducer
+
+    def divide(self, gradient: Tensor) -> Tensor:
+        """Before it accumulates, so that earlier micro-batches are not divided again."""
+        return gradient / self.ep_group.size() if self.ep_group.size() > 1 else gradient
+
+    def average(self, weight: Any) -> None:
+        if self.syncs and self.dp_group.size() > 1:
+            gradient = weight.grad.div_(self.dp_group.size())
+            self.averages[weight] = dist.all_reduce(gradient, group=self.dp_group, async_op=True)
+            _at_end_of_backward(self.finish_averages)
+
+    def finish_averages(self) -> None:
+        shards = self.weights() if self.averages and self.dp_group.size() > 2 else {}
+        while self.averages:
+            weight, average = self.averages.popitem()
+            average.wait()
             # A sum of three or more terms may round differently at each place in the buffer. Keep the first copy's.
-            if self._dp_group.size() > 2 and (transport := self._replicated.get(weight)):
+            if shards and (transport := shards[weight].transport) and transport.slots.has_replicas:
                 is_first = transport.slots.tables(weight.device).is_first_copy
-                transport.sum_replicas(weight.grad.mul_(is_first.view(-1, *[1] * (weight.dim() - 1))))
+                transport.sum_replicas(weight.grad.mul_(is_first.view(-1, *[1] * (weight.dim() - 1))))  # type: ignore[union-attr]
 
-
-def _require_equal_placements(shards: list[ExpertShard], group: dist.ProcessGroup) -> None:
-    layouts = Ranks(group).on_each(lambda: [shard.transport and shard.transport.placement for shard in shards])
-    if any(layout != layouts[0] for layout in layouts):
-        raise ValueError("the data-parallel copies of a layer must have the same placement")
+    def finish_backward(self) -> None:
+        self.detach()
+        if self.syncs and self.ep_group.size() > 1:
+            # A rank that holds no expert can only learn of an overflow from a dense gradient.
+            is_spread_thin = any(not all(s.transport.placement.experts) for s in self.shards if s.transport)
+            watched = self.model.parameters() if is_spread_thin else self.weights()
+            if gradients := [weight.grad for weight in watched if weight.grad is not None]:
+                share_overflows(gradients, self.ep_group)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard
-from ep_moe.training.reduction import divide_gradients, shards_on_mesh
+from ep_moe.training.reduction import shards_on_mesh
 from ep_moe.transport.choice import require_default_placement
 
 __all__ = ["shard_experts"]
@@ -54,9 +54,18 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
             spread = DTensor.from_local(weight.detach(), expert_mesh, [Shard(0)])
             setattr(shard.get_submodule(owner), attribute, nn.Parameter(spread, weight.requires_grad))
         fully_shard(shard, mesh=dp_mesh, shard_placement_fn=cut, **fsdp_options)
-        # Not `set_gradient_divide_factor`: with one data-parallel rank, FSDP applies that twice.
-        divide_gradients(shard, ranks)
+        if ranks > 1:  # not `set_gradient_divide_factor`: with one data-parallel rank, FSDP applies that twice
+            shard.register_forward_pre_hook(functools.partial(_divide_gradients, ranks))
     return model
+
+
+@torch._disable_dynamo
+def _divide_gradients(ranks: int, shard: ExpertShard, _: object) -> None:
+    """Hook each gathered weight once. FSDP makes them at the first forward, and users unfreeze them later."""
+    for weight in expert_weights(shard).values():
+        if weight.requires_grad and not hasattr(weight, "_ep_moe_divided"):
+            vars(weight)["_ep_moe_divided"] = True
+            weight.register_hook(lambda grad: grad / ranks)
 
 
 def _dense_children(shard: ExpertShard) -> list[nn.Module]:

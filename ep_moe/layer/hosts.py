@@ -32,13 +32,11 @@ def refuse_unaware_wrappers(shard: "ExpertShard") -> None:
 
 
 def _averages(ddp: DistributedDataParallel, shard: "ExpertShard") -> bool:
+    if getattr(ddp, "_knows_experts", False):
+        return False
     if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
-        return not getattr(ddp, "_knows_experts", False)
-    if vars(shard).get("_cleared_ddp") != id(ddp):
-        if not set(expert_weights(shard).values()).isdisjoint(getattr(ddp, "_module_parameters", ())):
-            return True
-        vars(shard)["_cleared_ddp"] = id(ddp)
-    return False
+        return True
+    return not set(expert_weights(shard).values()).isdisjoint(getattr(ddp, "_module_parameters", ()))
 
 
 def _refuse(host: str, remedy: str) -> NoReturn:

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.config import MoEConfig, require_kind
 from ep_moe.experts.shared import SharedExpert
+from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend, require_backend
 from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
@@ -18,6 +19,10 @@ from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transport, require_choice
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 class RoutedExperts(ExpertShard):
@@ -42,6 +47,18 @@ class RoutedExperts(ExpertShard):
         self.w13, self.w2 = per_expert(2 * inter, hidden), per_expert(hidden, inter)
         self.b13 = per_expert(2 * inter) if config.expert_bias else None
         self.b2 = per_expert(hidden) if config.expert_bias else None
+
+    def reset_parameters(self, seed: int | None = None) -> None:
+        """Each expert has a random stream of its own, so it is the same on whichever rank holds it."""
+        if is_dtensor(self.w2):
+            raise RuntimeError("initialise the layer before FSDP shards it, or load a checkpoint afterwards")
+        if self.w2.is_meta:
+            return
+        seed, generator = _draw_seed() if seed is None else seed, torch.Generator(self.w2.device)
+        experts = range(len(self.w2)) if self.transport is None else self.transport.local_experts
+        for expert, *matrices in zip(experts, self.w13.detach(), self.w2.detach(), strict=True):
+            initialize(matrices, (), generator.manual_seed(seed + 1 + expert))
+        initialize((), (self.b13, self.b2), None)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
         tensors = {name: local_weight(self, name) for name in ("w13", "w2", "b13", "b2")}
@@ -121,25 +138,13 @@ class MoE(nn.Module):
             group = self.transport.group
         self.router.update_selection_bias(rate, group)
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw matrices as `nn.Linear` does and zero the rest. One seed gives one model at any number of ranks."""
-        experts = self.experts
-        if experts.w2.is_meta:
-            return
-        if any(is_dtensor(parameter) for parameter in self.parameters()):
-            raise RuntimeError("initialise the layer before FSDP shards it, or load a checkpoint afterwards")
-        seed, generator = int(torch.randint(2**62, (), device="cpu")), torch.Generator(experts.w2.device)
-        dense = [self.router.weight, *(() if self.shared is None else self.shared.parameters())]
-        routed = zip(self.local_experts, zip(experts.w13, experts.w2, strict=True), strict=True)
-        for stream, matrices in [(-1, dense), *routed]:
-            generator.manual_seed(seed + 1 + stream)
-            for matrix in matrices:
-                bound = matrix.shape[1] ** -0.5
-                matrix.uniform_(-bound, bound, generator=generator)
-        for tensor in (experts.b13, experts.b2, self.router.bias, *self.router.buffers()):
-            if tensor is not None:
-                tensor.zero_()
+        if not self.experts.w2.is_meta:
+            self.experts.reset_parameters(seed := _draw_seed())
+            self.router.reset_parameters(generator := torch.Generator(self.experts.w2.device).manual_seed(seed))
+            if self.shared is not None:
+                self.shared.reset_parameters(generator)
 
     def extra_repr(self) -> str:
         config = self.config

@@ -1,8 +1,9 @@
 """The router module: its weights, its counters and loss-free balancing."""
 
 import math
+import warnings
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import MoEConfig
+from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend
 from ep_moe.routing.choose import choose_experts
 from ep_moe.routing.operators import count, drop_latest
@@ -35,12 +37,18 @@ class Router(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.top_k, self.backend = config.router, config.top_k, backend
+        if self.top_k == 1 and self.config.normalize:
+            message = "with top_k=1 and normalize=True every routing weight is equal, so the output trains no router"
+            warnings.warn(f"{message}; to train it, set RouterConfig(normalize=False)", stacklevel=3)
         self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, device=device, dtype=dtype))
         per_expert = self.weight.new_zeros(config.num_experts)
         self.bias = nn.Parameter(per_expert.clone()) if self.config.logit_bias else None
         self.register_buffer("selection_bias", per_expert.float() if self.config.selection_bias else None)
         for counter in ("load", "dropped", "_load_since_update"):
             self.register_buffer(counter, per_expert.long(), persistent=False)
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        initialize([self.weight], (self.bias, *self.buffers()), generator)
 
     def forward(self, x: Tensor) -> Routing:
         ids, weights, logits, load = choose_experts(
@@ -73,10 +81,19 @@ class Router(nn.Module):
         self.dropped.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let buffers move but not be cast: bf16 would swallow the bias's small steps."""
+        """Buffers move, but keep their values: bf16 would swallow the bias's steps, and `to_empty` leaves garbage."""
         before = dict(self.named_buffers())
         super()._apply(fn, recurse)
         for name, old in before.items():
-            if (new := getattr(self, name)).dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
+            setattr(self, name, _moved(old, getattr(self, name).device))
         return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        """No `state_dict` has the counters, so `assign=True` would leave them on the meta device."""
+        super()._load_from_state_dict(*args)
+        for name, buffer in self.named_buffers():
+            setattr(self, name, _moved(buffer.float() if buffer.is_floating_point() else buffer, self.weight.device))
+
+
+def _moved(buffer: Tensor, device: torch.device) -> Tensor:
+    return torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import require_positive
+from ep_moe.config import require_at_most
 from ep_moe.simulation.scheduler import Scheduler
 from ep_moe.simulation.world import close_groups, isolated_ranks, join_world
 
 Result = TypeVar("Result")
+MOST_RANKS = 1024
 _GRACE_SECONDS = 1.0  # how long a failed run waits for the other ranks to unwind
 
 
@@ -27,7 +28,7 @@ def simulate(fn: Callable[[ProcessGroup], Result], world_size: int, *, timeout: 
     An exception on a rank is raised here, with its traceback and rank. Collectives that do not match raise
     RuntimeError. `timeout` is in seconds, and bounds only what cannot be checked: point-to-point messages.
     """
-    require_positive(world_size=world_size)
+    require_at_most(MOST_RANKS, world_size=world_size)
     scheduler, store, threads_per_rank = Scheduler(world_size), dist.HashStore(), torch.get_num_threads()
     results: dict[int, Result] = {}
 

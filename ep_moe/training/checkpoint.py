@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,15 @@ def save_checkpoint(
         objects["optimizer"] = None if optimizer is None else state.add_optimizer(optimizer)
 
     ranks.on_each(gather_state)
-    subfolder = ranks.on_first(lambda: _write_objects(objects, folder.begin(Path(path))))
-    ranks.on_each(lambda: _require_visible(subfolder))
-    shards.write(subfolder, state.tensors, state.layouts, ranks.group)
-    ranks.on_first(lambda: folder.commit(subfolder))
+    with ExitStack() as writing:
+        subfolder = ranks.on_first(lambda: writing.enter_context(folder.new_subfolder(Path(path))))
+        ranks.on_first(lambda: _write_objects(objects, subfolder))
+        ranks.on_each(lambda: _require_visible(subfolder))
+        shards.write(subfolder, state.tensors, state.layouts, ranks.group)
+        files = ranks.on_first(lambda: sorted(subfolder.iterdir()))
+        shares = ranks.on_each(lambda: [(file.name, folder.checksum(file)) for file in ranks.share(files)])
+        ranks.on_first(lambda: folder.commit(subfolder, dict(sorted(pair for share in shares for pair in share))))
+        ranks.on_first(writing.close)
 
 
 def load_checkpoint(
@@ -60,17 +66,19 @@ def load_checkpoint(
 ) -> Any:
     """Restore what `save_checkpoint` wrote, in place, and return its `extra`. A collective, as that is.
 
-    A missing or truncated file, or another model's checkpoint, raises on every rank before anything is changed.
+    A missing or damaged file, or another model's checkpoint, raises on every rank before anything is changed.
     """
     from ep_moe.training import shards
 
     _check_arguments(path, model, optimizer)
     ranks, state = Ranks(group), _State(model)
-    subfolder = ranks.on_first(lambda: folder.current(Path(path)))
+    manifest = ranks.on_first(lambda: folder.read_manifest(Path(path)))
+    ranks.on_each(lambda: folder.verify(manifest, ranks.share(list(manifest.sizes))))
+    subfolder = manifest.subfolder
     found: dict[str, Any] = {}
 
     def plan() -> None:
-        stored = shards.describe(subfolder)
+        stored = shards.describe(subfolder, manifest.sizes)
         shapes = {key: shards.whole_shape(tensor, state.layouts.get(key)) for key, tensor in state.tensors.items()}
         _compare(path, shapes, {key: shape for key, (shape, _) in stored.items() if key.startswith("model.")})
         found.update(torch.load(subfolder / _OBJECTS, map_location="cpu", weights_only=True))
@@ -167,14 +175,13 @@ def _check_arguments(path: object, model: object, optimizer: object) -> None:
         raise TypeError(f"optimizer must be an optimizer, not a {type(optimizer).__name__}; other state goes in extra")
 
 
-def _write_objects(objects: dict[str, Any], subfolder: Path) -> Path:
+def _write_objects(objects: dict[str, Any], subfolder: Path) -> None:
     torch.save(objects, subfolder / _OBJECTS)
     try:
         torch.load(subfolder / _OBJECTS, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         kinds = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(subfolder / _OBJECTS))
         raise TypeError(f"extra or the optimizer holds {kinds}, which could not be loaded safely") from error
-    return subfolder
 
 
 def _require_visible(subfolder: Path) -> None:

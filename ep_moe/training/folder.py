@@ -1,57 +1,110 @@
 """A checkpoint's folder. Each save fills a new subfolder, and one rename of the manifest makes it the current one."""
 
+import hashlib
 import json
 import os
 import re
-import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import filelock
 
 MANIFEST = "checkpoint.json"
-_VERSION = 1
-_SUBFOLDER = re.compile(r"shards-(\d+)")
+_VERSION = 2
+_LOCK, _LOCK_SECONDS = ".checkpoint.lock", 120
+_OWN_FOLDER = re.compile(r"shards-[0-9a-f]{32}")
+_OWN_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|objects\.pt|checkpoint\.json")
 
 
-def begin(root: Path) -> Path:
+class Manifest(NamedTuple):
+    subfolder: Path
+    sizes: dict[str, int]  # of each file in it
+    checksums: dict[str, str] | None  # version 1 has none
+
+
+@contextmanager
+def new_subfolder(root: Path) -> Iterator[Path]:
+    """As the only writer of `root`. On the way out, every save but the current one is removed."""
     root.mkdir(parents=True, exist_ok=True)
-    subfolder = root / f"shards-{max(_subfolders(root).values(), default=0) + 1}"
-    subfolder.mkdir()
-    return subfolder
+    try:
+        held = filelock.FileLock(root / _LOCK).acquire(_LOCK_SECONDS)
+    except filelock.Timeout as error:
+        raise OSError(f"another job is saving to {root}; give each job a folder of its own") from error
+    with held:
+        previous = _current(root)
+        _remove_stale(root, previous)
+        (subfolder := root / f"shards-{uuid.uuid4().hex}").mkdir()
+        try:
+            yield subfolder
+        finally:
+            _remove_stale(root, previous)
 
 
-def commit(subfolder: Path) -> None:
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def commit(subfolder: Path, checksums: dict[str, str]) -> None:
     root, draft = subfolder.parent, subfolder / MANIFEST
-    sizes = {path.name: path.stat().st_size for path in sorted(subfolder.iterdir())}
-    draft.write_text(json.dumps({"version": _VERSION, "folder": subfolder.name, "sizes": sizes}, indent=2))
+    sizes = {name: (subfolder / name).stat().st_size for name in checksums}
+    manifest = {"version": _VERSION, "folder": subfolder.name, "sizes": sizes, "sha256": checksums}
+    draft.write_text(json.dumps(manifest, indent=2))
     for path in (*subfolder.iterdir(), subfolder):
         _flush(path)
     draft.replace(root / MANIFEST)
     _flush(root)
-    for stale in _subfolders(root).keys() - {subfolder}:
-        shutil.rmtree(stale, ignore_errors=True)
 
 
-def current(root: Path) -> Path:
-    """The subfolder of the last save that finished, once its files are seen to be whole."""
+def read_manifest(root: Path) -> Manifest:
+    """That of the last save that finished."""
     path = root / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(f"{root} holds no finished checkpoint: it has no {MANIFEST}")
     try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["version"] != _VERSION:
-            raise ValueError(f"its version is {manifest['version']!r}, but this release reads version {_VERSION}")
-        subfolder, sizes = root / manifest["folder"], dict(manifest["sizes"])
+        stored = json.loads(path.read_bytes())
+        if (version := stored["version"]) not in (1, _VERSION):
+            raise ValueError(f"its version is {version!r}, but this release reads versions 1 to {_VERSION}")
+        sizes = dict(stored["sizes"])
+        for name in (stored["folder"], *sizes):
+            if Path(name).name != name or name in ("", ".."):
+                raise ValueError(f"it names {name!r}, which is outside its folder")
+        checksums = None if version == 1 else {name: stored["sha256"][name] for name in sizes}
+        return Manifest(root / stored["folder"], sizes, checksums)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
-    for name, size in sizes.items():
-        if not (file := subfolder / name).is_file():
+
+
+def verify(manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if not (file := manifest.subfolder / name).is_file():
             raise FileNotFoundError(f"the checkpoint lacks {file}")
-        if file.stat().st_size != size:
-            raise OSError(f"{file} has {file.stat().st_size} bytes, but was saved with {size}")
-    return subfolder
+        if file.stat().st_size != manifest.sizes[name]:
+            raise OSError(f"{file} has {file.stat().st_size} bytes, but was saved with {manifest.sizes[name]}")
+        if manifest.checksums is not None and checksum(file) != manifest.checksums[name]:
+            raise OSError(f"{file} is damaged: its checksum is not the one that was saved")
 
 
-def _subfolders(root: Path) -> dict[Path, int]:
-    return {path: int(match[1]) for path in root.iterdir() if (match := _SUBFOLDER.fullmatch(path.name))}
+def _current(root: Path) -> Path | None:
+    try:
+        return read_manifest(root).subfolder if (root / MANIFEST).exists() else None
+    except ValueError as error:
+        raise FileExistsError(f"{error}. A save would replace it, so move it away or save elsewhere") from error
+
+
+def _remove_stale(root: Path, previous: Path | None) -> None:
+    """Only what a save wrote. A version 1 subfolder has a name that a user's could have, so it must be `previous`."""
+    current = _current(root)
+    for folder in root.iterdir():
+        if folder != current and (folder == previous or _OWN_FOLDER.fullmatch(folder.name)) and not folder.is_symlink():
+            with suppress(OSError):
+                for file in folder.iterdir():
+                    if _OWN_FILE.fullmatch(file.name):
+                        file.unlink()
+                folder.rmdir()
 
 
 def _flush(path: Path) -> None:

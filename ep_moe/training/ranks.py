@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
@@ -10,6 +11,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.layer.shard import expert_shards
 
 Result = TypeVar("Result")
+_KINDS = FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, NotImplementedError, torch.OutOfMemoryError
 
 
 class Ranks:
@@ -30,6 +32,10 @@ class Ranks:
                 and not members >= set(dist.get_process_group_ranks(shard.transport.group))
             ):
                 raise ValueError(f"the group lacks some of the ranks that hold {name}")
+
+    def share(self, items: list[Result]) -> list[Result]:
+        """This rank's part of `items`."""
+        return items if self.group is None else items[self.group.rank() :: self.group.size()]
 
     def on_each(self, step: Callable[[], Result]) -> list[Result]:
         """Every rank's result, on every rank."""
@@ -56,5 +62,4 @@ class Ranks:
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:
-    kinds = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, NotImplementedError)
-    return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError), str(error)
+    return next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError), str(error)

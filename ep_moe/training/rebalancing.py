@@ -102,6 +102,8 @@ def _by_transport(shards: Mapping[str, ExpertShard]) -> dict[Transport, list[str
             raise ValueError(
                 f"{name}: its experts are fixed; build it with a placement, such as placement=Placement.contiguous"
             )
+        if any(layer.transport is shard.transport for layer in shard.transport.served_layers - set(shards.values())):
+            raise ValueError(f"{name} shares its transport with a layer outside this model; rebalance them together")
         names[shard.transport].append(name)
     return names
 

@@ -4,18 +4,15 @@ A rank's expert gradient is already the sum over the tokens of its whole expert 
 size, and then averaging it over the data-parallel ranks, gives the mean over all ranks, as for a dense weight.
 """
 
-import itertools
-from collections.abc import Callable
+import math
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard, require_expert_shards
-
-_attachments = itertools.count()
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
@@ -33,24 +30,15 @@ def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
     return list(shards.values())
 
 
-def for_each_trained_weight(shard: ExpertShard, attach: Callable[[Tensor], object]) -> None:
-    """Call `attach` once on each weight that a forward trains: hosts swap them, and users unfreeze them."""
-    mark = f"_ep_moe_attached_{next(_attachments)}"
+@torch.no_grad()
+def share_overflows(gradients: list[Tensor], group: ProcessGroup) -> None:
+    """If any rank's `gradients` are not finite, put a NaN in those of every rank. A collective with no host sync.
 
-    def visit(weight: Tensor) -> None:
-        setattr(weight, mark, True)
-        attach(weight)
-
-    def before_forward(module: ExpertShard, _: object) -> None:
-        for weight in expert_weights(module).values():
-            if weight.requires_grad and not hasattr(weight, mark):
-                (torch.compiler.disable(visit) if torch.compiler.is_compiling() else visit)(weight)
-
-    before_forward(shard, ())  # so that a compiled forward finds nothing left to do
-    shard.register_forward_pre_hook(before_forward)
-
-
-def divide_gradients(shard: ExpertShard, ranks: int) -> None:
-    """Before they accumulate, so that earlier micro-batches are not divided again."""
-    if ranks > 1:
-        for_each_trained_weight(shard, lambda weight: weight.register_hook(lambda grad: grad / ranks))
+    A `GradScaler` sees one rank's gradients, so without this only some ranks would skip the step and lower the scale.
+    """
+    filled = [gradient for gradient in gradients if gradient.numel()]
+    norms = torch._foreach_norm(filled or [gradients[0].new_zeros(1)], math.inf)
+    zero_or_nan = 0 * torch.stack(norms).max().float()
+    dist.all_reduce(zero_or_nan, group=group)
+    if filled:
+        torch._foreach_add_([gradient[(0,) * gradient.dim()] for gradient in filled], zero_or_nan)

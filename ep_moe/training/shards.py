@@ -6,7 +6,7 @@ Given plain tensors, that library would take them to be equal on all ranks, and 
 import dataclasses
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,9 +45,12 @@ def read(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: Proc
         dcp.load(dense, storage_reader=_Reader(folder), planner=planner, process_group=group, no_dist=group is None)
 
 
-def describe(folder: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    entries: Any = _Reader(folder).read_metadata().state_dict_metadata
-    return {key: (entry.size, entry.properties.dtype) for key, entry in entries.items()}
+def describe(folder: Path, files: Collection[str]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    """Each stored tensor's shape and dtype, once all are seen to lie in `files`."""
+    index: Any = _Reader(folder).read_metadata()
+    if others := {place.relative_path for place in index.storage_data.values()}.difference(files):
+        raise ValueError(f"{folder}/.metadata names {min(others)}, which is outside the checkpoint")
+    return {key: (entry.size, entry.properties.dtype) for key, entry in index.state_dict_metadata.items()}
 
 
 @contextmanager
@@ -124,18 +127,26 @@ class _Reader(dcp.FileSystemReader):
             return _MetadataUnpickler(file).load()
 
 
+class _PortableProperties(TensorProperties):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """torch 2.15 added a sixth field, the strides, which earlier releases cannot unpack and nothing here needs."""
+        super().__setstate__(state[:5])
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     """The library keeps its index as a pickle. Build only the records that belong in one."""
 
     _ALLOWED = frozenset(
         [
             *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
-            *("TensorProperties", "_MEM_FORMAT_ENCODING", "_StorageInfo", "Size", "_get_layout"),
+            *("_MEM_FORMAT_ENCODING", "_StorageInfo", "Size", "_get_layout"),
             *("PosixPath", "WindowsPath"),
         ]
     )
 
     def find_class(self, module: str, name: str) -> Any:
+        if name == "TensorProperties":
+            return _PortableProperties
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or (module.partition(".")[0] in ("torch", "pathlib") and name in self._ALLOWED):
             return super().find_class(module, name)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import require_chunks, require_positive
+from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, require_at_most
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, UnreducedRows, accumulator_dtype
@@ -72,8 +72,8 @@ class Transport(ABC):
         fp8: bool = False,
         placement: Placement | None = None,
     ) -> None:
-        require_positive(num_experts=num_experts)
-        require_chunks(chunks)
+        require_at_most(MOST_EXPERTS, num_experts=num_experts)
+        require_at_most(MOST_CHUNKS, chunks=chunks)
         require_group(group)
         if placement is not None:
             require_fit(placement, num_experts, group.size())
