@@ -1,11 +1,14 @@
 """`torch.compile(fullgraph=True)`, and the custom operators behind it."""
 
 import copy
+import importlib
+import re
 
 import pytest
 import torch
 from cases import DEVICE, FORMS, GPU, HALF, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
+from test_examples import PAGES
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -41,6 +44,25 @@ def test_fused_experts_with_a_changing_token_count(backend, form):
         problem = Problem(tokens, 32, 16, 4, 2, HALF, **FORMS[form])
         assert_close(problem.solve(compiled, backend=backend), problem.exact(), HALF)
     assert counter.frame_count == 2  # for the first count, and for any
+
+
+@pytest.mark.parametrize("has_empty_plan", [True, False])
+def test_the_manuals_own_transport(has_empty_plan, tmp_path, monkeypatch):
+    """Without `empty_plan` the graph breaks, and the result is right all the same."""
+    source = re.search(r"```python\n(import functools.*?)build =", PAGES["transports.md"], re.DOTALL)[1]
+    name = f"with_empty_plan_{has_empty_plan}"
+    (tmp_path / f"{name}.py").write_text(source if has_empty_plan else source.replace("def empty_plan", "def unused"))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def on_rank(group):
+        layer = MoE(CONFIG, transport=importlib.import_module(name).AllGather(8, group, max_tokens=12), device=DEVICE)
+        x, compiled = (
+            torch.randn(9, 32, device=DEVICE),
+            torch.compile(layer, fullgraph=has_empty_plan, backend=COMPILER),
+        )
+        assert_close(step(layer, x, compiled), step(layer, x), torch.float32)
+
+    simulate(on_rank, 1)
 
 
 def test_frozen_arguments_inference_and_autocast():
