@@ -1,8 +1,9 @@
 """Expert weights in the packed formats that models are published in. They are frozen: no gradient reaches them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -146,9 +147,8 @@ class Mxfp4Weight(PackedWeight):
             raise ValueError(f"MXFP4 needs an input width that is a multiple of 32, not {weight.shape[2]}")
         blocks, values = weight.unflatten(2, (-1, MXFP4_BLOCK)), weight.new_tensor(_MXFP4_VALUES)
         exponent = (blocks.abs().amax(3) / values[-1]).log2().ceil().clamp(-126, 127)  # up, so that nothing is clipped
-        codes = torch.bucketize(
-            (blocks / exponent.exp2()[..., None]).abs().contiguous(), (values[1:] + values[:-1]) / 2
-        )
+        sizes = (blocks / exponent.exp2()[..., None]).abs().contiguous()
+        codes = torch.bucketize(sizes, (values[1:] + values[:-1]) / 2)
         codes += 8 * (blocks < 0)
         return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), (exponent + 127).to(torch.uint8).contiguous()
 
@@ -168,7 +168,7 @@ def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
     return scale.repeat_interleave(FP8_BLOCK, 1)[:, : shape[1]].repeat_interleave(FP8_BLOCK, 2)[..., : shape[2]]
 
 
-def _require(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], shape: tuple[Any, ...], codes: Tensor) -> None:
+def _require(name: str, tensor: object, dtypes: Sequence[torch.dtype], shape: Sequence[object], codes: Tensor) -> None:
     """A string in `shape` stands for any size."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__

@@ -29,7 +29,8 @@ class CustomActivation(ExpertCompute):
         tiles = ops.plan_tiles(Grouping(order, order[:, None], offsets, grouping.headroom), rows.dtype)
         groups = _Groups(ops, tiles, (order >= offsets[-1])[:, None])
 
-        gathered, biases = _Spread.apply(rows, positions, groups), [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
+        gathered = _Move.apply(rows, positions, groups, True)
+        biases = [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
         parts = [_Linear.apply(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
         pre = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if isinstance(self.activation, SwiGLU):
@@ -40,8 +41,8 @@ class CustomActivation(ExpertCompute):
         if self.post_expert is not None:
             expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
-        sorted_weights = _Spread.apply(weights.reshape(-1, 1), positions.reshape(-1, 1), groups)
-        return _Sum.apply((outputs * sorted_weights).to(rows.dtype), positions, groups), None
+        sorted_weights = _Move.apply(weights.reshape(-1, 1), positions.reshape(-1, 1), groups, True)
+        return _Move.apply((outputs * sorted_weights).to(rows.dtype), positions, groups, False), None
 
 
 class _Groups(NamedTuple):
@@ -61,26 +62,19 @@ def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
     return result
 
 
-class _Spread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
-        ctx.arguments = positions, groups
-        return groups.ops.spread_rows(x, positions, len(groups.unused)).masked_fill_(groups.unused, 0)
+class _Move(torch.autograd.Function):
+    """Rows to their sorted `positions`, or their sums back. Each way is the other's backward."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Sum.apply(grad, *ctx.arguments), None, None
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, sorted_rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
-        ctx.arguments = positions, groups
-        return groups.ops.sum_rows(sorted_rows, positions)
+    def forward(ctx: Any, x: Tensor, positions: Tensor, groups: _Groups, outward: bool) -> Tensor:
+        ctx.adjoint = positions, groups, not outward
+        if outward:
+            return groups.ops.spread_rows(x, positions, len(groups.unused)).masked_fill_(groups.unused, 0)
+        return groups.ops.sum_rows(x, positions)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Spread.apply(grad, *ctx.arguments), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Move.apply(grad, *ctx.adjoint), None, None, None
 
 
 class _Linear(torch.autograd.Function):

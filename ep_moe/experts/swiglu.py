@@ -65,14 +65,8 @@ def swiglu(
     if precision_config is not None:
         limit, context = precision_config.limit, precision_config.flex_ctx
         source, target = context.inp_data, context.out_data
-        flex = Flexpoint(
-            row_count,
-            source.scale,
-            target.expected_scale,
-            target.actual_scale,
-            target.checksum_scale,
-            context.saturate_inf,
-        )
+        scales = source.scale, target.expected_scale, target.actual_scale, target.checksum_scale
+        flex = Flexpoint(row_count, *scales, context.saturate_inf)
         if a.itemsize == 1:  # there, 8-bit data travels in any one-byte dtype, and returns in the same
             result = _swiglu(a.view(source.dtype or a.dtype), alpha, limit, flex, target.dtype or a.dtype, backend)
             return result.view(a.dtype) if result.itemsize == 1 else result

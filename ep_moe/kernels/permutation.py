@@ -44,9 +44,7 @@ def generate_permute_indices(
         raise TypeError(f"token counts must be integers, not {counts.dtype}")
     if counts.numel() != num_ranks * experts_per_rank:
         raise ValueError(f"{num_ranks} ranks of {experts_per_rank} experts need as many counts, not {counts.numel()}")
-    table = counts.reshape(num_ranks, experts_per_rank)
+    table = (counts.cpu() if use_cpu else counts).reshape(num_ranks, experts_per_rank)
     ops: Kernels = kernels.torch_ops if use_cpu else kernels.select(backend, counts.device, torch.int32)
-    indices, sizes, ends = ops.permute_indices(
-        table.cpu() if use_cpu else table, max_len, alignment, alignment * pad_empty
-    )
+    indices, sizes, ends = ops.permute_indices(table, max_len, alignment, alignment * pad_empty)
     return indices.to(counts.device), sizes.to(counts.device), ends.to(counts.device)

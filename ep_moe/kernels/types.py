@@ -1,4 +1,4 @@
-"""Values that both backends take and return."""
+"""Values that the backends take and return."""
 
 import functools
 from typing import NamedTuple

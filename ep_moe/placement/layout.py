@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -115,22 +115,20 @@ def slot_counts(num_experts: int, world_size: int, spare_slots: int) -> list[int
     return [len(block(num_experts + spare_slots, rank, world_size)) for rank in range(world_size)]
 
 
-def as_load(values: Any, name: str, num_experts: int | None = None) -> Tensor:
+def as_load(values: object, name: str, num_experts: int | None = None) -> Tensor:
     """A tensor `[E]` of finite numbers that are not negative."""
     try:
-        load = (
-            values.detach() if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
-        )
+        load = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be a list of numbers, one for each expert: {error}") from error
     if load.dim() != 1 or len(load) != (num_experts or len(load) or 1):
         raise ValueError(f"{name} must be [{num_experts or 'E'}], one for each expert, not {list(load.shape)}")
     if len(bad := (~(load.isfinite() & (load >= 0))).nonzero()):
         raise ValueError(f"{name} must be finite and not negative, but expert {int(bad[0])} has {load[bad[0]].item()}")
-    return load
+    return load.detach()
 
 
-def _whole_number(value: Any) -> int:
+def _whole_number(value: SupportsIndex) -> int:
     if isinstance(value, bool):
         raise TypeError(f"{value} is not a number")
     return operator.index(value)

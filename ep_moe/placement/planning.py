@@ -1,8 +1,7 @@
 """Choosing a placement from the experts' load. Pure: it moves no weights."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ep_moe.placement.layout import Placement, as_load, slot_counts
 
@@ -10,7 +9,9 @@ _WORTH_MOVING = 0.01  # of a rank's mean load
 _EMPTY, _NO_SLOT = -1, -2
 
 
-def plan_placement(load: Any, world_size: int, spare_slots: int = 0, *, current: Placement | None = None) -> Placement:
+def plan_placement(
+    load: ArrayLike, world_size: int, spare_slots: int = 0, *, current: Placement | None = None
+) -> Placement:
     """Spread the experts so that the ranks' loads are even, with replicas of the hot ones in `spare_slots` more slots.
 
     Args:

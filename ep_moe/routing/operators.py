@@ -19,14 +19,13 @@ _CONFIG = "str score, bool normalize, float scale, int num_groups, int top_group
 
 
 def _operator(
-    schema: str, empty: Callable[..., Any], mutates: tuple[str, ...] = ()
+    schema: str, empty: Callable[..., object], mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Eager calls go around the operator, whose dispatch costs more host time than the work."""
 
     def decorate(function: Callable[Arguments, Result]) -> Any:
-        operator = torch.library.custom_op(
-            f"ep_moe::{function.__name__}", function, mutates_args=mutates, schema=schema
-        )
+        name = f"ep_moe::{function.__name__}"
+        operator = torch.library.custom_op(name, function, mutates_args=mutates, schema=schema)
         operator.register_fake(empty)
 
         @functools.wraps(function)
@@ -38,7 +37,7 @@ def _operator(
     return decorate
 
 
-def settings(config: RouterConfig) -> tuple[Any, ...]:
+def settings(config: RouterConfig) -> tuple[str, bool, float, int, int]:
     """The last arguments of `top_k` and `top_k_backward`."""
     return config.score, config.normalize, float(config.scale), config.num_groups, config.top_groups
 
@@ -48,12 +47,12 @@ def _config(score: Any, normalize: bool, scale: float, num_groups: int, top_grou
     return RouterConfig(score, normalize, scale, num_groups=num_groups, top_groups=top_groups)
 
 
-def _empty_choice(logits: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, ...]:
+def _empty_choice(logits: Tensor, bias: Tensor | None, k: int, *_: object) -> tuple[Tensor, ...]:
     ids = logits.new_empty(logits.shape[0], k, dtype=torch.int64)
     return ids, logits.new_empty(ids.shape), ids.new_empty(logits.shape[1])
 
 
-def _empty_as_first(first: Tensor, *_: Any) -> Tensor:
+def _empty_as_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
 
 

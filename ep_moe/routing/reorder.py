@@ -13,7 +13,7 @@ from ep_moe.kernels.checks import require
 from ep_moe.kernels.permutation import generate_permute_indices
 
 _ALIGNMENT = 8
-GroupedExperts = Callable[[Any, Any, Any, Tensor, Tensor], Tensor]
+GroupedExperts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class TokenReorderer(nn.Module):
@@ -47,15 +47,13 @@ def indices_padding_wrapper(func: GroupedExperts) -> GroupedExperts:
     """
 
     @functools.wraps(func)
-    def wrapper(w1: Any, w2: Any, w3: Any, x: Tensor, num_tokens_per_expert: Tensor) -> Tensor:
+    def wrapper(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, num_tokens_per_expert: Tensor) -> Tensor:
         experts, counts = w1.shape[0], num_tokens_per_expert.to(x.device)
         if not experts or not counts.numel() or counts.numel() % experts:
             raise ValueError(f"{counts.numel()} counts are not a whole number of ranks of {experts} experts")
         require(counts.sum() <= len(x), "the token counts add up to more rows than x has")
-        padded_length = (-(-len(x) // _ALIGNMENT) + experts) * _ALIGNMENT
-        sources, sizes, _ = generate_permute_indices(
-            counts, experts, counts.numel() // experts, padded_length, _ALIGNMENT
-        )
+        ranks, padded_length = counts.numel() // experts, (-(-len(x) // _ALIGNMENT) + experts) * _ALIGNMENT
+        sources, sizes, _ = generate_permute_indices(counts, experts, ranks, padded_length, _ALIGNMENT)
         # The padding's -1 lands in the extra entry.
         targets = sources.new_full((len(x) + 1,), -1)
         targets[sources] = torch.arange(padded_length, dtype=torch.int32, device=x.device)

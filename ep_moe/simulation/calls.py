@@ -4,30 +4,21 @@ from typing import Any
 
 from torch import Tensor
 
-# The methods of a process group, under the names of every supported torch, and what users call them.
-COLLECTIVES = {
-    "allreduce": "all_reduce",
-    "allreduce_coalesced": "all_reduce_coalesced",
-    "allgather": "all_gather",
-    "allgather_coalesced": "all_gather_coalesced",
-    "_allgather_base": "all_gather_into_tensor",
-    "all_gather_single": "all_gather_into_tensor",
-    "allgather_into_tensor_coalesced": "all_gather_into_tensor_coalesced",
-    "all_gather_single_coalesced": "all_gather_into_tensor_coalesced",
-    "alltoall": "all_to_all",
-    "alltoall_base": "all_to_all_single",
-    "all_to_all_single": "all_to_all_single",
-    "barrier": "barrier",
-    "broadcast": "broadcast",
-    "gather": "gather",
-    "reduce": "reduce",
-    "reduce_scatter": "reduce_scatter",
-    "_reduce_scatter_base": "reduce_scatter_tensor",
-    "reduce_scatter_single": "reduce_scatter_tensor",
-    "reduce_scatter_tensor_coalesced": "reduce_scatter_tensor_coalesced",
-    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
-    "scatter": "scatter",
+# What users call each collective, and the methods of a process group that run it in the supported torch releases.
+_METHODS = {
+    "all_reduce": ["allreduce"],
+    "all_reduce_coalesced": ["allreduce_coalesced"],
+    "all_gather": ["allgather"],
+    "all_gather_coalesced": ["allgather_coalesced"],
+    "all_gather_into_tensor": ["_allgather_base", "all_gather_single"],
+    "all_gather_into_tensor_coalesced": ["allgather_into_tensor_coalesced", "all_gather_single_coalesced"],
+    "all_to_all": ["alltoall"],
+    "all_to_all_single": ["alltoall_base", "all_to_all_single"],
+    "reduce_scatter_tensor": ["_reduce_scatter_base", "reduce_scatter_single"],
+    "reduce_scatter_tensor_coalesced": ["reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"],
+    **{name: [name] for name in ("barrier", "broadcast", "gather", "reduce", "reduce_scatter", "scatter")},
 }
+COLLECTIVES = {method: name for name, methods in _METHODS.items() for method in methods}
 Splits = tuple[int, ...]
 
 
@@ -57,7 +48,7 @@ def _elements(tensor: Tensor, splits: list[int], size: int) -> Splits:
     return tuple(rows * tensor.shape[1:].numel() for rows in splits)
 
 
-def _tensors(nested: Any) -> list[Tensor]:
+def _tensors(nested: object) -> list[Tensor]:
     if isinstance(nested, (list, tuple)):
         return [tensor for item in nested for tensor in _tensors(item)]
     return [nested] if isinstance(nested, Tensor) else []

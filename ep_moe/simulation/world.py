@@ -36,13 +36,13 @@ class _RankWorld(c10d._World):
 class _WorldOfThisThread:
     """Stands in for torch's world. Threads that are not ranks still see the original."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: c10d._World) -> None:
         vars(self)["_original"] = original
 
     def __getattr__(self, name: str) -> Any:
         return getattr(getattr(_this_thread, "world", self._original), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(getattr(_this_thread, "world", self._original), name, value)
 
 
@@ -102,7 +102,7 @@ def _reserve_descriptors(world_size: int) -> None:
 class _CheckedGroup(ProcessGroup):
     """Passes each collective to gloo once the scheduler has seen that all members agree on it."""
 
-    def __init__(self, options: Any, _backend_options: Any) -> None:
+    def __init__(self, options: Any, _backend_options: object) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self.scheduler: Scheduler = _this_thread.scheduler
         self.global_rank: int = _this_thread.rank
@@ -161,10 +161,9 @@ class _Message(dist.Work):
 
 
 def _collective(name: str) -> Callable[..., dist.Work]:
-    def method(self: _CheckedGroup, *args: Any, **kwargs: Any) -> dist.Work:
+    def method(self: _CheckedGroup, *args: object, **kwargs: object) -> dist.Work:
         run = getattr(self.open_gloo(), name)
-        summary, sends, receives = describe(name, [*args, *kwargs.values()], self.size())
-        call = Call(*self.identity, summary, sends, receives)
+        call = Call(*self.identity, *describe(name, [*args, *kwargs.values()], self.size()))
         with self.scheduler.blocking(self.global_rank, call):
             with _enqueueing:
                 work = run(*args, **kwargs)
@@ -175,7 +174,7 @@ def _collective(name: str) -> Callable[..., dist.Work]:
 
 
 def _point_to_point(name: str) -> Callable[..., dist.Work]:
-    def method(self: _CheckedGroup, *args: Any) -> dist.Work:
+    def method(self: _CheckedGroup, *args: object) -> dist.Work:
         return _Message(self, getattr(self.open_gloo(), name)(*args))
 
     return method

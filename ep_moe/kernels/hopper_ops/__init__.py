@@ -1,7 +1,7 @@
 """`triton_ops`, with the four large GEMMs as warp-specialised Gluon kernels for Hopper.
 
 Each hands the call to its plain Triton form when the groups are short, or an operand does not suit TMA.
-`ring` explains the mainloop that they share, and `fp8` extends it. `mxfp4` serves that format's short groups.
+`ring` explains the mainloop that they share, and `fp8_gemm` extends it. `mxfp4_gemm` serves that format's short groups.
 """
 
 from ep_moe.kernels import triton_ops
@@ -10,35 +10,7 @@ from ep_moe.kernels.hopper_ops.matmul import matmul as _matmul
 from ep_moe.kernels.hopper_ops.swiglu_backward_matmul import swiglu_backward_matmul as _swiglu_backward_matmul
 from ep_moe.kernels.hopper_ops.swiglu_matmul import swiglu_matmul as _swiglu_matmul
 from ep_moe.kernels.hopper_ops.weight_gradient import weight_gradient as _weight_gradient
-from ep_moe.kernels.triton_ops import (
-    NAME,
-    address_to_peers,
-    address_tokens,
-    assert_agreement,
-    barrier,
-    bias_gradient,
-    choose_slots,
-    copy_busy_rows,
-    cut_groups,
-    dequantize_rows,
-    group_by_key,
-    group_presorted,
-    matvec_sum,
-    permute_indices,
-    plan_tiles,
-    quantize_rows,
-    read_records,
-    route,
-    route_backward,
-    spread_rows,
-    spread_to_peers,
-    sum_rows,
-    sum_to_peers,
-    swiglu,
-    swiglu_backward,
-    swiglu_matvec,
-    write_records,
-)  # fmt: skip  # isort: skip
+from ep_moe.kernels.triton_ops import *  # noqa: F403
 
 matmul = with_fallback(_matmul, triton_ops.matmul)
 swiglu_matmul = with_fallback(_swiglu_matmul, triton_ops.swiglu_matmul)

@@ -4,51 +4,16 @@ Every TMA copy here moves one box: 64 by 64 16-bit values, with the 128-byte swi
 whichever way it is oriented, is a run of adjacent boxes.
 """
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ep_moe.kernels.hopper_ops.compat import barrier, reinterpret, tma_load, tma_store
-from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, suits_tma
+from ep_moe.kernels.triton_ops.blocks import deinterleave, halves
 
 BOX = gl.constexpr(64)
 BOX_BYTES = gl.constexpr(64 * 64 * 2)
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_FAR = gl.constexpr(2**30)
-_LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip Triton's slow checks: `suits_tma` has made them."""
-
-
-def describe_weights(w: Tensor) -> tuple[TensorDescriptor, bool] | None:
-    """A descriptor of `w [E, N, K]` and False, or of its transpose and True, or None if neither suits TMA."""
-    transposed = w.stride(2) != 1
-    stored = w.mT if transposed else w
-    if not suits_tma(stored):
-        return None
-    return _Descriptor(stored, stored.shape, stored.stride(), [1, 64, 64], _LAYOUTS[3]), transposed
-
-
-def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
-    """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end.
-
-    TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
-    and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
-    """
-    stride, width = rows.stride(0), rows.shape[1] // parts
-    shape, strides = [2**31 - 1, 2**31 - 1, parts, 2**30, width], [2**34 - stride, stride, width, stride, 1]
-    return _Descriptor(rows, shape, strides, [1, 1, 1, 64, 64], _LAYOUTS[5])
-
-
-@gluon.jit
-def sorted_at(row: gl.tensor, end: gl.tensor, part: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """The coordinates of a box in a descriptor from `describe_sorted`."""
-    return _FAR, end, part, _FAR - (end - row), column
 
 
 @gluon.jit

@@ -12,33 +12,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.hopper_ops import fp8, mxfp4
-from ep_moe.kernels.hopper_ops.boxes import BOX, describe_sorted, load_box, sorted_at
-from ep_moe.kernels.hopper_ops.operands import add_bias, describe_parts, load_weights
-from ep_moe.kernels.hopper_ops.ring import (
-    BLOCK_M,
-    Ring,
-    accumulator_layout,
-    acquire,
-    finish,
-    launch_persistent,
-    multiply,
-    run,
-    store_all,
-)
-from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
+from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
+from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
+from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
+from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
-    if mxfp4.suits(plan, a, w):
-        return mxfp4.gemm(plan, a, w, bias)
-    (_, width, depth), (parts, scales) = w[0].shape, fp8.split_weights(a, w)
+    if mxfp4_gemm.suits(plan, a, w):
+        return mxfp4_gemm.gemm(plan, a, w, bias)
+    (_, width, depth), (parts, scales) = w[0].shape, fp8_gemm.split_weights(a, w)
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
-    weights = describe_parts(parts) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
+    weights = describe_weights(parts) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
     if weights is None:
         return triton_ops.matmul(plan, a, w, bias)
-    (rows, row_scales), depth = fp8.split_rows(a), parts[0].shape[2]
+    (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
     out = rows.new_empty(plan.length, width)
     launch_persistent(
         _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride(0), *weights, scales[0], bias,
@@ -52,110 +43,72 @@ def _matmul(
     preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
-    a: gl.tensor,
-    a_scales: gl.tensor,
+    a: gl.tensor,  # [A, parts * DEPTH], by TMA
+    a_scales: gl.tensor,  # None, unless in fp8
     A_STRIDE: gl.constexpr,
-    w: gl.tensor,
-    second_w: gl.tensor,
-    TRANSPOSED: gl.constexpr,
+    w: gl.tensor,  # [E, WIDTH, DEPTH], by TMA
+    second_w: gl.tensor,  # of a pair
+    TRANSPOSED: gl.constexpr,  # as the weights are stored
     w_scales: gl.tensor,
     bias: gl.tensor,
-    out: gl.tensor,
+    out: gl.tensor,  # [A, WIDTH], by TMA
     WIDTH: gl.constexpr,
     DEPTH: gl.constexpr,
 ) -> None:
-    COLUMN_TILES: gl.constexpr = (WIDTH + 255) // 256
-    STEPS: gl.constexpr = (DEPTH + BOX - 1) // BOX * (1 if second_w is None else 2)
     run(
-        preferred,
-        table,
-        _produce,
-        (table, EXPERTS, COLUMN_TILES, a, w, second_w, TRANSPOSED, DEPTH),
-        _consume if a_scales is None else _consume_fp8,
-        (table, EXPERTS, COLUMN_TILES, STEPS, bias, out, WIDTH, TRANSPOSED)
-        if a_scales is None
-        else (table, EXPERTS, COLUMN_TILES, STEPS, bias, out, WIDTH, a_scales, A_STRIDE, w_scales),
-        a.dtype,
-        False,
-    )
+        preferred, table, EXPERTS, (WIDTH + 255) // 256, _produce, _consume if a_scales is None else _consume_fp8,
+        a.dtype, False, _Operands(a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, bias, out, WIDTH, DEPTH),
+    )  # fmt: skip
+
+
+_Operands = operands_of(_matmul)
 
 
 @gluon.jit
-def _produce(
-    ring: Ring,
-    table: gl.tensor,
-    EXPERTS: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
-    a: gl.tensor,
-    w: gl.tensor,
-    second_w: gl.tensor,
-    TRANSPOSED: gl.constexpr,
-    DEPTH: gl.constexpr,
-) -> None:
+def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
-    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        for part in gl.static_range(1 if second_w is None else 2):
-            for k in range(0, DEPTH, BOX):
+    for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
+        expert, start, end, column_tile = locate(ring, tile)
+        for part in gl.static_range(1 if op.second_w is None else 2):
+            for k in range(0, op.DEPTH, BOX):
                 stage, full = acquire(ring, step, 6)
-                load_weights(ring, stage, second_w if part else w, TRANSPOSED, expert, column_tile * 256, k, 0, 4)
+                load_weights(
+                    ring, stage, op.second_w if part else op.w, op.TRANSPOSED, expert, column_tile * 256, k, 0, 4
+                )
                 for half in gl.static_range(2):
-                    load_box(a, sorted_at(start + half * BOX, end, part, k), ring.left.index(2 * stage + half), full)
+                    load_box(op.a, sorted_at(start + half * BOX, end, part, k), ring.left.index(2 * stage + half), full)
                 step += 1
 
 
 @gluon.jit
-def _consume(
-    ring: Ring,
-    HALF: gl.constexpr,
-    table: gl.tensor,
-    EXPERTS: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
-    STEPS: gl.constexpr,
-    bias: gl.tensor,
-    out: gl.tensor,
-    WIDTH: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
-) -> None:
-    done = finish(gl.zeros([BOX, 256], gl.float32, accumulator_layout(256)), out.dtype)
+def _consume(ring: Ring, op: gl.tuple) -> None:
+    STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX * (1 if op.second_w is None else 2)
+    done = finish(zeros(256), op.out.dtype)
     step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
-    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        total = multiply(
-            ring, HALF, step, STEPS, 256, False, not TRANSPOSED, False, out, done, _places(done_row, done_end, done_n)
-        )
-        done_row, done_end, done_n = start + HALF * BOX, end, column_tile * 256
-        done = finish(add_bias(total, bias, expert * WIDTH, done_n, WIDTH), out.dtype)
+    for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
+        expert, start, end, column_tile = locate(ring, tile)
+        places = _places(done_row, done_end, done_n)
+        total = multiply(ring, step, STEPS, 256, (False, not op.TRANSPOSED), op.out, done, places)
+        done_row, done_end, done_n = start + ring.HALF * BOX, end, column_tile * 256
+        done = finish(add_bias(total, op.bias, expert * op.WIDTH, done_n, op.WIDTH), op.out.dtype)
         step += STEPS
-    store_all(ring, HALF, out, done, _places(done_row, done_end, done_n))
+    store_all(ring, op.out, done, _places(done_row, done_end, done_n))
 
 
 @gluon.jit
-def _consume_fp8(
-    ring: Ring,
-    HALF: gl.constexpr,
-    table: gl.tensor,
-    EXPERTS: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
-    STEPS: gl.constexpr,
-    bias: gl.tensor,
-    out: gl.tensor,
-    WIDTH: gl.constexpr,
-    a_scales: gl.tensor,
-    A_STRIDE: gl.constexpr,
-    w_scales: gl.tensor,
-) -> None:
-    BLOCKS: gl.constexpr = (WIDTH + 127) // 128
+def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
+    STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX
+    BLOCKS: gl.constexpr = (op.WIDTH + 127) // 128
     step = 0
-    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        row, n = start + HALF * BOX, column_tile * 256
-        of_rows = a_scales + fp8.my_rows(row, end).to(gl.int64) * (A_STRIDE // 2)
-        of_halves = [w_scales + (expert * BLOCKS + gl.minimum(n // 128 + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
-        first, second = fp8.multiply_fp8(ring, HALF, step, STEPS, False, of_rows, *of_halves)
-        pieces = finish(add_bias(first, bias, expert * WIDTH, n, WIDTH), out.dtype)
-        pieces += finish(add_bias(second, bias, expert * WIDTH, n + 128, WIDTH), out.dtype)
-        store_all(ring, HALF, out, pieces, _places(row, end, n))
+    for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
+        expert, start, end, column_tile = locate(ring, tile)
+        row, n = start + ring.HALF * BOX, column_tile * 256
+        of_rows = op.a_scales + fp8_gemm.my_rows(row, end).to(gl.int64) * (op.A_STRIDE // 2)
+        of_halves = [op.w_scales + (expert * BLOCKS + gl.minimum(n // 128 + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
+        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, of_rows, of_halves)
+        pieces = finish(add_bias(first, op.bias, expert * op.WIDTH, n, op.WIDTH), op.out.dtype)
+        pieces += finish(add_bias(second, op.bias, expert * op.WIDTH, n + 128, op.WIDTH), op.out.dtype)
+        store_all(ring, op.out, pieces, _places(row, end, n))
         step += STEPS
 
 

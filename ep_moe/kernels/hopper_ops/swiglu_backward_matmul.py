@@ -15,26 +15,16 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, describe_sorted, load_box, sorted_at, span, store_box
+from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
-from ep_moe.kernels.hopper_ops.operands import describe_parts, gather_tokens, load_weights, token_pointers
-from ep_moe.kernels.hopper_ops.ring import (
-    BLOCK_M,
-    Ring,
-    accumulator_layout,
-    acquire,
-    gathered_all,
-    launch_persistent,
-    multiply,
-    receive,
-    release,
-    run,
-)
+from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
+from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, gathered_all, load_weights, token_pointers
+from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.tiles import locate_tile
 from ep_moe.kernels.types import TilePlan, Weight
 
 
@@ -42,14 +32,14 @@ def swiglu_backward_matmul(
     plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, (_, hidden, inter) = grad.contiguous(), w2.shape
-    described = describe_parts([w2.mT]) if plan.block_m == BLOCK_M.value else None
+    described = describe_weights([w2]) if plan.block_m == BLOCK_M.value else None
     if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
         return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved)
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
     shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
     launch_persistent(
-        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], described[2],
+        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2],
         describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
         describe_sorted(weighted_act), shares, weights.numel(),
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
@@ -64,14 +54,14 @@ def _swiglu_backward_matmul(
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     assignments: gl.tensor,
-    grad: gl.tensor,
-    w: gl.tensor,
-    TRANSPOSED: gl.constexpr,
-    pre: gl.tensor,
-    weights: gl.tensor,
+    grad: gl.tensor,  # [T, H]
+    w: gl.tensor,  # [E, I, H], by TMA
+    TRANSPOSED: gl.constexpr,  # as it is stored
+    pre: gl.tensor,  # [A, 2I], by TMA, like its gradient
+    weights: gl.tensor,  # [T, K]
     grad_pre: gl.tensor,
-    weighted_act: gl.tensor,
-    shares: gl.tensor,
+    weighted_act: gl.tensor,  # [A, I], by TMA
+    shares: gl.tensor,  # [column tiles, num_assignments]
     num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
     INTERLEAVED: gl.constexpr,
@@ -80,112 +70,65 @@ def _swiglu_backward_matmul(
     I: gl.constexpr,
     BLOCK_N: gl.constexpr,
 ) -> None:
-    COLUMN_TILES: gl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     run(
-        preferred,
-        table,
-        _produce,
-        (table, EXPERTS, COLUMN_TILES, assignments, TRANSPOSED, INTERLEAVED, H, BLOCK_N, grad, w, pre, TOP_K),
-        _consume,
-        (
-            table,
-            EXPERTS,
-            COLUMN_TILES,
-            assignments,
-            TRANSPOSED,
-            INTERLEAVED,
-            H,
-            BLOCK_N,
-            weights,
-            grad_pre,
-            weighted_act,
-            shares,
-            num_assignments,
-            ACTIVATION,
-        ),
-        pre.dtype,
-        True,
-    )
+        preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
+        _Operands(assignments, grad, w, TRANSPOSED, pre, weights, grad_pre, weighted_act, shares, num_assignments,
+                  ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
+    )  # fmt: skip
+
+
+_Operands = operands_of(_swiglu_backward_matmul)
 
 
 @gluon.jit
-def _produce(
-    ring: Ring,
-    table: gl.tensor,
-    EXPERTS: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
-    assignments: gl.tensor,
-    TRANSPOSED: gl.constexpr,
-    INTERLEAVED: gl.constexpr,
-    H: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    grad: gl.tensor,
-    w: gl.tensor,
-    pre: gl.tensor,
-    TOP_K: gl.constexpr,
-) -> None:
+def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
-    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        pointers, present = token_pointers(grad, assignments, start, end, TOP_K, H)
-        for k in range(0, H, BOX):
-            stage = acquire(ring, step, BLOCK_N // BOX)[0]
-            load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * BLOCK_N, k, 0, BLOCK_N // BOX)
-            gather_tokens(ring, stage, pointers, present, k, H)
+    for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
+        expert, start, end, column_tile = locate(ring, tile)
+        pointers, present = token_pointers(op.grad, op.assignments, start, end, op.TOP_K, op.H)
+        for k in range(0, op.H, BOX):
+            stage = acquire(ring, step, op.BLOCK_N // BOX)[0]
+            load_weights(ring, stage, op.w, op.TRANSPOSED, expert, column_tile * op.BLOCK_N, k, 0, op.BLOCK_N // BOX)
+            gather_tokens(ring, stage, pointers, present, k, op.H)
             step += 1
-        for n in range(column_tile * BLOCK_N, column_tile * BLOCK_N + BLOCK_N, BOX):
+        for n in range(column_tile * op.BLOCK_N, column_tile * op.BLOCK_N + op.BLOCK_N, BOX):
             stage, full = acquire(ring, step, 4)
             for box in gl.static_range(4):
-                at = pre_at(start + box // 2 * BOX, end, n, box % 2, INTERLEAVED)
-                load_box(pre, at, ring.right.index(4 * stage + box), full)
+                at = pre_at(start + box // 2 * BOX, end, n, box % 2, op.INTERLEAVED)
+                load_box(op.pre, at, ring.right.index(4 * stage + box), full)
             gathered_all(full)
             step += 1
 
 
 @gluon.jit
-def _consume(
-    ring: Ring,
-    HALF: gl.constexpr,
-    table: gl.tensor,
-    EXPERTS: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
-    assignments: gl.tensor,
-    TRANSPOSED: gl.constexpr,
-    INTERLEAVED: gl.constexpr,
-    H: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    weights: gl.tensor,
-    grad_pre: gl.tensor,
-    weighted_act: gl.tensor,
-    shares: gl.tensor,
-    num_assignments: gl.tensor,
-    ACTIVATION: gl.constexpr,
-) -> None:
-    STEPS: gl.constexpr = (H + BOX - 1) // BOX
-    PIECES: gl.constexpr = BLOCK_N // BOX
+def _consume(ring: Ring, op: gl.tuple) -> None:
+    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX
+    PIECES: gl.constexpr = op.BLOCK_N // BOX
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0
-    for tile in range(ring.program, gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        _, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        first_row = start + HALF * BOX
+    for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
+        _, start, end, column_tile = locate(ring, tile)
+        first_row = start + ring.HALF * BOX
         row = first_row + gl.arange(0, BOX, ROWS)
-        assignment = gl.load(assignments + row, row < end, 0)
-        weight = gl.load(weights + assignment)
-        pieces = cut_into_boxes(multiply(ring, HALF, step, STEPS, BLOCK_N, False, not TRANSPOSED, True, None, (), ()))
+        assignment = gl.load(op.assignments + row, row < end, 0)
+        weight = gl.load(op.weights + assignment)
+        pieces = cut_into_boxes(multiply(ring, step, STEPS, op.BLOCK_N, (False, not op.TRANSPOSED), None, (), ()))
         share = gl.zeros([BOX], gl.float32, ROWS)
         for i in gl.static_range(PIECES):
-            stage, n = receive(ring, step + STEPS + i), column_tile * BLOCK_N + i * BOX
-            first_box, act_box = 4 * stage + 2 * HALF, ring.left.index(2 * stage + HALF)
-            share += _differentiate(pieces[i], weight, ring.right, first_box, act_box, ACTIVATION, INTERLEAVED)
+            stage, n = receive(ring, step + STEPS + i), column_tile * op.BLOCK_N + i * BOX
+            first_box, act_box = 4 * stage + 2 * ring.HALF, ring.left.index(2 * stage + ring.HALF)
+            share += _differentiate(op, pieces[i], weight, ring.right, first_box, act_box)
             fence_async_shared()
             barrier()
             for box in gl.static_range(2):
-                store_box(grad_pre, pre_at(first_row, end, n, box, INTERLEAVED), ring.right.index(first_box + box))
-            store_box(weighted_act, sorted_at(first_row, end, 0, n), act_box)
+                store_box(
+                    op.grad_pre, pre_at(first_row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box)
+                )
+            store_box(op.weighted_act, sorted_at(first_row, end, 0, n), act_box)
             if i > 0:
                 tma.store_wait(3)
                 release(ring, step + STEPS + i - 1)
-        gl.store(shares + column_tile.to(gl.int64) * num_assignments + assignment, share, row < end)
+        gl.store(op.shares + column_tile.to(gl.int64) * op.num_assignments + assignment, share, row < end)
         tma.store_wait(0)
         release(ring, step + STEPS + PIECES - 1)
         step += STEPS + PIECES
@@ -193,32 +136,29 @@ def _consume(
 
 @gluon.jit
 def _differentiate(
+    op: gl.tuple,
     grad_act: gl.tensor,
     weight: gl.tensor,
     boxes: gl.shared_memory_descriptor,
     first_box: gl.tensor,
     act_box: gl.shared_memory_descriptor,
-    ACTIVATION: gl.constexpr,
-    INTERLEAVED: gl.constexpr,
 ) -> gl.tensor:
     """Turn two boxes of the pre-activation into their gradient, fill `act_box`, and return `<grad_act, act>`."""
     LAYOUT: gl.constexpr = accumulator_layout(BOX)
     grad_act, weight = gl.convert_layout(grad_act, LAYOUT, assert_trivial=True), weight.to(gl.float32)[:, None]
-    if INTERLEAVED:
+    if op.INTERLEAVED:
         both = span(boxes, first_box, BOX, 2 * BOX)
         gate, up = deinterleave(both.load(gl.join(grad_act, grad_act).reshape(BOX, 2 * BOX).type.layout))
-        gate, up = (
-            gl.convert_layout(gate, LAYOUT, assert_trivial=True),
-            gl.convert_layout(up, LAYOUT, assert_trivial=True),
-        )
+        gate = gl.convert_layout(gate, LAYOUT, assert_trivial=True)
+        up = gl.convert_layout(up, LAYOUT, assert_trivial=True)
     else:
         gate, up = boxes.index(first_box).load(LAYOUT), boxes.index(first_box + 1).load(LAYOUT)
-    act, by_gate, by_up = activate_with_slopes(gate.to(gl.float32), up.to(gl.float32), ACTIVATION)
+    act, by_gate, by_up = activate_with_slopes(gate.to(gl.float32), up.to(gl.float32), op.ACTIVATION)
     share = gl.sum(grad_act * act, 1)
     grad_act *= weight
     grad_gate, grad_up = (grad_act * by_gate).to(boxes.dtype), (grad_act * by_up).to(boxes.dtype)
     act_box.store((act * weight).to(boxes.dtype))
-    if INTERLEAVED:
+    if op.INTERLEAVED:
         both.store(gl.join(grad_gate, grad_up).reshape(BOX, 2 * BOX))
     else:
         boxes.index(first_box).store(grad_gate)

@@ -18,15 +18,14 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
     flat = keys.masked_fill(invalid, -1).flatten()
     last_if_absent = torch.where(flat < 0, num_groups, flat)
     assignments = last_if_absent.argsort(stable=True)
-    positions = torch.empty_like(assignments).scatter_(
-        0, assignments, torch.arange(len(assignments), device=assignments.device)
-    )
+    order = torch.arange(len(flat), device=keys.device)
+    positions = torch.empty_like(order).scatter_(0, assignments, order)
     offsets = torch.bincount(last_if_absent + 1, minlength=num_groups + 2).cumsum(0)[:-1]
     return Grouping(assignments.int(), positions.masked_fill(flat < 0, -1).view(keys.shape).int(), offsets.int())
 
 
 def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
-    """The grouping of assignments that are sorted already. Each takes the first free assignment of its token."""
+    """The grouping of assignments that are sorted already. Each takes its token's first free `k`."""
     if offsets[0] < 0 or offsets[-1] > len(tokens) or (offsets.diff() < 0).any():
         raise ValueError("expert_offsets must not decrease, and must lie within sorted_tok_ids")
     first, end = int(offsets[0]), int(offsets[-1])

@@ -58,13 +58,13 @@ def swiglu_matmul(
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre else None
     for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
-        product = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
-        product = product.to(accumulator_dtype(x.dtype))
+        projected = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
+        projected = projected.to(accumulator_dtype(x.dtype))
         if bias is not None:
-            product += bias[tile.expert]
-        act[tile.rows] = activation(*split_gate_up(product, interleaved))
+            projected += bias[tile.expert]
+        act[tile.rows] = activation(*split_gate_up(projected, interleaved))
         if pre is not None:
-            pre[tile.rows] = product
+            pre[tile.rows] = projected
     return quantize_rows(act)._replace(dtype=x.dtype) if isinstance(x, Fp8Rows) else act, pre
 
 
@@ -73,7 +73,7 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
     for tile in _tiles(plan):
-        # The bias joins before the product is rounded. Afterwards, it could leave a small sum with the wrong sign.
+        # The bias joins before the GEMM's result is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
             total = total.addmm(inputs, _matrix(part, tile.expert, rows.dtype).T)

@@ -1,4 +1,4 @@
-"""The experts for very few tokens, assignment by assignment, with no sort. `ids` and `weights` are contiguous."""
+"""The experts for very few tokens, one assignment at a time, with no sort. `ids` and `weights` are contiguous."""
 
 from collections.abc import Sequence
 

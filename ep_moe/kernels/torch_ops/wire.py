@@ -39,11 +39,9 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
     blocks, _, row_bytes = fp8_row_layout(width)
     values = pad(x.float(), (0, blocks * FP8_BLOCK - width)).reshape(tokens, blocks, FP8_BLOCK)
     scales = values.abs().amax(2).clamp(min=FP8_MIN_PEAK) * (1 / FP8_MAX)
-    out = x.new_zeros(tokens, row_bytes, dtype=torch.uint8)
-    out[:, :width] = (
-        (values * scales.reciprocal()[..., None]).flatten(1)[:, :width].to(torch.float8_e4m3fn).view(torch.uint8)
-    )
-    rows = Fp8Rows(out, width, x.dtype)
+    rows = Fp8Rows(x.new_zeros(tokens, row_bytes, dtype=torch.uint8), width, x.dtype)
+    scaled = (values * scales.reciprocal()[..., None]).flatten(1)[:, :width]
+    rows.packed[:, :width] = scaled.to(torch.float8_e4m3fn).view(torch.uint8)
     rows.scales[:, :blocks] = scales
     return rows
 

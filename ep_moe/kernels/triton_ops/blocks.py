@@ -1,25 +1,41 @@
 """Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
 
 import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.kernels.triton_ops import runtime
 
 
-def suits_tma(tensor: Tensor) -> bool:
-    """Whether the copy engine can address `tensor`, with its last dimension innermost."""
-    *outer, inner = tensor.stride()
+def suits_tma(base: Tensor, strides: Sequence[int]) -> bool:
+    """Whether TMA can address `base` by these `strides`. They stand in for a view, which costs host time."""
+    *outer, inner = strides
     return (
-        tensor.itemsize <= 2
+        base.itemsize <= 2
         and inner == 1
         and min(outer) > 0
-        and math.gcd(tensor.data_ptr(), tensor.itemsize * math.gcd(*outer)) % 16 == 0
-        and tensor.numel() > 0
-        and runtime.hardware(tensor.device).is_hopper
+        and math.gcd(base.data_ptr(), base.itemsize * math.gcd(*outer)) % 16 == 0
+        and base.numel() > 0
+        and runtime.hardware(base.device).is_hopper
     )
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's slow checks: `suits_tma` has made them."""
+
+
+def describe(base: Tensor, shape: Sequence[int], strides: Sequence[int], block: list[int]) -> TensorDescriptor | None:
+    return _Descriptor(base, shape, strides, block) if suits_tma(base, strides) else None
+
+
+@triton.jit
+def padded_range(SIZE: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, triton.next_power_of_2(SIZE or 1))
 
 
 @triton.jit

@@ -41,9 +41,8 @@ def _store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
         tl.store(pointers.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.float8e4nv), mask)
     else:  # adding a number 2**20 times as large rounds off all but three bits of the fraction
         size = tl.abs(values)
-        large = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000).to(
-            tl.float32, bitcast=True
-        ) * 2.0**20
+        exponent = tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
+        large = exponent.to(tl.float32, bitcast=True) * 2.0**20
         half = ((size + large - large) * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
         sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
         tl.store(pointers, tl.where(values == values, half >> 7 | sign, 0x7F).to(tl.uint8), mask)

@@ -16,35 +16,16 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
     spans, bins = max(cdiv(length, SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
-    assignments, positions, offsets = (
-        counts.new_empty(length),
-        counts.new_empty(keys.shape),
-        counts.new_empty(num_groups + 1),
-    )
-    checks = WITH_ASSERTS if strict else {}
-    if spans == 1:
-        launch(
-            _sort_span, device, (1,), keys, counts, assignments, positions, offsets, length, num_groups, bins, **checks
-        )
-        return Grouping(assignments, positions, offsets)
-    launch(_rank_assignments, device, (spans,), keys, counts, positions, length, num_groups, bins, **checks)
-    if many := spans * bins > _COUNTS_AT_ONCE.value:  # too many for every program to add up for itself
+    grouping = Grouping(counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1))
+    sizes, checks = (length, num_groups, bins), WITH_ASSERTS if strict else {}
+    many = spans * bins > _COUNTS_AT_ONCE.value  # too many for every program to add up for itself
+    if ranked := many or spans > 1:  # otherwise one launch does it all, for decoding, where each launch shows
+        launch(_rank_assignments, device, (spans,), keys, counts, grouping.positions, *sizes, **checks)
+        checks = {}
+    if many:
         accumulate_counts(counts)
-    launch(
-        _place_assignments,
-        device,
-        (spans,),
-        keys,
-        counts,
-        assignments,
-        positions,
-        offsets,
-        length,
-        num_groups,
-        bins,
-        many,
-    )
-    return Grouping(assignments, positions, offsets)
+    launch(_place_assignments, device, (spans,), keys, counts, *grouping.tensors, *sizes, ranked, many, **checks)
+    return grouping
 
 
 def accumulate_counts(counts: Tensor) -> None:
@@ -52,23 +33,6 @@ def accumulate_counts(counts: Tensor) -> None:
     rows, bins = counts.shape
     columns = min(power_of_two(cdiv(bins, 64)), 32)
     launch(_accumulate_counts, counts.device, (bins // columns,), counts, rows - 1, bins, columns, num_warps=8)
-
-
-@triton.jit(do_not_specialize=["length"])
-def _sort_span(
-    keys: tl.tensor,
-    counts: tl.tensor,
-    assignments: tl.tensor,
-    positions: tl.tensor,
-    offsets: tl.tensor,
-    length: tl.tensor,
-    GROUPS: tl.constexpr,
-    BINS: tl.constexpr,
-) -> None:
-    """Both steps in one launch, for decoding, where each launch shows."""
-    _rank_assignments(keys, counts, positions, length, GROUPS, BINS)
-    tl.debug_barrier()
-    _place_assignments(keys, counts, assignments, positions, offsets, length, GROUPS, BINS, False)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -110,16 +74,18 @@ def _place_assignments(
     length: tl.tensor,
     GROUPS: tl.constexpr,
     BINS: tl.constexpr,
+    RANKED: tl.constexpr,
     ACCUMULATED: tl.constexpr,
 ) -> None:
     """Turn the ranks in `positions` into positions."""
+    if not RANKED:
+        _rank_assignments(keys, counts, positions, length, GROUPS, BINS)
+        tl.debug_barrier()
     follow_previous_kernel()
     me, spans, group = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     assignment = me * SPAN + tl.arange(0, SPAN)
-    rank, key = (
-        tl.load(positions + assignment, assignment < length, -1),
-        tl.load(keys + assignment, assignment < length, 0),
-    )
+    rank = tl.load(positions + assignment, assignment < length, -1)
+    key = tl.load(keys + assignment, assignment < length, 0)
     if ACCUMULATED:
         total = tl.load(counts + spans.to(tl.int64) * BINS + group)
         earlier = tl.load(counts + me.to(tl.int64) * BINS + group)

@@ -5,34 +5,25 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ep_moe.kernels.triton_ops.blocks import add_bias, halves, row_pointers, store_columns, suits_tma
-from ep_moe.kernels.triton_ops.operands import (
-    ABSENT,
-    accumulate,
-    load_inputs,
-    load_weights,
-    rows_operand,
-    steps_at_once,
-    weight_operand,
-)
+from ep_moe.kernels.triton_ops import operands
+from ep_moe.kernels.triton_ops.blocks import add_bias, describe, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
 
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
-    (_, width, depth), (rows, stride), in_fp8 = w[0].shape, rows_operand(a), isinstance(a, Fp8Rows)
+    (_, width, depth), (rows, stride), in_fp8 = w[0].shape, operands.of_rows(a), isinstance(a, Fp8Rows)
     out, tiling = rows.new_empty(plan.length, width, dtype=a.dtype), choose_tiling(plan, a, w[0], width)
-    parts = rows.view(plan.length, len(w), stride // len(w)).transpose(0, 1)
-    by_tma = not in_fp8 and suits_tma(parts)
-    source = TensorDescriptor.from_tensor(parts, [1, tiling.block_m, tiling.block_k]) if by_tma else rows
-    first = weight_operand(w[0], tiling.block_n, tiling.block_k, in_fp8)
-    second = weight_operand(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else ABSENT
+    shape, strides = (len(w), plan.length, depth), (depth, stride, 1)
+    descriptor = None if in_fp8 else describe(rows, shape, strides, [1, tiling.block_m, tiling.block_k])
+    first = operands.of_weight(w[0], tiling.block_n, tiling.block_k, in_fp8)
+    second = operands.of_weight(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else operands.ABSENT
     tiling.launch(
-        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), source, by_tma, stride, *first, *second, bias,
-        out, width, depth,
+        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), descriptor or rows, bool(descriptor), stride,
+        *first, *second, bias, out, width, depth,
     )  # fmt: skip
     return out
 
@@ -73,9 +64,9 @@ def _matmul(
                 else:
                     inputs = load_inputs(row_pointers(a + part * DEPTH, row, A_STRIDE), row < end, k, DEPTH, BLOCK_K)
                 if part == 0:
-                    block = load_weights(w, scales, LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(w, scales, LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
                 else:
-                    block = load_weights(second_w, second_scales, SECOND_LAYOUT, expert, n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(second_w, second_scales, SECOND_LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
                 total = accumulate(total, inputs, block, LAYOUT)
         if bias is not None:
             total = add_bias(total, bias + expert * WIDTH, n, WIDTH)

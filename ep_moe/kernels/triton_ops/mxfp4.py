@@ -14,7 +14,7 @@ from ep_moe.kernels.triton_ops.runtime import COMPILED
 BLOCK = tl.constexpr(MXFP4_BLOCK)
 FIELDS = tl.constexpr(0x81C081C0 - 2**32)  # of a pair of bf16: the sign, and three bits for the rest of a code
 
-# Adding -0 keeps a zero's sign. Before compute capability 9 there is no plain product.
+# Adding -0 keeps a zero's sign. Before compute capability 9 there is no plain multiplication.
 _SCALE = tl.constexpr("""{
     .reg .b32 up, zero;
     mov.b32 up, 0x7E807E80;
@@ -31,7 +31,7 @@ def decode(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
     GROUPS: tl.constexpr = exponents.shape[1]
     if COMPILED and cuda_capability_geq(8):
         scales = scale_pairs(exponents)[:, :, None].broadcast_to(ROWS, GROUPS, BLOCK // 2).reshape(codes.shape)
-        # The first product puts a code in each half of the word, and the second copies it onto both fields.
+        # The first multiplication puts a code in each half of the word, and the second copies it onto both fields.
         values = as_halves(scaled((codes.to(tl.int32) * 0x1001 & 0x000F000F) * 0x1040 & FIELDS, scales))
     else:
         nibbles = tl.join(codes, codes >> 4).to(tl.uint16).reshape(ROWS, GROUPS, BLOCK)

@@ -3,7 +3,7 @@
 A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `accumulate` takes either.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.triton_ops import fp8, mxfp4
-from ep_moe.kernels.triton_ops.blocks import load_columns, suits_tma
+from ep_moe.kernels.triton_ops.blocks import describe, load_columns
 from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     transposed: bool
     height: int
     width: int  # in elements, which for MXFP4 are bytes
-    strides: tuple[int, ...]  # none, if the copy engine reads them
+    strides: tuple[int, ...]  # none, if TMA reads them
     first_row: int = 0  # of the packed weight whose scales they use
     packed_height: int = 0
 
@@ -33,37 +33,35 @@ class Layout(NamedTuple):
 ABSENT = None, None, None
 
 
-def rows_operand(rows: Rows) -> tuple[Tensor, int]:
+def of_rows(rows: Rows) -> tuple[Tensor, int]:
     """The tensor that holds them, and its row stride."""
     stored = rows.packed if isinstance(rows, Fp8Rows) else rows.contiguous()
     return stored, stored.shape[1]
 
 
-def weight_operand(
+def of_weight(
     w: Weight, block_n: int, block_k: int, with_fp8_rows: bool = False, rows: range | None = None
-) -> tuple[Any, Tensor | None, Layout]:
+) -> tuple[TensorDescriptor | Tensor, Tensor | None, Layout]:
     """The first three arguments of `load_weights`, for `w [E, N, K]` or only its `rows`."""
     if isinstance(w, Tensor):
         w = w if rows is None else w[:, rows.start : rows.stop]
-        transposed = w.stride(2) != 1 and suits_tma(w.mT)
-        w, height, width = (w.mT, block_k, block_n) if transposed else (w, block_n, block_k)
-        source, strides = _describe(w, height, width)
-        return source, None, Layout("plain", transposed, w.shape[1], w.shape[2], strides)
+        (experts, height, width), strides = w.shape, w.stride()
+        flipped = (experts, width, height), (strides[0], strides[2], strides[1])
+        if strides[2] != 1 and (descriptor := describe(w, *flipped, [1, block_k, block_n])):
+            return descriptor, None, Layout("plain", True, width, height, ())
+        descriptor = describe(w, w.shape, strides, [1, block_n, block_k])
+        return descriptor or w, None, Layout("plain", False, height, width, () if descriptor else strides)
     stored, height, width = (w.mT, block_k, block_n) if isinstance(w, Transposed) else (w, block_n, block_k)
     if isinstance(stored, Fp8Weight):
         name, codes = "fp8 pair" if with_fp8_rows else "fp8", fp8.as_loaded(stored.data)
     else:
         name, codes, width = "mxfp4", stored.tensors[0].flatten(2), width // 2
     rows = rows or range(codes.shape[1])
-    source, strides = _describe(codes[:, rows.start : rows.stop], height, width)
+    part = codes[:, rows.start : rows.stop]
+    descriptor = describe(part, part.shape, part.stride(), [1, height, width])
+    strides = () if descriptor else part.stride()
     layout = Layout(name, stored is not w, len(rows), codes.shape[2], strides, rows.start, codes.shape[1])
-    return source, stored.tensors[1], layout
-
-
-def _describe(stored: Tensor, block_height: int, block_width: int) -> tuple[Any, tuple[int, ...]]:
-    if suits_tma(stored):
-        return TensorDescriptor.from_tensor(stored, [1, block_height, block_width]), ()
-    return stored, stored.stride()
+    return descriptor or part, stored.tensors[1], layout
 
 
 @triton.constexpr_function
@@ -88,23 +86,22 @@ def load_weights(
     source: tl.tensor,
     scales: tl.tensor,
     LAYOUT: tl.constexpr,
-    expert: tl.tensor,
-    first_n: tl.tensor,
-    first_k: tl.tensor,
+    at: tl.tuple,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """A `[BLOCK_K, BLOCK_N]` block of one expert's transposed weights, with zeros past the edges."""
+    """The block of weights `at` (expert, n, k), transposed to `[BLOCK_K, BLOCK_N]`, with zeros past the edges."""
+    expert, first_n, first_k = at
     if LAYOUT.format == "fp8 pair":
-        values = fp8.as_values(_load(source, LAYOUT, expert, first_n, first_k, BLOCK_N, BLOCK_K)).T
+        values = fp8.as_values(_load(source, LAYOUT, at, BLOCK_N, BLOCK_K)).T
         # One scale serves the whole block, unless its rows straddle two.
         ONE_SCALE: tl.constexpr = BLOCK_N <= fp8.BLOCK and LAYOUT.first_row % BLOCK_N == 0
         row = first_n if ONE_SCALE else first_n + tl.arange(0, BLOCK_N)[None, :]
         block = values, _fp8_scales(scales, LAYOUT, expert, row, first_k)
     elif LAYOUT.transposed:
-        block = _decode(source, scales, LAYOUT, expert, first_k, first_n, BLOCK_K, BLOCK_N)
+        block = _decode(source, scales, LAYOUT, (expert, first_k, first_n), BLOCK_K, BLOCK_N)
     else:
-        block = _decode(source, scales, LAYOUT, expert, first_n, first_k, BLOCK_N, BLOCK_K).T
+        block = _decode(source, scales, LAYOUT, at, BLOCK_N, BLOCK_K).T
     return block
 
 
@@ -112,8 +109,8 @@ def load_weights(
 def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """Hopper's tensor cores want 64 rows on the left, and only that operand can come from registers."""
     if LAYOUT.format == "fp8 pair":
-        product = tl.dot(weights[0].T, inputs[0].T).T if total.shape[0] < 64 else tl.dot(inputs[0], weights[0])
-        total += product * (inputs[1] * weights[1])
+        partial = tl.dot(weights[0].T, inputs[0].T).T if total.shape[0] < 64 else tl.dot(inputs[0], weights[0])
+        total += partial * (inputs[1] * weights[1])
     elif LAYOUT.format == "mxfp4" and not LAYOUT.transposed:
         total = tl.dot(weights.to(inputs.dtype).T, inputs.T, total.T, input_precision="ieee").T
         if COMPILED and cuda_capability_geq(9):
@@ -126,15 +123,10 @@ def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: 
 
 @triton.jit
 def _load(
-    source: tl.tensor,
-    LAYOUT: tl.constexpr,
-    expert: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    source: tl.tensor, LAYOUT: tl.constexpr, at: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     STRIDES: tl.constexpr = LAYOUT.strides
+    expert, first_row, first_column = at
     if len(STRIDES) == 0:
         block = source.load([expert, first_row, first_column]).reshape(ROWS, COLUMNS)
     else:
@@ -146,26 +138,20 @@ def _load(
 
 @triton.jit
 def _decode(
-    source: tl.tensor,
-    scales: tl.tensor,
-    LAYOUT: tl.constexpr,
-    expert: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    source: tl.tensor, scales: tl.tensor, LAYOUT: tl.constexpr, at: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """The values of a block, the way round that it is stored."""
+    expert, first_row, first_column = at
     row = first_row + tl.arange(0, ROWS)[:, None]
     if LAYOUT.format == "mxfp4":
         GROUPS: tl.constexpr = 2 * LAYOUT.width // mxfp4.BLOCK
         first_byte = tl.multiple_of(first_column // 2, COLUMNS // 2)
-        codes = _load(source, LAYOUT, expert, first_row, first_byte, ROWS, COLUMNS // 2)
+        codes = _load(source, LAYOUT, (expert, first_row, first_byte), ROWS, COLUMNS // 2)
         group = first_column // mxfp4.BLOCK + tl.arange(0, COLUMNS // mxfp4.BLOCK)[None, :]
         scales += (expert.to(tl.int64) * LAYOUT.packed_height + LAYOUT.first_row) * GROUPS
         block = mxfp4.decode(codes, tl.load(scales + row * GROUPS + group, (row < LAYOUT.height) & (group < GROUPS), 0))
     else:
-        block = _load(source, LAYOUT, expert, first_row, first_column, ROWS, COLUMNS)
+        block = _load(source, LAYOUT, at, ROWS, COLUMNS)
         if LAYOUT.format == "fp8":
             tl.static_assert(COLUMNS <= fp8.BLOCK)
             block = fp8.as_values(block).to(tl.float32) * _fp8_scales(scales, LAYOUT, expert, row, first_column)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.blocks import within
-from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.blocks import padded_range, within
+from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, follow_previous_kernel, launch
 
 
 def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -15,7 +15,7 @@ def permute_indices(counts: Tensor, max_len: int, alignment: int, min_size: int)
     sizes, ends = indices.new_empty(experts), indices.new_empty(experts)
     launch(
         _permute_indices, counts.device, (experts, ranks), counts.contiguous(), indices, sizes, ends, max_len,
-        alignment, min_size, ranks, experts, power_of_two(ranks), power_of_two(experts), **WITH_ASSERTS,
+        alignment, min_size, ranks, experts, **WITH_ASSERTS,
     )  # fmt: skip
     return indices, sizes, ends
 
@@ -31,14 +31,12 @@ def _permute_indices(
     MIN_SIZE: tl.constexpr,
     RANKS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    BLOCK_RANKS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
 ) -> None:
     """Each program writes the run of rows that one rank sent to one expert."""
     BLOCK: tl.constexpr = 512
     follow_previous_kernel()
     my_expert, my_rank = tl.program_id(0), tl.program_id(1)
-    expert, rank = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_RANKS)[:, None]
+    expert, rank = padded_range(EXPERTS), padded_range(RANKS)[:, None]
     run, my_run = rank * EXPERTS + expert[None, :], my_rank * EXPERTS + my_expert
     count = tl.load(counts + run, (rank < RANKS) & (expert[None, :] < EXPERTS), 0).to(tl.int64)
     size = tl.where(expert < EXPERTS, tl.maximum(tl.cdiv(tl.sum(count, 0), ALIGNMENT) * ALIGNMENT, MIN_SIZE), 0)

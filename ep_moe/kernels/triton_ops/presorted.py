@@ -1,40 +1,26 @@
-"""Assignments for assignments that arrive sorted by expert."""
+"""The `Grouping` of tokens that arrive sorted by expert."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import Grouping
 
-_BLOCK = 256
+_BLOCK = tl.constexpr(256)
 
 
 def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int) -> Grouping:
     length, experts, device = len(tokens), len(offsets) - 1, tokens.device
-    assignments, positions, taken = (
-        offsets.new_empty(length),
-        offsets.new_empty(num_tokens, top_k),
-        offsets.new_zeros(num_tokens),
-    )
+    assignments, positions = offsets.new_empty(length), offsets.new_empty(num_tokens, top_k)
+    taken, block_t = offsets.new_zeros(num_tokens), cdiv(_BLOCK.value, power_of_two(top_k))
     launch(
-        _claim_assignments, device, (max(cdiv(length, _BLOCK), 1),), tokens.contiguous(), offsets, taken, positions,
-        length, num_tokens, experts, top_k, power_of_two(experts), _BLOCK, **WITH_ASSERTS,
+        _claim_assignments, device, (max(cdiv(length, _BLOCK.value), 1),), tokens.contiguous(), offsets, taken,
+        positions, length, num_tokens, experts, top_k, **WITH_ASSERTS,
     )  # fmt: skip
-    block_k = power_of_two(top_k)
-    block_t = cdiv(_BLOCK, block_k)
-    launch(
-        _order_assignments,
-        device,
-        (cdiv(num_tokens, block_t),),
-        taken,
-        positions,
-        assignments,
-        num_tokens,
-        top_k,
-        block_t,
-        block_k,
-    )
+    grid = (cdiv(num_tokens, block_t),)
+    launch(_order_assignments, device, grid, taken, positions, assignments, num_tokens, top_k, block_t)
     return Grouping(assignments, positions, offsets)
 
 
@@ -48,17 +34,15 @@ def _claim_assignments(
     num_tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    expert = tl.arange(0, BLOCK_EXPERTS)
+    expert = padded_range(EXPERTS)
     start, end = tl.load(offsets + expert, expert < EXPERTS, 0), tl.load(offsets + expert + 1, expert < EXPERTS, 0)
     tl.device_assert(
         (start >= 0) & (start <= end) & (end <= length),
         "ep_moe: expert_offsets must not decrease, and must lie within sorted_tok_ids",
     )
-    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    position = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     used = (position >= tl.load(offsets)) & (position < tl.minimum(tl.load(offsets + EXPERTS), length))
     token = tl.load(tokens + position, used, 0)
     known = used & (token >= 0) & (token < num_tokens)
@@ -76,11 +60,10 @@ def _order_assignments(
     num_tokens: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     """Assignments were claimed in whatever order the programs ran. Sorting them makes the sums repeatable."""
     follow_previous_kernel()
-    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], padded_range(TOP_K)[None, :]
     assignment, inside = token * TOP_K + k, (token < num_tokens) & (k < TOP_K)
     claimed = inside & (k < tl.load(taken + token, token < num_tokens, 0))
     position = tl.load(positions + assignment, claimed, 2**31 - 1)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.config import RouterConfig
+from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
 
 
@@ -20,7 +21,7 @@ def route(
     launch(
         _route, logits.device, (cdiv(tokens, block_t),), logits.contiguous(), selection_bias, ids, weights, load,
         tokens, config.score, config.normalize, float(config.scale), top_k, config.top_groups, groups, size, block_t,
-        power_of_two(groups), power_of_two(size), power_of_two(top_k),
+        power_of_two(groups), power_of_two(size),
     )  # fmt: skip
     return ids, weights, load
 
@@ -31,7 +32,6 @@ def route_backward(logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, c
     launch(
         _route_backward, logits.device, (cdiv(tokens, block_t),), logits.contiguous(), ids, weights, grad.contiguous(),
         out, tokens, config.score, config.normalize, float(config.scale), ids.shape[1], experts, block_t,
-        power_of_two(experts),
     )  # fmt: skip
     return out
 
@@ -80,16 +80,14 @@ def _route(
     BLOCK_T: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
     lane = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]  # each group padded to a power of two
     expert = lane if SIZE == BLOCK_SIZE else lane // BLOCK_SIZE * SIZE + lane % BLOCK_SIZE
     real = (lane % BLOCK_SIZE < SIZE) & (lane < GROUPS * BLOCK_SIZE)
-    logit = tl.where(
-        real, tl.load(logits + token * GROUPS * SIZE + expert, (token < tokens) & real, 0.0), -float("inf")
-    )
+    logit = tl.load(logits + token * GROUPS * SIZE + expert, (token < tokens) & real, 0.0)
+    logit = tl.where(real, logit, -float("inf"))
     if SCORE == "softmax":
         log_score = _log_softmax(logit)
     else:
@@ -106,17 +104,16 @@ def _route(
         is_open = _open_groups(merit.reshape(BLOCK_T, BLOCK_GROUPS, BLOCK_SIZE), TOP_GROUPS, SIZE)
         merit = tl.where(is_open.reshape(merit.shape), merit, -float("inf"))
 
-    k = tl.arange(0, BLOCK_K)[None, :]
-    chosen = tl.zeros((BLOCK_T, BLOCK_K), tl.int32)
-    chosen_log_score = tl.full((BLOCK_T, BLOCK_K), -float("inf"), tl.float32)
+    k = padded_range(TOP_K)[None, :]
+    chosen = tl.zeros((BLOCK_T, k.shape[1]), tl.int32)
+    chosen_log_score = tl.full((BLOCK_T, k.shape[1]), -float("inf"), tl.float32)
     taken = tl.zeros(merit.shape, tl.int1)
     for step in tl.static_range(TOP_K):
         best = _first_best(merit, tl.where(real, expert, 2**30), 1)
         hit = real & (expert == best)
         chosen = tl.where(k == step, best, chosen)
-        chosen_log_score = tl.where(
-            k == step, tl.sum(tl.where(hit, log_score, 0.0), 1, keep_dims=True), chosen_log_score
-        )
+        best_log_score = tl.sum(tl.where(hit, log_score, 0.0), 1, keep_dims=True)
+        chosen_log_score = tl.where(k == step, best_log_score, chosen_log_score)
         merit, taken = tl.where(hit, -float("inf"), merit), taken | hit
     if NORMALIZE:
         chosen_log_score = _log_softmax(chosen_log_score)
@@ -140,12 +137,12 @@ def _route_backward(
     TOP_K: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    BLOCK_E: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
-    expert, present = tl.arange(0, BLOCK_E)[None, :], token < tokens
-    by_log_score, spread_weights = tl.zeros((BLOCK_T, BLOCK_E), tl.float32), tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    expert, present = padded_range(EXPERTS)[None, :], token < tokens
+    by_log_score = tl.zeros((BLOCK_T, expert.shape[1]), tl.float32)
+    spread_weights = by_log_score
     total = tl.zeros((BLOCK_T, 1), tl.float32)
     for k in tl.static_range(TOP_K):
         assignment = token * TOP_K + k

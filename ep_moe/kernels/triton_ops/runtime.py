@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 # The interpreter patches Triton's globals while a kernel runs.
 _launch_lock = threading.Lock() if INTERPRETED else nullcontext()
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
-_compiled: dict[tuple[object, ...], Any] = {}
+_compiled: dict[tuple[object, ...], tuple[Callable[..., None], Callable[[int], int], int, object]] = {}
 _variable_positions: dict[object, list[int]] = {}
 
 
@@ -72,7 +73,7 @@ def launch(
         return
     # Triton's own dispatch costs several times the launch. So remember what it chose, unless a profiler listens.
     index = device.index
-    direct = index is not None and not (INTERPRETED or _launch_hooks.calls) and index == torch.cuda.current_device()
+    direct = index is not None and not (INTERPRETED or _launch_hooks.calls) and index == torch._C._cuda_getDevice()
     if direct:
         traits, values = _specialize(kernel, args)
         key = (kernel.fn, index, *options.items(), *traits)
@@ -90,7 +91,7 @@ def launch(
         _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata
 
 
-def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
     """All that Triton compiles a kernel for in each argument, and the arguments with addresses for tensors."""
     traits, values = list(args), list(args)
     if (positions := _variable_positions.get(kernel.fn)) is None:
@@ -102,7 +103,7 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
             traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
         elif isinstance(arg, torch.Tensor):
             values[i] = address = arg.data_ptr()
-            traits[i] = arg.dtype, address % 16 == 0
+            traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
         else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values

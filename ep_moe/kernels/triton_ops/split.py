@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
+from ep_moe.kernels.triton_ops.blocks import padded_range
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, prefetch
 from ep_moe.kernels.types import SplitTables
 
 _BLOCK = tl.constexpr(512)
@@ -13,10 +14,7 @@ _BLOCK = tl.constexpr(512)
 def cut_groups(tables: SplitTables, offsets: Tensor, rank: int) -> Tensor:
     (ranks, width), slots, (rounds, _, lanes) = offsets.shape, tables.entries.shape[1], tables.rounds.shape
     cuts = offsets.new_empty(slots)
-    launch(
-        _cut_groups, cuts.device, (1,), *tables, offsets, cuts, rank, ranks, width - 1, slots, power_of_two(slots),
-        lanes, power_of_two(lanes), rounds,
-    )  # fmt: skip
+    launch(_cut_groups, cuts.device, (1,), *tables, offsets, cuts, rank, ranks, width - 1, slots, lanes, rounds)
     return cuts
 
 
@@ -40,26 +38,22 @@ def _cut_groups(
     RANKS: tl.constexpr,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
     LANES: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
     line = 32 * tl.arange(0, 128)
     prefetch(entries + tl.minimum(line, 6 * SLOTS - 1))
     prefetch(rounds + tl.minimum(line, 2 * ROUNDS * LANES - 1))
     follow_previous_kernel()
-    entry, lane = tl.arange(0, BLOCK_SLOTS), tl.arange(0, BLOCK_LANES)
+    entry, lane = padded_range(SLOTS), padded_range(LANES)
     real, entries = entry < SLOTS, entries + entry
     expert, home = tl.load(entries + SLOTS, real, 0), tl.load(entries + 2 * SLOTS, real, -1)
     copy, copies = tl.load(entries + 3 * SLOTS, real, 0), tl.load(entries + 4 * SLOTS, real, 1)
     its_lane, replica = tl.load(entries + 5 * SLOTS, real, -1), tl.load(replicas + lane, lane < LANES, 0)
     total, ahead = tl.zeros_like(entry), tl.zeros_like(entry)
     for rank in tl.range(RANKS, loop_unroll_factor=8):
-        start, end = (
-            tl.load(offsets + rank * (EXPERTS + 1) + expert),
-            tl.load(offsets + rank * (EXPERTS + 1) + expert + 1),
-        )
+        group = offsets + rank * (EXPERTS + 1) + expert
+        start, end = tl.load(group), tl.load(group + 1)
         total += end - start
         ahead += tl.where(rank < me, end, start)
     shares = tl.where(real, (total + copies - 1 - copy) // copies, 0)
@@ -78,9 +72,8 @@ def _cut_groups(
     shares = tl.where(its_lane >= 0, tl.gather(share, tl.maximum(its_lane, 0), 0), shares)
 
     mine = offsets + me * (EXPERTS + 1) + expert
-    tl.store(
-        cuts + entry, tl.minimum(tl.load(mine) + tl.maximum(tl.cumsum(shares, 0) - ahead, 0), tl.load(mine + 1)), real
-    )
+    cut = tl.load(mine) + tl.maximum(tl.cumsum(shares, 0) - ahead, 0)
+    tl.store(cuts + entry, tl.minimum(cut, tl.load(mine + 1)), real)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -53,7 +53,7 @@ def _name(specialization: Any) -> str:
     return f"swiglu_{specialization.signature['a'][1:]}_to_{specialization.signature['out'][1:]}"
 
 
-def _metadata(grid: tuple[int, ...], kernel: Any, args: dict[str, Any]) -> dict[str, Any]:
+def _metadata(grid: tuple[int, ...], kernel: Any, args: dict[str, Any]) -> dict[str, object]:
     """What profilers show for a launch. With a row count, the bytes are an upper bound."""
     moved = sum(args[name].numel() * args[name].itemsize for name in ("a", "grad", "out") if name in args)
     return {"name": f"{kernel.name} [M={args['rows']}, N={args['N']}]", "bytes": moved}
@@ -159,6 +159,5 @@ def _swiglu_backward(
             outer /= tl.load(expected_scale)
             if SATURATE:
                 outer = tl.where(tl.abs(result / tl.load(expected_scale)) > LARGEST, 0.0, outer)
-        store_columns(
-            row_pointers(out, row, 2 * N), row < rows, 2 * n, 2 * N, tl.interleave(outer * by_gate, outer * by_up)
-        )
+        both = tl.interleave(outer * by_gate, outer * by_up)
+        store_columns(row_pointers(out, row, 2 * N), row < rows, 2 * n, 2 * N, both)

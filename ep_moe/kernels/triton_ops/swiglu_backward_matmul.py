@@ -7,14 +7,8 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
-from ep_moe.kernels.triton_ops.blocks import (
-    deinterleave,
-    halves,
-    load_columns,
-    row_pointers,
-    store_columns,
-)
-from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, weight_operand
+from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, of_weight
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
 from ep_moe.kernels.types import TilePlan, Weight
@@ -30,7 +24,7 @@ def swiglu_backward_matmul(
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
     tiling.launch(
         _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.assignments,
-        grad.contiguous(), *weight_operand(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
+        grad.contiguous(), *of_weight(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
         weighted_act, shares, weights.numel(), constants(activation), interleaved, plan.grouping.top_k, hidden, width,
     )  # fmt: skip
     return grad_pre, weighted_act, shares.sum(0)
@@ -71,7 +65,7 @@ def _swiglu_backward_matmul(
         tokens = row_pointers(grad, assignment // TOP_K, H)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, H, BLOCK_K):
-            block = load_weights(w, scales, LAYOUT, expert, column_tile * BLOCK_N, k, BLOCK_N, BLOCK_K)
+            block = load_weights(w, scales, LAYOUT, (expert, column_tile * BLOCK_N, k), BLOCK_N, BLOCK_K)
             total = accumulate(total, load_columns(tokens, present, k, H, BLOCK_K), block, LAYOUT)
 
         weight = tl.load(weights + assignment, present, 0.0).to(tl.float32)[:, None]

@@ -5,32 +5,14 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.activation import SwiGLU
-from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops import blocks, fp8, operands
 from ep_moe.kernels.triton_ops.activation import activate, constants
-from ep_moe.kernels.triton_ops.blocks import (
-    add_bias,
-    deinterleave,
-    halves,
-    row_pointers,
-    side_by_side,
-    store_columns,
-    suits_tma,
-)
-from ep_moe.kernels.triton_ops.operands import (
-    ABSENT,
-    Layout,
-    accumulate,
-    load_inputs,
-    load_weights,
-    rows_operand,
-    steps_at_once,
-    weight_operand,
-)
+from ep_moe.kernels.triton_ops.blocks import add_bias, deinterleave, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.operands import Layout, accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.triton_ops.tiles import Tiling, choose_tiling, locate_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
 
 
@@ -43,29 +25,32 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
 ) -> tuple[Rows, Tensor | None]:
-    (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, rows_operand(x), isinstance(x, Fp8Rows)
+    (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, operands.of_rows(x), isinstance(x, Fp8Rows)
     inter = height * len(w13) // 2
     tiling = choose_tiling(plan, x, w13[0], 2 * inter, gated=True)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre else None
-    weights: tuple[object, ...]
-    if interleaved:
-        weights = (*weight_operand(w13[0], tiling.block_n, tiling.block_k, in_fp8), *ABSENT)
-    elif len(w13) == 1 and isinstance(w13[0], Tensor) and suits_tma(stacked := w13[0].unflatten(1, (2, -1))):
-        both = TensorDescriptor.from_tensor(stacked, [1, 2, tiling.block_n // 2, tiling.block_k])
-        weights = (both, None, Layout("plain", False, height, hidden, ()), *ABSENT)
-    else:
-        form = tiling.block_n // 2, tiling.block_k, in_fp8
-        weights = (
-            *weight_operand(w13[0], *form, range(inter)),
-            *weight_operand(w13[-1], *form, range(height - inter, height)),
-        )
     tiling.launch(
         _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.assignments, rows,
-        stride, *weights, bias, *rows_operand(act), pre, constants(activation), interleaved, plan.grouping.top_k,
-        hidden, inter,
+        stride, *_weight_operands(w13, tiling, interleaved, in_fp8), bias, *operands.of_rows(act), pre,
+        constants(activation), interleaved, plan.grouping.top_k, hidden, inter,
     )  # fmt: skip
     return act, pre
+
+
+def _weight_operands(w13: Sequence[Weight], tiling: Tiling, interleaved: bool, in_fp8: bool) -> tuple[object, ...]:
+    """One operand if a single load can bring gate and up rows, and otherwise two."""
+    (experts, height, hidden), block = w13[0].shape, (tiling.block_n // 2, tiling.block_k)
+    inter = height * len(w13) // 2
+    if interleaved:
+        return *operands.of_weight(w13[0], tiling.block_n, tiling.block_k, in_fp8), *operands.ABSENT
+    if len(w13) == 1 and isinstance(w := w13[0], Tensor):
+        by_expert, by_row, by_column = w.stride()
+        strides = by_expert, inter * by_row, by_row, by_column
+        if stacked := blocks.describe(w, (experts, 2, inter, hidden), strides, [1, 2, *block]):
+            return stacked, None, Layout("plain", False, height, hidden, ()), *operands.ABSENT
+    gate = operands.of_weight(w13[0], *block, in_fp8, range(inter))
+    return *gate, *operands.of_weight(w13[-1], *block, in_fp8, range(height - inter, height))
 
 
 @triton.jit
@@ -108,7 +93,7 @@ def _swiglu_matmul(
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 if INTERLEAVED:
-                    block = load_weights(w, scales, LAYOUT, expert, 2 * n, k, BLOCK_N, BLOCK_K)
+                    block = load_weights(w, scales, LAYOUT, (expert, 2 * n, k), BLOCK_N, BLOCK_K)
                 else:
                     block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
                 both = accumulate(both, load_inputs(tokens, present, k, H, BLOCK_K), block, LAYOUT)
@@ -117,8 +102,8 @@ def _swiglu_matmul(
             first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 inputs = load_inputs(tokens, present, k, H, BLOCK_K)
-                gate_block = load_weights(w, scales, LAYOUT, expert, n, k, HALF, BLOCK_K)
-                up_block = load_weights(up_w, up_scales, UP_LAYOUT, expert, n, k, HALF, BLOCK_K)
+                gate_block = load_weights(w, scales, LAYOUT, (expert, n, k), HALF, BLOCK_K)
+                up_block = load_weights(up_w, up_scales, UP_LAYOUT, (expert, n, k), HALF, BLOCK_K)
                 first = accumulate(first, inputs, gate_block, LAYOUT)
                 second = accumulate(second, inputs, up_block, LAYOUT)
 
@@ -131,7 +116,7 @@ def _swiglu_matmul(
         if pre is not None:
             store_columns(row_pointers(pre, row, 2 * I), present, first_n, FIRST_END, first)
             store_columns(row_pointers(pre, row, 2 * I), present, second_n, 2 * I, second)
-        gate, up = deinterleave(side_by_side(first, second)) if INTERLEAVED else (first, second)
+        gate, up = deinterleave(blocks.side_by_side(first, second)) if INTERLEAVED else (first, second)
         if act.dtype.element_ty == tl.uint8:
             fp8.store_block(row_pointers(act, row, ACT_STRIDE), present[:, None], n, I, activate(gate, up, ACTIVATION))
         else:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK, Mxfp4Weight
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.blocks import padded_range
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight
 
 COUNTERS = tl.constexpr(1)
@@ -37,17 +38,8 @@ class Tiling(NamedTuple):
         """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` with at most `tiles` programs."""
         device = plan.table.device
         programs = min(tiles, runtime.hardware(device).sms) if self.persistent else tiles
-        launch(
-            kernel,
-            device,
-            (programs,),
-            plan.table,
-            plan.experts,
-            *args,
-            *self[:3],
-            num_warps=self.warps,
-            num_stages=self.stages,
-        )
+        args = plan.table, plan.experts, *args, self.block_m, self.block_n, self.block_k
+        launch(kernel, device, (programs,), *args, num_warps=self.warps, num_stages=self.stages)
 
 
 def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
@@ -57,9 +49,7 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts or dtype.itemsize > 2 else 128
     most_tiles, usual_tiles = (rows // block_m + min(experts, rows) if experts else 0 for rows in (length, usual))
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
-    launch(
-        _fill_table, device, (experts,), grouping.offsets, table, experts, power_of_two(experts), block_m, num_warps=1
-    )
+    launch(_fill_table, device, (experts,), grouping.offsets, table, experts, block_m, num_warps=1)
     return TilePlan(grouping, length, experts, block_m, usual_tiles, table)
 
 
@@ -72,10 +62,10 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
         return Tiling(plan.block_m, 64, 32, 4, 3)
     if isinstance(w, Mxfp4Weight) and plan.block_m == 128 and runtime.hardware(plan.table.device).is_hopper:
         return Tiling(128, 256, 64, 8, 4)
-    if not isinstance(w, Tensor):  # decoding needs registers
-        return Tiling(16, 64, 128, 4, 4) if plan.block_m == 16 else Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 16:
         return Tiling(16, 64, 128, 4, 4)
+    if not isinstance(w, Tensor):  # decoding needs registers
+        return Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 64:
         return Tiling(64, 128, 64, 4, 4)
     if runtime.hardware(plan.table.device).is_hopper:
@@ -84,11 +74,9 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
 
 
 @triton.jit
-def _fill_table(
-    offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
-) -> None:
+def _fill_table(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr) -> None:
     follow_previous_kernel()
-    me, expert = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
+    me, expert = tl.program_id(0), padded_range(EXPERTS)
     sizes = tl.load(offsets + expert + 1, expert < EXPERTS, 0) - tl.load(offsets + expert, expert < EXPERTS, 0)
     start, end = tl.load(offsets + me), tl.load(offsets + me + 1)
     earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)

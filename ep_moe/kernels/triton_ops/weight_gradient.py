@@ -16,7 +16,7 @@ def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out
     """`out` is contiguous within an expert, as it stands or transposed."""
     experts, height, width = out.shape
     tiling = _choose_tiling(out)
-    by_tma = suits_tma(sorted_rows)
+    by_tma = suits_tma(sorted_rows, sorted_rows.stride())
     source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
     tiling.launch(
         _weight_gradient, plan, experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),

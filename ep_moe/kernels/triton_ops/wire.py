@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
-from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.blocks import load_columns, padded_range, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, power_of_two, prefetch
 from ep_moe.kernels.types import Fp8Rows, Inbox, as_integers
 
@@ -32,7 +32,6 @@ def _address(
     launch(
         _address_tokens, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()),
         homes, positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t,
-        power_of_two(top_k),
     )  # fmt: skip
     return positions
 
@@ -48,10 +47,7 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
 def dequantize_rows(rows: Fp8Rows, positions: Tensor) -> Tensor:
     (packed, width, dtype), (tokens, top_k) = rows, positions.shape
     out, grid = packed.new_empty(tokens, width, dtype=dtype), (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
-    launch(
-        _dequantize_rows, out.device, grid, packed, positions, out, tokens, width, packed.shape[1], top_k,
-        power_of_two(top_k),
-    )  # fmt: skip
+    launch(_dequantize_rows, out.device, grid, packed, positions, out, tokens, width, packed.shape[1], top_k)
     return out
 
 
@@ -70,13 +66,12 @@ def _address_tokens(
     SHARE: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     prefetch(homes + tl.minimum(16 * tl.arange(0, 128), 2 * EXPERTS - 1))  # or the dependent loads would each miss L2
     if REMOTE:
         prefetch(records)
     follow_previous_kernel()
-    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], padded_range(TOP_K)[None, :]
     assignment, real = token * TOP_K + k, (token < tokens) & (k < TOP_K)
     expert, bits = tl.load(ids + assignment, real, -1), tl.load(weight_bits + assignment, real, 0)
     assigned = (expert >= 0) & (expert < EXPERTS)
@@ -123,11 +118,10 @@ def _dequantize_rows(
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     row, first = _my_block(WIDTH)
-    k = tl.arange(0, BLOCK_K)[None, :]
+    k = padded_range(TOP_K)[None, :]
     busy = tl.max(tl.load(row_pointers(positions, row, TOP_K) + k, (row < tokens)[:, None] & (k < TOP_K), -1), 1) >= 0
     values, scales = fp8.load_block(row_pointers(packed, row, STRIDE), busy[:, None], first, WIDTH)
     store_columns(row_pointers(out, row, WIDTH), busy, first, WIDTH, values.to(tl.float32) * scales)

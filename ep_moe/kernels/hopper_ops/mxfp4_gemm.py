@@ -1,7 +1,7 @@
 """MXFP4 GEMMs on short groups, which are bound by the instructions that decode the weights.
 
 Tile      Two strips of 16 weight rows, by 8 tokens, with `mma.sync`.
-Warps     Two to eight, all alike. They split the depth, and meet only to add up their sums.
+Warps     Two to eight, all alike. They split the depth, and synchronise only to add up their sums.
 Pipeline  None: operands go straight from global memory into registers.
 
 The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
@@ -22,12 +22,12 @@ from ep_moe.kernels.triton_ops.activation import activate
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, FIELDS, as_halves, scale_pairs, scaled
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
-from ep_moe.kernels.types import TilePlan
+from ep_moe.kernels.types import Rows, TilePlan
 
 _BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
 
 
-def suits(plan: TilePlan, rows: Any, w: Sequence[Any]) -> bool:
+def suits(plan: TilePlan, rows: Rows, w: Sequence[Any]) -> bool:
     if plan.block_m != _BLOCK_M.value or not isinstance(w[0], Mxfp4Weight) or rows.dtype != torch.bfloat16:
         return False
     return all(tensor.data_ptr() % 16 == 0 for tensor in (rows, *(part.blocks for part in w)))

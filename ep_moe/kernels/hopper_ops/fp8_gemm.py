@@ -7,22 +7,18 @@ Consumers  Wait for each stage's MMA, scale it, and add it to fp32 sums. That le
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.hopper_ops.boxes import BOX, span, store_values
-from ep_moe.kernels.hopper_ops.ring import Ring, receive, release
+from ep_moe.kernels.hopper_ops.consumer import receive, release
+from ep_moe.kernels.hopper_ops.ring import Ring
 from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
-from ep_moe.kernels.types import Fp8Rows, Rows
+from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 
@@ -34,10 +30,12 @@ def split_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
     return rows.packed.view(rows.dtype)[:, : rows.width // 2], rows.scales
 
 
-def split_weights(rows: Rows, parts: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Tensor | None]]:
+def split_weights(rows: Rows, parts: Sequence[Weight]) -> tuple[Sequence[Weight], Sequence[Tensor | None]]:
     """The same for the weights that multiply `rows`. If their width does not suit TMA, they stay packed."""
-    if isinstance(rows, Fp8Rows) and rows.width % 16 == 0 and all(part.data.data_ptr() % 16 == 0 for part in parts):
-        return [part.data.view(rows.dtype) for part in parts], [part.scale for part in parts]
+    if isinstance(rows, Fp8Rows) and rows.width % 16 == 0:
+        aligned = [part for part in parts if isinstance(part, Fp8Weight) and part.data.data_ptr() % 16 == 0]
+        if len(aligned) == len(parts):
+            return [part.data.view(rows.dtype) for part in aligned], [part.scale for part in aligned]
     return parts, (None,)
 
 
@@ -49,33 +47,27 @@ def my_rows(first: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def multiply_fp8(
-    ring: Ring,
-    HALF: gl.constexpr,
-    first_step: gl.tensor,
-    STEPS: gl.constexpr,
-    GATHERS: gl.constexpr,
-    row_scales: gl.tensor,
-    first_scales: gl.tensor,
-    second_scales: gl.tensor,
+    ring: Ring, first_step: gl.tensor, STEPS: gl.constexpr, row_scales: gl.tensor, weight_scales: gl.tuple
 ) -> gl.tuple:
-    """Consumer: the two halves, each `[64, 128]`, of a tile. The last three point to a scale for each step."""
-    product = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
-    first, second = product, product
+    """Consumer: a tile's two halves, each `[64, 128]`. The rows' and each half's scales point to one for each step."""
+    first_scales, second_scales = weight_scales
+    partial = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
+    first, second = partial, partial
     of_rows, of_first, of_second = gl.load(row_scales), gl.load(first_scales), gl.load(second_scales)
     for i in range(STEPS):
         stage = receive(ring, first_step + i)
-        if GATHERS:
+        if ring.GATHERS:
             fence_async_shared()
         for_first, for_second = of_rows * of_first.to(gl.float32), of_rows * of_second.to(gl.float32)
         ahead = gl.minimum(i + 1, STEPS - 1)  # loaded after the fence, which would wait for them
         of_rows = gl.load(row_scales + ahead)
         of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
-        left = span(ring.left, 2 * stage + HALF, BOX, BLOCK, IN_FP8=True)
-        product = _mma(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), product)
-        first += product * for_first[:, None]
-        product = _mma(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), product)
+        left = span(ring.left, 2 * stage + ring.HALF, BOX, BLOCK, IN_FP8=True)
+        partial = _mma(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), partial)
+        first += partial * for_first[:, None]
+        partial = _mma(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), partial)
         release(ring, first_step + i)
-        second += product * for_second[:, None]
+        second += partial * for_second[:, None]
     return first, second
 
 
@@ -86,9 +78,9 @@ def _mma(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, 
 
 
 @gluon.jit
-def store_block(ring: Ring, HALF: gl.constexpr, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
+def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
     """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales, `[64, 1]`."""
     values, scale = split_scale(exact)
     tma.store_wait(0)  # both outgoing boxes may still be in flight
-    store_values(target, at, span(ring.outgoing, 2 * HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
+    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
     return scale

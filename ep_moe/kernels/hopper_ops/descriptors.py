@@ -1,0 +1,53 @@
+"""TMA descriptors of the weights and of the sorted rows, in the boxes of `boxes`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ep_moe.kernels.triton_ops.blocks import suits_tma
+from ep_moe.kernels.types import Weight
+
+_FAR = gl.constexpr(2**30)
+_LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's slow checks: `suits_tma` has made them."""
+
+
+def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorDescriptor | None, bool] | None:
+    """Descriptors of one or two `[E, N, K]`, and whether of their transposes. None if packed, or unfit for TMA."""
+    experts, height, width = parts[0].shape
+    if not isinstance(parts[0], Tensor) or height % 8 or width % 8:
+        return None
+    transposed = parts[0].stride(2) != 1
+    shape, descriptors = (experts, width, height) if transposed else (experts, height, width), []
+    for part in parts:
+        assert isinstance(part, Tensor)
+        by_expert, by_row, by_column = part.stride()
+        strides = (by_expert, by_column, by_row) if transposed else (by_expert, by_row, by_column)
+        if not suits_tma(part, strides):
+            return None
+        descriptors.append(_Descriptor(part, shape, strides, [1, 64, 64], _LAYOUTS[3]))
+    return descriptors[0], descriptors[1] if len(parts) > 1 else None, transposed
+
+
+def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
+    """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end.
+
+    TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
+    and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
+    """
+    stride, width = rows.stride(0), rows.shape[1] // parts
+    shape, strides = [2**31 - 1, 2**31 - 1, parts, 2**30, width], [2**34 - stride, stride, width, stride, 1]
+    return _Descriptor(rows, shape, strides, [1, 1, 1, 64, 64], _LAYOUTS[5])
+
+
+@gluon.jit
+def sorted_at(row: gl.tensor, end: gl.tensor, part: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates of a box in a descriptor from `describe_sorted`."""
+    return _FAR, end, part, _FAR - (end - row), column
