@@ -269,3 +269,12 @@ def test_the_oracle_agrees_with_a_loop_over_tokens():
         gate, up = (p["w13"][expert] @ p["x"][token]).chunk(2)
         want[token] += p["weights"][token, k] * (p["w2"][expert] @ (torch.nn.functional.silu(gate) * up))
     torch.testing.assert_close(reference.experts(p["x"], p["w13"], p["w2"], p["ids"], p["weights"]), want)
+
+
+def test_a_second_derivative_through_the_callers_activation_is_refused():
+    x = torch.randn(5, 8, requires_grad=True)
+    ids, weights = torch.zeros(5, 1, dtype=torch.int64), torch.ones(5, 1)
+    out = fused_experts(x, torch.randn(2, 8, 8), torch.randn(2, 8, 4), ids, weights, activation=lambda pre: pre[:, :4])
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad((slope * x).sum(), x)

@@ -119,3 +119,10 @@ def test_bad_input_is_named():
         swiglu(torch.ones(4), 1.0, input_scale=torch.ones(2))
     with pytest.raises(TypeError, match="floating-point"):
         swiglu(torch.ones(4, dtype=torch.uint8), 1.0)
+
+
+def test_a_second_derivative_is_refused(backend):
+    a = torch.randn(3, 8, device=DEVICE, requires_grad=True)
+    (slope,) = torch.autograd.grad(swiglu(a, 1.702, backend=backend).sum(), a, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad((slope * a).sum(), a)

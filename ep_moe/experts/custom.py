@@ -3,13 +3,14 @@
 Unlike the fused part, this one keeps the gathered input and the experts' outputs for the backward.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ep_moe.activation import SwiGLU
+from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert, gradient_buffer
 from ep_moe.kernels import Kernels
@@ -86,9 +87,9 @@ class _Linear(torch.autograd.Function):
         return groups.matmul(a, w, None if bias is None else bias.contiguous())
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, w, bias), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Gradients:
+        (a, w, bias), groups, grad = saved, ctx.groups, grad.contiguous()
         w = ctx.packed if w is None else w
         needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
         grad_w = grad_bias = None

@@ -1,14 +1,15 @@
 """The standalone clamped SwiGLU, with scaled 8-bit input and output."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
+from ep_moe.autograd import Gradients, first_order
 from ep_moe.kernels import Backend, Kernels
 from ep_moe.kernels.types import Flexpoint
 
@@ -107,8 +108,8 @@ class _Swiglu(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, row_count, input_scale, expected_scale = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Gradients:
+        a, row_count, input_scale, expected_scale = saved
         flex = Flexpoint(row_count, input_scale, expected_scale, saturate=ctx.saturate)
         return ctx.ops.swiglu_backward(a, grad, ctx.activation, flex, ctx.dtype), None, None, None, None
