@@ -42,8 +42,8 @@ def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
     TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
     and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
     """
-    stride, width = rows.stride(0), rows.shape[1] // parts
-    shape, strides = [2**31 - 1, 2**31 - 1, parts, 2**30, width], [2**34 - stride, stride, width, stride, 1]
+    stride, width = rows.stride()[0], rows.shape[1] // parts
+    shape, strides = (2**31 - 1, 2**31 - 1, parts, 2**30, width), (2**34 - stride, stride, width, stride, 1)
     return _Descriptor(rows, shape, strides, [1, 1, 1, 64, 64], _LAYOUTS[5])
 
 

@@ -24,10 +24,12 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
     if mxfp4_gemm.suits(plan, a, w):
         return mxfp4_gemm.gemm(plan, a, w, bias)
-    (_, width, depth), (parts, scales) = w[0].shape, fp8_gemm.split_weights(a, w)
+    _, width, depth = w[0].shape
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
-    weights = describe_weights(parts) if plan.block_m == BLOCK_M.value and depth * len(w) > 256 else None
-    if weights is None:
+    if plan.block_m != BLOCK_M.value or depth * len(w) <= 256:
+        return triton_ops.matmul(plan, a, w, bias)
+    parts, scales = fp8_gemm.split_weights(a, w)
+    if (weights := describe_weights(parts)) is None:
         return triton_ops.matmul(plan, a, w, bias)
     (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
     out = rows.new_empty(plan.length, width)

@@ -9,7 +9,6 @@ cheapest, and loads the tokens' columns in that same order.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +21,28 @@ from ep_moe.kernels.triton_ops.activation import activate
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, FIELDS, as_halves, scale_pairs, scaled
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
-from ep_moe.kernels.types import Rows, TilePlan
+from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
 
 
-def suits(plan: TilePlan, rows: Rows, w: Sequence[Any]) -> bool:
+def suits(plan: TilePlan, rows: Rows, w: Sequence[Weight]) -> bool:
     if plan.block_m != _BLOCK_M.value or not isinstance(w[0], Mxfp4Weight) or rows.dtype != torch.bfloat16:
         return False
-    return all(tensor.data_ptr() % 16 == 0 for tensor in (rows, *(part.blocks for part in w)))
+    aligned = all(isinstance(part, Mxfp4Weight) and part.blocks.data_ptr() % 16 == 0 for part in w)
+    return aligned and isinstance(rows, Tensor) and rows.data_ptr() % 16 == 0
 
 
 def gemm(
-    plan: TilePlan, rows: Any, w: Sequence[Any], bias: Tensor | None, activation: Any = None, interleaved: bool = False
+    plan: TilePlan,
+    rows: Rows,
+    w: Sequence[Weight],
+    bias: Tensor | None,
+    activation: tuple[float, ...] | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
     """`matmul`, or with an activation's `constants` the first result of `swiglu_matmul`."""
+    assert isinstance(rows, Tensor) and isinstance(w[0], Mxfp4Weight) and isinstance(w[-1], Mxfp4Weight)
     (_, height, depth), warps = w[0].shape, 8
     while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
         warps //= 2

@@ -38,9 +38,11 @@ def swiglu_matmul(
 ) -> tuple[Rows, Tensor | None]:
     if not keep_pre and mxfp4_gemm.suits(plan, x, w13):
         return mxfp4_gemm.gemm(plan, x, w13, bias, constants(activation), interleaved), None
+    if plan.block_m != BLOCK_M.value:
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
     (rows, row_scales), (parts, scales) = fp8_gemm.split_rows(x), fp8_gemm.split_weights(x, w13)
-    weights = describe_weights(parts) if plan.block_m == BLOCK_M.value else None
+    weights = describe_weights(parts)
     if weights is None or inter % (FP8_BLOCK if in_fp8 else 8) or rows.data_ptr() % 16:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)

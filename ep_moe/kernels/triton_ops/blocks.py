@@ -1,6 +1,6 @@
 """Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
 
-import math
+import functools
 from collections.abc import Sequence
 
 import triton
@@ -11,17 +11,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ep_moe.kernels.triton_ops import runtime
 
 
-def suits_tma(base: Tensor, strides: Sequence[int]) -> bool:
+def suits_tma(base: Tensor, strides: tuple[int, ...]) -> bool:
     """Whether TMA can address `base` by these `strides`. They stand in for a view, which costs host time."""
+    aligned = _strides_suit_tma(strides, base.itemsize) and base.data_ptr() % 16 == 0
+    return aligned and base.numel() > 0 and runtime.hardware(base.device).uses_tma
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_suit_tma(strides: tuple[int, ...], itemsize: int) -> bool:
     *outer, inner = strides
-    return (
-        base.itemsize <= 2
-        and inner == 1
-        and min(outer) > 0
-        and math.gcd(base.data_ptr(), base.itemsize * math.gcd(*outer)) % 16 == 0
-        and base.numel() > 0
-        and runtime.hardware(base.device).is_hopper
-    )
+    return itemsize <= 2 and inner == 1 and all(stride > 0 and stride * itemsize % 16 == 0 for stride in outer)
 
 
 class _Descriptor(TensorDescriptor):
@@ -29,7 +28,7 @@ class _Descriptor(TensorDescriptor):
         """Skip Triton's slow checks: `suits_tma` has made them."""
 
 
-def describe(base: Tensor, shape: Sequence[int], strides: Sequence[int], block: list[int]) -> TensorDescriptor | None:
+def describe(base: Tensor, shape: Sequence[int], strides: tuple[int, ...], block: list[int]) -> TensorDescriptor | None:
     return _Descriptor(base, shape, strides, block) if suits_tma(base, strides) else None
 
 

@@ -13,6 +13,7 @@ from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previou
 
 # Few rows a program make many programs. Transposed weights need this many, to read whole 32-byte sectors.
 _WHOLE_SECTORS = 16
+_MAX_REGISTERS = 128  # uncapped, Triton 3.9 decodes a token 4 to 9% slower on an H100
 
 
 def swiglu_matvec(
@@ -39,7 +40,7 @@ def matvec_sum(act: Tensor, ids: Tensor, weights: Tensor, w2: Tensor, bias: Tens
     block_k = min(max(8192 // block_n // power_of_two(top_k), 8), power_of_two(inter))
     launch(
         _matvec_sum, act.device, (tokens * cdiv(hidden, block_n),), act, ids, weights, w2, w2.stride(), bias, out,
-        experts, top_k, hidden, inter, block_n, block_k, num_warps=8,
+        experts, top_k, hidden, inter, block_n, block_k, num_warps=8, maxnreg=_MAX_REGISTERS,
     )  # fmt: skip
     return out
 

@@ -44,7 +44,7 @@ def of_weight(
 ) -> tuple[TensorDescriptor | Tensor, Tensor | None, Layout]:
     """The first three arguments of `load_weights`, for `w [E, N, K]` or only its `rows`."""
     if isinstance(w, Tensor):
-        w = w if rows is None else w[:, rows.start : rows.stop]
+        w = _only(w, rows)
         (experts, height, width), strides = w.shape, w.stride()
         flipped = (experts, width, height), (strides[0], strides[2], strides[1])
         if strides[2] != 1 and (descriptor := describe(w, *flipped, [1, block_k, block_n])):
@@ -57,11 +57,15 @@ def of_weight(
     else:
         name, codes, width = "mxfp4", stored.tensors[0].flatten(2), width // 2
     rows = rows or range(codes.shape[1])
-    part = codes[:, rows.start : rows.stop]
+    part = _only(codes, rows)
     descriptor = describe(part, part.shape, part.stride(), [1, height, width])
     strides = () if descriptor else part.stride()
     layout = Layout(name, stored is not w, len(rows), codes.shape[2], strides, rows.start, codes.shape[1])
     return descriptor or part, stored.tensors[1], layout
+
+
+def _only(w: Tensor, rows: range | None) -> Tensor:
+    return w if rows is None or len(rows) == w.shape[1] else w[:, rows.start : rows.stop]  # a view costs host time
 
 
 @triton.constexpr_function

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
@@ -28,11 +29,16 @@ _variable_positions: dict[object, list[int]] = {}
 
 class Hardware(NamedTuple):
     sms: int
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # zeros for an AMD GPU
 
     @property
-    def is_hopper(self) -> bool:
-        return self.capability[0] == 9
+    def is_amd(self) -> bool:
+        return self.capability[0] == 0
+
+    @property
+    def uses_tma(self) -> bool:
+        """True of Hopper and data-centre Blackwell, whose 227 KiB of shared memory also hold the large tiles."""
+        return self.capability[0] in (9, 10)
 
 
 @functools.cache
@@ -59,7 +65,7 @@ def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def runs_hopper_kernels(device: torch.device) -> bool:
-    return not INTERPRETED and hardware(device).is_hopper
+    return not INTERPRETED and hardware(device).capability[0] == 9
 
 
 def launch(
@@ -84,6 +90,9 @@ def launch(
     options = _OPTIONS | options
     if hardware(device).capability[0] >= 9:
         options["launch_pdl"] = True
+    elif hardware(device).is_amd:  # its backend has no register cap, and deeper pipelines pass 64 KiB of shared memory
+        options.pop("maxnreg", None)
+        options["num_stages"] = min(options["num_stages"], 2)
     with _launch_lock, torch.cuda.device(-1 if index is None else index):
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if direct:
@@ -99,11 +108,11 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
     for i in positions:
         if (arg := args[i]) is None:
             continue
-        if type(arg) is int:
-            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
-        elif isinstance(arg, torch.Tensor):
+        if isinstance(arg, Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
+        elif type(arg) is int:
+            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
         else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values

@@ -55,20 +55,23 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
 
 def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:
     """The tiles for a GEMM of `rows` and `w` with `width` output columns, which are halved if `gated`."""
+    gpu = runtime.hardware(plan.table.device)
     if isinstance(rows, Fp8Rows):  # a step is one block of scales, and so is a tile of the activation
-        stages = 2 if not runtime.hardware(plan.table.device).is_hopper else 3 if plan.block_m == 16 else 4
+        stages = (3 if plan.block_m == 16 else 4) if gpu.uses_tma else 1 if gpu.is_amd else 2
         return Tiling(plan.block_m, FP8_BLOCK * (1 + gated), FP8_BLOCK, 8 if plan.block_m == 128 else 4, stages)
     if rows.dtype.itemsize > 2:
         return Tiling(plan.block_m, 64, 32, 4, 3)
-    if isinstance(w, Mxfp4Weight) and plan.block_m == 128 and runtime.hardware(plan.table.device).is_hopper:
+    if isinstance(w, Mxfp4Weight) and plan.block_m == 128 and gpu.uses_tma:
         return Tiling(128, 256, 64, 8, 4)
     if plan.block_m == 16:
         return Tiling(16, 64, 128, 4, 4)
-    if not isinstance(w, Tensor):  # decoding needs registers
+    if gpu.is_amd and plan.block_m == 128:  # with an epilogue's buffers, deeper steps pass its 64 KiB of shared memory
+        return Tiling(128, 128, 32, 8, 2)
+    if not isinstance(w, Tensor):  # unpacking the weights needs registers
         return Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 64:
         return Tiling(64, 128, 64, 4, 4)
-    if runtime.hardware(plan.table.device).is_hopper:
+    if gpu.uses_tma:
         return Tiling(128, 256 if width > 128 else 128, 64, 8, 4, persistent=True)
     return Tiling(128, 128, 64, 8, 3)  # fits the 99 KiB of shared memory that the smaller GPUs have
 

@@ -29,7 +29,7 @@ def _choose_tiling(out: Tensor) -> Tiling:
     # Loading row numbers inside the loop halves the depth of the pipeline, hence the many stages.
     if out.itemsize > 2:
         return Tiling(64, 64, 32, 4, 3)
-    if runtime.hardware(out.device).is_hopper:
+    if runtime.hardware(out.device).uses_tma:
         return Tiling(128, 256, 64, 8, 7)
     return Tiling(128, 128, 32, 8, 5)
 
