@@ -4,21 +4,37 @@ import sys
 import pytest
 from processes import PROGRAMS, python, succeeded
 
-PRODUCTS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gradient"}
+GEMMS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gradient"}
+
+
+def compiled(*arguments):
+    """Each kernel's name, and the notable instructions in it."""
+    lines = succeeded(python(PROGRAMS / "compile_kernels.py", *arguments)).splitlines()
+    return [(name, set(used)) for name, *used in map(str.split, lines)]
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize(("capability", "instructions"), [(80, {"mma.sync"}), (90, {"wgmma", "cp.async.bulk.tensor"})])
 def test_kernels_compile_without_a_gpu(capability, instructions):
-    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", capability)).splitlines()]
-    assert {name for name, *used in kernels if instructions <= set(used)} >= PRODUCTS
-    assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_assignments"} <= {name for name, *_ in kernels}
+    kernels = compiled(capability)
+    assert {name for name, used in kernels if instructions <= used} >= GEMMS
+    assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_assignments"} <= {name for name, _ in kernels}
+    assert ("_matvec_sum", {".maxnreg"}) in kernels
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("architecture", "instructions"), [(100, {"tcgen05.mma", "cp.async.bulk.tensor"}), ("gfx942", {"v_mfma"})]
+)
+def test_the_tiles_fit_blackwell_and_mi300(architecture, instructions):
+    assert {name for name, used in compiled(architecture) if instructions <= used} >= GEMMS
 
 
 @pytest.mark.triton
 def test_hopper_kernels_compile_without_a_gpu():
-    kernels = [line.split() for line in succeeded(python(PROGRAMS / "compile_kernels.py", 90, "hopper")).splitlines()]
-    assert {name for name, *used in kernels if "setmaxnreg" in used} == PRODUCTS
+    kernels = compiled(90, "hopper")
+    assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS
+    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 2
 
 
 @pytest.mark.triton

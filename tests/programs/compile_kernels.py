@@ -1,4 +1,7 @@
-"""Compile, with no GPU, every kernel that the public calls launch. usage: compile_kernels.py CAPABILITY [hopper]"""
+"""Compile, with no GPU, the kernels that the public calls launch. usage: compile_kernels.py ARCHITECTURE [hopper]
+
+A GEMM takes seconds to compile, so each call below asks only for the gradients whose kernels no other call has covered.
+"""
 
 import re
 import sys
@@ -14,13 +17,17 @@ from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.types import Inbox
 from ep_moe.transport import handshake
 
-INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg"
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has
+INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg", "tcgen05.mma", "v_mfma", ".maxnreg"
+# sm_86 and sm_89 run the sm_80 tiles in less than an A100 has.
+SHARED_KIB = {80: 99, 90: 227, 100: 227, "gfx942": 64}
+TENSOR_MEMORY_COLUMNS = 512
 
 
 class AbsentGpu:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
+    def __init__(self, architecture):
+        self.target = (
+            GPUTarget("hip", architecture, 64) if architecture == "gfx942" else GPUTarget("cuda", architecture, 32)
+        )
 
     def get_current_target(self):
         return self.target
@@ -32,9 +39,10 @@ class AbsentGpu:
         return 0
 
 
-def compile_instead_of_launching(capability, report):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    runtime.hardware = lambda device: runtime.Hardware(132, divmod(capability, 10))
+def compile_instead_of_launching(architecture, report):
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    capability = (0, 0) if architecture == "gfx942" else divmod(architecture, 10)
+    runtime.hardware = lambda device: runtime.Hardware(132, capability)
     triton_ops.unsupported_reason = lambda *_: None
     select = kernels.select.__wrapped__
     kernels.select = lambda backend, device, dtype: select("triton", device, dtype)
@@ -42,43 +50,31 @@ def compile_instead_of_launching(capability, report):
     triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
 
 
-def train_step(tokens, dtype, hidden=512, inter=320, paired=False, gpt_oss=False):
-    def parameter(*shape):
-        return torch.empty(shape, dtype=dtype).requires_grad_()
+def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False):
+    """A forward, and a backward for the tensors that `trained` names."""
 
-    def weight(rows, columns):
-        return parameter(4, columns, rows).mT if gpt_oss else parameter(4, rows, columns)
+    def tensor(name, *shape):
+        return torch.empty(shape, dtype=dtype, requires_grad=name in trained.split())
 
-    w13 = (weight(inter, hidden), weight(inter, hidden)) if paired else weight(2 * inter, hidden)
-    form = (
-        dict(
-            interleaved=True,
-            b13=parameter(4, 2 * inter),
-            activation=ep_moe.SwiGLU(1.702, 7.0, 1.0),
-            b2=torch.empty(4, hidden),
-        )
-        if gpt_oss
-        else {}
-    )
-    arguments = (
-        parameter(tokens, hidden),
-        w13,
-        weight(hidden, inter),
-        torch.zeros(tokens, 2, dtype=torch.int64),
-        torch.empty(tokens, 2),
-    )
-    ep_moe.fused_experts(*arguments, **form).sum().backward()
-    with torch.no_grad():
-        ep_moe.fused_experts(*arguments, **form)
+    def weight(name, rows, columns):
+        return tensor(name, 4, columns, rows).mT if gpt_oss else tensor(name, 4, rows, columns)
+
+    w13 = tuple(weight("w13", inter, hidden) for _ in range(2)) if paired else weight("w13", 2 * inter, hidden)
+    form = {}
+    if gpt_oss:
+        form = dict(b13=tensor("b13", 4, 2 * inter), b2=torch.empty(4, hidden))
+        form |= dict(interleaved=True, activation=ep_moe.SwiGLU(1.702, 7.0, 1.0))
+    routing = torch.zeros(tokens, 2, dtype=torch.int64), torch.empty(tokens, 2)
+    out = ep_moe.fused_experts(tensor("x", tokens, hidden), w13, weight("w2", hidden, inter), *routing, **form)
+    if trained:
+        out.sum().backward()
 
 
-def packed_step(kind, tokens):
+def packed_forward(kind, tokens, trained=True):
     w13, w2 = kind.quantize(torch.ones(4, 768, 512)), kind.quantize(torch.ones(4, 512, 384))
-    x, ids = (
-        torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=True),
-        torch.zeros(tokens, 2, dtype=torch.int64),
-    )
-    ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight).sum().backward()
+    x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
+    ids = torch.zeros(tokens, 2, dtype=torch.int64)
+    return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight).sum()
 
 
 def other_kernels(capability):
@@ -127,33 +123,42 @@ def reraise(kernels, error):
     raise error
 
 
-def main(capability, hopper):
-    def report(kernel):
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, kernel.metadata.shared)
-        if "setmaxnreg" in kernel.asm["ptx"]:  # had ptxas serialised the products, a wait would follow each
-            sass = kernel.asm["sass"]
-            assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
-        if kernel.name in ("_spread_rows", "_sum_rows") and "atom." in (
-            ptx := kernel.asm["ptx"].replace("red.", "atom.")
-        ):
-            assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
-        print(kernel.name, *(word for word in INSTRUCTIONS if word in kernel.asm["ptx"]))
+def check(kernel, architecture):
+    assert kernel.metadata.shared <= 1024 * SHARED_KIB[architecture], (kernel.name, kernel.metadata.shared)
+    assert (getattr(kernel.metadata, "tmem_size", None) or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
+    code = kernel.asm["amdgcn" if architecture == "gfx942" else "ptx"]
+    if "setmaxnreg" in code:  # had ptxas serialised the MMAs, a wait would follow each
+        sass = kernel.asm["sass"]
+        assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
+    if kernel.name in ("_spread_rows", "_sum_rows") and "atom." in code.replace("red.", "atom."):
+        assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
+    print(kernel.name, *(word for word in INSTRUCTIONS if word in code))
 
-    compile_instead_of_launching(capability, report)
+
+def main(architecture, hopper):
+    compile_instead_of_launching(architecture, lambda kernel: check(kernel, architecture))
     fallback.report_loss = reraise
     runtime.runs_hopper_kernels = lambda device: hopper
-    train_step(512, torch.bfloat16)
-    train_step(512, torch.float16, gpt_oss=True)
-    packed_step(ep_moe.Fp8Weight, 512)
-    packed_step(ep_moe.Mxfp4Weight, 8)
-    if hopper:
+    step(512, torch.float16, "w2 b13", gpt_oss=True)
+    if architecture in (100, "gfx942"):  # only the forms that need the most shared memory
+        packed_forward(ep_moe.Fp8Weight, 8)
+        step(1, torch.bfloat16)
         return
-    train_step(64, torch.bfloat16, paired=True)
-    train_step(1, torch.bfloat16)
-    train_step(512, torch.float32, hidden=65, inter=33)
-    other_kernels(capability)
+    step(512, torch.bfloat16, "x w13 w2")
+    step(512, torch.bfloat16)
+    if hopper:  # packed weights have no Hopper kernel for the backward
+        packed_forward(ep_moe.Fp8Weight, 512)
+        packed_forward(ep_moe.Mxfp4Weight, 8, trained=False)
+        return
+    packed_forward(ep_moe.Fp8Weight, 512).backward()
+    packed_forward(ep_moe.Mxfp4Weight, 8).backward()
+    step(64, torch.bfloat16, "x", paired=True)
+    step(1, torch.bfloat16, "x")
+    step(1, torch.bfloat16)
+    step(512, torch.float32, "x w13", hidden=65, inter=33)
+    other_kernels(architecture)
     transport_kernels()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "hopper" in sys.argv)
+    main(int(sys.argv[1]) if sys.argv[1].isdigit() else sys.argv[1], "hopper" in sys.argv)

@@ -46,7 +46,9 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     length, experts, device = grouping.assignments.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
     usual = cdiv(length, grouping.headroom)
-    block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts or dtype.itemsize > 2 else 128
+    block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts else 128
+    if block_m == 128 and (dtype.itemsize > 2 or runtime.hardware(device).is_amd):
+        block_m = 64  # a taller tile's epilogue alone would fill an MI300's 64 KiB of shared memory
     most_tiles, usual_tiles = (rows // block_m + min(experts, rows) if experts else 0 for rows in (length, usual))
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(_fill_table, device, (experts,), grouping.offsets, table, experts, block_m, num_warps=1)
@@ -65,8 +67,6 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
         return Tiling(128, 256, 64, 8, 4)
     if plan.block_m == 16:
         return Tiling(16, 64, 128, 4, 4)
-    if gpu.is_amd and plan.block_m == 128:  # with an epilogue's buffers, deeper steps pass its 64 KiB of shared memory
-        return Tiling(128, 128, 32, 8, 2)
     if not isinstance(w, Tensor):  # unpacking the weights needs registers
         return Tiling(plan.block_m, 128, 64, plan.block_m // 16, 3)
     if plan.block_m == 64:
