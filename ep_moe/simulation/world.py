@@ -163,7 +163,8 @@ class _Message(dist.Work):
 def _collective(name: str) -> Callable[..., dist.Work]:
     def method(self: _CheckedGroup, *args: object, **kwargs: object) -> dist.Work:
         run = getattr(self.open_gloo(), name)
-        call = Call(*self.identity, *describe(name, [*args, *kwargs.values()], self.size()))
+        summary, sends, receives = describe(name, [*args, *kwargs.values()], self.size())
+        call = Call(*self.identity, summary, sends, receives)
         with self.scheduler.blocking(self.global_rank, call):
             with _enqueueing:
                 work = run(*args, **kwargs)

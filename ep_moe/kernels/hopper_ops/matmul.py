@@ -22,8 +22,8 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 
 def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
-    if mxfp4_gemm.suits(plan, a, w):
-        return mxfp4_gemm.gemm(plan, a, w, bias)
+    if (out := mxfp4_gemm.gemm(plan, a, w, bias, None, False)) is not None:
+        return out
     _, width, depth = w[0].shape
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
     if plan.block_m != BLOCK_M.value or depth * len(w) <= 256:

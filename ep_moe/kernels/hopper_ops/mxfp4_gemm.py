@@ -16,8 +16,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from ep_moe.activation import SwiGLU
 from ep_moe.formats import Mxfp4Weight
-from ep_moe.kernels.triton_ops.activation import activate
+from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, FIELDS, as_halves, scale_pairs, scaled
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
@@ -26,32 +27,24 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 _BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
 
 
-def suits(plan: TilePlan, rows: Rows, w: Sequence[Weight]) -> bool:
-    if plan.block_m != _BLOCK_M.value or not isinstance(w[0], Mxfp4Weight) or rows.dtype != torch.bfloat16:
-        return False
-    aligned = all(isinstance(part, Mxfp4Weight) and part.blocks.data_ptr() % 16 == 0 for part in w)
-    return aligned and isinstance(rows, Tensor) and rows.data_ptr() % 16 == 0
-
-
 def gemm(
-    plan: TilePlan,
-    rows: Rows,
-    w: Sequence[Weight],
-    bias: Tensor | None,
-    activation: tuple[float, ...] | None = None,
-    interleaved: bool = False,
-) -> Tensor:
-    """`matmul`, or with an activation's `constants` the first result of `swiglu_matmul`."""
-    assert isinstance(rows, Tensor) and isinstance(w[0], Mxfp4Weight) and isinstance(w[-1], Mxfp4Weight)
+    plan: TilePlan, rows: Rows, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None, interleaved: bool
+) -> Tensor | None:
+    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`. None if the operands do not suit this kernel."""
+    if plan.block_m != _BLOCK_M.value or not isinstance(w[0], Mxfp4Weight) or not isinstance(w[-1], Mxfp4Weight):
+        return None
+    misaligned = w[0].blocks.data_ptr() % 16 or w[-1].blocks.data_ptr() % 16
+    if misaligned or not isinstance(rows, Tensor) or rows.dtype != torch.bfloat16 or rows.data_ptr() % 16:
+        return None
     (_, height, depth), warps = w[0].shape, 8
     while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
         warps //= 2
-    width, columns = (height * len(w) // 2, _STRIP.value) if activation else (height, 2 * _STRIP.value)
-    out, assignments = rows.new_empty(plan.length, width), plan.grouping.assignments if activation else None
+    width, columns = (height * len(w) // 2, _STRIP.value) if swiglu else (height, 2 * _STRIP.value)
+    out, assignments = rows.new_empty(plan.length, width), plan.grouping.assignments if swiglu else None
     launch(
         _mxfp4_gemm, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, assignments,
-        plan.grouping.top_k, rows.contiguous(), *w[0].tensors, *w[-1].tensors, bias, out, activation, interleaved,
-        height, width, depth, columns, num_warps=warps,
+        plan.grouping.top_k, rows.contiguous(), *w[0].tensors, *w[-1].tensors, bias, out, swiglu and constants(swiglu),
+        interleaved, height, width, depth, columns, num_warps=warps,
     )  # fmt: skip
     return out
 

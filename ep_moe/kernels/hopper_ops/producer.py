@@ -25,11 +25,6 @@ def gather(ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor
     """Fill the stage's left operand with what is `present`, and zeros for the rest."""
     target, full = span(ring.left, 2 * stage, pointers.shape[0], pointers.shape[1]), ring.full.index(stage)
     async_load(target, pointers, present)
-    gathered_all(full)
-
-
-@gluon.jit
-def gathered_all(full: gl.shared_memory_descriptor) -> None:
     async_copy.mbarrier_arrive(full, increment_count=False)
 
 

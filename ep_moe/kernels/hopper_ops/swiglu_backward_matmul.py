@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels import triton_ops
@@ -19,7 +19,7 @@ from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span,
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
 from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
-from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, gathered_all, load_weights, token_pointers
+from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
@@ -96,7 +96,7 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
             for box in gl.static_range(4):
                 at = pre_at(start + box // 2 * BOX, end, n, box % 2, op.INTERLEAVED)
                 load_box(op.pre, at, ring.right.index(4 * stage + box), full)
-            gathered_all(full)
+            async_copy.mbarrier_arrive(full, increment_count=False)  # `full` counts on a gather in every stage
             step += 1
 
 

@@ -36,8 +36,8 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
 ) -> tuple[Rows, Tensor | None]:
-    if not keep_pre and mxfp4_gemm.suits(plan, x, w13):
-        return mxfp4_gemm.gemm(plan, x, w13, bias, constants(activation), interleaved), None
+    if not keep_pre and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
+        return out, None
     if plan.block_m != BLOCK_M.value:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)

@@ -73,7 +73,7 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
     for tile in _tiles(plan):
-        # The bias joins before the GEMM's result is rounded. Afterwards, it could leave a small sum with the wrong sign.
+        # The bias joins before the result is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
             total = total.addmm(inputs, _matrix(part, tile.expert, rows.dtype).T)

@@ -22,8 +22,8 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     first = operands.of_weight(w[0], tiling.block_n, tiling.block_k, in_fp8)
     second = operands.of_weight(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else operands.ABSENT
     tiling.launch(
-        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), descriptor or rows, bool(descriptor), stride,
-        *first, *second, bias, out, width, depth,
+        _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), descriptor or rows, stride, *first,
+        *second, bias, out, width, depth,
     )  # fmt: skip
     return out
 
@@ -33,7 +33,6 @@ def _matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
     a: tl.tensor,
-    A_BY_TMA: tl.constexpr,
     A_STRIDE: tl.constexpr,
     w: tl.tensor,
     scales: tl.tensor,
@@ -59,7 +58,7 @@ def _matmul(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for part in tl.static_range(PARTS):
             for k in tl.range(0, DEPTH, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
-                if A_BY_TMA:
+                if isinstance(a, tl.tensor_descriptor):
                     inputs = a.load([part, start, k]).reshape(BLOCK_M, BLOCK_K)
                 else:
                     inputs = load_inputs(row_pointers(a + part * DEPTH, row, A_STRIDE), row < end, k, DEPTH, BLOCK_K)

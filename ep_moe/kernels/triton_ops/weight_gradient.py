@@ -20,7 +20,7 @@ def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out
     source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
     tiling.launch(
         _weight_gradient, plan, experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n),
-        plan.grouping.assignments, source, by_tma, sorted_rows.stride(0), token_rows.contiguous(), out, out.stride(),
+        plan.grouping.assignments, source, sorted_rows.stride(0), token_rows.contiguous(), out, out.stride(),
         plan.grouping.top_k, height, width,
     )  # fmt: skip
 
@@ -40,7 +40,6 @@ def _weight_gradient(
     EXPERTS: tl.constexpr,
     assignments: tl.tensor,
     sorted_rows: tl.tensor,
-    BY_TMA: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     token_rows: tl.tensor,
     out: tl.tensor,
@@ -62,7 +61,7 @@ def _weight_gradient(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(start, end, BLOCK_K):
         row = first + tl.arange(0, BLOCK_K)
-        if BY_TMA:
+        if isinstance(sorted_rows, tl.tensor_descriptor):
             left = load_ragged(sorted_rows, start, end - start, [first - start, m])
         else:
             left = load_columns(row_pointers(sorted_rows, row, ROW_STRIDE), row < end, m, M, BLOCK_M)
