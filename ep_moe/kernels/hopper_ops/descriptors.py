@@ -21,19 +21,18 @@ class _Descriptor(TensorDescriptor):
 
 def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorDescriptor | None, bool] | None:
     """Descriptors of one or two `[E, N, K]`, and whether of their transposes. None if packed, or unfit for TMA."""
-    experts, height, width = parts[0].shape
-    if not isinstance(parts[0], Tensor) or height % 8 or width % 8:
+    if not isinstance(w := parts[0], Tensor):
         return None
-    transposed = parts[0].stride(2) != 1
-    shape, descriptors = (experts, width, height) if transposed else (experts, height, width), []
-    for part in parts:
-        assert isinstance(part, Tensor)
-        by_expert, by_row, by_column = part.stride()
-        strides = (by_expert, by_column, by_row) if transposed else (by_expert, by_row, by_column)
-        if not suits_tma(part, strides):
-            return None
-        descriptors.append(_Descriptor(part, shape, strides, [1, 64, 64], _LAYOUTS[3]))
-    return descriptors[0], descriptors[1] if len(parts) > 1 else None, transposed
+    (experts, height, width), strides = w.shape, w.stride()
+    if transposed := strides[2] != 1:
+        height, width, strides = width, height, (strides[0], strides[2], strides[1])
+    if height % 8 or width % 8 or not suits_tma(w, strides):
+        return None
+    first = _Descriptor(w, (experts, height, width), strides, [1, 64, 64], _LAYOUTS[3])
+    if len(parts) == 1:
+        return first, None, transposed
+    second = describe_weights(parts[1:])
+    return (first, second[0], transposed) if second and second[2] == transposed else None
 
 
 def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:

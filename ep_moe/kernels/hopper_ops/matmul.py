@@ -34,7 +34,7 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
     out = rows.new_empty(plan.length, width)
     launch_persistent(
-        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride(0), *weights, scales[0], bias,
+        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], bias,
         describe_sorted(out), width, depth,
     )  # fmt: skip
     return out

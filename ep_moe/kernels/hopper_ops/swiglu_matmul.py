@@ -48,8 +48,8 @@ def swiglu_matmul(
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre, (values, act_scales) = rows.new_empty(plan.length, 2 * inter) if keep_pre else None, fp8_gemm.split_rows(act)
     launch_persistent(
-        _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride(0), *weights, scales[0],
-        scales[-1], bias, describe_sorted(values), act_scales, values.stride(0),
+        _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
+        scales[-1], bias, describe_sorted(values), act_scales, values.stride()[0],
         None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
         constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1], inter,
     )  # fmt: skip

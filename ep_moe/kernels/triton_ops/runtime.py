@@ -102,17 +102,17 @@ def launch(
 
 def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
     """All that Triton compiles a kernel for in each argument, and the arguments with addresses for tensors."""
-    traits, values = list(args), list(args)
+    traits, values = [*args], [*args]
     if (positions := _variable_positions.get(kernel.fn)) is None:
         positions = _variable_positions[kernel.fn] = [p.num for p in kernel.params if not p.is_constexpr]
     for i in positions:
         if (arg := args[i]) is None:
             continue
-        if isinstance(arg, Tensor):
+        if type(arg) is int:
+            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
+        elif isinstance(arg, Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
-        elif type(arg) is int:
-            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
         else:  # a TMA descriptor
             traits[i] = arg.base.dtype, *arg.block_shape
     return traits, values

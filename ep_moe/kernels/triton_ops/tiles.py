@@ -49,7 +49,8 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
     block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts else 128
     if block_m == 128 and (dtype.itemsize > 2 or runtime.hardware(device).is_amd):
         block_m = 64  # a taller tile's epilogue alone would fill an MI300's 64 KiB of shared memory
-    most_tiles, usual_tiles = (rows // block_m + min(experts, rows) if experts else 0 for rows in (length, usual))
+    most_tiles = length // block_m + min(experts, length) if experts else 0
+    usual_tiles = usual // block_m + min(experts, usual) if experts else 0
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     launch(_fill_table, device, (experts,), grouping.offsets, table, experts, block_m, num_warps=1)
     return TilePlan(grouping, length, experts, block_m, usual_tiles, table)
