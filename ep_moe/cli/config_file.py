@@ -4,11 +4,15 @@ import dataclasses
 import tomllib
 import typing
 from pathlib import Path
-from typing import Any
 
 from ep_moe import files
 from ep_moe.cli.model_config import from_model_config
 from ep_moe.config import MoEConfig
+
+if typing.TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+    Table = typing.TypeVar("Table", bound=DataclassInstance)
 
 _VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
@@ -39,14 +43,11 @@ def load_config(name_or_path: str) -> MoEConfig:
     text = files.read_text(path)
     with files.blaming(path):
         if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            try:
-                return from_model_config(files.parse_json(text))
-            except TypeError as error:
-                raise ValueError(f"a value has the wrong type: {error}") from error
+            return from_model_config(files.parse_json(text))
         return _build(MoEConfig, files.without_version(tomllib.loads(text), _VERSION), "")
 
 
-def _build(kind: Any, values: dict[str, Any], prefix: str) -> Any:
+def _build(kind: "type[Table]", values: dict[str, object], prefix: str) -> "Table":
     fields = {field.name: field for field in dataclasses.fields(kind)}
     values = files.known_keys(values, fields, prefix)
     if missing := [
@@ -56,13 +57,13 @@ def _build(kind: Any, values: dict[str, Any], prefix: str) -> Any:
     return kind(**{key: _convert(fields[key].type, value, prefix + key) for key, value in values.items()})
 
 
-def _convert(annotation: Any, value: Any, key: str) -> Any:
-    kind = next(iter(typing.get_args(annotation)), annotation)  # `X | None` gives X, and a Literal one of its strings
-    kind = str if isinstance(kind, str) else kind
+def _convert(annotation: object, value: object, key: str) -> object:
+    first = next(iter(typing.get_args(annotation)), annotation)  # `X | None` gives X, and a Literal one of its strings
+    kind = first if isinstance(first, type) else type(first)
     if dataclasses.is_dataclass(kind):
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, [{key}]")
         return _build(kind, value, f"{key}.")
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise ValueError(f"{key} must be of type {kind.__name__}, not {value!r}")
-    return value.lower() if kind is str else value
+    return value.lower() if isinstance(value, str) else value

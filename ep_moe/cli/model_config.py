@@ -1,52 +1,117 @@
-"""Reading a layer's sizes and router from a transformers model's `config.json`, without transformers."""
+"""Reading a layer from a transformers model's `config.json`, without transformers."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from ep_moe.activation import SwiGLU
+from ep_moe.cli.families import FAMILIES, Family
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, require_positive
 
-# Each family has its own words. The first that is present counts.
-_KEYS = {
-    "num_experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
-    "top_k": ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk"),
-    "hidden_size": ("hidden_size",),
-    "intermediate_size": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
+_EXPERTS = "n_routed_experts num_local_experts num_experts moe_num_experts"
+_TOP_K = "num_experts_per_tok num_experts_per_token experts_per_token moe_k moe_topk moe_top_k"
+# The type of each setting, and the families' words for it.
+_SETTINGS = {
+    "score": (str, "expert_selection_fn"),
+    "normalize": (bool, "norm_topk_prob moe_renormalize"),
+    "scale": (
+        float,
+        "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor",
+    ),
+    "selection_bias": (bool, "use_expert_bias"),
+    "num_groups": (int, "n_group num_expert_group"),
+    "top_groups": (int, "topk_group"),
+    "alpha": (float, "swiglu_alpha"),
+    "limit": (float, "swiglu_limit"),
+    "shared_experts": (int, "n_shared_experts num_shared_experts moe_num_shared_experts"),
+    "shared_size": (
+        int,
+        "shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size "
+        "share_expert_dim share_expert_dims",
+    ),
 }
-_GROUPED_SIGMOID = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "kimi_k2")  # which need not say so
+_REMEDY = "describe the nearest layer in a TOML file"
 
 
-def from_model_config(values: dict[str, Any]) -> MoEConfig:
-    if isinstance(values.get("text_config"), dict):
-        values = values["text_config"]
-    values = {key.lower(): value for key, value in values.items() if value is not None}
-    sizes = {}
-    for field, keys in _KEYS.items():
-        if (key := next((key for key in keys if key in values), None)) is None:
-            raise ValueError(f"this is no Mixture-of-Experts model's config: it has none of {', '.join(keys)}")
-        require_positive(**{key: values[key]})
-        sizes[field] = values[key]
-    if (family := values.get("model_type")) == "gpt_oss":
-        activation = SwiGLU(1.702, values.get("swiglu_limit", 7.0), 1.0)
-        return MoEConfig(
-            **sizes, router=RouterConfig(logit_bias=True), activation=activation, interleaved=True, expert_bias=True
-        )
-    return MoEConfig(**sizes, router=_router(values, family), shared_expert=_shared(values, sizes["intermediate_size"]))
+@dataclass(frozen=True)
+class _Block:
+    """All that differs between families. The defaults are what a setting that is absent, or null, comes to."""
+
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False
+    scale: float = 1.0
+    logit_bias: bool = False
+    selection_bias: bool = False
+    num_groups: int = 1
+    top_groups: int = 1
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+    interleaved: bool = False
+    expert_bias: bool = False
+    shared_experts: int | None = None  # side by side they are one wider expert
+    shared_size: int | None = None  # of each; by default a routed expert's
+    gated: bool = False
+
+    def router(self) -> RouterConfig:
+        biases, groups = (self.logit_bias, self.selection_bias), (self.num_groups, self.top_groups)
+        return RouterConfig(self.score, self.normalize, self.scale, *biases, *groups)
+
+    def shared_expert(self, width: int) -> SharedExpertConfig | None:
+        size = self.shared_size or 0
+        if self.shared_experts is not None:
+            size = self.shared_experts * (size or width)
+        return SharedExpertConfig(size, self.gated) if size else None
 
 
-def _router(values: dict[str, Any], family: Any) -> RouterConfig:
-    biased = values.get("topk_method") == "noaux_tc" or family in _GROUPED_SIGMOID
-    return RouterConfig(
-        score=values.get("scoring_func", "sigmoid" if biased else "softmax"),
-        normalize=bool(values.get("norm_topk_prob", True)),
-        scale=values.get("routed_scaling_factor", 1.0),
-        selection_bias=biased,
-        num_groups=values.get("n_group", 1) if biased else 1,
-        top_groups=values.get("topk_group", 1) if biased else 1,
-    )
+def from_model_config(values: Mapping[str, object]) -> MoEConfig:
+    values = _language_model(values)
+    name = values.get("model_type")
+    if (family := FAMILIES.get(str(name).removesuffix("_text"))) is None:
+        raise ValueError(f"model_type {name!r} is no Mixture-of-Experts family that a layer can express; {_REMEDY}")
+    experts, top_k, hidden, width = (_size(values, keys) for keys in (_EXPERTS, _TOP_K, "hidden_size", family.width))
+    block = _block(values, family)
+    is_silu = block.up_offset or values.get("hidden_act") == "swish"  # families with an offset ignore the key
+    for key, expressible in {**family.only, **({} if is_silu else {"hidden_act": "silu"})}.items():
+        if (value := _of_every_layer(values.get(key))) not in (None, expressible):
+            raise ValueError(f"a layer cannot express {name} with {key} = {value!r}; {_REMEDY}")
+    return MoEConfig(
+        hidden, width, experts, top_k, block.router(), SwiGLU(block.alpha, block.limit, block.up_offset),
+        interleaved=block.interleaved, expert_bias=block.expert_bias, shared_expert=block.shared_expert(width),
+    )  # fmt: skip
 
 
-def _shared(values: dict[str, Any], intermediate_size: int) -> SharedExpertConfig | None:
-    if size := values.get("shared_expert_intermediate_size"):
-        return SharedExpertConfig(size, gated=True)
-    size = values.get("shared_intermediate_size") or values.get("n_shared_experts", 0) * intermediate_size
-    return SharedExpertConfig(size) if size else None
+def _language_model(values: Mapping[str, object]) -> dict[str, object]:
+    """Its settings under lower-case keys, wherever a multimodal model keeps them."""
+    lowered = {key.lower(): value for key, value in values.items()}
+    for key in ("thinker_config", "text_config"):
+        if isinstance(part := lowered.get(key), dict):
+            return _language_model({"model_type": lowered.get("model_type")} | part)
+    return lowered
+
+
+def _size(values: Mapping[str, object], keys: str) -> int:
+    if (key := next((key for key in keys.split() if values.get(key) is not None), None)) is None:
+        raise ValueError(f"this is no Mixture-of-Experts model's config: it lacks {' or '.join(keys.split())}")
+    if not isinstance(size := _of_every_layer(values[key]), int):
+        raise ValueError(f"{key} must be a positive integer, the same in every layer, not {size!r}")
+    require_positive(**{key: size})
+    return size
+
+
+def _block(values: Mapping[str, object], family: Family) -> _Block:
+    settings = {**family.fixed, **family.defaults}
+    for setting, (kind, keys) in _SETTINGS.items():
+        if (key := next((key for key in keys.split() if key in values), None)) is None:
+            continue
+        value = _of_every_layer(values[key])
+        if value is not None and type(value) is not kind and (kind, type(value)) != (float, int):
+            raise ValueError(f"a value has the wrong type: {key} must be of type {kind.__name__}, not {value!r}")
+        if setting in family.defaults:
+            settings[setting] = value
+    return _Block(**{name: value for name, value in settings.items() if value is not None})  # type: ignore[arg-type]
+
+
+def _of_every_layer(value: object) -> object:
+    """Some families list a value for each layer. A list whose values differ stays a list."""
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
