@@ -1,24 +1,38 @@
-"""Reading text and JSON as people save them, and writing JSON that is never left half done."""
+"""Reading text and JSON as people save them, and writing files that are never left half done."""
 
 import difflib
+import io
 import json
 import os
+import re
+import shutil
+import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 FilePath = str | os.PathLike[str]
+_PIECE = 2**16  # characters
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
+
+
+def read_pieces(path: FilePath) -> Iterator[str]:
+    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write. Lines end in a line feed."""
+    with open(path, "rb") as raw, blaming(f"{path} is not UTF-8 text"):
+        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
+            line = 1
+            while piece := text.read(_PIECE):
+                bad = _UNDECODED.search(piece)
+                line += piece.count("\n", 0, bad.start() if bad else None)
+                if bad:
+                    raise ValueError(f"line {line} has the byte {ord(bad[0]) & 0xFF:#x}")
+                yield piece
 
 
 def read_text(path: FilePath) -> str:
-    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write. Lines end in a line feed."""
-    data = Path(path).read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(read_pieces(path))
 
 
 @contextmanager
@@ -54,7 +68,7 @@ def without_version(values: dict[str, Any], version: int) -> dict[str, Any]:
 def parse_json(text: str) -> dict[str, Any]:
     try:
         values = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"this is not valid JSON: {error}") from error
     if not isinstance(values, dict):
         raise ValueError("this is not a JSON object")
@@ -75,10 +89,49 @@ def write_json(path: FilePath, version: int, key: str, value: Any) -> None:
     text = json.dumps(value)
     if isinstance(value, dict):
         text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items()) + "\n}"
-    partial = Path(f"{path}.partial")
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_text(f'{{"version": {version}, "{key}": {text}}}\n', encoding="utf-8")
-    partial.replace(path)
+    write_bytes(path, f'{{"version": {version}, "{key}": {text}}}\n'.encode())
+
+
+def write_bytes(path: FilePath, data: bytes) -> None:
+    """A reader sees the old file or a whole new one. A link is followed, and a device or a pipe is written to."""
+    try:
+        if is_replaced(path):
+            _replace(Path(path).resolve(), data)
+        else:
+            descriptor = standard_stream(path)  # opening its file anew would write over what was printed
+            with open(os.dup(descriptor) if descriptor else path, "wb") as stream:
+                stream.write(data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+def is_replaced(path: FilePath) -> bool:
+    """Whether `write_bytes` puts a new file in its place."""
+    return not os.path.exists(path) or (os.path.isfile(path) and not standard_stream(path))
+
+
+def standard_stream(path: FilePath) -> int | None:
+    """1 if `path` is where standard output goes, and 2 for standard error."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".ep-moe-{uuid.uuid4().hex}")  # no other writer's, and none of the user's
+    try:
+        with draft.open("xb") as stream:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Plan a placement from a record of the experts' load, and show what it does for the ranks."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ep_moe.cli import report
+from ep_moe import files
+from ep_moe.cli import destinations, plots, report
 from ep_moe.cli.options import natural, positive
 from ep_moe.placement.choice import choose_placements, write_placements
 from ep_moe.placement.layout import Placement
@@ -39,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.plot:
-        report.require_matplotlib()
+    plots.require_plot(args.plot)
+    destinations.require_file("--output", args.output, args.record)
     loads = read_record(args.record)
     if not any(load.any() for load in loads.values()):
         raise ValueError(f"{args.record} counts no tokens")
@@ -53,10 +55,11 @@ def main(args: argparse.Namespace) -> int:
         layers[name] = _compare(load, old[name], new[name])
     if args.output:
         write_placements(args.output, new)
-    print(_text(layers))
     if args.plot:
         _plot(layers, args.plot)
-    print(f"Wrote {args.output}; pass it as --placement" if args.output else "Pass --output FILE to keep the placement")
+    hint = f"Wrote {args.output}; pass it as --placement" if args.output else "Pass --output FILE to keep the placement"
+    is_piped = args.output and files.standard_stream(args.output) == 1
+    print(_text(layers), hint, sep="\n", file=sys.stderr if is_piped else sys.stdout)
     return 0
 
 
@@ -119,4 +122,4 @@ def _plot(layers: dict[str, _Layer], path: Path) -> None:
         if load is not before:
             figure.colorbar(image, label="load over the mean")
     panels[0].set(ylabel="layer")
-    figure.savefig(path, dpi=150)
+    plots.save(figure, path)

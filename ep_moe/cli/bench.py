@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import kernels
-from ep_moe.cli import bench_report, layers, ranks, report
+from ep_moe.cli import bench_report, layers, plots, ranks
 from ep_moe.cli.config_file import load_config
 from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
@@ -58,8 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.plot:
-        report.require_matplotlib()
+    plots.require_plot(args.plot)
     return ranks.run_on_ranks(functools.partial(_bench, load_config(args.config), args), args)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ep_moe.cli import plots
 from ep_moe.cli.report import size, table
 
 
@@ -49,7 +50,7 @@ def plot(summary: dict[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     figure.suptitle(_title(summary), fontsize=10)
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(path, dpi=150)
+    plots.save(figure, path)
 
 
 def _title(summary: dict[str, Any]) -> str:

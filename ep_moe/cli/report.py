@@ -1,6 +1,5 @@
-"""Plain-text tables and sizes, and what plots need."""
+"""Plain-text tables and sizes."""
 
-import importlib.util
 from collections.abc import Sequence
 
 
@@ -11,11 +10,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
     )
-
-
-def require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ModuleNotFoundError("--plot needs matplotlib: pip install matplotlib")
 
 
 def size(count: float) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.cli import ranks, report
+from ep_moe.cli import destinations, ranks, report
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
 from ep_moe.cli.pretrained import require_model
 from ep_moe.cli.ranks import Rank
@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="repeat it for several; the ranks take them in turn",
     )
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help="a text file with one prompt a line")
+    parser.add_argument(
+        "--prompts", type=Path, action="append", default=[], metavar="FILE", help="a text file with one prompt a line"
+    )
     parser.add_argument(
         "--max-new-tokens", type=positive, default=64, metavar="N", help="for each prompt (default: 64)"
     )
@@ -67,7 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not all(prompt.strip() for prompt in args.prompt):
         raise ValueError("a --prompt is empty")
-    prompts = args.prompt + (_read_prompts(args.prompts) if args.prompts else [])
+    prompts = args.prompt + [prompt for path in args.prompts for prompt in _read_prompts(path)]
+    destinations.require_file("--record-load", args.record_load, args.placement, *args.prompts)
     require_model(args.model)
     return ranks.run_on_ranks(functools.partial(_run, prompts or _DEFAULT_PROMPTS, args), args)
 

@@ -3,12 +3,11 @@
 import argparse
 import functools
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ep_moe.cli import ranks
+from ep_moe.cli import destinations, ranks
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
 from ep_moe.cli.pretrained import require_model
@@ -68,14 +67,6 @@ def _rate(text: str) -> float:
     return float(text)
 
 
-def _require_writable(flag: str, path: Path | None) -> None:
-    """Before any step is trained that could not be saved."""
-    if path is not None:
-        existing = next(part for part in (path, *path.absolute().parents) if part.exists())
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise OSError(f"{flag} {path} cannot be written: {existing} is not a writable folder")
-
-
 def main(args: argparse.Namespace) -> int:
     config = load_config(args.config) if is_layer_config(args.config) else None
     if config is None:
@@ -88,8 +79,9 @@ def main(args: argparse.Namespace) -> int:
         raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
     if (args.resume or args.save_every) and not args.checkpoint:
         raise ValueError(f"{'--resume' if args.resume else '--save-every'} needs --checkpoint")
-    _require_writable("--checkpoint", args.checkpoint)
-    _require_writable("--export", args.export)
+    destinations.require_folder("--checkpoint", args.checkpoint)
+    destinations.require_folder("--export", args.export)
+    destinations.require_file("--record-load", args.record_load, args.placement, args.text)
     if args.checkpoint and not args.resume and (args.checkpoint / folder.MANIFEST).exists():
         raise FileExistsError(f"{args.checkpoint} holds a checkpoint; pass --resume, or name another folder")
     if args.placement and args.spare_slots:
