@@ -84,6 +84,34 @@ def test_a_bad_config_gets_one_line(text, message, tmp_path, capsys):
     assert message in line
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"check tiny --{flag}" for flag in ("ranks", "chunks", "tokens", "max-tokens", "timeout", "seed")),
+        *(f"train tiny --text=absent --{flag}" for flag in ("batch", "length", "spare-slots")),
+        *(f"run --{flag}" for flag in ("max-new-tokens", "batch-size")),
+        "bench tiny --repeats",
+        "balance absent --ranks",
+    ],
+)
+def test_an_absurd_flag_is_refused_with_its_limit(command, capsys):
+    assert main([*command.split(), str(10**20)]) == 1
+    assert f"{command.split()[-1]} is {10**20}, but needs to be within the limit of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("verb", ["check", f"train --text={__file__}"], ids=["check", "train"])
+@pytest.mark.parametrize(
+    "table",
+    ["[shared_expert]\nintermediate_size = 1e13", "[transport]\nkind = 'static'\nmax_tokens = 1e13"],
+    ids=["weights", "tokens"],
+)
+def test_a_config_that_cannot_fit_is_refused(verb, table, tmp_path, capsys):
+    (tmp_path / "layer.toml").write_text(SIZES + table.replace("1e13", str(10**13)))
+    assert main([*verb.split(" ", 1), str(tmp_path / "layer.toml"), "--device=cpu"]) == 1
+    assert "TiB" in (error := capsys.readouterr().err)
+    assert "the limit is" in error
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bench_as_json(ranks, capsys):
     assert main(["bench", "tiny", f"--ranks={ranks}", "--tokens=100", "--repeats=2", "--dtype=fp32", "--json"]) == 0

@@ -73,7 +73,7 @@ def test_fine_tuning_and_export(train, tmp_path):
         ("--save-every=1", ValueError, "--save-every needs --checkpoint"),
         ("--train-last=3", ValueError, "exceeds the model's 2 layers"),
         ("--lr=1e30", RuntimeError, "not finite"),
-        ("--layers=1000000000", ValueError, "need"),
+        ("--layers=1000000000", ValueError, "within the limit of 1024"),
     ],
 )
 def test_bad_options_are_named(train, options, error, message):

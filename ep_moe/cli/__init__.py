@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import ep_moe
-from ep_moe.cli import balance, bench, check, run, train
+from ep_moe.cli import balance, bench, check, limits, run, train
 
 _VERBS = {"run": run, "train": train, "check": check, "bench": bench, "balance": balance}
 
@@ -27,11 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(to_stderr)
     try:
+        limits.require_limits(args)
         return _VERBS[args.verb].main(args)
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
         if args.traceback:
             raise
-        print(f"ep-moe {args.verb}: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"ep-moe {args.verb}: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

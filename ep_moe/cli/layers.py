@@ -1,11 +1,11 @@
 """Building a random layer from a config, for the verbs that test or time one."""
 
 import argparse
-import os
+import dataclasses
 
 import torch
 
-from ep_moe.cli import report
+from ep_moe.cli import limits
 from ep_moe.cli.config_file import named_configs
 from ep_moe.cli.options import choose_transport, positive
 from ep_moe.cli.ranks import Rank
@@ -23,31 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
 
 def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local: bool = False) -> MoE:
     """The same layer at any number of ranks; with no transport if `local`. Then seeds each rank differently."""
-    require_memory(config, rank, args, 2 * rank.dtype.itemsize, rank.group.size())
+    config, size = dataclasses.replace(config, transport=choose_transport(args, config, args.tokens)), rank.group.size()
+    weights, activations = limits.weight_count(config, size), limits.activation_count(config, args.tokens, size)
+    limits.require_memory(2 * weights * rank.dtype.itemsize, activations * rank.dtype.itemsize, rank, args)
     torch.manual_seed(args.seed)
-    group, transport = None if local else rank.group, choose_transport(args, config, args.tokens)
-    layer = MoE(config, group, transport=transport, backend=args.backend, device=rank.device, dtype=rank.dtype)
+    layer = MoE(config, None if local else rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
     for bias in (layer.router.bias, layer.router.selection_bias, layer.experts.b13, layer.experts.b2):
         if bias is not None:  # zeros would prove nothing
             torch.nn.init.normal_(bias, std=0.05)
     torch.manual_seed(args.seed + 1 + rank.group.rank())
     return layer
-
-
-def require_memory(config: MoEConfig, rank: Rank, args: argparse.Namespace, bytes_a_weight: int, shares: int) -> None:
-    """Refuse experts that cannot fit, if each rank holds one of `shares` equal shares."""
-    on_gpu = rank.device.type == "cuda"
-    neighbours = 1 if on_gpu and not args.share_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    experts = config.num_experts * (args.ranks or neighbours) / shares
-    needed = experts * 3 * config.hidden_size * config.intermediate_size * bytes_a_weight
-    if on_gpu:
-        present = torch.cuda.get_device_properties(rank.device).total_memory
-    elif hasattr(os, "sysconf"):
-        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    if needed > present:
-        raise ValueError(
-            f"the experts and their gradients need {report.size(needed)} on {rank.device}, which has "
-            f"{report.size(present)}; use more devices or a smaller config"
-        )

@@ -2,12 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ep_moe.cli.config_file import named_configs
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
-def require_model(name: str) -> None:
+
+def require_model(name: str) -> dict[str, object]:
+    """Returns its config.json."""
     import ep_moe.integrations.transformers  # noqa: F401  (says how to install transformers if it is missing)
 
     # isort: split
@@ -26,6 +30,13 @@ def require_model(name: str) -> None:
             f"{name} needs code of its own, which this command never runs; "
             "if you trust it, call ep_moe's from_pretrained with trust_remote_code=True"
         )
+    return settings
+
+
+def load_tokenizer(name: str) -> "Tokenizer":
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def _from_hub(name: str) -> Any:

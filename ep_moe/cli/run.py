@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe.cli import destinations, ranks, report
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
-from ep_moe.cli.pretrained import require_model
+from ep_moe.cli.pretrained import load_tokenizer, require_model
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import TransportConfig
 from ep_moe.files import read_text
@@ -88,13 +88,11 @@ def _read_prompts(path: Path) -> list[str]:
 
 
 def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
-    import transformers
-
     from ep_moe.integrations.transformers import from_pretrained
 
     if rank.is_first:
         print(f"Loading {args.model} on {rank.setting}", file=sys.stderr, flush=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+    tokenizer = load_tokenizer(args.model)
     mine = _tokenize(tokenizer, prompts[rank.group.rank() :: rank.group.size()], args.raw)
     most_tokens = min(len(mine), args.batch_size) * max(map(len, mine), default=0)
     transport = choose_transport(args, None, max(1, *rank.gather(most_tokens)))

@@ -1,24 +1,26 @@
-"""Train on a text file: a small transformer around a layer config, or a pretrained MoE model."""
+"""Train on text or chats: a small transformer around a layer config, or a pretrained MoE model."""
 
 import argparse
 import functools
 import math
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
-from ep_moe.cli import destinations, ranks
+from ep_moe.cli import destinations, ranks, resuming
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
+from ep_moe.cli.corpus import read_corpus
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
-from ep_moe.cli.pretrained import require_model
-from ep_moe.cli.train_loop import train
-from ep_moe.files import read_text
+from ep_moe.cli.pretrained import load_tokenizer, require_model
+from ep_moe.cli.train_loop import Job, train
+from ep_moe.config import MoEConfig
 from ep_moe.placement.layout import Placement
-from ep_moe.training import folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def option(flag: str, kind: Callable[[str], Any], default: Any, meaning: str, metavar: str = "N") -> None:
+    def option(flag: str, kind: Callable[[str], object], default: object, meaning: str, metavar: str = "N") -> None:
         meaning += "" if default is None else f" (default: {default})"
         parser.add_argument(flag, type=kind, default=default, help=meaning, metavar=metavar)
 
@@ -28,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a pretrained model's name or folder; or for random weights a TOML file, a model's config.json, "
         f"or one of: {', '.join(named_configs())}",
     )
-    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="what to train on")
+    parser.add_argument(
+        "--text", type=Path, action="append", required=True, metavar="FILE", help="text, JSONL or JSON; may be repeated"
+    )
     option("--steps", positive, 100, "the step to stop after")
     option("--batch", positive, 16, "sequences a step, on all ranks together")
     option("--length", positive, 128, "tokens a sequence")
@@ -44,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--recompute", action="store_true", help="checkpoint each layer's activations")
     option("--log-every", positive, 10, "steps between reports")
     option("--checkpoint", Path, None, "where to save", "FOLDER")
-    option("--save-every", positive, None, "steps between checkpoints; the last step is always saved (default: 100)")
+    option(
+        "--save-every", positive, None, "steps between checkpoints; also the last step, and on SIGTERM (default: 100)"
+    )
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
     option("--export", Path, None, "write a pretrained model back, for plain transformers", "FOLDER")
     balancing = add_placement_arguments(parser)
@@ -68,27 +74,48 @@ def _rate(text: str) -> float:
 
 
 def main(args: argparse.Namespace) -> int:
-    config = load_config(args.config) if is_layer_config(args.config) else None
-    if config is None:
-        require_model(args.config)
+    config = load_config(args.config) if is_layer_config(args.config) else require_model(args.config)
+    is_pretrained = not isinstance(config, MoEConfig)
+    _require_agreeing_options(args, is_pretrained)
+    _require_destinations(args)
+    if not args.placement and (args.spare_slots or args.rebalance_every):
+        args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
+    args.lr, args.save_every = args.lr or (2e-5 if is_pretrained else 3e-3), args.save_every or 100
+    tokenizer = load_tokenizer(args.config) if is_pretrained else None
+    corpus = read_corpus(args.text, tokenizer)
+    if (count := len(corpus.tokens)) <= args.length:
+        raise ValueError(f"{' + '.join(map(str, args.text))} has {count} tokens, but --length {args.length} needs more")
+    job = Job(config, tokenizer, corpus, threading.Event())
+    with _sigterm_sets(job.is_terminated) if args.checkpoint else nullcontext():
+        return ranks.run_on_ranks(functools.partial(train, job, args), args)
+
+
+def _require_agreeing_options(args: argparse.Namespace, is_pretrained: bool) -> None:
     if args.dtype == "fp16":
         raise ValueError("fp16 training needs loss scaling, which this trainer lacks; use --dtype bf16")
-    if args.export and config:
+    if args.export and not is_pretrained:
         raise ValueError("--export needs a pretrained model; use --checkpoint for random weights")
-    if args.export and any(args.export.glob("model*.safetensors*")):
-        raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
     if (args.resume or args.save_every) and not args.checkpoint:
         raise ValueError(f"{'--resume' if args.resume else '--save-every'} needs --checkpoint")
-    destinations.require_folder("--checkpoint", args.checkpoint)
-    destinations.require_folder("--export", args.export)
-    destinations.require_file("--record-load", args.record_load, args.placement, args.text)
-    if args.checkpoint and not args.resume and (args.checkpoint / folder.MANIFEST).exists():
-        raise FileExistsError(f"{args.checkpoint} holds a checkpoint; pass --resume, or name another folder")
     if args.placement and args.spare_slots:
         raise ValueError("--placement fixes the number of slots; leave out --spare-slots")
     if args.fsdp and (args.placement or args.spare_slots or args.rebalance_every):
         raise ValueError("FSDP2 keeps experts in contiguous blocks; leave out --fsdp to balance them")
-    if not args.placement and (args.spare_slots or args.rebalance_every):
-        args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
-    args.lr, args.save_every = args.lr or (3e-3 if config else 2e-5), args.save_every or 100
-    return ranks.run_on_ranks(functools.partial(train, config, read_text(args.text), args), args)
+
+
+def _require_destinations(args: argparse.Namespace) -> None:
+    destinations.require_folder("--checkpoint", args.checkpoint)
+    destinations.require_folder("--export", args.export)
+    destinations.require_file("--record-load", args.record_load, args.placement, *args.text)
+    if args.export and any(any(args.export.glob(weights)) for weights in ("model*.safetensors*", "pytorch_model*")):
+        raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
+    if args.checkpoint:
+        resuming.require_start(args.checkpoint, args.resume)
+
+
+@contextmanager
+def _sigterm_sets(event: threading.Event) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: event.set()))
+        yield

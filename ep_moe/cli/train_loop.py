@@ -2,10 +2,14 @@
 
 import argparse
 import functools
+import signal
+import threading
 import time
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,28 +17,45 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import integrations
-from ep_moe.cli import layers, train_models
+from ep_moe.cli import resuming, train_models
+from ep_moe.cli.corpus import Corpus
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.train_models import Task
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
 from ep_moe.training.load import LoadMeter, write_record
+from ep_moe.training.ranks import Ranks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
-def train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: Rank) -> int:
+class Job(NamedTuple):
+    config: MoEConfig | Mapping[str, object]  # a layer's, or a pretrained model's config.json
+    tokenizer: "Tokenizer | None"
+    corpus: Corpus
+    is_terminated: threading.Event
+
+
+def train(job: Job, args: argparse.Namespace, rank: Rank) -> int:
+    mesh, run, ranks = _mesh(args, rank), resuming.describe(job.config, job.corpus, args, rank), Ranks(rank.group)
+    first_run = ranks.on_first(lambda: run)
+    ranks.on_each(lambda: resuming.require_same(run, first_run, "the options or files differ from rank 0's"))
+    with ExitStack() as stack:
+        if args.checkpoint:
+            ranks.on_first(lambda: stack.enter_context(resuming.holding(args.checkpoint, args.resume, run)))
+        return _train(job, run, mesh, args, rank)
+
+
+def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Namespace, rank: Rank) -> int:
     say = functools.partial(print, flush=True) if rank.is_first else lambda _: None
-    mesh = _mesh(args, rank)
     say(f"Training {args.config} on {rank.setting}, with the experts over {mesh.size(1)}")
     torch.manual_seed(args.seed)
-    if config is None:
-        task = train_models.pretrained(args, rank, mesh.get_group("ep"))
-    else:  # each fp32 weight has a gradient and two moments
-        layers.require_memory(config, rank, args, 16 * args.layers, mesh.size() if args.fsdp else mesh.size(1))
-        task = train_models.from_scratch(config, args, rank, mesh.get_group("ep"))
-    tokens = task.encode(text)
-    if len(tokens) <= args.length:
-        raise ValueError(f"{args.text} has {len(tokens)} tokens, but --length {args.length} needs more")
+    if isinstance(job.config, MoEConfig):
+        task = train_models.from_scratch(job.config, args, rank, mesh.get_group("ep"))
+    else:
+        task = train_models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
     model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.model), rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
     step = reported = load_checkpoint(args.checkpoint, model, optimizer)["step"] if args.resume else 0
@@ -47,7 +68,7 @@ def train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: R
     while step < args.steps:
         step += 1
         optimizer.param_groups[0]["lr"] = args.lr * min(step / args.warmup, 1)
-        losses += _backward(task, model, _batch(tokens, step, args, rank), rank)
+        losses += _backward(task, model, _batch(job.corpus.tokens, step, args, rank), rank)
         norm = clip_grad_norm_(model, args.clip)
         if not norm.isfinite():
             raise RuntimeError(f"the gradient of step {step} is not finite; try a lower --lr")
@@ -67,15 +88,19 @@ def train(config: MoEConfig | None, text: str, args: argparse.Namespace, rank: R
                 f"{steps * args.batch * args.length / (time.perf_counter() - since):,.0f} tokens/s"
             )
             losses, reported, since = losses.zero_(), step, time.perf_counter()
-            if args.record_load and rank.is_first:
-                write_record(args.record_load, meter.total)
+            if args.record_load:
+                Ranks(rank.group).on_first(lambda: write_record(args.record_load, meter.total))
         if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
             moved = rebalance(model, meter.since("rebalancing"), optimizer, group=rank.group)
             if moved:
                 say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
-        if args.checkpoint and (step % args.save_every == 0 or step == args.steps):
-            save_checkpoint(args.checkpoint, model, optimizer, extra={"step": step})
+        must_stop = args.checkpoint and step < args.steps and _on_any_rank(job.is_terminated.is_set(), rank)
+        if must_stop or (args.checkpoint and (step % args.save_every == 0 or step == args.steps)):
+            save_checkpoint(args.checkpoint, model, optimizer, extra={"step": step, "run": run})
             say(f"Saved {args.checkpoint}")
+        if must_stop:
+            say(f"Stopped by SIGTERM after step {step}; pass --resume to go on")
+            return 128 + signal.SIGTERM
     if args.export and task.export:
         task.export(args.export)
         say(f"Exported {args.export}")
@@ -95,6 +120,11 @@ class _Loads:
         self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
         before, self._seen[reader] = self._seen.get(reader, {}), self.total
         return {name: load - before.get(name, 0) for name, load in self.total.items()}
+
+
+def _on_any_rank(flag: bool, rank: Rank) -> bool:
+    dist.all_reduce(count := torch.tensor(int(flag), device=rank.device), group=rank.group)
+    return bool(count)
 
 
 def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
@@ -127,13 +157,13 @@ def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Mo
     return task.model
 
 
-def _batch(tokens: Tensor, step: int, args: argparse.Namespace, rank: Rank) -> Tensor:
+def _batch(tokens: np.ndarray, step: int, args: argparse.Namespace, rank: Rank) -> Tensor:
     """This rank's `[micro-batches, sequences, length + 1]` of a batch that depends on the seed and step alone."""
-    generator = torch.Generator().manual_seed(args.seed * 1_000_003 + step)
+    generator = torch.Generator().manual_seed((args.seed * 1_000_003 + step) % 2**64)
     starts = torch.randint(len(tokens) - args.length, (args.batch,), generator=generator)
-    torch.manual_seed(generator.initial_seed() * 4099 + rank.group.rank())  # so that dropout resumes too
+    torch.manual_seed((generator.initial_seed() * 4099 + rank.group.rank()) % 2**64)  # so that dropout resumes too
     mine = starts.view(args.accumulate, rank.group.size(), -1)[:, rank.group.rank()]
-    return tokens[mine[..., None] + torch.arange(args.length + 1)].to(rank.device, torch.int64)
+    return torch.from_numpy(tokens[mine.numpy()[..., None] + np.arange(args.length + 1)]).to(rank.device, torch.int64)
 
 
 def _backward(task: Task, model: Any, batch: Tensor, rank: Rank) -> Tensor:

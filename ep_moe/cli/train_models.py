@@ -5,19 +5,24 @@ import dataclasses
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import scaled_dot_product_attention
 
+from ep_moe.cli import limits
 from ep_moe.cli.options import choose_transport
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards
+from ep_moe.training.ranks import Ranks
 from ep_moe.transport.choice import make_transports
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
 
@@ -25,44 +30,51 @@ _BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
 class Task(NamedTuple):
     model: nn.Module
     blocks: nn.ModuleList
-    encode: Callable[[str], Tensor]
     predict: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | float]]  # logits, and an auxiliary loss
     export: Callable[[Path], None] | None = None
 
 
 def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
     config = dataclasses.replace(config, transport=_transport(config, args, rank))
+    _require_memory(config, args, rank, experts.size())
     with rank.device:
         model = _ByteTransformer(config, args, experts, rank.group)
-    return Task(model, model.blocks, lambda text: torch.tensor(bytearray(text.encode())), operator.call)
+    return Task(model, model.blocks, operator.call)
 
 
-def pretrained(args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
-    from transformers import AutoTokenizer
-
+def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
     from ep_moe.integrations.transformers import export, from_pretrained
 
     options: dict[str, Any] = dict(transport=_transport(None, args, rank), backend=args.backend, dtype=torch.float32)
     model = from_pretrained(args.config, experts, placement=args.placement, **options).to(rank.device)
-    tokenizer = AutoTokenizer.from_pretrained(args.config, trust_remote_code=False)
-
-    def encode(text: str) -> Tensor:
-        return torch.tensor(tokenizer(text, verbose=False).input_ids)
 
     def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:
         return wrapped(tokens, use_cache=False).logits, 0.0
 
     def save(folder: Path) -> None:
         export(model, folder, rank.group)
-        if rank.is_first:
-            tokenizer.save_pretrained(folder)
+        Ranks(rank.group).on_first(lambda: tokenizer.save_pretrained(folder))
 
     blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
-    return Task(model, blocks, encode, predict, save)
+    return Task(model, blocks, predict, save)
+
+
+def _tokens_at_once(args: argparse.Namespace, rank: Rank) -> int:
+    return args.batch // args.accumulate // rank.group.size() * args.length
 
 
 def _transport(config: MoEConfig | None, args: argparse.Namespace, rank: Rank) -> TransportConfig:
-    return choose_transport(args, config, args.batch // args.accumulate // rank.group.size() * args.length)
+    return choose_transport(args, config, _tokens_at_once(args, rank))
+
+
+def _require_memory(config: MoEConfig, args: argparse.Namespace, rank: Rank, ep: int) -> None:
+    weights = limits.weight_count(config, ep) + 4 * config.hidden_size**2  # with the attention's
+    if args.fsdp:
+        weights = (limits.weight_count(config, 1) + 4 * config.hidden_size**2) // rank.group.size()
+    kept = limits.activation_count(config, _tokens_at_once(args, rank), ep) * (1 if args.recompute else args.layers)
+    # Each fp32 weight that trains has a gradient and two moments.
+    trained = min(args.train_last or args.layers, args.layers)
+    limits.require_memory(4 * weights * (args.layers + 3 * trained), kept * rank.dtype.itemsize, rank, args)
 
 
 class _ByteTransformer(nn.Module):
@@ -84,7 +96,7 @@ class _ByteTransformer(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, moe: MoE, ranks: Any) -> None:
+    def __init__(self, moe: MoE, ranks: ProcessGroup) -> None:
         super().__init__()
         width = moe.config.hidden_size
         self.heads, self.ranks = width // 64 if width % 64 == 0 else 1, ranks
