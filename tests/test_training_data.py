@@ -3,7 +3,6 @@
 import json
 import random
 import tracemalloc
-from datetime import date
 
 import pytest
 
@@ -99,8 +98,8 @@ def test_a_record_has_its_special_tokens_once(kind, read):
 def test_a_chat_has_the_same_tokens_on_any_day(read):
     tokenizer = tokenizer_of("llama")
     tokenizer.chat_template = "{{ strftime_now('%Y') }}"
-    ids = read(json.dumps(dict(messages=CHAT)), tokenizer=tokenizer)
-    assert ids != tokenizer(str(date.today().year), add_special_tokens=False).input_ids
+    want = tokenizer("2025", add_special_tokens=False).input_ids
+    assert read(json.dumps(dict(messages=CHAT)), tokenizer=tokenizer) == want
 
 
 @pytest.mark.parametrize(
@@ -138,9 +137,11 @@ def test_an_empty_or_cut_file(text, message, read):
 def test_memory_does_not_grow_with_the_corpus(name, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_PIECE", 5000)
     tokenizer, page = tokenizer_of("llama"), prose(2000)
-    (path := tmp_path / name).write_text(page * 60 if name == "book.txt" else json.dumps([page] * 60), "utf-8")
-    tracemalloc.start()
-    corpus = read_corpus([path], tokenizer)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < path.stat().st_size, len(corpus.tokens)
+    peaks = []
+    for pages in ([page] * 10, [page] * 50):
+        (path := tmp_path / name).write_text("".join(pages) if name == "book.txt" else json.dumps(pages), "utf-8")
+        tracemalloc.start()
+        read_corpus([path], tokenizer)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 20 * len(page)

@@ -3,9 +3,10 @@
 import hashlib
 import itertools
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _OVERLAP_CHARACTERS, _HELD_TOKENS = 4001, 64
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
-_TODAY = datetime(2025, 1, 1)  # some chat templates print the date, and a run must resume on another day
+_TODAY, _FIXED_DAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), date(2025, 1, 1)
 
 
 class Corpus(NamedTuple):
@@ -86,8 +87,12 @@ def _tokenize_record(content: str | records.Chat, tokenizer: "Tokenizer | None")
 def _apply_template(chat: records.Chat, tokenizer: "Tokenizer") -> str:
     from jinja2 import TemplateError
 
+    # Some templates print today's date, and a run must resume on another day.
+    template = _TODAY.sub(
+        lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template(None, chat.tools)
+    )
     try:
-        text = tokenizer.apply_chat_template(chat.messages, chat.tools, tokenize=False, strftime_now=_TODAY.strftime)
+        text = tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, tokenize=False)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"the model's chat template refuses this chat: {error}") from error
     for message in chat.messages:
