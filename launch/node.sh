@@ -5,7 +5,7 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
-gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
+gpus=$(count_gpus "$@")
 if ((gpus)); then
   exec python -m torch.distributed.run --standalone --nproc-per-node "${RANKS:-$gpus}" -m -- ep_moe "$@"
 fi

@@ -5,7 +5,8 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
-ranks=${RANKS:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
+gpus=$(count_gpus "$@")
+ranks=${RANKS:-$((gpus ? gpus : 1))}
 exec python -m torch.distributed.run --nnodes "${NODES:?set NODES to the number of machines}" --nproc-per-node "$ranks" \
   --rdzv-backend c10d --rdzv-endpoint "${HEAD:?set HEAD to one machine that all can reach}:${PORT:-29500}" \
   --rdzv-id "${JOB_ID:-ep-moe}" -m -- ep_moe "$@"

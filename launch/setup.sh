@@ -20,3 +20,21 @@ if [[ -z ${EP_MOE_ENV:-} ]]; then
   fi
 fi
 export EP_MOE_ENV PATH=$EP_MOE_ENV/bin:$PATH
+# torchrun's own 30 seconds after SIGTERM are too few to save a large model.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+
+# Prints how many GPUs a command with these arguments gets. Fails if the machine has some that torch cannot use.
+count_gpus() {
+  local gpus=0
+  if [[ " $* " != *" --device"[=\ ][cC][pP][uU]" "* && ! ${CUDA_VISIBLE_DEVICES-0} =~ ^(-1)?$ ]]; then
+    # device_count alone also counts GPUs whose driver is too old.
+    gpus=$(python -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)') || return
+    if ((!gpus)) && [[ $(nvidia-smi -L 2>&1) =~ GPU\ [0-9]|mismatch ]]; then
+      echo "This machine has a GPU that torch cannot use. Update the NVIDIA driver, or install a torch built for its" \
+        "CUDA version into $EP_MOE_ENV. To run on the CPU, pass --device cpu or set CUDA_VISIBLE_DEVICES=." >&2
+      return 1
+    fi
+  fi
+  ((gpus)) || echo "Running on the CPU" >&2
+  echo "$gpus"
+}

@@ -4,6 +4,10 @@
 #SBATCH --job-name ep-moe
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive does not imply.
+#SBATCH --mem=0
+# Two minutes before the time limit, so that `train` can save.
+#SBATCH --signal=TERM@120
 set -euo pipefail
 source "$SLURM_SUBMIT_DIR/launch/setup.sh" # once, so that the nodes do not race to install
 

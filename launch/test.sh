@@ -3,5 +3,6 @@
 set -euo pipefail
 EXTRAS=${EXTRAS:-test}
 source "$(dirname "$0")/setup.sh"
+if command -v nvidia-smi >/dev/null; then count_gpus >/dev/null; fi # or the GPU tests would be skipped unseen
 cd "$root"
 exec python -m pytest -q --numprocesses auto --maxprocesses 16 --dist worksteal "$@"

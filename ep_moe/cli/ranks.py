@@ -65,13 +65,15 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
 def claim_gpu(share: bool) -> torch.device:
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    # A scheduler may show each rank its own GPU alone. If that is the same one for two, NCCL says so.
+    may_be_own = gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
     if share:
         # NCCL refuses two ranks on one GPU unless it believes that they are on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    elif local_ranks > gpus:
+    elif local_ranks > gpus and not may_be_own:
         raise RuntimeError(
             f"this node has {local_ranks} ranks and {gpus} GPUs; start fewer, or pass --share-gpu to debug"
         )
