@@ -1,18 +1,40 @@
-"""Adding behaviour to another library's module without replacing it."""
+"""Adding behaviour to another library's object without replacing it."""
 
 import functools
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-Kind = TypeVar("Kind", bound=nn.Module)
+from ep_moe.layer.shard import expert_shards
+
+Kind = TypeVar("Kind")
 
 
-def extend_class(module: nn.Module, kind: type[Kind], *behind: type) -> Kind:
-    """Make another library's module a `kind` in place, so that its name, hooks and checkpoint keys stay."""
-    bases: Any = kind, type(module), *behind
-    module.__class__ = _subclass(*bases)
-    return cast(Kind, module)
+def extend_class(instance: object, kind: type[Kind], *behind: type) -> Kind:
+    """Make `instance` a `kind` in place, so that its name, hooks and checkpoint keys stay."""
+    own: Any = type(instance)
+    if isinstance(instance, kind):
+        return instance
+    if isinstance(instance, nn.Module) and is_parametrized(instance):  # torch edits this class, and needs it on top
+        instance.__class__ = type(own.__name__, (_subclass(kind, own.__base__, *behind),), dict(vars(own)))
+    else:
+        instance.__class__ = _subclass(kind, own, *behind)
+    return cast(Kind, instance)
+
+
+def forbid_save_pretrained(model: nn.Module) -> None:
+    """If the model's experts are spread over ranks."""
+    for part in model.modules():
+        if hasattr(part, "save_pretrained") and any(shard.is_split for shard in expert_shards(part).values()):
+            vars(part)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "save_pretrained would write this rank's experts and lose the others; "
+        "call ep_moe.integrations.transformers.export(model, folder) on every rank"
+    )
 
 
 @functools.cache

@@ -3,37 +3,35 @@
 from typing import Any
 
 import torch
+from deepspeed import DeepSpeedEngine
 from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer, RouterOutput
 from deepspeed.moe.ep_experts import apply_expert_activation
 from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import TransportConfig
+from ep_moe.integrations.deepspeed.engine import EngineShard, ExpertEngine
 from ep_moe.integrations.recognition import recognize
-from ep_moe.integrations.subclassing import extend_class
+from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
 from ep_moe.kernels import Backend
-from ep_moe.layer.shard import ExpertShard, expert_shards
-from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.layer.shard import expert_shards
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 
 
 def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), backend: Backend = "auto") -> Any:
     """Take over the token exchange and the experts of an AutoEP engine, in place. Returns the engine.
 
-    It also makes the clipping of fp32 training at ZeRO 0 exact, where DeepSpeed averages the ranks' norms.
-    That part serves a `prepare`d model too. `transport` is as in `MoE`, and serves the AutoEP layers.
+    `transport` is as in `MoE`. An engine of a `prepare`d model needs no such call, and is returned as it is.
     """
-    if not hasattr(engine, "clip_fp32_gradients"):
+    if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"accelerate takes the engine that deepspeed.initialize returns, not a {type(engine).__name__}")
     layers = {name: module for name, module in engine.module.named_modules() if isinstance(module, AutoEPMoELayer)}
     if not layers and not expert_shards(engine.module):
         raise ValueError('the engine has no AutoEP layers; set "expert_parallel": {"enabled": true} in its config')
+    if engine.zero_optimization_stage() == 1 and not engine.zero_contiguous_gradients():
+        raise ValueError('ZeRO 1 averages different experts\' gradients unless "contiguous_gradients" is true')
     for name, layer in layers.items():
-        folding = getattr(layer, "folding_group_handles", None)
-        if folding is not None and folding.spec.tp_size > 1:
-            raise NotImplementedError(f"{name} uses folded tensor parallelism (autotp_size={folding.spec.tp_size})")
-        if sorted(own := dict(layer.experts.named_parameters())) != ["w1", "w2", "w3"]:
-            raise NotImplementedError(f"the experts of {name} have the parameters {list(own)}, not w1, w2 and w3")
+        _check_servable(layer, name)
     for layer in layers.values():
         if not isinstance(layer, _AcceleratedLayer):
             built = make_transport(transport, layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
@@ -42,12 +40,25 @@ def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), b
             experts.transport, experts.backend = built, backend
             experts.swiglu = recognize(experts.gated, 64, interleaved=False)
             extend_class(layer, _AcceleratedLayer)
-    if engine.mpu is None:
-        engine.clip_fp32_gradients = lambda: clip_grad_norm_(engine.module, engine.gradient_clipping())
+    forbid_save_pretrained(engine.module)
+    extend_class(engine, ExpertEngine).count_experts_in_norm()  # it may be older than this module's import
     return engine
 
 
-class _AcceleratedExperts(ExpertShard):
+def _check_servable(layer: AutoEPMoELayer, name: str) -> None:
+    folding = getattr(layer, "folding_group_handles", None)
+    if folding is not None and folding.spec.tp_size > 1:
+        raise NotImplementedError(f"{name} uses folded tensor parallelism (autotp_size={folding.spec.tp_size})")
+    if sorted(own := dict(layer.experts.named_parameters())) != ["w1", "w2", "w3"]:
+        raise NotImplementedError(f"the experts of {name} have the parameters {list(own)}, not w1, w2 and w3")
+    if getattr(layer.experts, "grouped_mm_fn", None) is not None:
+        raise NotImplementedError(
+            f"the experts of {name} have a grouped_mm_fn, such as fp8 or int8, which accelerate would bypass; "
+            'leave out accelerate, or exclude the experts from the config\'s "quantization"'
+        )
+
+
+class _AcceleratedExperts(EngineShard):
     """Still called as a module, because that is when ZeRO 3 gathers its weights."""
 
     swiglu: SwiGLU | None
@@ -61,6 +72,10 @@ class _AcceleratedExperts(ExpertShard):
 
 
 class _AcceleratedLayer(nn.Module):
+    def __getstate__(self) -> dict[str, Any]:
+        """A group cannot be copied. The transport shares it with its own copy."""
+        return super().__getstate__() | {"ep_group": None}
+
     def _forward(self: Any, hidden_states: Tensor) -> Any:
         width = hidden_states.shape[-1]
         x = hidden_states.reshape(-1, width)

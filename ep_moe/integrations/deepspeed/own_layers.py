@@ -9,9 +9,10 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ep_moe.integrations.deepspeed.engine import EngineShard
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard, require_expert_shards
+from ep_moe.layer.shard import require_expert_shards
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
 
@@ -41,8 +42,8 @@ def prepare(model: Model) -> Model:
         if (count := shard.transport.num_experts) % (ranks := shard.transport.group.size()):
             raise ValueError(f"DeepSpeed needs equal shares, but {ranks} ranks hold the {count} experts of {name}")
     for shard in shards.values():
-        if not isinstance(shard, _EngineShard):
-            extend_class(shard, _EngineShard, NativeMoE).tag()
+        if not isinstance(shard, EngineShard):
+            extend_class(shard, _PreparedShard, NativeMoE).pose_as_native()
     return model
 
 
@@ -53,19 +54,17 @@ def _engine_group(ep_size: int, data_first: bool) -> ProcessGroup:
     return groups._get_expert_parallel_group(name)
 
 
-class _EngineShard(ExpertShard):
+class _PreparedShard(EngineShard):
     transport: Transport
 
-    def tag(self) -> None:
-        self.ep_size = self.transport.group.size()
+    def pose_as_native(self) -> None:
+        self.tag()
         self.num_experts, self.num_local_experts = self.transport.num_experts, len(self.transport.local_experts)
-        self.expert_group_name = f"ep_size_{self.ep_size}"
-        for weight in expert_weights(self).values():
-            vars(weight).update(allreduce=False, group_name=self.expert_group_name)
         self.register_state_dict_post_hook(_split_by_expert)
         self.register_load_state_dict_pre_hook(_stack_experts)
 
     def set_deepspeed_parallelism(self, data_first: Any = False, *_: object) -> None:
+        super().set_deepspeed_parallelism()
         theirs, ours = map(
             dist.get_process_group_ranks, (_engine_group(self.ep_size, data_first), self.transport.group)
         )
@@ -73,7 +72,7 @@ class _EngineShard(ExpertShard):
             raise ValueError(f"the experts are spread over the ranks {ours}, but DeepSpeed's group has {theirs}")
 
 
-def _split_by_expert(shard: _EngineShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def _split_by_expert(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     """Each expert gets keys of its own. Dense state travels with a rank's first expert."""
     stacked = expert_weights(shard)
     for key in [key for key in state if key.startswith(prefix)]:
@@ -82,7 +81,7 @@ def _split_by_expert(shard: _EngineShard, state: dict[str, Tensor], prefix: str,
             state[f"{prefix}{_PER_EXPERT}.{local}.{name}"] = piece
 
 
-def _stack_experts(shard: _EngineShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _stack_experts(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     stacked, first = expert_weights(shard), f"{prefix}{_PER_EXPERT}.0."
     for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
         keys = [f"{prefix}{_PER_EXPERT}.{local}.{name}" for local in range(shard.num_local_experts)]

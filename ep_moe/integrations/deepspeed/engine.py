@@ -1,0 +1,121 @@
+"""Correcting DeepSpeed's engine where it takes an expert for a weight that is equal on all ranks."""
+
+import weakref
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from deepspeed import DeepSpeedEngine
+from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.optim import Optimizer
+
+from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
+from ep_moe.integrations.subclassing import extend_class
+from ep_moe.layer.ownership import expert_weights
+from ep_moe.layer.shard import ExpertShard, expert_shards
+
+_engines: weakref.WeakSet["ExpertEngine"] = weakref.WeakSet()
+
+
+class EngineShard(ExpertShard):
+    """Experts that an engine knows to be experts."""
+
+    def tag(self) -> None:
+        self.ep_size = 1 if self.transport is None else self.transport.group.size()
+        self.expert_group_name = f"ep_size_{self.ep_size}"
+        for weight in expert_weights(self).values():
+            vars(weight).update(allreduce=False, group_name=self.expert_group_name)
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        self.tag()  # again, since a copy or a new parametrization has parameters with no tag
+
+    def _experts_in_state_dict(self) -> list[int] | None:
+        return None if self.transport is None else self.transport.local_experts
+
+
+class ExpertEngine(DeepSpeedEngine):
+    def zero_contiguous_gradients(self) -> bool:
+        """Without it, ZeRO 1 averages different experts' gradients."""
+        return self.zero_optimization_stage() < 3 or super().zero_contiguous_gradients()
+
+    def _configure_optimizer(self, client_optimizer: object, model_parameters: list[Any]) -> None:
+        for earlier in [engine for engine in _engines if engine.module is self.module]:
+            _engines.remove(earlier)
+            earlier.destroy()  # or its hooks would take the gradients
+        _engines.add(self)
+        for number, group in enumerate(model_parameters):
+            if isinstance(group, dict):
+                group.setdefault("name", f"group {number}")
+        has_experts = self.has_moe_layers
+        super()._configure_optimizer(client_optimizer, model_parameters)
+        self.has_moe_layers: bool = has_experts
+        self.count_experts_in_norm()
+
+    def _do_optimizer_sanity_check(self, optimizer: Optimizer) -> str | None:
+        """Returns the kind of wrapper that the optimizer is about to get, if any."""
+        wrapper = super()._do_optimizer_sanity_check(optimizer)
+        if wrapper and self.zero_optimization_stage() < 3:
+            separate_experts(optimizer, self.client_lr_scheduler)
+            # Only while the wrapper is built, which would insist that some expert trains.
+            self.has_moe_layers = any(group.get("moe") for group in optimizer.param_groups)
+        return wrapper
+
+    def count_experts_in_norm(self) -> None:
+        if isinstance(self.optimizer, FP16_UnfusedOptimizer):
+            extend_class(self.optimizer, CountingExperts)
+
+    def _take_model_step(self, *args: object, **kwargs: object) -> None:
+        if self.torch_autocast_z0_gradscaler:  # it looks for an overflow on this rank alone
+            parameters = (p for group in self.optimizer.param_groups for p in group["params"])
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            overflows = torch.stack([~gradient.isfinite().all() for gradient in gradients]).sum()
+            dist.all_reduce(overflows, group=self.data_parallel_group)
+            gradients[0].masked_fill_(overflows > 0, torch.inf)
+        super()._take_model_step(*args, **kwargs)
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], *args: object, **kwargs: object) -> None:
+        """The first rank saved `checkpoint`. This rank's experts have been put into it, from their own files."""
+        for metadata in getattr(checkpoint["module"], "_metadata", {}).values():
+            metadata.pop("experts", None)
+        if frozen := checkpoint.get(FROZEN_PARAM_FRAGMENTS):  # loaded last, and with the first rank's experts
+            frozen |= {name: p for p, name in self.param_names.items() if is_moe_param(p) and not hasattr(p, "ds_id")}
+        super().load_module_state_dict(checkpoint, *args, **kwargs)
+
+    def save_16bit_model(self, *args: object, **kwargs: object) -> bool:
+        if self.has_moe_layers:
+            raise NotImplementedError(
+                "save_16bit_model would write the first rank's experts and lose the others; on every rank, call "
+                "engine.save_checkpoint(folder) or ep_moe.integrations.transformers.export(engine, folder)"
+            )
+        return super().save_16bit_model(*args, **kwargs)
+
+    def join(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("DeepSpeed cannot join uneven inputs; give every rank the same number of batches")
+
+    join_hook = join
+
+
+def adopt_engines() -> None:
+    """Make every engine with spread experts an `ExpertEngine`, in time for its optimizer. DeepSpeed has no hook."""
+    stock = DeepSpeedEngine._configure_expert_parallel
+
+    def configure(engine: DeepSpeedEngine, model: nn.Module, *args: object, **kwargs: object) -> object:
+        if has_autoep := getattr(engine._config.expert_parallel_config, "enabled", False):
+            _require_whole_experts(model)
+        if has_autoep or any(isinstance(shard, EngineShard) for shard in expert_shards(model).values()):
+            extend_class(engine, ExpertEngine)
+        return stock(engine, model, *args, **kwargs)
+
+    DeepSpeedEngine._configure_expert_parallel = configure
+
+
+def _require_whole_experts(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if name.endswith(".experts") and is_parametrized(module):
+            raise NotImplementedError(f"AutoEP would drop the parametrization of {name}; use prepare(model) instead")
+        if isinstance(module, ExpertShard) and not hasattr(module, "w3"):
+            raise ValueError(f'{name} is spread by ep_moe; use prepare(model), with no "expert_parallel" in the config')
