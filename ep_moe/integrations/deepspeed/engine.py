@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
+from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import nn
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.layer.shard import ExpertShard
 
 _engines: weakref.WeakSet["ExpertEngine"] = weakref.WeakSet()
 
@@ -104,9 +105,12 @@ def adopt_engines() -> None:
     stock = DeepSpeedEngine._configure_expert_parallel
 
     def configure(engine: DeepSpeedEngine, model: nn.Module, *args: object, **kwargs: object) -> object:
-        if has_autoep := getattr(engine._config.expert_parallel_config, "enabled", False):
+        autoep = engine._config.expert_parallel_config
+        if autoep.enabled and any(isinstance(module, AutoEPMoELayer) for module in model.modules()):
+            autoep.enabled = False  # an earlier engine has done its work
+        if autoep.enabled:
             _require_whole_experts(model)
-        if has_autoep or any(isinstance(shard, EngineShard) for shard in expert_shards(model).values()):
+        if autoep.enabled or any(isinstance(module, (EngineShard, AutoEPMoELayer)) for module in model.modules()):
             extend_class(engine, ExpertEngine)
         return stock(engine, model, *args, **kwargs)
 
@@ -117,5 +121,5 @@ def _require_whole_experts(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if name.endswith(".experts") and is_parametrized(module):
             raise NotImplementedError(f"AutoEP would drop the parametrization of {name}; use prepare(model) instead")
-        if isinstance(module, ExpertShard) and not hasattr(module, "w3"):
+        if isinstance(module, ExpertShard):
             raise ValueError(f'{name} is spread by ep_moe; use prepare(model), with no "expert_parallel" in the config')

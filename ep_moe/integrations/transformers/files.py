@@ -1,10 +1,10 @@
 """Finding a checkpoint's safetensors files, and reading one rank's share of them."""
 
-import functools
 import json
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +14,25 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from ep_moe.formats import PackedWeight
 from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.quantized import pair_with_scales
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_PACKED_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}  # all that `packing` does in their place
 
 
 class Place(NamedTuple):
-    """Where a tensor of experts belongs."""
+    """Where a tensor on disk belongs."""
 
-    parameter: str
-    part: int  # 1 for an up projection that is stored apart from its gate
-    expert: int | None  # among this rank's; None for a stack of them all
-    key: str  # as transformers expects it, with the expert so numbered
+    parameter: str | None  # None if the model has no use for it
+    part: int = 0  # 1 for an up projection that is stored apart from its gate
+    expert: int | None = None  # None for a stack of them all, or a dense tensor
 
 
 class Stored(NamedTuple):
-    tensor: Tensor
-    place: Place | None  # None for a dense tensor
+    weight: Tensor | PackedWeight
+    place: Place
 
 
 def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, Any]) -> list[str]:
@@ -46,64 +48,91 @@ def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, An
         return [path]
     if not (path := fetch(index)):
         raise FileNotFoundError(f"{name_or_path} has neither {single} nor {index}; only safetensors are read")
-    shards = {name: fetch(name) for name in sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))}
+    shards = {name: fetch(name) for name in _listed_files(path)}
     if missing := [name for name, found in shards.items() if found is None]:
         raise FileNotFoundError(f"{name_or_path} lacks {', '.join(missing)}, which its {index} lists")
     return [found for found in shards.values() if found]
 
 
-def read_share(
-    files: list[str], outline: Any, shares: dict[str, list[int]], suffixes: Sequence[str] = ()
-) -> dict[str, Stored]:
-    """By their keys on disk: all dense tensors, and the experts that `shares` lists for each module.
+def _listed_files(index: str) -> list[str]:
+    """Names are judged as they are written, since the Hub's cache links its files to another folder."""
+    try:
+        paths = {name: PureWindowsPath(name) for name in json.loads(Path(index).read_bytes())["weight_map"].values()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{index} has no weight_map from tensors to files: {error!r}") from error
+    for name, path in paths.items():  # as on Windows, which knows both kinds of slash
+        if path.anchor or ".." in path.parts:
+            raise ValueError(f"{index} names {name}, which is outside its folder")
+    return sorted(paths)
 
-    Other experts' bytes are never touched. `outline` is the whole model on the meta device. A key with one of
-    `suffixes` goes where it would without it.
+
+def read_share(files: list[str], outline: Any, shares: Mapping[str, Sequence[int]]) -> dict[str, Stored]:
+    """All dense tensors, and the experts that `shares` lists for each module, with keys that number them anew.
+
+    Every rank checks every expert, so all raise alike, but the files are mapped and others' weights are never read.
+    `outline` is the whole model on the meta device.
     """
-    locate, tensors = _locator(outline), {}
+    locate, share = _locator(outline), {}
+    found: dict[tuple[str, int], dict[int, torch.Size]] = defaultdict(dict)
+    for key, weight in pair_with_scales(_mapped(files)).items():
+        place = locate(key, weight)
+        if place.parameter is None or (mine := shares.get(place.parameter.rpartition(".")[0])) is None:
+            share[key] = Stored(weight, place)
+            continue
+        count = len(outline.get_parameter(place.parameter))
+        if place.expert is None:
+            if weight.shape[:1] != (count,):
+                raise ValueError(f"{key} is {list(weight.shape)}, not a stack of {count} experts")
+            share[key] = Stored(weight[list(mine)], place)
+            continue
+        found[place.parameter, place.part][place.expert % count] = weight.shape
+        if place.expert % count in mine:
+            local = place.expert // count * len(mine) + mine.index(place.expert % count)
+            before, _, after = key.rpartition(f".{place.expert}.")
+            share[f"{before}.{local}.{after}"] = Stored(weight, place._replace(expert=local))
+    for (parameter, _), shapes in found.items():
+        if odd := [e for e in range(len(outline.get_parameter(parameter))) if shapes.get(e, ()) != shapes.get(0)]:
+            raise ValueError(f"the checkpoint's expert {odd[0]} of {parameter} is missing, or has another shape")
+    return share
+
+
+def _mapped(files: list[str]) -> dict[str, Tensor]:
+    tensors = {}
     for path in files:
         try:
-            file = safe_open(path, framework="pt")
+            with safe_open(path, framework="pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  (not a dict)
         except SafetensorError as error:
             raise OSError(f"{path} is not a whole safetensors file: {error}") from error
-        with file:
-            for key in file.keys():  # noqa: SIM118  (not a dict)
-                parameter, part, count, number = locate(functools.reduce(str.removesuffix, suffixes, key))
-                if parameter is None and suffixes:
-                    continue  # such as a layer for speculative decoding, which is not worth decoding
-                if parameter is None or count is None:
-                    tensors[key] = Stored(file.get_tensor(key), None)
-                    continue
-                share = shares[parameter.rpartition(".")[0]]
-                if number is None:
-                    stacked = file.get_slice(key)
-                    if stacked.get_shape()[:1] != [count]:
-                        raise ValueError(f"{key} in {path} is {stacked.get_shape()}, not a stack of {count} experts")
-                    mine = torch.cat([stacked[e : e + 1] for e in share] or [stacked[:1][:0]])
-                    tensors[key] = Stored(mine, Place(parameter, part, None, key))
-                elif int(number[0]) in share:
-                    local = share.index(int(number[0]))
-                    renumbered = f"{key[: number.start()]}{local}{key[number.end() :]}"
-                    tensors[key] = Stored(file.get_tensor(key), Place(parameter, part, local, renumbered))
     return tensors
 
 
-def _locator(outline: Any) -> Callable[[str], tuple[str | None, int, int | None, re.Match[str] | None]]:
-    """For a key on disk, by transformers' own renaming rules: the parameter that it feeds, and which part of it; how
-    many experts its layer has, if it holds any; and its expert's number, if it holds one."""
-    rules, state = get_model_conversion_mapping(outline), outline.state_dict()
+def _locator(outline: Any) -> Callable[[str, Tensor | PackedWeight], Place]:
+    """By transformers' own rules for renaming and converting."""
+    rules, state, modules = get_model_conversion_mapping(outline), outline.state_dict(), expert_modules(outline)
     renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
-    parts = {pattern: part for converter in converters for part, pattern in enumerate(converter.source_patterns)}
-    counts = {
-        name: len(parameter)
-        for prefix, module in expert_modules(outline).items()
-        for name, parameter in module.named_parameters(prefix, recurse=False)
-    }
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
-    def locate(key: str) -> tuple[str | None, int, int | None, re.Match[str] | None]:
+    def locate(key: str, weight: Tensor | PackedWeight) -> Place:
         target, pattern = rename_source_key(key, renamings, converters, outline.base_model_prefix, state)
-        numbers = list(_NUMBER.finditer(key)) if pattern and "*" in pattern else []
-        parameter = target if target in state else key if key in state else None
-        return parameter, parts.get(pattern, 0), counts.get(parameter), numbers[-1] if numbers else None
+        if target not in state:
+            target, pattern = key, None
+        if target not in state:
+            return Place(None)
+        converter, is_expert = by_pattern.get(pattern), target.rpartition(".")[0] in modules
+        operations = {type(operation).__name__ for operation in converter.operations} if converter else set()
+        if isinstance(weight, PackedWeight):
+            if is_expert and (others := operations - _PACKED_OPERATIONS):
+                raise NotImplementedError(f"{key} is packed, so it cannot go through transformers' {min(others)}")
+        elif weight.itemsize == 1 and state[target].is_floating_point() and "Dequantize" not in str(operations):
+            raise NotImplementedError(f"{key} is quantized as {weight.dtype}; only block fp8 and MXFP4 are read")
+        if not (converter and is_expert):
+            return Place(target)
+        expert = int(_NUMBER.findall(key)[-1]) if "*" in pattern else None
+        if expert and (number := expert // len(state[target])):  # Ernie's list runs on into a second module
+            if number >= len(converter.target_patterns):
+                raise ValueError(f"the checkpoint has {key}, but its config has {len(state[target])} experts")
+            target = target.replace(converter.target_patterns[0], converter.target_patterns[number])
+        return Place(target, converter.source_patterns.index(pattern), expert)
 
     return locate

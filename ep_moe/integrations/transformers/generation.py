@@ -11,10 +11,11 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, require_positive
 from ep_moe.integrations.transformers.decoding import Decoder, choose_decoder
-from ep_moe.layer.shard import expert_shards
+from ep_moe.integrations.transformers.lockstep import spread_group
 from ep_moe.training.ranks import Ranks
 
 _FIXED_OPTIONS = dict(num_beams=1, num_return_sequences=1, use_cache=True, cache_implementation=None)
+_FIXED_OPTIONS |= dict(prefill_chunk_size=None, guidance_scale=None, token_healing=False)  # these add forward passes
 
 
 def generate(
@@ -41,7 +42,7 @@ def generate(
         timeout: The seconds that a rank waits for another in a step over `PeerMemory`.
         options: For `model.generate`, such as `do_sample` or `repetition_penalty`. Beam search is not supported.
     """
-    group = next((shard.transport.group for shard in expert_shards(model).values() if shard.transport), None)
+    group = spread_group(model)
     settings = dict(max_new_tokens=max_new_tokens, batch_size=batch_size, graph=graph)
     check = functools.partial(_check, model, prompts, settings, options)
     counts, all_settings = zip(*([check()] if group is None else Ranks(group).on_each(check)), strict=True)
@@ -68,7 +69,7 @@ def _check(model: Any, prompts: Any, settings: dict[str, Any], options: dict[str
     require_positive(max_new_tokens=settings["max_new_tokens"], batch_size=settings["batch_size"])
     for name, value in _FIXED_OPTIONS.items():
         if options.get(name, value) != value:
-            raise ValueError(f"generate needs {name}={value}; call model.generate(synced_gpus=True) instead")
+            raise ValueError(f"generate needs {name}={value}; call model.generate instead")
     # A dry run, since transformers would refuse an option on this rank alone.
     model.generate(
         **_left_padded([[0]], model), **_FIXED_OPTIONS | options, max_new_tokens=1, custom_generate=_do_nothing
@@ -124,6 +125,6 @@ def _decode(
 
 
 def _on_any_rank(flag: Tensor, group: ProcessGroup | None) -> bool:
-    if group is not None and group.size() > 1:
+    if group is not None:
         dist.all_reduce(flag := flag.int(), group=group)
     return bool(flag)

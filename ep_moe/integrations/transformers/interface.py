@@ -20,7 +20,8 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
 def check_servable(module: Any, name: str) -> None:
     up, _ = matrix_names(module)
     expected = [up, "down_proj", *((f"{up}_bias", "down_proj_bias") if module.has_bias else ())]
-    own = dict(module.named_parameters(recurse=False))
+    names = [name for name, _ in module.named_parameters() if "." not in name]
+    own = {key: getattr(module, key) for key in (*names, *getattr(module, "parametrizations", ()))}
     if sorted(own) != sorted(expected):
         reason = f"its flags call for the parameters {expected}, but it has {list(own)}"
     elif odd := [f"{key} is {p.dtype}" for key, p in own.items() if not p.is_floating_point() or p.itemsize < 2]:

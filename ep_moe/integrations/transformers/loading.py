@@ -5,26 +5,33 @@ import copy
 import os
 import re
 import threading
+from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
+from torch import Tensor
 from torch.distributed import ProcessGroup
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, DeepseekV3Config, GenerationConfig, PreTrainedConfig
 
 from ep_moe.config import TransportConfig
+from ep_moe.formats import PackedWeight
 from ep_moe.integrations.transformers.files import Stored, find_files, read_share
 from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.packing import FORMATS, install, is_packed, matrix_names, quantize_experts
-from ep_moe.integrations.transformers.quantized import SUFFIXES, Experts, stored_format, unpack
-from ep_moe.integrations.transformers.sharding import keep_shares, transports_for
+from ep_moe.integrations.transformers.packing import FORMATS, install_stored, is_packed, quantize_experts
+from ep_moe.integrations.transformers.plain import Unused
+from ep_moe.integrations.transformers.quantized import take_quantization
+from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
 from ep_moe.kernels import Backend
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _patching_globals = threading.Lock()  # transformers does so while it loads, and simulated ranks are threads
+Packed = dict[str, list[PackedWeight]]  # by parameter: one weight, or a gate and an up
 
 
 def from_pretrained(
@@ -37,95 +44,109 @@ def from_pretrained(
     backend: Backend = "auto",
     **hf_kwargs: Any,
 ) -> Any:
-    """`parallelize(AutoModelForCausalLM.from_pretrained(...), group)`, without reading other ranks' experts.
+    """`parallelize(Model.from_pretrained(...), group)`, without reading other ranks' experts.
 
-    The experts of a block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any
-    other. Packed experts are frozen.
-
-    A model with no such class, as a multimodal one may be, loads as the architecture that its config names.
+    `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
+    block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
+    experts are frozen.
     """
-    name = os.fspath(name_or_path)
+    name, is_cut_short = os.fspath(name_or_path), "num_hidden_layers" in hf_kwargs
+    if hf_kwargs.get("quantization_config") or quantize not in (None, *FORMATS):
+        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
     hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
     remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}
     variant, wants_info = hf_kwargs.pop("variant", None), hf_kwargs.pop("output_loading_info", False)
+    if folder := hf_kwargs.get("offload_folder"):  # the ranks' files have the same names
+        hf_kwargs["offload_folder"] = os.path.join(folder, f"rank-{dist.get_rank()}")
     with _patching_globals:
-        config = hf_kwargs.pop("config", None) or name
-        if not isinstance(config, PreTrainedConfig):
-            loading: dict[str, Any] = {
-                option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs
-            }
-            config, hf_kwargs = AutoConfig.from_pretrained(
-                config, return_unused_kwargs=True, **remote_code, **hub_options, **hf_kwargs
-            )
-            hf_kwargs.pop("name_or_path", None)
-            hf_kwargs |= loading
-        config, kind = copy.deepcopy(config), stored_format(config, name)
-        if hf_kwargs.get("quantization_config") or quantize not in (None, *FORMATS):
-            raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
-        if kind and quantize and FORMATS[quantize] is not kind:
-            raise ValueError(
-                f"{name} is quantized already, and would be rounded twice; leave out quantize={quantize!r}"
-            )
-        vars(config).pop("quantization_config", None)  # or transformers would bring its own kernels
+        config, hf_kwargs = _read_config(name, hub_options | remote_code, hf_kwargs)
+        take_quantization(config, name)
         with torch.device("meta"):
             outline = _build(config, remote_code)
         transports = transports_for(outline, group, transport, placement)
         shares = {prefix: built.local_experts for prefix, built in transports.items()}
-        stored = read_share(find_files(name, variant, hub_options), outline, shares, SUFFIXES[kind] if kind else ())
-        state, packed = _split(stored, kind, config, hf_kwargs)
+        stored = read_share(find_files(name, variant, hub_options), outline, shares)
+        unused = Unused({} if is_cut_short else {key: w for key, (w, place) in stored.items() if not place.parameter})
+        state, packed = _split(stored, transports, _dtype(config, hf_kwargs))
+        if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
+            raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
         model, info = _born_sharded(type(outline), transports, packed, backend).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
     model.__class__ = type(outline)
     model.name_or_path = model.config.name_or_path = name
-    for module_name, module in expert_modules(model).items():
-        for key, weight in module.named_parameters(module_name, recurse=False):
-            if key in info["missing_keys"] and weight.numel():
-                raise ValueError(f"{name} has no weights for {key}")
+    unused.attach(model)
+    for prefix, module in expert_modules(model).items():
+        for key, weight in expert_weights(module).items():
+            if f"{prefix}.{key}" in info["missing_keys"] and weight.numel():
+                raise ValueError(f"{name} has no weights for {prefix}.{key}")
             if weight.untyped_storage().nbytes() > weight.nbytes:  # a view of the whole mapped file
                 weight.data = weight.data.clone()
-        _install_packed(module, module_name, packed)
+        install_stored(module, prefix, packed)
         if quantize and not is_packed(module):
             quantize_experts(module, FORMATS[quantize])
-    if "generation_config" not in hf_kwargs:
+    if model.can_generate() and "generation_config" not in hf_kwargs:
         with contextlib.suppress(OSError):  # the file is optional
             model.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
+    guard(model)
     return (model, info) if wants_info else model
 
 
-def _split(
-    stored: dict[str, Stored], kind: Any, config: Any, hf_kwargs: dict[str, Any]
-) -> tuple[dict[str, Any], Experts]:
-    """The state for transformers to load, and the experts that stay packed."""
-    if kind is None:
-        return {place.key if place else key: tensor for key, (tensor, place) in stored.items()}, {}
-    asked = hf_kwargs.get("dtype", hf_kwargs.get("torch_dtype", "auto"))
-    dtype = (config.dtype or torch.bfloat16) if asked in ("auto", None) else asked
-    return unpack(stored, kind, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-
-
-def _install_packed(module: Any, prefix: str, packed: Experts) -> None:
-    if len({f"{prefix}.{name}" in packed for name in matrix_names(module)}) > 1:
-        raise ValueError(f"only one of the two projections of {prefix} is packed")
-    for name in matrix_names(module):
-        if parts := packed.get(key := f"{prefix}.{name}"):
-            placeholder = getattr(module, name)
-            _, rows, columns = (placeholder.mT if module.is_transposed else placeholder).shape
-            want = [len(module.transport.local_experts), rows // len(parts), columns]
-            if any(list(part.shape) != want for part in parts):
-                found = " and ".join(str(list(part.shape)) for part in parts)
-                raise ValueError(f"the packed weights for {key} make {found} on this rank, not {want}")
-            install(module, name, parts)
+def _read_config(name: str, options: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config, and those of `hf_kwargs` that are not its fields."""
+    source = hf_kwargs.pop("config", None) or name
+    if isinstance(source, PreTrainedConfig):
+        return copy.deepcopy(source), hf_kwargs
+    dtypes = {option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs}
+    settings, _ = PreTrainedConfig.get_config_dict(source, **options)
+    if settings.get("model_type") == "kimi_k2":  # DeepSeek-V3 under another name, with a copy of its code
+        settings = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+        config, rest = DeepseekV3Config.from_dict(settings, return_unused_kwargs=True, **hf_kwargs)
+    else:
+        config, rest = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hf_kwargs)
+    rest.pop("name_or_path", None)
+    return config, rest | dtypes
 
 
 def _build(config: Any, remote_code: dict[str, bool]) -> Any:
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    if named is None or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return AutoModelForCausalLM.from_config(config, **remote_code)
-    return named._from_config(config)
+    name = (config.architectures or [""])[0]
+    if type(config) is getattr(named := getattr(transformers, name, None), "config_class", None):
+        return named._from_config(config)  # type: ignore[union-attr]
+    remote = (auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}"))
+    auto_class = max(remote, key=len, default="AutoModelForCausalLM")  # not the bare AutoModel, if there is another
+    return getattr(transformers, auto_class).from_config(config, **remote_code)
 
 
-def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Experts, backend: Backend) -> Any:
+def _dtype(config: Any, hf_kwargs: dict[str, Any]) -> torch.dtype:
+    asked = hf_kwargs.get("dtype", hf_kwargs.get("torch_dtype"))
+    dtype = (config.dtype or torch.bfloat16) if asked in ("auto", None) else asked
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def _split(
+    stored: dict[str, Stored], transports: dict[str, Transport], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], Packed]:
+    """The state for transformers to load, and the experts that stay packed. Any other packed matrix is decoded."""
+    state = {}
+    pieces: dict[str, dict[int, dict[int, PackedWeight]]] = defaultdict(lambda: defaultdict(dict))
+    for key, (weight, (parameter, part, expert)) in stored.items():
+        if isinstance(weight, Tensor):
+            state[key] = weight
+        elif parameter and parameter.rpartition(".")[0] in transports:
+            pieces[parameter][part][expert or 0] = weight
+        elif parameter:
+            state[key] = weight.decode(dtype).squeeze(0)
+    stored.clear()
+    return state, {name: [_stack(parts.pop(part)) for part in sorted(parts)] for name, parts in pieces.items()}
+
+
+def _stack(by_expert: dict[int, PackedWeight]) -> PackedWeight:
+    """A copy, even of one, which lets go of the mapped file."""
+    weights = [by_expert[expert] for expert in sorted(by_expert)]
+    return type(weights[0])(*map(torch.cat, zip(*(weight.tensors for weight in weights), strict=True)))
+
+
+def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Packed, backend: Backend) -> Any:
     """A stand-in that shards its experts before any weight loads, so that transformers' converters do the rest."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

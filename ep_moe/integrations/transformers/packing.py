@@ -4,7 +4,7 @@ Their codes and scales are frozen parameters of integer types, so that they move
 experts, and survive a cast such as `model.bfloat16()`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,14 +28,44 @@ def is_packed(module: nn.Module) -> bool:
 def quantize_experts(module: Any, kind: type[PackedWeight]) -> None:
     for name in matrix_names(module):
         weight = getattr(module, name)
-        install(module, name, [kind.quantize(weight.mT if module.is_transposed else weight)])
+        _install(module, name, [kind.quantize(weight.mT if module.is_transposed else weight)])
 
 
-def install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> None:
+def install_stored(module: Any, prefix: str, packed: Mapping[str, list[PackedWeight]]) -> None:
+    """Put a checkpoint's weights, if it has them packed, in place of the module's placeholders."""
+    stored = {name: packed[key] for name in matrix_names(module) if (key := f"{prefix}.{name}") in packed}
+    if len(stored) == 1:
+        raise ValueError(f"only one of the two projections of {prefix} is packed")
+
+    def misfit() -> str | None:
+        for name, parts in stored.items():
+            placeholder = getattr(module, name)
+            _, rows, columns = (placeholder.mT if module.is_transposed else placeholder).shape
+            want = [len(module.transport.local_experts), rows // len(parts), columns]
+            if found := [list(part.shape) for part in parts if list(part.shape) != want]:
+                return f"the packed weights for {prefix}.{name} make {found[0]} on this rank, not {want}"
+        return None
+
+    if problem := misfit():  # Qwen3-VL stores [E, in, out]. One projection may be square, so both decide together
+        stored = {name: [_transposed(part) for part in parts] for name, parts in stored.items()}
+        if misfit():
+            raise ValueError(problem)
+    for name, parts in stored.items():
+        _install(module, name, parts)
+
+
+def _transposed(weight: PackedWeight) -> PackedWeight:
+    """MXFP4's blocks run along the input alone, so it has no other layout."""
+    return Fp8Weight(*(part.mT.contiguous() for part in weight.tensors)) if isinstance(weight, Fp8Weight) else weight
+
+
+def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> None:
     """Replace the parameter `name` by one packed weight `[E, out, in]`, or by a gate and an up."""
+    if (device := getattr(module, name).device).type == "meta":
+        raise NotImplementedError("packed experts cannot be offloaded; keep their layers on a device in device_map")
     delattr(module, name)
     for number, part in enumerate(parts):
-        codes, scales = part.tensors
+        codes, scales = part.to(device).tensors
         if isinstance(part, Fp8Weight):
             codes, scales = codes.view(torch.uint8), scales.float().view(torch.int32)
         for role, tensor in (("codes", codes), ("scales", scales)):
@@ -44,7 +74,7 @@ def install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> None
 
 
 def packed_weight(module: nn.Module, name: str) -> Any:
-    """What `install` was given, as `fused_experts` takes it."""
+    """What `_install` was given, as `fused_experts` takes it."""
     parts: list[PackedWeight] = []
     for number in range(getattr(module, _RECORD)[name]):
         codes, scales = (local_weight(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))

@@ -1,15 +1,18 @@
 """Cutting a model's expert modules down to one rank's share. The routers stay as they are."""
 
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from transformers import GenerationMixin
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.subclassing import extend_class
+from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
 from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
+from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
 from ep_moe.kernels import Backend
-from ep_moe.layer.ownership import is_dtensor
+from ep_moe.layer.ownership import expert_weights, is_dtensor
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
@@ -32,7 +35,9 @@ def parallelize(
     Build the optimizer afterwards: the experts' parameters are replaced. `transport` and `placement` are as in `MoE`.
     The latter may also map the name of each module of experts to its own, or be a file from `ep-moe balance`.
     """
-    return keep_shares(model, transports_for(model, group, transport, placement), backend)
+    keep_shares(model, transports_for(model, group, transport, placement), backend)
+    guard(model)
+    return model
 
 
 def transports_for(
@@ -42,20 +47,36 @@ def transports_for(
     return make_transports(transport, layers, group, placement)
 
 
-def keep_shares(model: Model, transports: dict[str, Transport], backend: Backend) -> Model:
+def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Backend) -> None:
     for prefix, built in transports.items():
         module = model.get_submodule(prefix)
-        for name, whole in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(whole.detach()[built.local_experts], whole.requires_grad))
         probe_activation(module)  # now, since it would break a compiled graph
         shard = extend_class(module, _InterfaceShard)
+        # Such as a norm after the experts.
+        shard.dense_parts = tuple(name for name, _ in module.named_children() if name != "parametrizations")
+        _cut(shard, prefix, built)
         shard.transport, shard.backend, shard._all_experts = built, backend, built.num_experts
-        shard.dense_parts = tuple(name for name, _ in module.named_children())  # such as a norm after the experts
-    if any(built.group.size() > 1 for built in transports.values()):
-        for part in model.modules():
-            if hasattr(part, "save_pretrained"):
-                vars(part)["save_pretrained"] = _refuse_to_save
-    return model
+
+
+@torch.no_grad()
+def _cut(shard: ExpertShard, prefix: str, transport: Transport) -> None:
+    computed = {name: getattr(shard, name)[transport.local_experts] for name in getattr(shard, "parametrizations", ())}
+    for name, whole in expert_weights(shard).items():
+        if whole.shape[:1] == (transport.num_experts,):
+            owner, _, attribute = name.rpartition(".")
+            share = nn.Parameter(whole[transport.local_experts], whole.requires_grad)
+            setattr(shard.get_submodule(owner), attribute, share)
+    for name, want in computed.items():
+        if not torch.allclose(getattr(shard, name), want, rtol=0.01, atol=1e-5):
+            raise NotImplementedError(f"the parametrization of {prefix}.{name} mixes experts, or is random")
+
+
+def guard(model: nn.Module) -> None:
+    """Take over the methods of transformers that assume a whole model."""
+    forbid_save_pretrained(model)
+    for part in model.modules():
+        if getattr(type(part), "generate", None) is GenerationMixin.generate and spread_group(part):
+            extend_class(part, InLockstep)
 
 
 def _servable_experts(model: nn.Module) -> dict[str, Any]:
@@ -90,10 +111,3 @@ class _InterfaceShard(ExpertShard):
             return local
         experts = self.transport.slots.tables(local.device).experts
         return experts[local] if len(experts) else local
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        "save_pretrained would write this rank's experts and lose the others; "
-        "call ep_moe.integrations.transformers.export(model, folder) on every rank"
-    )

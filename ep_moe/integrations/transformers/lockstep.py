@@ -1,0 +1,80 @@
+"""transformers' own `generate`, on ranks that need different numbers of forward passes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from ep_moe.layer.ownership import is_dtensor
+from ep_moe.layer.shard import expert_shards
+from ep_moe.training.ranks import Ranks
+
+
+def spread_group(model: nn.Module) -> ProcessGroup | None:
+    """The ranks that share the model's experts, if there are several."""
+    return next((s.transport.group for s in expert_shards(model).values() if s.transport and s.is_split), None)
+
+
+class InLockstep:
+    """Before each forward, a rank tells the others that it has one to run. One that is done serves theirs.
+
+    `synced_gpus` covers only the decoding loop, not a chunked prefill, guidance or token healing.
+    """
+
+    _is_generating = False
+
+    def generate(self: Any, *args: Any, **options: Any) -> Any:
+        stock, group = super().generate, spread_group(self)  # type: ignore[misc]
+        if group is None or self._is_generating or callable(options.get("custom_generate")):
+            return stock(*args, **options)
+        is_sharded = any(is_dtensor(p) or hasattr(p, "ds_id") for p in self.parameters())
+        turns = _Turns(Ranks(None if options.get("synced_gpus") or is_sharded else group))
+        turns.ranks.on_each(lambda: _check(self, options))
+        self._is_generating = True
+        try:
+            with self.register_forward_pre_hook(turns.begin, prepend=True), self.register_forward_hook(turns.end):
+                result = stock(*args, **options | dict(synced_gpus=False))
+        except Exception as error:
+            turns.fail(error)
+            raise
+        finally:
+            self._is_generating = False
+        with torch.no_grad():
+            while any(turns.ranks.on_each(lambda: False)):
+                self(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
+        return result
+
+
+class _Turns:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.is_in_forward = ranks, False
+
+    @torch.compiler.disable
+    def begin(self, *_: object) -> None:
+        self.is_in_forward = True
+        self.ranks.on_each(lambda: True)
+
+    def end(self, *_: object) -> None:
+        self.is_in_forward = False
+
+    def fail(self, error: Exception) -> None:
+        """Raise on the others too. Inside a forward they are not listening, and the experts' exchange tells them."""
+
+        def reraise() -> None:
+            raise error
+
+        if not self.is_in_forward:
+            self.ranks.on_each(reraise)
+
+
+def _check(model: Any, options: dict[str, Any]) -> None:
+    settings = (
+        vars(model.generation_config) | vars(options.get("generation_config") or model.generation_config) | options
+    )
+    if settings.get("assistant_early_exit") or spread_group(options.get("assistant_model") or nn.Module()):
+        raise NotImplementedError(
+            "ranks cannot keep in step with assistant_early_exit or a parallelized assistant_model"
+        )
+    if settings.get("cache_implementation") == "paged":
+        raise NotImplementedError("ranks cannot keep in step with cache_implementation='paged'; use another cache")

@@ -1,0 +1,118 @@
+"""A model's tensors as plain transformers holds them, whatever has renamed, cut, offloaded or parametrized them."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from ep_moe.formats import PackedWeight
+from ep_moe.layer.ownership import is_dtensor
+from ep_moe.layer.shard import expert_parameters
+from ep_moe.training.state import named_tensors
+from ep_moe.transport.base import Transport
+
+_PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
+_AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts": ".shared_expert"}
+
+
+class Source(NamedTuple):
+    read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
+    transport: Transport | None  # if `read` gives only this rank's experts
+
+
+@dataclass(frozen=True)
+class Unused:
+    """What a checkpoint has and its model's class has no use for, such as a multi-token prediction layer.
+
+    It stays mapped from its files, and so takes no memory, until an export writes it back.
+    """
+
+    weights: dict[str, Tensor | PackedWeight]
+
+    def attach(self, model: nn.Module) -> None:
+        vars(model)["_ep_moe_unused"] = self
+
+    @staticmethod
+    def of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
+        return vars(model).get("_ep_moe_unused", Unused({})).weights
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def outline_of(model: Any) -> Any:
+    """The whole model on the meta device. A model of no class of transformers has to stand for itself."""
+    names = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    if (name := next(names, "PreTrainedModel")).endswith("PreTrainedModel") or not hasattr(transformers, name):
+        return model
+    with torch.device("meta"):
+        outline = getattr(transformers, name)(copy.deepcopy(model.config))
+    outline._weight_conversions = getattr(model, "_weight_conversions", None)
+    return outline
+
+
+def plain_sources(model: nn.Module, outline: nn.Module) -> dict[str, Source]:
+    tensors, experts, wanted = named_tensors(model), expert_parameters(model), named_tensors(outline)
+    sources: dict[str, Source] = {}
+    for name, tensor in tensors.items():
+        transport = experts.get(tensor)
+        if name not in wanted and (match := _PARAMETRIZED.fullmatch(name)):
+            name = f"{match[1]}.{match[2]}"
+            transport = transport or (sources[name].transport if name in sources else None)
+        sources[name] = Source(functools.partial(_read, model, name, transport is not None), transport)
+    for prefix, layer in model.named_modules():
+        if getattr(layer, "_is_autoep_layer", False):
+            _undo_autoep(sources, prefix, layer, wanted)
+    if (missing := wanted.keys() - sources.keys()) and (unknown := sources.keys() - wanted.keys()):
+        raise ValueError(
+            f"plain transformers needs {min(missing)}, but the model has other weights, such as {min(unknown)}; "
+            "merge any adapters first"
+        )
+    return sources
+
+
+@torch.no_grad()
+def _read(model: nn.Module, name: str, is_expert: bool) -> Tensor:
+    tensor: Any = functools.reduce(getattr, name.split("."), model)
+    if is_dtensor(tensor):  # FSDP has cut even this rank's experts over the data-parallel ranks
+        whole = [Replicate()] * (tensor.device_mesh.ndim - 1)
+        tensor = tensor.redistribute(placements=[*whole, Shard(0) if is_expert else Replicate()]).to_local()
+    elif hasattr(tensor, "ds_id"):
+        from deepspeed import zero
+
+        with zero.GatheredParameters(tensor):
+            tensor = tensor.data.clone()
+    elif tensor.is_meta:
+        tensor = load_offloaded_parameter(model, name)
+    return tensor.detach()
+
+
+def _undo_autoep(sources: dict[str, Source], prefix: str, layer: Any, wanted: dict[str, Tensor]) -> None:
+    """AutoEP holds gate and up apart, and has names of its own for the router and the shared expert."""
+    if not hasattr(layer.experts, "transport"):
+        raise ValueError("an AutoEP engine is exported only after ep_moe.integrations.deepspeed.accelerate(engine)")
+    gate, down, up = (sources.pop(f"{prefix}.experts.w{number}") for number in (1, 2, 3))
+    shape = layer.num_experts, *getattr(layer.experts.w2, "ds_shape", layer.experts.w2.shape)[1:]
+    if getattr(wanted.get(f"{prefix}.experts.down_proj"), "shape", None) != shape:
+        raise NotImplementedError(f"AutoEP has changed the layout of {prefix}; use engine.save_checkpoint")
+    sources[f"{prefix}.experts.gate_up_proj"] = gate._replace(read=lambda: torch.cat([gate.read(), up.read()], 1))
+    sources[f"{prefix}.experts.down_proj"] = down
+    originals = {_neutral(name): name for name in wanted if name.startswith(f"{prefix}.")}
+    for name in [name for name in sources if name.startswith(f"{prefix}.")]:
+        if _neutral(name) not in originals:
+            raise NotImplementedError(f"transformers has no place for AutoEP's {name}; use engine.save_checkpoint")
+        sources[originals[_neutral(name)]] = sources.pop(name)
+
+
+def _neutral(name: str) -> str:
+    for old, new in _AUTOEP_NAMES.items():
+        name = name.replace(old, new)
+    return name
