@@ -81,6 +81,16 @@ def tiny_model(family, **changes):
     return model
 
 
+def tiny_vision_language_model(family, **text):
+    """Of Qwen's kind. The tokens from 60 on mark images."""
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=2, deepstack_visual_indexes=[])
+    text = tiny_config(f"{family}_text", **text).to_dict()
+    vision |= dict(out_hidden_size=text["hidden_size"], temporal_patch_size=1, num_position_embeddings=16)
+    marks = dict(image_token_id=60, video_token_id=61, vision_start_token_id=62, vision_end_token_id=63)
+    config = transformers.CONFIG_MAPPING[family](text_config=text, vision_config=vision, **marks)
+    return transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
+
+
 def architecture(config):
     for mapping in (transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, transformers.MODEL_MAPPING):
         if type(config) in mapping:

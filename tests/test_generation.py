@@ -145,6 +145,7 @@ def test_sampling_draws_as_transformers_does():
         (dict(prompts=[[64]]), "ids from 0 to 63"),
         (dict(batch_size=0), "batch_size must be a positive integer"),
         (dict(num_beams=2), "generate needs num_beams=1"),
+        (dict(guidance_scale=2.0), "generate needs guidance_scale=None"),
         (dict(max_new_tokens=3), "the ranks disagree on how to generate"),
         (dict(temprature=0.5), "temprature"),
     ],
@@ -158,6 +159,53 @@ def test_bad_input_on_one_rank_raises_on_all(change, message):
             generate(model, **dict(prompts=PROMPTS) | (change if group.rank() else {}))
 
     simulate(on_rank, 2)
+
+
+def test_a_vision_language_model_generates_from_text(captures):
+    plain = families.tiny_vision_language_model("qwen3_5_moe").to(DEVICE)
+    want = one_by_one(plain, PROMPTS[:3])
+    assert simulate(lambda group: generate(parallelize(plain, group), PROMPTS[:3], **GREEDY), 1) == [want]
+    assert captures
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [dict(prefill_chunk_size=2, synced_gpus=True)] * 2,
+        [dict(guidance_scale=2.0, max_new_tokens=3), dict(max_new_tokens=9)],
+        [dict(num_beams=2), dict(prompt_lookup_num_tokens=2)],
+    ],
+    ids=["chunked prefill", "guidance", "beams and lookup"],
+)
+def test_transformers_own_generate_keeps_ranks_in_step(options):
+    plain = families.tiny_model("mixtral", num_hidden_layers=1)
+
+    def answer(model, rank):
+        return one_by_one(model, [PROMPTS[2 * rank]], **options[rank])
+
+    want = [answer(plain, rank) for rank in range(2)]
+    assert simulate(lambda group: answer(parallelize(copy.deepcopy(plain), group), group.rank()), 2) == want
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(temprature=0.5), "temprature"),
+        (dict(prefix_allowed_tokens_fn=lambda row, ids: [5] if len(ids) < 5 else []), "empty list"),
+        (dict(assistant_early_exit=1), "assistant_early_exit"),
+    ],
+)
+def test_transformers_own_generate_fails_on_all_ranks_and_recovers(options, message):
+    plain = families.tiny_model("mixtral", num_hidden_layers=2)
+    want = one_by_one(plain, PROMPTS[:1])
+
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group)
+        with pytest.raises((ValueError, NotImplementedError), match=message):
+            one_by_one(model, PROMPTS[:1], **options if group.rank() else {})
+        return one_by_one(model, PROMPTS[:1])
+
+    assert simulate(on_rank, 2) == [want] * 2
 
 
 def test_the_command_gives_the_same_answers_in_any_batches(tmp_path, capsys):

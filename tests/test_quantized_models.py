@@ -15,6 +15,7 @@ safetensors = pytest.importorskip("safetensors.torch")
 from_pretrained = integrations.transformers.from_pretrained
 TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
 SIZES = dict(num_hidden_layers=2, hidden_size=256, intermediate_size=128)
+FP8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128])
 
 
 def write_fp8(folder, family, scale_dtype=torch.float32):
@@ -26,9 +27,7 @@ def write_fp8(folder, family, scale_dtype=torch.float32):
         ragged = state[key] * torch.rand(state[key].shape[1] // 128).add(0.5).repeat_interleave(128)
         data, scale = Fp8Weight.quantize(ragged[None]).tensors
         state[key], state[f"{key}_scale_inv"] = data[0], scale[0].to(scale_dtype)
-    return rewrite(
-        folder, state, quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128]
-    )
+    return rewrite(folder, state, **FP8)
 
 
 def write_mxfp4(folder):
@@ -95,6 +94,80 @@ def test_published_layouts(family, tmp_path):
         assert_alike(model, plain, fp8)
         model.bfloat16()
         assert torch.equal(packed_weight(module, "down_proj").decode(), got)
+
+    simulate(on_rank, 2)
+
+
+def assert_decodes_to(folder, want):
+    """`want` has every packed matrix. Returns the classes of the experts' weights."""
+    from ep_moe.integrations.transformers.interface import expert_modules
+    from ep_moe.integrations.transformers.packing import packed_weight
+
+    def on_rank(group):
+        model = from_pretrained(folder, group, dtype=torch.float32)
+        assert type(model).__name__ == type(want).__name__
+        for prefix, module in expert_modules(model).items():
+            for name in ("gate_up_proj", "down_proj"):
+                parts = parts if isinstance(parts := packed_weight(module, name), tuple) else [parts]
+                got = torch.cat([part.decode() for part in parts], dim=1)
+                assert torch.equal(got, want.get_parameter(f"{prefix}.{name}")[module.transport.local_experts])
+        assert all(torch.equal(p, want.get_parameter(n)) for n, p in model.named_parameters() if ".experts." not in n)
+        assert model(TOKENS).logits.isfinite().all()
+        return type(parts[0])
+
+    return set(simulate(on_rank, 2))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [dict(quantization_config=None), dict(model_type="kimi_k2", auto_map={"AutoConfig": "its_own.DeepseekV3Config"})],
+    ids=["no quantization_config", "Kimi-K2"],
+)
+def test_fp8_under_another_config(changes, tmp_path):
+    write_fp8(tmp_path, "deepseek_v3")
+    want, config = dequantized(tmp_path, fp8=True), tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    assert assert_decodes_to(tmp_path, want) == {Fp8Weight}
+
+
+def test_qwen3_vl_stacks_its_fp8_experts_transposed(tmp_path):
+    want = families.tiny_vision_language_model("qwen3_vl_moe", **SIZES, moe_intermediate_size=128, **families.MROPE)
+    want.save_pretrained(tmp_path)
+    state = safetensors.load_file(tmp_path / "model.safetensors")
+    for key, weight in want.named_parameters():
+        if ".experts." in key:  # gate_up_proj is square
+            weight.data = (packed := Fp8Weight.quantize(weight)).decode()
+            state[key], state[f"{key}_scale_inv"] = (tensor.mT.contiguous() for tensor in packed.tensors)
+    rewrite(tmp_path, state, **FP8)
+    assert assert_decodes_to(tmp_path, want) == {Fp8Weight}
+
+
+@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
+def test_deepseek_v4_has_exponents_for_scales(kind, tmp_path):
+    families.tiny_model("deepseek_v4", **SIZES, moe_intermediate_size=128).save_pretrained(tmp_path)
+    state = safetensors.load_file(tmp_path / "model.safetensors")
+    for key in [key for key in state if "experts." in key]:
+        rows, columns = state[key].shape
+        if kind is Mxfp4Weight and ".experts." in key:
+            state[key], blocks = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8), (rows, columns // 32)
+        else:
+            state[key], blocks = torch.randn(rows, columns).to(torch.float8_e4m3fn), (rows // 128, columns // 128)
+        exponents = torch.randint(119, 123, blocks, dtype=torch.uint8)
+        state[key.removesuffix("weight") + "scale"] = exponents.view(torch.float8_e8m0fnu)
+    rewrite(tmp_path, state, **FP8, scale_fmt="ue8m0")
+    assert assert_decodes_to(tmp_path, dequantized(tmp_path, fp8=True)) == {kind}
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
+def test_codes_with_unknown_scales_are_not_taken_for_weights(dtype, tmp_path):
+    families.tiny_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
+    state = safetensors.load_file(tmp_path / "model.safetensors")
+    key = next(key for key in state if "experts.5." in key)
+    rewrite(tmp_path, state | {key: state[key].to(dtype), f"{key}_scale": torch.ones(())})
+
+    def on_rank(group):
+        with pytest.raises((ValueError, NotImplementedError), match=f"{key} .*{dtype}"):
+            from_pretrained(tmp_path, group)
 
     simulate(on_rank, 2)
 

@@ -275,11 +275,9 @@ def uneven_numbers_of_batches(host):
 def rebalancing_and_replicas(host):
     with pytest.raises(NotImplementedError, match="cannot move under DeepSpeed"):
         rebalance(host.start(host.spread(tiny()), 0).module, {})
-    spare = functools.partial(Placement.contiguous, spare_slots=1)
-    with pytest.raises((ValueError, NotImplementedError), match="prepare|DeepSpeed"):
-        host.start(
-            (lambda m: m if host.is_autoep else prepare(m))(parallelize(tiny(), expert_group(2), placement=spare)), 0
-        )
+    model = parallelize(tiny(), expert_group(2), placement=functools.partial(Placement.contiguous, spare_slots=1))
+    with pytest.raises((ValueError, NotImplementedError), match="is spread by" if host.is_autoep else "DeepSpeed"):
+        host.start(model if host.is_autoep else prepare(model), 0)
 
 
 @feature

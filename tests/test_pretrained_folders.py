@@ -1,0 +1,230 @@
+"""Loading and exporting: all of a model comes back, and nothing of the user's is lost."""
+
+import copy
+import json
+import resource
+import shutil
+
+import pytest
+import torch
+from torch.nn.utils import parametrizations, prune
+
+from ep_moe import simulate
+
+transformers = pytest.importorskip("transformers")
+families = pytest.importorskip("families")
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from ep_moe.integrations.transformers import export, from_pretrained, parallelize, staging  # noqa: E402
+
+TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def plain(tmp_path):
+    model = families.tiny_model("mixtral", num_hidden_layers=2)
+    model.save_pretrained(tmp_path / "model", max_shard_size="40KB")
+    return model
+
+
+def on_ranks(plain, step):
+    return simulate(lambda group: step(parallelize(copy.deepcopy(plain), group)), 2)
+
+
+def raises_on_all(error, message, step):
+    def on_rank(group):
+        with pytest.raises(error, match=message):
+            step(group)
+
+    simulate(on_rank, 2)
+
+
+def tensors(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_round_trip(plain, folder, **inputs):
+    """The loaded model is of the same class and has the same output, and its export has the same tensors."""
+    want = plain(**inputs).logits
+
+    def on_rank(group):
+        model = from_pretrained(folder / "model", group)
+        assert isinstance(model, type(plain))
+        torch.testing.assert_close(model(**inputs).logits, want, atol=1e-4, rtol=1e-4)
+        export(copy.deepcopy(model), folder / "exported")
+
+    simulate(on_rank, 2)
+    torch.testing.assert_close(tensors(folder / "exported"), tensors(folder / "model"), rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(folder / "exported").architectures == [type(plain).__name__]
+
+
+@pytest.mark.parametrize(("family", "text"), [("qwen3_5_moe", {}), ("qwen3_vl_moe", families.MROPE)])
+def test_a_vision_language_model(family, text, tmp_path):
+    (plain := families.tiny_vision_language_model(family, **text)).save_pretrained(tmp_path / "model")
+    ids = torch.tensor([[5, 62, 60, 63, 7]])
+    image = dict(pixel_values=torch.randn(4, 12), image_grid_thw=torch.tensor([[1, 2, 2]]))
+    assert_round_trip(plain, tmp_path, input_ids=ids, mm_token_type_ids=(ids == 60).int(), **image)
+
+
+def test_one_list_of_experts_for_two_modules(tmp_path):
+    text = families.tiny_config("ernie4_5_vl_moe_text", num_hidden_layers=2).to_dict()
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2)
+    config = transformers.CONFIG_MAPPING["ernie4_5_vl_moe"](text_config=text, vision_config=vision)
+    (plain := transformers.AutoModelForImageTextToText.from_config(config).eval()).save_pretrained(tmp_path / "model")
+
+    def on_rank(group):
+        for name, weight in from_pretrained(tmp_path / "model", group).named_parameters():
+            whole = plain.get_parameter(name)
+            assert torch.equal(weight, whole.chunk(2)[group.rank()] if ".experts." in name else whole)
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
+def test_a_classifier(task, tmp_path):
+    config = families.tiny_config("qwen3_moe", num_hidden_layers=1, num_labels=3)
+    (plain := getattr(transformers, f"Qwen3MoeFor{task}")(config).eval()).save_pretrained(tmp_path / "model")
+    assert_round_trip(plain, tmp_path, input_ids=TOKENS)
+
+
+def test_a_prediction_layer_is_kept_or_no_longer_named(tmp_path, caplog):
+    whole = families.tiny_model("glm4_moe", num_hidden_layers=3)
+    whole.save_pretrained(tmp_path / "model")
+    whole.config.num_hidden_layers, whole.config.num_nextn_predict_layers = 2, 1  # it is stored as one more layer
+    whole.config.save_pretrained(tmp_path / "model")
+    assert_round_trip(plain := type(whole).from_pretrained(tmp_path / "model"), tmp_path, input_ids=TOKENS)
+    on_ranks(plain, lambda model: export(model, tmp_path / "without"))  # transformers has dropped it
+    configs = (transformers.AutoConfig.from_pretrained(tmp_path / name) for name in ("exported", "without"))
+    assert [config.num_nextn_predict_layers for config in configs] == [1, 0]
+    assert "no multi-token prediction layer" in caplog.text
+
+
+def test_ranks_share_an_offload_folder(plain, tmp_path):
+    pytest.importorskip("accelerate")
+    device_map = dict.fromkeys(
+        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    options = dict(device_map=device_map | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload")
+
+    @torch.no_grad()
+    def on_rank(group):
+        export(model := from_pretrained(tmp_path / "model", group, **options), tmp_path / "exported")
+        with pytest.raises(NotImplementedError, match="cannot be offloaded"):
+            from_pretrained(tmp_path / "model", group, quantize="fp8", **options)
+        return model(TOKENS).logits
+
+    torch.testing.assert_close(simulate(on_rank, 2), [plain(TOKENS).logits] * 2, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(tensors(tmp_path / "exported"), tensors(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("way", ["../model/", "inner/../../model/", "..\\model\\", "absolute"])
+def test_an_index_names_nothing_outside_its_folder(way, plain, tmp_path):
+    path = shutil.copytree(tmp_path / "model", tmp_path / "given") / "model.safetensors.index.json"
+    start, listed = f"{tmp_path}/model/" if way == "absolute" else way, json.loads(path.read_text())["weight_map"]
+    path.write_text(json.dumps({"weight_map": {key: start + name for key, name in listed.items()}}))
+    raises_on_all(ValueError, "outside its folder", lambda group: from_pretrained(tmp_path / "given", group))
+
+
+def test_the_hubs_cache_links_its_files_to_another_folder(plain, tmp_path):
+    repository, commit = tmp_path / "models--some--one", "0" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    for blob in (tmp_path / "model").rename(repository / "blobs").iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    options = dict(cache_dir=tmp_path, revision=commit, local_files_only=True)
+    logits = simulate(lambda group: from_pretrained("some/one", group, **options)(TOKENS).logits, 2)
+    torch.testing.assert_close(logits[1], plain(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_missing_expert_is_named_on_every_rank(plain, tmp_path):
+    state = {key: tensor for key, tensor in tensors(tmp_path / "model").items() if "experts.4.w3" not in key}
+    save_file(state, tmp_path / "model/model.safetensors")
+    raises_on_all(ValueError, "expert 4 of .* is missing", lambda group: from_pretrained(tmp_path / "model", group))
+
+
+@pytest.mark.parametrize("name", ["config.json", "pytorch_model.bin", "adapter_model.safetensors"])
+def test_an_export_spares_another_models_files(name, plain, tmp_path):
+    (tmp_path / name).write_text("the only copy")
+    before = files(tmp_path)
+    raises_on_all(FileExistsError, name, lambda group: export(parallelize(copy.deepcopy(plain), group), tmp_path))
+    assert files(tmp_path) == before
+
+
+def test_an_export_that_fails_leaves_nothing_and_can_be_repeated(tmp_path):
+    plain = families.tiny_model("mixtral", num_hidden_layers=1, vocab_size=2048)
+    (tmp_path / "notes.txt").write_text("mine")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def attempt(group):
+        export(parallelize(copy.deepcopy(plain), group), tmp_path)
+
+    plain.generation_config.temperature = 0.5  # with no do_sample
+    raises_on_all(ValueError, "temperature", attempt)
+    plain.generation_config.do_sample = True
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # the experts fit, the embeddings do not
+    try:
+        raises_on_all(Exception, "too large", attempt)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files(tmp_path) == {"notes.txt": b"mine"}
+    simulate(attempt, 2)
+    torch.testing.assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_an_export_waits_for_no_other_and_follows_one_that_was_killed(plain, tmp_path):
+    folder, stage = tmp_path / "out", tmp_path / "out" / staging.STAGE
+    with staging.staging(folder):
+        raises_on_all(FileExistsError, "another job", lambda g: export(parallelize(copy.deepcopy(plain), g), folder))
+        assert stage.is_dir()
+    stage.mkdir()  # as a kill leaves it, halfway through the move
+    (stage / ".moving").write_text("config.json\nmodel.safetensors.index.json")
+    (stage / "model.safetensors.index.json").touch(), (folder / "config.json").touch()
+    on_ranks(plain, lambda model: export(model, folder))
+    torch.testing.assert_close(tensors(folder), tensors(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("is_early", [False, True], ids=["after parallelize", "before"])
+def test_parametrized_weights_are_exported_as_their_values(is_early, plain, tmp_path):
+    def parametrized(model):
+        for module, name in ((model.model.layers[0].mlp.experts, "down_proj"), (model.lm_head, "weight")):
+            parametrizations.weight_norm(module, name).parametrizations[name].original0.data *= 2
+        return model
+
+    def on_rank(group):
+        model = copy.deepcopy(plain)
+        model = parallelize(parametrized(model), group) if is_early else parametrized(parallelize(model, group))
+        export(model, tmp_path / "out")
+        return model(TOKENS).logits
+
+    want = parametrized(copy.deepcopy(plain))(TOKENS).logits
+    got = [*simulate(on_rank, 2), type(plain).from_pretrained(tmp_path / "out")(TOKENS).logits]
+    torch.testing.assert_close(got, [want] * 3, atol=1e-4, rtol=1e-4)
+
+
+def test_what_would_change_the_model_is_refused(plain, tmp_path):
+    def export_pruned(group):
+        model = parallelize(copy.deepcopy(plain), group)
+        prune.identity(model.lm_head, "weight")
+        export(model, tmp_path / "out")
+
+    raises_on_all(ValueError, r"needs lm_head\.weight", export_pruned)
+    parametrizations.weight_norm(plain.model.layers[0].mlp.experts, "down_proj", dim=None)
+    raises_on_all(NotImplementedError, "mixes experts", lambda group: parallelize(copy.deepcopy(plain), group))
+
+
+def test_a_copy_lives_apart_from_its_original(plain, tmp_path):
+    def on_rank(model):
+        ema = copy.deepcopy(model)
+        model(TOKENS, labels=TOKENS).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        export(ema, tmp_path / "ema")
+        with pytest.raises(NotImplementedError, match="lose the others"):
+            ema.save_pretrained(tmp_path / "ema")
+        return ema.generate(TOKENS, max_new_tokens=3)
+
+    torch.testing.assert_close(on_ranks(plain, on_rank), [plain.generate(TOKENS, max_new_tokens=3)] * 2)
+    torch.testing.assert_close(tensors(tmp_path / "ema"), tensors(tmp_path / "model"))
