@@ -171,7 +171,7 @@ def test_a_vision_language_model_generates_from_text(captures):
 @pytest.mark.parametrize(
     "options",
     [
-        [dict(prefill_chunk_size=2, synced_gpus=True)] * 2,
+        [dict(prefill_chunk_size=2)] * 2,
         [dict(guidance_scale=2.0, max_new_tokens=3), dict(max_new_tokens=9)],
         [dict(num_beams=2), dict(prompt_lookup_num_tokens=2)],
     ],

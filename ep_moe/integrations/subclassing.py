@@ -13,13 +13,14 @@ Kind = TypeVar("Kind")
 
 def extend_class(instance: object, kind: type[Kind], *behind: type) -> Kind:
     """Make `instance` a `kind` in place, so that its name, hooks and checkpoint keys stay."""
-    own: Any = type(instance)
     if isinstance(instance, kind):
         return instance
+    own: Any = type(instance)
+    front: Any = kind
     if isinstance(instance, nn.Module) and is_parametrized(instance):  # torch edits this class, and needs it on top
-        instance.__class__ = type(own.__name__, (_subclass(kind, own.__base__, *behind),), dict(vars(own)))
+        instance.__class__ = type(own.__name__, (_subclass(front, own.__base__, *behind),), dict(vars(own)))
     else:
-        instance.__class__ = _subclass(kind, own, *behind)
+        instance.__class__ = _subclass(front, own, *behind)
     return cast(Kind, instance)
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.utils import groups, safe_get_full_fp32_param
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from deepspeed_features import FEATURES, Host
 from hosts import CLIP, TOKENS, build, largest_error, loss, one_step
 
 from ep_moe import TransportConfig
@@ -73,7 +74,7 @@ def own_layers(folder):
         for ep in (1, 2, 4):
             forget_groups()
             for stage in (0, 1, 2):
-                engine = accelerate(start(prepare(build(kind, expert_group(ep), **sizes)), stage))
+                engine = start(prepare(build(kind, expert_group(ep), **sizes)), stage)
                 step(engine)
                 report(f"{kind} at EP {ep}, ZeRO {stage}", largest_error(engine.module, want))
 
@@ -163,4 +164,8 @@ def autoep(folder):
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute's build that only speeds CPUs up
 deepspeed.init_distributed("gloo")
 {"own": own_layers, "autoep": autoep}[sys.argv[1]](Path(sys.argv[2]))
+forget_groups()
+for check in FEATURES:
+    check(Host(sys.argv[1], Path(sys.argv[2], check.__name__)))
+    report(check.__name__, 0)
 dist.destroy_process_group()

@@ -10,7 +10,7 @@ from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
 from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
@@ -68,6 +68,23 @@ class ExpertEngine(DeepSpeedEngine):
     def count_experts_in_norm(self) -> None:
         if isinstance(self.optimizer, FP16_UnfusedOptimizer):
             extend_class(self.optimizer, CountingExperts)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return super().scale(loss if (scale := self._forgotten_scale()) == 1 else loss.float() * scale)
+
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if (scale := self._forgotten_scale()) == 1:
+            return super().backward(loss, *args, **kwargs)
+        return super().backward(loss.float() * scale, *args, **kwargs) / scale
+
+    def _forgotten_scale(self) -> float:
+        """In fp16 at ZeRO 0, DeepSpeed 0.20 divides the gradients by a loss scale that it has not multiplied by."""
+        if not self.fp16_enabled() or self.zero_optimization() or self.optimizer is None:
+            return 1
+        expected = self._manual_backward_expected
+        applied = super().scale(torch.ones((), device="cpu", requires_grad=True).clone()).item()
+        self._manual_backward_expected: bool = expected
+        return self.optimizer.loss_scale_config.cur_scale / applied
 
     def _take_model_step(self, *args: object, **kwargs: object) -> None:
         if self.torch_autocast_z0_gradscaler:  # it looks for an overflow on this rank alone

@@ -97,7 +97,7 @@ def read_share(files: list[str], outline: Any, shares: Mapping[str, Sequence[int
 
 
 def _mapped(files: list[str]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in files:
         try:
             with safe_open(path, framework="pt") as file:
