@@ -167,7 +167,8 @@ def test_backward_keeps_only_the_pre_activation_and_indices(backend):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         problem.solve(fused_experts, backend=backend)
     inputs = {t.data_ptr() for t in problem.tensors.values()}
-    assert [t.shape for t in saved if t.numel() and t.data_ptr() not in inputs and t.is_floating_point()] == [(140, 144)]
+    activations = [t for t in saved if t.numel() and t.data_ptr() not in inputs and t.is_floating_point()]
+    assert [t.shape for t in activations] == [(140, 144)]
 
 
 @pytest.mark.parametrize(

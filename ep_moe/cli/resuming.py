@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
-import torch
 
 from ep_moe.cli.corpus import Corpus
 from ep_moe.cli.options import DTYPES
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.training import folder
+from ep_moe.training.checkpoint import read_extra
 
 _OPTIONS = ("batch", "length", "lr", "warmup", "clip", "seed", "train_last")
 # Keys of a model's config.json that play no part in training.
@@ -68,7 +68,7 @@ def holding(checkpoint: Path, resume: bool, run: Mapping[str, object]) -> Iterat
 
 def _saved_run(checkpoint: Path) -> Mapping[str, object]:
     """Read ahead of the weights, whose other shapes would not name the option that changed."""
-    extra = torch.load(folder.current(checkpoint) / "objects.pt", map_location="cpu", weights_only=True)["extra"]
+    extra = read_extra(checkpoint)
     if not isinstance(extra, dict) or "step" not in extra:
         raise ValueError(f"{checkpoint} was not saved by ep-moe train")
     if "run" not in extra:

@@ -81,7 +81,7 @@ def load_checkpoint(
         stored = shards.describe(subfolder, manifest.sizes)
         shapes = {key: shards.whole_shape(tensor, state.layouts.get(key)) for key, tensor in state.tensors.items()}
         _compare(path, shapes, {key: shape for key, (shape, _) in stored.items() if key.startswith("model.")})
-        found.update(torch.load(subfolder / _OBJECTS, map_location="cpu", weights_only=True))
+        found.update(_read_objects(subfolder))
         if optimizer is not None:
             if found["optimizer"] is None:
                 raise ValueError(f"{path} was saved without an optimizer")
@@ -92,6 +92,13 @@ def load_checkpoint(
     if optimizer is not None:
         optimizer.load_state_dict(found["optimizer"])
     return found["extra"]
+
+
+def read_extra(root: Path) -> object:
+    """A checkpoint's `extra` alone. Not a collective."""
+    manifest = folder.read_manifest(root)
+    folder.verify(manifest, [_OBJECTS])
+    return _read_objects(manifest.subfolder)["extra"]
 
 
 class _State:
@@ -175,10 +182,14 @@ def _check_arguments(path: object, model: object, optimizer: object) -> None:
         raise TypeError(f"optimizer must be an optimizer, not a {type(optimizer).__name__}; other state goes in extra")
 
 
+def _read_objects(subfolder: Path) -> dict[str, Any]:
+    return torch.load(subfolder / _OBJECTS, map_location="cpu", weights_only=True)
+
+
 def _write_objects(objects: dict[str, Any], subfolder: Path) -> None:
     torch.save(objects, subfolder / _OBJECTS)
     try:
-        torch.load(subfolder / _OBJECTS, map_location="cpu", weights_only=True)
+        _read_objects(subfolder)
     except pickle.UnpicklingError as error:
         kinds = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(subfolder / _OBJECTS))
         raise TypeError(f"extra or the optimizer holds {kinds}, which could not be loaded safely") from error

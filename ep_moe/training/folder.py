@@ -80,7 +80,8 @@ def read_manifest(root: Path) -> Manifest:
 
 def verify(manifest: Manifest, names: Iterable[str]) -> None:
     for name in names:
-        if not (file := manifest.subfolder / name).is_file():
+        file = manifest.subfolder / name
+        if name not in manifest.sizes or not file.is_file():
             raise FileNotFoundError(f"the checkpoint lacks {file}")
         if file.stat().st_size != manifest.sizes[name]:
             raise OSError(f"{file} has {file.stat().st_size} bytes, but was saved with {manifest.sizes[name]}")
