@@ -233,6 +233,14 @@ def test_join_needs_equal_numbers_of_batches(context, ep):
     on_mesh(2, ep, on_rank)
 
 
+def test_fsdp_has_no_join():
+    def on_rank(bare, mesh, _):
+        with pytest.raises(AttributeError, match="join_hook"):
+            Join([wrap(bare, "fsdp", mesh)])
+
+    on_mesh(2, 2, on_rank)
+
+
 @pytest.mark.parametrize(
     "options", [dict(find_unused_parameters=True), dict(static_graph=True), dict(gradient_as_bucket_view=True)], ids=str
 )
