@@ -100,9 +100,9 @@ def test_a_fault_on_one_rank_raises_on_all(kind, fault, message, warm):
 @pytest.mark.parametrize("other", [None, scattered(0), scattered(2)], ids=["none", "no replicas", "other replicas"])
 def test_ranks_with_different_placements_all_raise(kind, other):
     def on_rank(group):
-        layer = MoE(CONFIG, group, transport=kind, placement=other if group.rank() else with_spare(2))
+        layer = MoE(CONFIG, group, transport=kind, placement=other if group.rank() else with_spare(2), device=DEVICE)
         with pytest.raises(ValueError, match="the ranks disagree on placement"):
-            layer(torch.ones(3, 16))
+            layer(torch.ones(3, 16, device=DEVICE))
 
     simulate(on_rank, 2)
 

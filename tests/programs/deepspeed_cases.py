@@ -152,13 +152,15 @@ def autoep(folder):
         pairs = zip(*([*engine.module.parameters(), *engine.module.buffers()] for engine in engines), strict=True)
         report(f"{case}, against stock AutoEP", max(relative_error(*pair) for pair in pairs))
 
+
+def folded_tensor_parallelism():
     attention = [
         {"patterns": [r".*\.[qkv]_proj\.weight$"], "partition_type": "column"},
         {"patterns": [r".*\.o_proj\.weight$"], "partition_type": "row"},
     ]
     folded = {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": attention}}
     with pytest.raises(NotImplementedError, match="folded tensor parallelism"):
-        accelerate(autoep_engine(plain, 2, 0, more={"tensor_parallel": folded}))
+        accelerate(autoep_engine(build("mixtral", num_local_experts=8), 2, 0, more={"tensor_parallel": folded}))
 
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute's build that only speeds CPUs up
@@ -168,4 +170,6 @@ forget_groups()
 for check in FEATURES:
     check(Host(sys.argv[1], Path(sys.argv[2], check.__name__)))
     report(check.__name__, 0)
+if sys.argv[1] == "autoep":
+    folded_tensor_parallelism()  # last, since DeepSpeed keeps its tensor-parallel groups for the whole process
 dist.destroy_process_group()
