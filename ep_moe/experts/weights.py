@@ -57,4 +57,4 @@ class ExpertWeights(NamedTuple):
 
 def gradient_buffer(w: Tensor) -> Tensor:
     """In the weight's own orientation, so that autograd need not copy it."""
-    return w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape)
+    return w.new_empty(*w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(*w.shape)

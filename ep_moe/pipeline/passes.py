@@ -39,11 +39,9 @@ def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], 
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
     compute, experts, save = call.compute, call.experts, any(call.needs)
     keep, as_fp8 = save and not experts.is_packed, compute.takes_fp8(experts)
-    tokens = zip(chunks, in_chunks(call.x, len(chunks)), strict=True)
-    arrivals = _one_ahead(chunk.dispatch_tokens(x, keep, as_fp8) for chunk, x in tokens)
     outputs: list[Pending[Tensor]] = []
     saved = []
-    for chunk, rows in zip(chunks, arrivals, strict=True):
+    for chunk, rows in _arrivals(chunks, call.x, lambda chunk, x: chunk.dispatch_tokens(x, keep, as_fp8)):
         results, kept = compute.forward(chunk.ops, experts, rows, chunk.plan.grouping, chunk.plan.weights, save)
         if outputs:
             outputs[-1].wait()  # which frees the previous chunk's memory
@@ -65,12 +63,11 @@ def backward(
 ) -> list[Tensor | None]:
     """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
     chunks[0].note_backward()
-    grads = zip(chunks, in_chunks(grad, len(chunks)), strict=True)
-    arrivals = _one_ahead(chunk.dispatch(rows, keep=False) for chunk, rows in grads)
+    arrivals = _arrivals(chunks, grad, lambda chunk, rows: chunk.dispatch(rows, keep=False))
     of_x: list[Pending[Tensor]] = []
     of_weights: list[Pending[Tensor]] = []
     of_experts: list[Tensor | None] = []
-    for chunk, kept, arrived in zip(chunks, saved, arrivals, strict=True):
+    for (chunk, arrived), kept in zip(arrivals, saved, strict=True):
         grouping, weights, _ = chunk.plan
         sent, grad_weights, terms = compute.backward(
             chunk.ops, experts, kept, grouping, weights, arrived, needs, send=chunk.combine
@@ -91,13 +88,17 @@ def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     return None if total is None or term is None else total.to(accumulator_dtype(total.dtype)).add_(term)
 
 
-def _one_ahead(transfers: Iterator[Pending[Result]]) -> Iterator[Result]:
-    """What each of the lazily started `transfers` brings. The next travels while the caller works."""
-    current = next(transfers)
-    for upcoming in transfers:
-        yield current.wait()
+def _arrivals(
+    chunks: Sequence[Dispatcher], rows: Tensor, dispatch: Callable[[Dispatcher, Tensor], Pending[Result]]
+) -> Iterator[tuple[Dispatcher, Result]]:
+    """Each chunk, and what the dispatch of its part of `rows` brings. The next travels while the caller works."""
+    parts = in_chunks(rows, len(chunks))
+    current = dispatch(chunks[0], parts[0])
+    for i in range(1, len(chunks)):
+        upcoming = dispatch(chunks[i], parts[i])
+        yield chunks[i - 1], current.wait()
         current = upcoming
-    yield current.wait()
+    yield chunks[-1], current.wait()
 
 
 def _concatenated(chunks: Sequence[Pending[Tensor]]) -> Pending[Tensor]:

@@ -50,7 +50,7 @@ class FixedLayout(Transport):
         return Plan(grouping, weight_bits.view(weights.dtype), (positions,))
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
-        positions, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
+        positions, top_k = ids.new_empty(*ids.shape, dtype=torch.int32), ids.shape[1]
         grouping = Grouping.empty(ids, self.room * top_k, self.room, top_k, self.slots.local_count)
         return Plan(grouping, weights.new_empty(self.room, top_k), (positions,))
 

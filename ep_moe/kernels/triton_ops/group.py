@@ -16,7 +16,7 @@ def group_by_key(keys: Tensor, num_groups: int, strict: bool = True) -> Grouping
     keys, length, device = keys.contiguous(), keys.numel(), keys.device
     spans, bins = max(cdiv(length, SPAN.value), 1), max(power_of_two(num_groups), 32)
     counts = torch.empty(spans + 1, bins, dtype=torch.int32, device=device)
-    grouping = Grouping(counts.new_empty(length), counts.new_empty(keys.shape), counts.new_empty(num_groups + 1))
+    grouping = Grouping(counts.new_empty(length), counts.new_empty(*keys.shape), counts.new_empty(num_groups + 1))
     sizes, checks = (length, num_groups, bins), WITH_ASSERTS if strict else {}
     many = spans * bins > _COUNTS_AT_ONCE.value  # too many for every program to add up for itself
     if ranked := many or spans > 1:  # otherwise one launch does it all, for decoding, where each launch shows
