@@ -1,11 +1,13 @@
 """What only a GPU can show."""
 
 import contextlib
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -122,6 +124,24 @@ def test_new_token_counts_seldom_compile(monkeypatch):
     for tokens in range(1, 2000, 10):
         layer(torch.randn(tokens, 128, **BF16).requires_grad_()).sum().backward()
     assert 0 < len(compiled) <= 30, compiled
+
+
+def test_threads_compile_a_kernel_once_and_it_outlives_tritons_cache(monkeypatch, tmp_path):
+    import triton
+
+    from ep_moe.kernels.triton_ops import rows
+
+    compiled = []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name))
+    x, positions = torch.randn(7, 331, device="cuda"), torch.arange(7, device="cuda", dtype=torch.int32)[:, None]
+    with ThreadPoolExecutor(4) as pool:
+        sums = list(pool.map(lambda _: rows.sum_rows(x, positions), range(4)))
+    assert len(compiled) == 1
+    torch.cuda.synchronize()
+    rows._sum_rows.device_caches.clear()
+    gc.collect()
+    assert all(torch.equal(got, x) for got in [*sums, rows.sum_rows(x, positions)])
 
 
 def test_a_wrong_id_stops_the_program_and_names_the_cause():

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +19,11 @@ WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 # Stated, since Triton's defaults change: 3.10 turns fusion off.
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 
-# The interpreter patches Triton's globals while a kernel runs.
-_launch_lock = threading.Lock() if INTERPRETED else nullcontext()
+# The interpreter patches Triton's globals while a kernel runs. And if two threads compile the same kernel, Triton
+# keeps one copy and unloads the other, which a CUDA graph may hold.
+_launch_lock = threading.Lock()
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
-_compiled: dict[tuple[object, ...], tuple[Callable[..., None], Callable[[int], int], int, object]] = {}
+_compiled: dict[tuple[object, ...], tuple[Callable[..., None], Callable[[int], int], int, object, object]] = {}
 _variable_positions: dict[object, list[int]] = {}
 
 
@@ -84,7 +84,7 @@ def launch(
         traits, values = _specialize(kernel, args)
         key = (kernel.fn, index, *options.items(), *traits)
         if known := _compiled.get(key):
-            run, current_stream, function, metadata = known
+            run, current_stream, function, metadata, _ = known
             run(*(*grid, 1, 1)[:3], current_stream(index), function, metadata, None, None, None, *values)
             return
     options = _OPTIONS | options
@@ -97,7 +97,8 @@ def launch(
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if direct:
         current_stream = triton.runtime.driver.active.get_current_stream
-        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata
+        # The function's handle is valid only while `compiled` lives.
+        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata, compiled
 
 
 def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
