@@ -51,10 +51,12 @@ def test_uneven_and_empty_shares(family, sizes, way, tmp_path):
     ],
 )
 def test_which_activations_are_fused(family, sizes, fused, tmp_path):
-    from ep_moe.integrations.transformers.interface import _as_swiglu, expert_modules
+    from ep_moe.integrations.transformers.interface import arguments, expert_modules
 
     plain = tiny_model(family, **sizes)
-    assert {_as_swiglu(module) for module in expert_modules(plain).values()} == {fused}
+    call = torch.zeros(1, 32), torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2), 6
+    used = [arguments(module, *call)["activation"] for module in expert_modules(copy.deepcopy(plain)).values()]
+    assert {activation if isinstance(activation, SwiGLU) else None for activation in used} == {fused}
     assert families.compare(plain, "parallelize", 2, tmp_path)[0] < 1e-4
 
 

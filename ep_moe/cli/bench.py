@@ -159,8 +159,8 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     return times
 
 
-def _awaited(start: Callable[..., Pending[Any]]) -> Callable[..., Pending[Any]]:
-    def start_and_wait(*args: Any) -> Pending[Any]:
+def _awaited(start: Callable[..., Pending[torch.Tensor]]) -> Callable[..., Pending[torch.Tensor]]:
+    def start_and_wait(*args: object) -> Pending[torch.Tensor]:
         (pending := start(*args)).wait()
         return pending
 

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ def natural(text: str) -> int:
     return int(text)
 
 
-def add_placement_arguments(parser: argparse.ArgumentParser) -> Any:
+def add_placement_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     flags = parser.add_argument_group("load balancing")
     flags.add_argument("--record-load", type=Path, metavar="FILE", help="write each expert's load, for ep-moe balance")
     flags.add_argument("--placement", type=Path, metavar="FILE", help="where the experts go, from ep-moe balance")

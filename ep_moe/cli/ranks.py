@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from ep_moe import kernels
 from ep_moe.cli.options import DTYPES
 from ep_moe.config import TransportConfig
 from ep_moe.simulation import simulate
+
+Value = TypeVar("Value")
 
 
 class Rank(NamedTuple):
@@ -27,9 +29,9 @@ class Rank(NamedTuple):
     def is_first(self) -> bool:
         return self.group.rank() == 0
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, on every rank."""
-        values = [None] * self.group.size()
+        values = [value] * self.group.size()
         dist.all_gather_object(values, value, group=self.group)
         return values
 

@@ -4,11 +4,14 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 _CACHE_FLUSH_BYTES = 256 * 2**20
+Mark = Any  # a CUDA event, or on a CPU the seconds
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Clock:
@@ -19,14 +22,14 @@ class Clock:
         self.own_bytes = _CACHE_FLUSH_BYTES if device.type == "cuda" else 0
         self._flush = torch.empty(self.own_bytes, dtype=torch.uint8, device=device)
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         if self.device.type != "cuda":
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
-    def milliseconds(self, start: Any, end: Any) -> float:
+    def milliseconds(self, start: Mark, end: Mark) -> float:
         if self.device.type != "cuda":
             return 1e3 * (end - start)
         end.synchronize()
@@ -62,11 +65,11 @@ class Stages:
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self.spans: list[tuple[str, str, Any, Any]] = []
+        self.spans: list[tuple[str, str, Mark, Mark]] = []
         self._running = [""]
 
-    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def timed(self, name: str, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             self._running.append(name)
             start = self.clock.mark()
             result = function(*args, **kwargs)

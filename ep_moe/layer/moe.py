@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -61,9 +61,9 @@ class RoutedExperts(ExpertShard):
         initialize((), (self.b13, self.b2), None)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
-        tensors = {name: local_weight(self, name) for name in ("w13", "w2", "b13", "b2")}
-        form: dict[str, Any] = dict(activation=self.config.activation, interleaved=self.config.interleaved)
-        return self.run(x, ids, weights, meanwhile=meanwhile, **tensors, **form)
+        w13, w2, b13, b2 = [local_weight(self, name) for name in ("w13", "w2", "b13", "b2")]
+        swiglu, interleaved = self.config.activation, self.config.interleaved
+        return self.run(x, ids, weights, w13, w2, meanwhile, activation=swiglu, interleaved=interleaved, b13=b13, b2=b2)
 
 
 class MoE(nn.Module):

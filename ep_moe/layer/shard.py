@@ -1,7 +1,7 @@
 """The kind of module that holds one rank's experts, by which training code and hosts find them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from ep_moe.experts.weights import GateUp, Matrices
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
 from ep_moe.layer.ownership import expert_weights, is_dtensor
-from ep_moe.pipeline.checks import check_call
+from ep_moe.pipeline.checks import ExpertOptions, check_call
 from ep_moe.pipeline.functions import fused_experts, shared_errors, start
 from ep_moe.transport.base import Transport
 
@@ -53,7 +53,7 @@ class ExpertShard(nn.Module):
         w13: GateUp,
         w2: Matrices,
         meanwhile: Callable[[], Tensor] | None = None,
-        **options: Any,
+        **options: Unpack[ExpertOptions],
     ) -> Tensor:
         """Run weights that `local_weight` gave, with the options of `fused_experts`.
 

@@ -1,6 +1,6 @@
 """The door of the pipeline: the checks that a call's arguments agree with one another."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from ep_moe.kernels import Backend
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _NO_NEEDS = Needs()
+
+
+class ExpertOptions(TypedDict, total=False):
+    """The options of `fused_experts` that describe the experts."""
+
+    activation: Activation
+    interleaved: bool
+    b13: Tensor | None
+    b2: Tensor | None
+    post_expert: PostExpert | None
 
 
 class Call(NamedTuple):

@@ -1,12 +1,13 @@
 """Dispatch, experts and combine as separate calls, for a scheduler that puts other work between them."""
 
-from typing import Any, cast
+from typing import Unpack, cast
 
 from torch import Tensor
 
 from ep_moe.experts.weights import GateUp, Matrices
+from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd
-from ep_moe.pipeline.checks import check_call, needed_gradients
+from ep_moe.pipeline.checks import ExpertOptions, check_call, needed_gradients
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon, admit, plan
 from ep_moe.pipeline.functions import shared_errors
 from ep_moe.pipeline.recording import recorded
@@ -29,12 +30,14 @@ class Phases:
         ids: Tensor,
         weights: Tensor,
         transport: Transport,
-        **options: Any,
+        *,
+        backend: Backend = "auto",
+        **options: Unpack[ExpertOptions],
     ) -> None:
         with shared_errors(transport, x):
             if transport.chunks > 1:
                 raise ValueError("Phases runs one chunk; give each part of the tokens a Phases of its own")
-            call = check_call(x, w13, w2, ids, weights, **options)
+            call = check_call(x, w13, w2, ids, weights, backend=backend, **options)
         (self._chunk,), self._call = recorded(plan(admit(call, transport), call, transport), call)
 
     def dispatch(self) -> Pending[Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,7 +43,9 @@ def settings(config: RouterConfig) -> tuple[str, bool, float, int, int]:
 
 
 @functools.cache
-def _config(score: Any, normalize: bool, scale: float, num_groups: int, top_groups: int) -> RouterConfig:
+def _config(
+    score: Literal["softmax", "sigmoid"], normalize: bool, scale: float, num_groups: int, top_groups: int
+) -> RouterConfig:
     return RouterConfig(score, normalize, scale, num_groups=num_groups, top_groups=top_groups)
 
 

@@ -15,6 +15,7 @@ from ep_moe import reference
 from ep_moe.kernels import Backend
 from ep_moe.pipeline.functions import expert_parallel, start_expert_parallel
 from ep_moe.placement.layout import Placement
+from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transport
 
 MOST_TOKENS = 12  # that the suite passes on one rank
@@ -77,7 +78,7 @@ def check_transport(
     results = {}
     for seed, case in enumerate(_CASES):
         built = make_transport(transport, case.experts(group.size()), group, placement)
-        by_rank: list[Any] = [None] * group.size()
+        by_rank: list[dict[str, float]] = [{}] * group.size()
         dist.all_gather_object(by_rank, dict(_errors(case, seed, built, backend, device, dtype)), group=group)
         errors = [(e, name, rank) for rank, found in enumerate(by_rank) for name, e in found.items()]
         for error, name, rank in errors:
@@ -88,7 +89,7 @@ def check_transport(
 
 
 def _errors(
-    case: _Case, seed: int, transport: Any, backend: Backend, device: torch.device | str, dtype: torch.dtype
+    case: _Case, seed: int, transport: Transport, backend: Backend, device: torch.device | str, dtype: torch.dtype
 ) -> Iterator[tuple[str, float]]:
     rank, ranks = transport.group.rank(), transport.group.size()
     tokens = (case.tokens * ranks)[:ranks]
@@ -103,7 +104,7 @@ def _errors(
         pending = start_expert_parallel(**arguments, transport=transport, backend=backend)
         return meanwhile() + pending.wait()
 
-    def oracle(x: Tensor, meanwhile: Callable[[], Any] = lambda: 0, **arguments: Any) -> Tensor:
+    def oracle(x: Tensor, meanwhile: Callable[[], Tensor | int] = lambda: 0, **arguments: Any) -> Tensor:
         return reference.experts(reference.through_fp8(x) if transport.fp8 else x, **arguments) + meanwhile()
 
     got = _solve(case, layer, {name: my_share(name, tensor).to(device) for name, tensor in whole.items()})

@@ -147,7 +147,9 @@ class _State:
         groups = [group | {"params": mine} for group, mine in zip(saved["groups"], names, strict=True)]
         return {"state": state, "param_groups": groups}
 
-    def _allocate(self, key: str, parameter: Tensor, whole: torch.Size, shape: torch.Size, dtype: Any) -> Tensor:
+    def _allocate(
+        self, key: str, parameter: Tensor, whole: torch.Size, shape: torch.Size, dtype: torch.dtype
+    ) -> Tensor:
         if not shape:
             value = torch.empty((), dtype=dtype)
         elif shape == whole:
@@ -200,7 +202,7 @@ def _require_visible(subfolder: Path) -> None:
         raise FileNotFoundError(f"{subfolder} is not visible here; save to a file system that all ranks share")
 
 
-def _compare(path: Any, wanted: dict[str, torch.Size], stored: dict[str, torch.Size]) -> None:
+def _compare(path: str | os.PathLike[str], wanted: dict[str, torch.Size], stored: dict[str, torch.Size]) -> None:
     for key in wanted | stored:
         if wanted.get(key) != stored.get(key):
             here, there = (list(shapes[key]) if key in shapes else "absent" for shapes in (wanted, stored))

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,7 +112,7 @@ def _target(current: Placement, wishes: list[Tensor | Placement]) -> Placement:
     if not any(isinstance(wish, Placement) for wish in wishes):
         load = functools.reduce(torch.add, (as_load(wish, "the load", current.num_experts) for wish in wishes))
         return plan_placement(load, current.world_size, current.spare_slots, current=current)
-    target: Any = wishes[0]
+    target = cast(Placement, wishes[0])
     require_fit(target, current.num_experts, current.world_size)
     if any(not isinstance(wish, Placement) or wish != target for wish in wishes):
         raise ValueError("the layers that share its transport need one placement")
