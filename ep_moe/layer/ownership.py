@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def is_dtensor(value: object) -> bool:
-    """Without the import, which takes a second."""
+    """By duck typing, since importing DTensor takes a second."""
     return hasattr(type(value), "to_local")
 
 
