@@ -149,6 +149,7 @@ def fp16_with_loss_scaling(host):
             next(engine.module.model.layers[1].mlp.experts.parameters()).register_hook(lambda grad: grad + torch.inf)
         train(engine)
         torch.testing.assert_close((weights(engine.module), scale()), before, rtol=0, atol=0)
+    deepspeed.runtime.torch_autocast.TORCH_AUTOCAST_INITIALIZED = False  # 0.19 would apply it to all later engines
 
 
 @feature

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, NoReturn
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
@@ -13,11 +14,13 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
+from torch.torch_version import TorchVersion
 
 from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.training.clipping import clip_grad_norm_
 
 _engines: weakref.WeakSet["ExpertEngine"] = weakref.WeakSet()
 
@@ -68,6 +71,15 @@ class ExpertEngine(DeepSpeedEngine):
     def count_experts_in_norm(self) -> None:
         if isinstance(self.optimizer, FP16_UnfusedOptimizer):
             extend_class(self.optimizer, CountingExperts)
+
+    def clip_fp32_gradients(self) -> None:
+        """At ZeRO 0. Before 0.20.2, DeepSpeed clips by the mean of the ranks' norms."""
+        if TorchVersion(deepspeed.__version__) >= "0.20.2" or not expert_shards(self.module):
+            super().clip_fp32_gradients()
+        elif self.mpu is None:
+            clip_grad_norm_(self.module, self.gradient_clipping())
+        else:
+            raise NotImplementedError("clipping experts under model parallelism, at ZeRO 0, needs deepspeed>=0.20.2")
 
     def scale(self, loss: Tensor) -> Tensor:
         return super().scale(loss if (scale := self._forgotten_scale()) == 1 else loss.float() * scale)
