@@ -4,6 +4,7 @@ One process runs many engines, because importing DeepSpeed takes longer than any
 """
 
 import copy
+import gc
 import sys
 from pathlib import Path
 
@@ -165,6 +166,8 @@ def folded_tensor_parallelism():
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute's build that only speeds CPUs up
 deepspeed.init_distributed("gloo")
+build("mixtral")  # for its imports
+gc.freeze()  # each engine starts several full collections
 {"own": own_layers, "autoep": autoep}[sys.argv[1]](Path(sys.argv[2]))
 forget_groups()
 for check in FEATURES:
