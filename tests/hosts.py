@@ -56,7 +56,7 @@ def wrap(model, host, mesh, **options):
         return integrations.ddp.DistributedDataParallel(model, mesh, **options)
     integrations.fsdp.shard_experts(model, mesh, **options)
     all_ranks = init_device_mesh(mesh.device_type, (mesh.size(),))
-    for part in (*getattr(model, "model", model).layers, model):
+    for part in (*next(module.layers for module in model.modules() if hasattr(module, "layers")), model):
         fully_shard(part, mesh=all_ranks, **options)
     return model
 

@@ -2,57 +2,70 @@
 
 import hashlib
 import itertools
-import json
-import re
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ep_moe import files
-from ep_moe.cli import records
+from ep_moe.cli import chats, records
+from ep_moe.cli.records import Chat, Completion
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _OVERLAP_CHARACTERS, _HELD_TOKENS = 4001, 64
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-_TODAY, _FIXED_DAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), date(2025, 1, 1)
 
 
 class Corpus(NamedTuple):
     tokens: np.ndarray
+    is_target: np.ndarray  # for each token, whether to learn it
+    bounds: Sequence[int]  # where each record or text file starts, and where the last ends
     checksum: str
 
 
-def read_corpus(paths: Sequence[Path], tokenizer: "Tokenizer | None") -> Corpus:
+class _Run(NamedTuple):
+    """Some tokens of a file."""
+
+    ids: Sequence[int]
+    is_target: np.ndarray | bool = True
+    ends_record: bool = False
+
+
+def read_corpus(paths: Sequence[Path], tokenizer: "Tokenizer | None", replies_only: bool = False) -> Corpus:
     dtype, checksum = np.uint8 if tokenizer is None else np.int32, hashlib.sha256()
     for path in paths:
         path.stat()  # a missing file shows before the others have taken their time
-    with tempfile.TemporaryFile() as store:
+    bounds = array("q", [0])
+    with tempfile.TemporaryFile() as tokens, tempfile.TemporaryFile() as targets:
         for path in paths:
-            size_before = store.tell()
-            for ids in _tokenize_file(path, tokenizer):
-                store.write(data := np.fromiter(ids, dtype, len(ids)).tobytes())
-                checksum.update(data)
-            if store.tell() == size_before:
+            count_before = targets.tell()
+            for ids, is_target, ends_record in _tokenize_file(path, tokenizer, replies_only):
+                tokens.write(data := np.fromiter(ids, dtype, len(ids)).tobytes())
+                targets.write(marks := np.full(len(ids), is_target).tobytes())
+                checksum.update(data + marks if replies_only else data)
+                if ends_record:
+                    bounds.append(targets.tell())
+            if targets.tell() == count_before:
                 raise ValueError(f"{path} holds no text")
-        store.flush()
-        return Corpus(np.memmap(store, dtype, "r"), checksum.hexdigest())
+        tokens.flush()
+        targets.flush()
+        return Corpus(np.memmap(tokens, dtype, "r"), np.memmap(targets, bool, "r"), bounds, checksum.hexdigest())
 
 
-def _tokenize_file(path: Path, tokenizer: "Tokenizer | None") -> Iterator[Sequence[int]]:
+def _tokenize_file(path: Path, tokenizer: "Tokenizer | None", replies_only: bool) -> Iterator[_Run]:
     rest = files.read_pieces(path)
     pieces = itertools.chain([first := next(rest, "")], rest)
     if not records.are_records(path.suffix, first):
-        yield from map(str.encode, pieces) if tokenizer is None else _tokenize_as_one(pieces, tokenizer)
+        yield from map(_Run, map(str.encode, pieces) if tokenizer is None else _tokenize_as_one(pieces, tokenizer))
+        yield _Run((), ends_record=True)
         return
     for line, record in records.parse(path, pieces):
         with files.blaming(f"{path}, line {line}"):
-            yield _tokenize_record(records.content(record), tokenizer)
+            yield _tokenize_record(records.content(record), tokenizer, replies_only)
 
 
 def _tokenize_as_one(pieces: Iterable[str], tokenizer: "Tokenizer") -> Iterator[list[int]]:
@@ -72,35 +85,25 @@ def _tokenize_as_one(pieces: Iterable[str], tokenizer: "Tokenizer") -> Iterator[
     yield tokenizer(window, verbose=False).input_ids[done:]
 
 
-def _tokenize_record(content: str | records.Chat, tokenizer: "Tokenizer | None") -> Sequence[int]:
-    is_templated = isinstance(content, records.Chat) and bool(getattr(tokenizer, "chat_template", None))
-    if isinstance(content, records.Chat):
-        content = _apply_template(content, tokenizer) if is_templated else "\n".join(map(_as_line, content.messages))
-    data = content.encode()  # refuses half a surrogate pair, which JSON can spell
-    if tokenizer is None:
-        return data + b"\n"
-    ids = tokenizer(content, add_special_tokens=not is_templated, verbose=False).input_ids
-    is_ended = is_templated or tokenizer.eos_token_id in (None, *ids[-1:])
-    return ids if is_ended else [*ids, tokenizer.eos_token_id]
-
-
-def _apply_template(chat: records.Chat, tokenizer: "Tokenizer") -> str:
-    from jinja2 import TemplateError
-
-    # Some templates print today's date, and a run must resume on another day.
-    template = _TODAY.sub(
-        lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template(None, chat.tools)
+def _tokenize_record(content: str | Completion | Chat, tokenizer: "Tokenizer | None", replies_only: bool) -> _Run:
+    text = (
+        chats.as_text(content, tokenizer)
+        if isinstance(content, Chat)
+        else content
+        if isinstance(content, str)
+        else "".join(content)
     )
-    try:
-        text = tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, tokenize=False)
-    except (TemplateError, TypeError) as error:
-        raise ValueError(f"the model's chat template refuses this chat: {error}") from error
-    for message in chat.messages:
-        if message["role"] not in _USUAL_ROLES and str(message["content"]).strip() not in text:
-            raise ValueError(f"the model's chat template drops messages with the role {message['role']!r}")
-    return text
-
-
-def _as_line(message: dict[str, object]) -> str:
-    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else ""
-    return f"{message['role']}: {message['content']}{calls}"
+    data = text.encode()  # refuses half a surrogate pair, which JSON can spell
+    if tokenizer is None:
+        return _Run(data + b"\n", ends_record=True)
+    is_templated = isinstance(content, Chat) and chats.has_template(tokenizer)
+    has_prompt = replies_only and not isinstance(content, str)
+    encoded = tokenizer(text, add_special_tokens=not is_templated, return_offsets_mapping=has_prompt, verbose=False)
+    ids, is_target = encoded.input_ids, np.ones(len(encoded.input_ids), bool)
+    if has_prompt and ids and isinstance(content, Chat):
+        is_target = chats.find_replies(content, text, encoded, tokenizer)
+    elif has_prompt and ids and isinstance(content, Completion):
+        is_target = np.maximum.accumulate(np.array(encoded.offset_mapping)[:, 1]) > len(content.prompt)
+    if is_templated or tokenizer.eos_token_id in (None, *ids[-1:]):
+        return _Run(ids, is_target, ends_record=True)
+    return _Run([*ids, tokenizer.eos_token_id], np.append(is_target, is_target[-1:].any()), ends_record=True)

@@ -18,6 +18,11 @@ class Chat(NamedTuple):
     tools: object = None
 
 
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
 def are_records(suffix: str, start: str) -> bool:
     """Whether a file is a data set and not plain text, by its name or by how it starts."""
     if suffix.lower() in (".json", ".jsonl", ".ndjson"):
@@ -49,7 +54,7 @@ def parse(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, object]]:
         line, end = line + text.count("\n", end, stop), stop
 
 
-def content(record: object) -> str | Chat:
+def content(record: object) -> str | Completion | Chat:
     if isinstance(record, str):
         return record
     fields = _fields(record)
@@ -60,7 +65,7 @@ def content(record: object) -> str | Chat:
         case {"text": str(text)}:
             return text
         case {"prompt": str(prompt), "completion": str(completion)}:
-            return prompt + completion
+            return Completion(prompt, completion)
         case {"prompt": list(prompt), "completion": list(completion)}:
             turns = prompt + completion
         case {"prompt": question, "response": answer} | {"instruction": question, "output": answer}:

@@ -16,7 +16,7 @@ from ep_moe.config import MoEConfig
 from ep_moe.training import folder
 from ep_moe.training.checkpoint import read_extra
 
-_OPTIONS = ("batch", "length", "lr", "warmup", "clip", "seed", "train_last")
+_OPTIONS = ("batch", "length", "lr", "warmup", "clip", "seed", "train_last", "lora", "quantize")
 # Keys of a model's config.json that play no part in training.
 _INERT = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "_name_or_path", "_commit_hash"}
 

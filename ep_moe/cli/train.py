@@ -1,7 +1,8 @@
-"""Train on text or chats: a small transformer around a layer config, or a pretrained MoE model."""
+"""Train on text or chats: a small transformer around a layer config, or a pretrained MoE model or its adapter."""
 
 import argparse
 import functools
+import importlib.util
 import math
 import signal
 import threading
@@ -10,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from ep_moe.cli import destinations, ranks, resuming
+from ep_moe.cli.batches import Examples, Windows
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.corpus import read_corpus
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
@@ -35,9 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     option("--steps", positive, 100, "the step to stop after")
     option("--batch", positive, 16, "sequences a step, on all ranks together")
-    option("--length", positive, 128, "tokens a sequence")
+    option("--length", positive, None, "tokens a sequence (default: 128, or at most 512 with --lora)")
     option("--accumulate", positive, 1, "micro-batches a step")
-    option("--lr", _rate, None, "AdamW's rate (default: 3e-3 from random weights, otherwise 2e-5)", "RATE")
+    option(
+        "--lr",
+        _rate,
+        None,
+        "AdamW's rate (default: 3e-3 from random weights, 2e-4 with --lora, otherwise 2e-5)",
+        "RATE",
+    )
     option("--warmup", positive, 10, "steps over which the rate rises")
     option("--clip", _rate, 1.0, "the largest gradient norm", "NORM")
     option("--seed", int, 0, "of the weights and the order of the text")
@@ -52,7 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--save-every", positive, None, "steps between checkpoints; also the last step, and on SIGTERM (default: 100)"
     )
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
-    option("--export", Path, None, "write a pretrained model back, for plain transformers", "FOLDER")
+    option("--export", Path, None, "write a pretrained model or its adapter, for plain transformers", "FOLDER")
+    adapter = parser.add_argument_group("LoRA")
+    adapter.add_argument(
+        "--lora", type=positive, metavar="R",
+        help="train only an adapter of this rank, on the replies of chats; it goes to --export or ./adapter",
+    )  # fmt: skip
+    adapter.add_argument("--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the frozen experts")
+    adapter.add_argument("--eval-every", type=positive, metavar="N", help="steps between held-out losses (default: 50)")
     balancing = add_placement_arguments(parser)
     balancing.add_argument(
         "--spare-slots",
@@ -77,15 +92,17 @@ def main(args: argparse.Namespace) -> int:
     config = load_config(args.config) if is_layer_config(args.config) else require_model(args.config)
     is_pretrained = not isinstance(config, MoEConfig)
     _require_agreeing_options(args, is_pretrained)
+    if args.lora and not (args.export or args.checkpoint):
+        args.export = Path("adapter")
     _require_destinations(args)
     if not args.placement and (args.spare_slots or args.rebalance_every):
         args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
-    args.lr, args.save_every = args.lr or (2e-5 if is_pretrained else 3e-3), args.save_every or 100
+    args.lr = args.lr or (2e-4 if args.lora else 2e-5 if is_pretrained else 3e-3)
+    args.length, args.save_every = args.length or (512 if args.lora else 128), args.save_every or 100
+    args.eval_every = args.eval_every or 50
     tokenizer = load_tokenizer(args.config) if is_pretrained else None
-    corpus = read_corpus(args.text, tokenizer)
-    if (count := len(corpus.tokens)) <= args.length:
-        raise ValueError(f"{' + '.join(map(str, args.text))} has {count} tokens, but --length {args.length} needs more")
-    job = Job(config, tokenizer, corpus, threading.Event())
+    corpus = read_corpus(args.text, tokenizer, replies_only=bool(args.lora))
+    job = Job(config, tokenizer, corpus, (Examples if args.lora else Windows)(corpus, args), threading.Event())
     with _sigterm_sets(job.is_terminated) if args.checkpoint else nullcontext():
         return ranks.run_on_ranks(functools.partial(train, job, args), args)
 
@@ -97,6 +114,14 @@ def _require_agreeing_options(args: argparse.Namespace, is_pretrained: bool) -> 
         raise ValueError("--export needs a pretrained model; use --checkpoint for random weights")
     if (args.resume or args.save_every) and not args.checkpoint:
         raise ValueError(f"{'--resume' if args.resume else '--save-every'} needs --checkpoint")
+    if args.lora and not is_pretrained:
+        raise ValueError("--lora needs a pretrained model")
+    if args.lora and not importlib.util.find_spec("peft"):
+        raise ModuleNotFoundError("--lora needs PEFT: pip install peft", name="peft")
+    if args.lora and args.train_last:
+        raise ValueError("--lora trains an adapter in every layer; leave out --train-last")
+    if (args.quantize or args.eval_every) and not args.lora:
+        raise ValueError(f"{'--quantize' if args.quantize else '--eval-every'} needs --lora")
     if args.placement and args.spare_slots:
         raise ValueError("--placement fixes the number of slots; leave out --spare-slots")
     if args.fsdp and (args.placement or args.spare_slots or args.rebalance_every):
@@ -107,7 +132,8 @@ def _require_destinations(args: argparse.Namespace) -> None:
     destinations.require_folder("--checkpoint", args.checkpoint)
     destinations.require_folder("--export", args.export)
     destinations.require_file("--record-load", args.record_load, args.placement, *args.text)
-    if args.export and any(any(args.export.glob(weights)) for weights in ("model*.safetensors*", "pytorch_model*")):
+    written = "model*.safetensors*", "pytorch_model*", "adapter_model*", "config.json"
+    if args.export and any(any(args.export.glob(pattern)) for pattern in written):
         raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
     if args.checkpoint:
         resuming.require_start(args.checkpoint, args.resume)

@@ -5,11 +5,10 @@ import functools
 import signal
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import integrations
 from ep_moe.cli import resuming, train_models
+from ep_moe.cli.batches import IGNORED, Examples, MicroBatch, Windows, seed_of
 from ep_moe.cli.corpus import Corpus
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.train_models import Task
@@ -35,6 +35,7 @@ class Job(NamedTuple):
     config: MoEConfig | Mapping[str, object]  # a layer's, or a pretrained model's config.json
     tokenizer: "Tokenizer | None"
     corpus: Corpus
+    batches: Windows | Examples
     is_terminated: threading.Event
 
 
@@ -56,19 +57,31 @@ def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Na
         task = train_models.from_scratch(job.config, args, rank, mesh.get_group("ep"))
     else:
         task = train_models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
-    model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.model), rank)
+    model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.layers), rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
-    step = reported = load_checkpoint(args.checkpoint, model, optimizer)["step"] if args.resume else 0
+    stored: dict[str, Any] = dict(
+        path=args.checkpoint, model=model, optimizer=optimizer, trainable_only=bool(args.lora)
+    )
+    step = reported = load_checkpoint(**stored)["step"] if args.resume else 0
     if args.resume:
         say(f"Resumed {args.checkpoint} after step {step}")
     if step >= args.steps:
         say(f"Nothing is left to train: --steps {args.steps} counts from the start of the first run")
 
-    losses, since = torch.zeros((), device=rank.device), time.perf_counter()
+    def report_held_out() -> None:
+        if held_out := job.batches.held_out(rank):
+            with meter.paused():
+                say(f"step {step}/{args.steps}  held-out loss {_evaluate(task, model, held_out, rank):.6f}")
+
+    report_held_out()
+    sums, since = torch.zeros(2, device=rank.device), time.perf_counter()  # of losses and of tokens
     while step < args.steps:
         step += 1
         optimizer.param_groups[0]["lr"] = args.lr * min(step / args.warmup, 1)
-        losses += _backward(task, model, _batch(job.corpus.tokens, step, args, rank), rank)
+        torch.manual_seed((seed_of(args.seed, step) * 4099 + rank.group.rank()) % 2**64)  # so that dropout resumes too
+        batch = job.batches.of_step(step, rank)
+        sums[0] += _backward(task, model, batch, rank)
+        sums[1] += sum(part.inputs.numel() for part in batch)
         norm = clip_grad_norm_(model, args.clip)
         if not norm.isfinite():
             raise RuntimeError(f"the gradient of step {step} is not finite; try a lower --lr")
@@ -79,24 +92,26 @@ def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Na
                 layer.update_selection_bias(group=rank.group)
 
         if step % args.log_every == 0 or step == args.steps:
-            dist.all_reduce(losses, group=rank.group)
+            dist.all_reduce(sums, group=rank.group)
             steps, loads = step - reported, meter.since("report").values()
             busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
             say(
-                f"step {step}/{args.steps}  loss {losses / steps / rank.group.size():.6f}  gradient norm {norm:.3f}  "
+                f"step {step}/{args.steps}  loss {sums[0] / steps / rank.group.size():.6f}  gradient norm {norm:.3f}  "
                 f"busiest expert {busiest:.2f} x mean  "
-                f"{steps * args.batch * args.length / (time.perf_counter() - since):,.0f} tokens/s"
+                f"{sums[1] / (time.perf_counter() - since):,.0f} tokens/s"
             )
-            losses, reported, since = losses.zero_(), step, time.perf_counter()
+            sums, reported, since = sums.zero_(), step, time.perf_counter()
             if args.record_load:
                 Ranks(rank.group).on_first(lambda: write_record(args.record_load, meter.total))
+        if step % args.eval_every == 0 or step == args.steps:
+            report_held_out()
         if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
-            moved = rebalance(model, meter.since("rebalancing"), optimizer, group=rank.group)
+            moved = rebalance(task.layers, meter.since("rebalancing"), optimizer, group=rank.group)
             if moved:
                 say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
         must_stop = args.checkpoint and step < args.steps and _on_any_rank(job.is_terminated.is_set(), rank)
         if must_stop or (args.checkpoint and (step % args.save_every == 0 or step == args.steps)):
-            save_checkpoint(args.checkpoint, model, optimizer, extra={"step": step, "run": run})
+            save_checkpoint(**stored, extra={"step": step, "run": run})
             say(f"Saved {args.checkpoint}")
         if must_stop:
             say(f"Stopped by SIGTERM after step {step}; pass --resume to go on")
@@ -115,9 +130,19 @@ class _Loads:
         self.total: dict[str, Tensor] = {}  # up to the latest reading
         self._seen: dict[str, dict[str, Tensor]] = {}
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A collective."""
+        self._read()
+        yield
+        self._meter.take(self._group)
+
+    def _read(self) -> None:
+        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
+
     def since(self, reader: str) -> dict[str, Tensor]:
         """A collective."""
-        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
+        self._read()
         before, self._seen[reader] = self._seen.get(reader, {}), self.total
         return {name: load - before.get(name, 0) for name, load in self.total.items()}
 
@@ -157,23 +182,28 @@ def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Mo
     return task.model
 
 
-def _batch(tokens: np.ndarray, step: int, args: argparse.Namespace, rank: Rank) -> Tensor:
-    """This rank's `[micro-batches, sequences, length + 1]` of a batch that depends on the seed and step alone."""
-    generator = torch.Generator().manual_seed((args.seed * 1_000_003 + step) % 2**64)
-    starts = torch.randint(len(tokens) - args.length, (args.batch,), generator=generator)
-    torch.manual_seed((generator.initial_seed() * 4099 + rank.group.rank()) % 2**64)  # so that dropout resumes too
-    mine = starts.view(args.accumulate, rank.group.size(), -1)[:, rank.group.rank()]
-    return torch.from_numpy(tokens[mine.numpy()[..., None] + np.arange(args.length + 1)]).to(rank.device, torch.int64)
+def _losses(task: Task, model: nn.Module, part: MicroBatch, rank: Rank) -> tuple[Tensor, Tensor]:
+    """The language loss and the whole loss, both weighted."""
+    with torch.autocast(rank.device.type, torch.bfloat16, enabled=rank.dtype == torch.bfloat16):
+        logits, auxiliary = task.predict(model, part.inputs)
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), part.labels.flatten(), ignore_index=IGNORED)
+    return part.weight * loss.detach(), part.weight * (loss + auxiliary)
 
 
-def _backward(task: Task, model: Any, batch: Tensor, rank: Rank) -> Tensor:
-    """Accumulate the gradients, and return this rank's mean language loss."""
+def _backward(task: Task, model: Any, batch: list[MicroBatch], rank: Rank) -> Tensor:
+    """Accumulate the gradients, and return this rank's language loss."""
     total = torch.zeros((), device=rank.device)
-    for number, sequences in enumerate(batch, 1):
+    for number, part in enumerate(batch, 1):
         with model.no_sync() if hasattr(model, "no_sync") and number < len(batch) else nullcontext():
-            with torch.autocast(rank.device.type, torch.bfloat16, enabled=rank.dtype == torch.bfloat16):
-                logits, auxiliary = task.predict(model, sequences[:, :-1])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), sequences[:, 1:].flatten())
-            ((loss + auxiliary) / len(batch)).backward()
-        total += loss.detach() / len(batch)
+            language, whole = _losses(task, model, part, rank)
+            whole.backward()
+        total += language
     return total
+
+
+@torch.no_grad()
+def _evaluate(task: Task, model: nn.Module, batch: list[MicroBatch], rank: Rank) -> float:
+    total = torch.stack([_losses(task, model.eval(), part, rank)[0] for part in batch]).sum()
+    model.train()
+    dist.all_reduce(total, group=rank.group)
+    return float(total) / rank.group.size()

@@ -5,7 +5,7 @@ import dataclasses
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
+_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
 class Task(NamedTuple):
     model: nn.Module
+    layers: nn.Module  # the same without PEFT's wrapper, whose names a placement does not have
     blocks: nn.ModuleList
     predict: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | float]]  # logits, and an auxiliary loss
     export: Callable[[Path], None] | None = None
@@ -39,24 +41,40 @@ def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, expert
     _require_memory(config, args, rank, experts.size())
     with rank.device:
         model = _ByteTransformer(config, args, experts, rank.group)
-    return Task(model, model.blocks, operator.call)
+    return Task(model, model, model.blocks, operator.call)
 
 
 def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
-    from ep_moe.integrations.transformers import export, from_pretrained
+    from ep_moe.integrations.transformers import from_pretrained
+    from ep_moe.integrations.transformers.exporting import write_model
 
-    options: dict[str, Any] = dict(transport=_transport(None, args, rank), backend=args.backend, dtype=torch.float32)
-    model = from_pretrained(args.config, experts, placement=args.placement, **options).to(rank.device)
+    base = from_pretrained(
+        args.config, experts, transport=_transport(None, args, rank), placement=args.placement, quantize=args.quantize,
+        backend=args.backend, dtype=rank.dtype if args.lora else torch.float32,
+    ).to(rank.device)  # fmt: skip
+    model = _with_adapter(base, args.lora) if args.lora else base
 
     def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:
         return wrapped(tokens, use_cache=False).logits, 0.0
 
     def save(folder: Path) -> None:
-        export(model, folder, rank.group)
-        Ranks(rank.group).on_first(lambda: tokenizer.save_pretrained(folder))
+        write_model(model, folder, Ranks(rank.group), tokenizer, replace=False)
 
-    blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
-    return Task(model, blocks, predict, save)
+    blocks = next(part for part in base.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
+    return Task(model, base, blocks, predict, save)
+
+
+def _with_adapter(model: nn.Module, rank: int) -> nn.Module:
+    """On the experts and on attention. The routers stay as they are."""
+    from peft import LoraConfig, get_peft_model
+
+    from ep_moe.integrations.transformers.packing import matrix_names
+
+    linear = {name.rpartition(".")[2] for name, part in model.named_modules() if isinstance(part, nn.Linear)}
+    shards = expert_shards(model).items()
+    matrices = {f"{name.rpartition('.')[2]}.{matrix}" for name, shard in shards for matrix in matrix_names(shard)}
+    targets = dict(target_modules=sorted(linear & _ATTENTION), target_parameters=sorted(matrices))
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **targets))
 
 
 def _tokens_at_once(args: argparse.Namespace, rank: Rank) -> int:

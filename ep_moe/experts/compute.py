@@ -16,8 +16,9 @@ Sent = TypeVar("Sent")
 class Saved(NamedTuple):
     """What a fused forward saves for its backward: never the gathered input, or the experts' outputs."""
 
-    rows: Tensor  # [R, H] the input, for the weights' gradient; no rows if the weights are packed
+    rows: Tensor  # [R, H] the input, for the weights' gradient; no rows unless `ExpertWeights.needs_rows`
     pre: Tensor  # [A, 2I] the pre-activation
+    shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
 
 
 class ExpertCompute(ABC):

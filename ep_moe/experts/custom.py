@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.compute import ExpertCompute
-from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert, gradient_buffer
+from ep_moe.experts.weights import Activation, Adapter, ExpertWeights, PostExpert, gradient_buffer
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping, Rows, TilePlan, Weight, split_gate_up
 
@@ -25,20 +25,21 @@ class CustomActivation(ExpertCompute):
         self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
     ) -> tuple[Tensor, None]:
         assert isinstance(rows, Tensor)
-        (w13, w2, b13, b2), positions, offsets = experts, grouping.positions, grouping.offsets
-        order = torch.arange(len(grouping.assignments), dtype=torch.int32, device=rows.device)
-        tiles = ops.plan_tiles(Grouping(order, order[:, None], offsets, grouping.headroom), rows.dtype)
+        (w13, w2, b13, b2, lora13, lora2), positions, offsets = experts, grouping.positions, grouping.offsets
+        tiles = ops.plan_tiles(grouping.of_sorted_rows(), rows.dtype)
+        order = tiles.grouping.assignments
         groups = _Groups(ops, tiles, (order >= offsets[-1])[:, None])
 
         gathered = _Move.apply(rows, positions, groups, True)
         biases = [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
         parts = [_Linear.apply(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
-        pre = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        pre = _adapted(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), gathered, lora13, groups)
         if isinstance(self.activation, SwiGLU):
             act = self.activation(*split_gate_up(pre, self.interleaved))
         else:
             act = _checked("activation", self.activation(pre), (len(pre), w2.shape[2]))
-        outputs = _Linear.apply(act.to(rows.dtype), w2, b2, groups)
+        act = act.to(rows.dtype)
+        outputs = _adapted(_Linear.apply(act, w2, b2, groups), act, lora2, groups)
         if self.post_expert is not None:
             expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
@@ -55,6 +56,12 @@ class _Groups(NamedTuple):
 
     def matmul(self, a: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
         return self.ops.matmul(self.tiles, a.contiguous(), (w,), bias).masked_fill_(self.unused, 0)
+
+
+def _adapted(product: Tensor, rows: Tensor, adapter: Adapter | None, groups: _Groups) -> Tensor:
+    if adapter is None:
+        return product
+    return product + _Linear.apply(_Linear.apply(rows, adapter.a, None, groups), adapter.b, None, groups)
 
 
 def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:

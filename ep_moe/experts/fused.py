@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.autograd import Gradients
 from ep_moe.experts.compute import FusedCompute, Saved, Sent
-from ep_moe.experts.weights import ExpertWeights, Matrices, Needs, gradient_buffer
+from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, UnreducedRows
+from ep_moe.kernels.types import Grouping, Rows, TilePlan, UnreducedRows, Weight
 
 
 class FusedSwiGLU(FusedCompute):
@@ -23,7 +24,7 @@ class FusedSwiGLU(FusedCompute):
     def forward(
         self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
     ) -> tuple[UnreducedRows, Saved | None]:
-        w13, w2, b13, b2 = experts
+        w13, w2, b13, b2, _, _ = experts
         if isinstance(rows, Tensor) and self.takes_fp8(experts):
             rows = ops.quantize_rows(rows)
         tiles = ops.plan_tiles(grouping, rows.dtype)
@@ -31,7 +32,7 @@ class FusedSwiGLU(FusedCompute):
         results = UnreducedRows(ops.matmul(tiles, act, (w2,), b2), grouping.positions, weights)
         if pre is None:
             return results, None
-        kept = rows if isinstance(rows, Tensor) and not experts.is_packed else pre.new_empty(0, w2.shape[1])
+        kept = rows if isinstance(rows, Tensor) and experts.needs_rows else pre.new_empty(0, w2.shape[1])
         return results, Saved(kept, pre)
 
     def backward(
@@ -45,46 +46,66 @@ class FusedSwiGLU(FusedCompute):
         needs: Needs,
         send: Callable[[UnreducedRows], Sent],
     ) -> tuple[Sent | None, Tensor | None, list[Tensor | None]]:
-        (w13, w2, b13, b2), tiles, grad = experts, ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
-
-        def weight_gradient(w: Matrices, sorted_rows: Tensor, token_rows: Tensor, transposed: bool = False) -> Tensor:
-            assert isinstance(w, Tensor), "packed weights are frozen"
-            ops.weight_gradient(tiles, sorted_rows, token_rows, out := gradient_buffer(w.mT if transposed else w))
-            return out.mT if transposed else out
-
-        def bias_gradient(bias: Tensor, rows: Tensor, row_weights: Tensor | None) -> Tensor:
-            ops.bias_gradient(tiles, rows, row_weights, out := torch.empty_like(bias))
-            return out
-
+        tiles, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
         grad_pre, weighted_act, grad_weights = ops.swiglu_backward_matmul(
-            tiles, grad, w2, saved.pre, weights, self.activation, self.interleaved
+            tiles, grad, experts.w2, saved.pre, weights, self.activation, self.interleaved
         )
-        grad_w2 = weight_gradient(w2, weighted_act, grad, transposed=True) if needs.w2 else None
+        of_weights, of_w2, of_b2 = down_gradients(ops, tiles, experts, weights, grad, weighted_act, grad_weights, needs)
         del weighted_act
-        if needs.weights and b2 is not None and len(b2):
-            grad_weights += _down_bias_share(grad, b2, grouping)
-        grad_rows = None
+        of_rows = None
         if needs.x:
-            grad_rows = send(UnreducedRows(ops.matmul(tiles, grad_pre, [w.mT for w in w13]), grouping.positions))
-        grad_parts = grad_pre.chunk(2, dim=1) if len(w13) == 2 else (grad_pre,)
-        of_experts = [
-            weight_gradient(w13[0], grad_parts[0], saved.rows) if needs.w13 else None,
-            weight_gradient(w13[1], grad_parts[1], saved.rows) if needs.up else None,
-            grad_w2,
-            bias_gradient(b13, grad_pre, None) if b13 is not None and needs.b13 else None,
-            bias_gradient(b2, grad, weights) if b2 is not None and needs.b2 else None,
-        ]
-        return grad_rows, grad_weights.to(weights.dtype) if needs.weights else None, of_experts
+            of_rows = send(UnreducedRows(ops.matmul(tiles, grad_pre, [w.mT for w in experts.w13]), grouping.positions))
+        of_w13, of_up, of_b13 = up_gradients(ops, tiles, experts, saved.rows, grad_pre, needs)
+        return of_rows, of_weights, [of_w13, of_up, of_w2, of_b13, of_b2, None, None, None, None]
 
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         """The whole inference forward in two launches, if so few tokens share an expert that sorting would not pay."""
-        w13, w2, b13, b2 = experts
+        w13, w2, b13, b2, _, _ = experts
         if not isinstance(w2, Tensor) or (x.shape[0] != 1 and 8 * ids.numel() > w2.shape[0]):
             return None
         ids, parts = ids.contiguous(), [part for part in w13 if isinstance(part, Tensor)]
         weights = weights.contiguous()  # before the first launch, since the second reads it without waiting
         act = ops.swiglu_matvec(x, ids, parts, b13, self.activation, self.interleaved)
         return ops.matvec_sum(act, ids, weights, w2, b2)
+
+
+def down_gradients(
+    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, weights: Tensor, grad: Tensor, weighted_act: Tensor,
+    grad_weights: Tensor, needs: Needs,
+) -> Gradients:  # fmt: skip
+    """Those of the routing weights, `w2` and `b2`, from what `swiglu_backward_matmul` gave."""
+    w2, b2 = experts.w2, experts.b2
+    if needs.weights and b2 is not None and len(b2):
+        grad_weights += _down_bias_share(grad, b2, tiles.grouping)
+    return (
+        grad_weights.to(weights.dtype) if needs.weights else None,
+        weight_gradient(ops, tiles, w2.mT, weighted_act, grad).mT if needs.w2 else None,
+        _bias_gradient(ops, tiles, b2, grad, weights) if b2 is not None and needs.b2 else None,
+    )
+
+
+def up_gradients(
+    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, rows: Tensor, grad_pre: Tensor, needs: Needs
+) -> Gradients:
+    """Those of `w13`, `up` and `b13`."""
+    w13, b13 = experts.w13, experts.b13
+    parts = grad_pre.chunk(2, dim=1) if len(w13) == 2 else (grad_pre,)
+    return (
+        weight_gradient(ops, tiles, w13[0], parts[0], rows) if needs.w13 else None,
+        weight_gradient(ops, tiles, w13[1], parts[1], rows) if needs.up else None,
+        _bias_gradient(ops, tiles, b13, grad_pre, None) if b13 is not None and needs.b13 else None,
+    )
+
+
+def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:
+    assert isinstance(w, Tensor), "packed weights are frozen"
+    ops.weight_gradient(tiles, sorted_rows, token_rows, out := gradient_buffer(w))
+    return out
+
+
+def _bias_gradient(ops: Kernels, tiles: TilePlan, bias: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    ops.bias_gradient(tiles, rows, weights, out := torch.empty_like(bias))
+    return out
 
 
 def _down_bias_share(grad: Tensor, b2: Tensor, grouping: Grouping) -> Tensor:

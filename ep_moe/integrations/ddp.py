@@ -14,7 +14,8 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.layer.hosts import refuse_ddp
+from ep_moe.layer.ownership import adapter_weights, expert_weights, is_dtensor
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.routing.router import Router
 from ep_moe.training.ranks import Ranks
@@ -46,10 +47,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         weakref.finalize(self, reducer.detach)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._refuse_an_outer_ddp()
         out = super().forward(*inputs, **kwargs)
         if torch.is_grad_enabled():  # as for the dense weights, the forward decides whether `no_sync` applies
             self._expert_reducer.expect_backward(out, self.require_backward_grad_sync)
         return out
+
+    @torch._disable_dynamo
+    def _refuse_an_outer_ddp(self) -> None:
+        """accelerate adds one to any model."""
+        outer = nn.parallel.DistributedDataParallel._active_ddp_module
+        if outer is not None and self._expert_reducer.ep_group.size() > 1 and self in outer.module.modules():
+            refuse_ddp()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with _dense_view(state["_modules"]["module"], state["_expert_reducer"].shards):
@@ -84,6 +93,13 @@ def _dense_view(module: Any, shards: list[ExpertShard]) -> Iterator[None]:
         module._parameters.pop("_ep_moe_unused", None)
 
 
+def _keep_first_copies(tensor: Tensor, shard: ExpertShard) -> None:
+    """Give each replica of an expert the values of its first."""
+    if shard.transport and shard.transport.slots.has_replicas:
+        is_first = shard.transport.slots.tables(tensor.device).is_first_copy
+        shard.transport.sum_replicas(tensor.mul_(is_first.view(-1, *[1] * (tensor.dim() - 1))))
+
+
 class _ExpertReducer:
     """Its hooks are on the weights only from a wrapper's forward to the end of that forward's backward."""
 
@@ -108,6 +124,9 @@ class _ExpertReducer:
                 raise ValueError("the data-parallel copies of a layer must have the same placement")
             for weight in self.weights() if weights_too else ():
                 dist.broadcast(weight.detach(), group=self.dp_group, group_src=0)
+        for shard in self.shards if weights_too else ():
+            for weight in adapter_weights(shard).values():  # random, and ranks often have seeds of their own
+                _keep_first_copies(weight.detach(), shard)
 
     @torch._disable_dynamo
     def expect_backward(self, out: object, syncs: bool) -> None:
@@ -149,9 +168,8 @@ class _ExpertReducer:
             weight, average = self.averages.popitem()
             average.wait()
             # A sum of three or more terms may round differently at each place in the buffer. Keep the first copy's.
-            if shards and (transport := shards[weight].transport) and transport.slots.has_replicas:
-                is_first = transport.slots.tables(weight.device).is_first_copy
-                transport.sum_replicas(weight.grad.mul_(is_first.view(-1, *[1] * (weight.dim() - 1))))  # type: ignore[union-attr]
+            if shards and weight.grad is not None:
+                _keep_first_copies(weight.grad, shards[weight])
 
     def finish_backward(self) -> None:
         self.detach()

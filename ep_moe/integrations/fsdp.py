@@ -53,7 +53,8 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
             owner, _, attribute = name.rpartition(".")
             spread = DTensor.from_local(weight.detach(), expert_mesh, [Shard(0)])
             setattr(shard.get_submodule(owner), attribute, nn.Parameter(spread, weight.requires_grad))
-        fully_shard(shard, mesh=dp_mesh, shard_placement_fn=cut, **fsdp_options)
+        for module in (shard,) if shard.wrapper is None else (shard, shard.wrapper):
+            fully_shard(module, mesh=dp_mesh, shard_placement_fn=cut, **fsdp_options)
         if ranks > 1:  # not `set_gradient_divide_factor`: with one data-parallel rank, FSDP applies that twice
             shard.register_forward_pre_hook(functools.partial(_divide_gradients, ranks))
     return model

@@ -34,7 +34,7 @@ def forbid_save_pretrained(model: nn.Module) -> None:
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError(
         "save_pretrained would write this rank's experts and lose the others; "
-        "call ep_moe.integrations.transformers.export(model, folder) on every rank"
+        "call ep_moe.integrations.transformers.export(model, folder) on every rank, or use that module's Trainer"
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import RouterConfig
-from ep_moe.kernels.types import Flexpoint, Fp8Rows, Grouping, Inbox, Rows, SplitTables, TilePlan, Weight
+from ep_moe.kernels.types import Flexpoint, Fp8Rows, Grouping, Inbox, LowRank, Rows, SplitTables, TilePlan, Weight
 
 
 class Kernels(Protocol):
@@ -39,12 +39,15 @@ class Kernels(Protocol):
     def plan_tiles(self, grouping: Grouping, dtype: torch.dtype) -> TilePlan: ...
     def swiglu_matmul(
         self, plan: TilePlan, x: Rows, w13: Sequence[Weight], bias: Tensor | None, activation: SwiGLU,
-        interleaved: bool, keep_pre: bool,
+        interleaved: bool, keep_pre: bool, low_rank: LowRank | None = None,
     ) -> tuple[Rows, Tensor | None]: ...  # fmt: skip
-    def matmul(self, plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor: ...
+    def matmul(
+        self, plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
+    ) -> Tensor: ...
+    def shrink(self, plan: TilePlan, rows: Tensor, w: Tensor, gather: bool) -> Tensor: ...
     def swiglu_backward_matmul(
         self, plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
-        interleaved: bool,
+        interleaved: bool, low_rank: LowRank | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
     def weight_gradient(self, plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None: ...
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...

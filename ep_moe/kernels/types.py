@@ -11,6 +11,7 @@ from ep_moe.formats import FP8_BLOCK, PackedWeight, Transposed
 # fp16's is one step below its largest value, as in the flexpoint convention.
 DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float16: 65472.0}
 FP8_MIN_PEAK = 1e-4  # a block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`
+RANK_MULTIPLE = 16  # of an adapter, for the kernels: the least depth of an MMA
 BYTE_COUNTERS = 128  # several, so that the programs that add to them seldom collide
 CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index * stride + 1` is odd
 
@@ -36,6 +37,11 @@ class Grouping(NamedTuple):
     def top_k(self) -> int:
         return self.positions.shape[1]
 
+    def of_sorted_rows(self) -> "Grouping":
+        """The same groups, for rows that are in sorted order already."""
+        order = torch.arange(len(self.slots), dtype=torch.int32, device=self.slots.device)
+        return Grouping(order, order[:, None], self.offsets, self.headroom)
+
     @classmethod
     def empty(cls, like: Tensor, length: int | SymInt, tokens: int | SymInt, top_k: int, groups: int) -> "Grouping":
         empty = functools.partial(like.new_empty, dtype=torch.int32)
@@ -48,6 +54,13 @@ class UnreducedRows(NamedTuple):
     rows: Tensor  # [A, width]
     positions: Tensor  # [T, K]
     weights: Tensor | None = None  # [T, K]
+
+
+class LowRank(NamedTuple):
+    """A term that a GEMM adds to its sum: sorted `shrunk` rows times each expert's `expansion` transposed."""
+
+    shrunk: Tensor  # [A, r], contiguous
+    expansion: Tensor  # [E, width, r]
 
 
 class TilePlan(NamedTuple):

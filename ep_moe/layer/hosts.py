@@ -22,13 +22,27 @@ def refuse_deepspeed() -> NoReturn:
     _refuse("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)")
 
 
+def refuse_ddp() -> NoReturn:
+    _refuse(
+        "DDP",
+        "use ep_moe.integrations.ddp.DistributedDataParallel and keep the model from accelerator.prepare, or train "
+        "with ep_moe.integrations.transformers.Trainer",
+    )
+
+
 def refuse_unaware_wrappers(shard: "ExpertShard") -> None:
     """Call this during the forward of a module whose parameters differ from rank to rank."""
     ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
     if ddp is not None and _averages(ddp, shard):
-        _refuse("DDP", "use ep_moe.integrations.ddp.DistributedDataParallel")
+        refuse_ddp()
     if vars(shard).get("_is_fsdp_managed_module") and not all(map(is_dtensor, expert_weights(shard).values())):
         _refuse("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard")
+    for steps in getattr(shard._modules.get("parametrizations"), "_modules", {}).values():
+        if any(type(step).__module__.startswith("peft.") for step in steps):
+            raise NotImplementedError(
+                "PEFT takes this rank's experts for all; across ranks it serves only a LoraConfig on a model from "
+                "ep_moe.integrations.transformers. In a module of your own, use ep_moe.LoraWeight"
+            )
 
 
 def _averages(ddp: DistributedDataParallel, shard: "ExpertShard") -> bool:

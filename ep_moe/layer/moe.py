@@ -104,7 +104,10 @@ class MoE(nn.Module):
 
     @property
     def transport(self) -> Transport | None:
-        return self.experts.transport
+        try:
+            return self.experts.transport
+        except AttributeError:
+            raise TypeError("PEFT or the like has replaced the layer's experts; use ep_moe.LoraWeight") from None
 
     @property
     def local_experts(self) -> list[int]:

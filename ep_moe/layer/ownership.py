@@ -20,9 +20,18 @@ def expert_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
     """The shard's parameters that have this rank's experts along their first dimension, by name.
 
     Those are its own, and any below it with that first dimension, such as a parametrization's or an adapter's, unless
-    `shard.dense_parts` names them.
+    `shard.dense_parts` names them; and its `adapter_weights`.
     """
-    return {name: p for name, p in shard.named_parameters() if "." not in name or _is_stacked(shard, name, p)}
+    own = {name: p for name, p in shard.named_parameters() if "." not in name or _is_stacked(shard, name, p)}
+    return own | adapter_weights(shard)
+
+
+def adapter_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
+    """Those that `shard.wrapper` adds around it, by their path from the shard."""
+    if shard.wrapper is None:
+        return {}
+    inside = set(shard.parameters())
+    return {name: p for name, p in shard.wrapper.named_parameters("wrapper") if p not in inside}
 
 
 def _is_stacked(shard: "ExpertShard", name: str, parameter: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from ep_moe.experts.weights import GateUp, Matrices
+from ep_moe.experts.weights import GateUp, Projection
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
 from ep_moe.layer.ownership import expert_weights, is_dtensor
@@ -19,12 +19,13 @@ class ExpertShard(nn.Module):
     """Called as `shard(x, ids, weights)`. With no `transport`, it holds all experts.
 
     `expert_weights` says which of its parameters are this rank's experts. `dense_parts` names the submodules and their
-    parameters that are whole on every rank instead.
+    parameters that are whole on every rank instead. `wrapper` is a module around it with more of them, as PEFT makes.
     """
 
     transport: Transport | None = None
     backend: Backend = "auto"
     dense_parts: tuple[str, ...] = ()
+    wrapper: nn.Module | None = None  # set through `vars`, since it is no submodule
     _number: int
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -51,7 +52,7 @@ class ExpertShard(nn.Module):
         ids: Tensor,
         weights: Tensor,
         w13: GateUp,
-        w2: Matrices,
+        w2: Projection,
         meanwhile: Callable[[], Tensor] | None = None,
         **options: Unpack[ExpertOptions],
     ) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.experts.weights import SCALES, TRAINABLE, ExpertWeights, Needs
 from ep_moe.pipeline import passes
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, admit, flatten, plan, unflatten
@@ -54,6 +54,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Tensor) -> Gradients:
-        experts, (chunks, saved) = ExpertWeights.from_tensors(tensors), unflatten(tensors[9:], *ctx.settings)
-        grads = passes.backward(chunks, ctx.compute, experts, saved, grad, Needs._make(ctx.needs_input_grad[4:-3]))
-        return *[None] * 4, *grads, *[None] * 3
+        experts = ExpertWeights.from_tensors(tensors)
+        chunks, saved = unflatten(tensors[TRAINABLE + SCALES + 1 :], experts, *ctx.settings)
+        grads = passes.backward(chunks, ctx.compute, experts, saved, grad, Needs._make(ctx.needs_input_grad[4:-SCALES]))
+        return *[None] * 4, *grads, *[None] * SCALES

@@ -9,7 +9,19 @@ from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.custom import CustomActivation
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import Activation, ExpertWeights, GateUp, Matrices, Needs, PostExpert
+from ep_moe.experts.lora import FusedLora
+from ep_moe.experts.weights import (
+    TRAINABLE,
+    Activation,
+    Adapter,
+    ExpertWeights,
+    GateUp,
+    LoraWeight,
+    Matrices,
+    Needs,
+    PostExpert,
+    Projection,
+)
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels import Backend
 
@@ -43,7 +55,7 @@ class Call(NamedTuple):
 def check_call(
     x: Tensor,
     w13: GateUp,
-    w2: Matrices,
+    w2: Projection,
     ids: Tensor,
     weights: Tensor,
     activation: Activation = SwiGLU(),
@@ -61,23 +73,30 @@ def check_call(
     _check_routing(x, ids, weights)
     compute: ExpertCompute
     if isinstance(activation, SwiGLU) and post_expert is None:
-        compute = FusedSwiGLU(activation, interleaved)
+        compute = fused_compute(experts, activation, interleaved)
     else:
         compute = CustomActivation(activation, interleaved, post_expert)
     return Call(x, ids, weights, experts, compute, backend, needed_gradients(x, weights, experts))
 
 
+def fused_compute(experts: ExpertWeights, activation: SwiGLU, interleaved: bool) -> FusedSwiGLU:
+    return (FusedSwiGLU if experts.lora13 is None and experts.lora2 is None else FusedLora)(activation, interleaved)
+
+
 def needed_gradients(x: Tensor, weights: Tensor, experts: ExpertWeights) -> Needs:
     if not torch.is_grad_enabled():
         return _NO_NEEDS
-    return Needs._make([t is not None and t.requires_grad for t in (x, weights, *experts.tensors()[:5])])
+    return Needs._make([t is not None and t.requires_grad for t in (x, weights, *experts.tensors()[:TRAINABLE])])
 
 
 def check_experts(
-    x: Tensor, w13: GateUp, w2: Matrices, b13: Tensor | None, b2: Tensor | None, gated: bool, interleaved: bool
+    x: Tensor, w13: GateUp, down: Projection, b13: Tensor | None, b2: Tensor | None, gated: bool, interleaved: bool
 ) -> tuple[Tensor, ExpertWeights]:
     """Check the tokens against the weights, and cast both as autocast would for a linear layer."""
-    parts: tuple[Matrices, ...] = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
+    ups = tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
+    parts, (w2, *others) = _bases(ups), _bases((down,))
+    if others:
+        raise ValueError("w2 must be one weight, not a pair")
     _, depth = _shape("x", x, "[T, H]", 2)
     count, hidden, inter = _shape("w2", w2, "[E, H, I]", 3)
     shapes = [_shape("w13", part, "[E, 2I, H], or a pair of [E, I, H]", 3) for part in parts]
@@ -112,9 +131,19 @@ def check_experts(
         x = x.to(torch.get_autocast_dtype(device.type))
         w2, *cast = (w.to(x.dtype) if isinstance(w, Tensor) else w for w in (w2, *parts))
         parts = tuple(cast)
-    return x, ExpertWeights(
-        parts, w2, None if b13 is None else b13.contiguous(), None if b2 is None else b2.contiguous()
-    )
+    biases = None if b13 is None else b13.contiguous(), None if b2 is None else b2.contiguous()
+    return x, ExpertWeights(parts, w2, *biases, Adapter.of(ups, x.dtype), Adapter.of((down,), x.dtype))
+
+
+def _bases(parts: tuple[Projection, ...]) -> tuple[Matrices, ...]:
+    """Without their adapters."""
+    bases: list[Matrices] = []
+    for part in parts:
+        if not isinstance(part, LoraWeight):
+            bases.append(part)
+        else:
+            bases.extend(part.base if isinstance(part.base, (tuple, list)) else (part.base,))
+    return tuple(bases)
 
 
 def _check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:

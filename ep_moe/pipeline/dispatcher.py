@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ep_moe import kernels
 from ep_moe.experts.compute import Saved
+from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, UnreducedRows
@@ -92,17 +93,19 @@ def abandon(transport: Transport, error: BaseException) -> None:
 
 def flatten(plans: Iterable[Plan], saved: Iterable[Saved]) -> list[Tensor]:
     """All that the backward needs of each chunk, as the list that autograd and custom operators take."""
-    chunks = zip(plans, saved, strict=True)
-    return [t for plan, kept in chunks for t in (*kept, plan.weights, *plan.grouping.tensors, *plan.extras)]
+    chunks = [
+        (*kept, plan.weights, *plan.grouping.tensors, *plan.extras) for plan, kept in zip(plans, saved, strict=True)
+    ]
+    return [tensor for chunk in chunks for tensor in chunk if tensor is not None]
 
 
 def unflatten(
-    tensors: Sequence[Tensor], ops: Kernels, transport: Transport, headroom: int, call: int = 0
+    tensors: Sequence[Tensor], experts: ExpertWeights, ops: Kernels, transport: Transport, headroom: int, call: int = 0
 ) -> tuple[list[Dispatcher], list[Saved]]:
-    chunks, saved, size = [], [], len(tensors) // transport.chunks
+    chunks, saved, size, kept = [], [], len(tensors) // transport.chunks, 2 if experts.lora13 is None else 3
     for first in range(0, len(tensors), size):
-        rows, pre, weights, assignments, positions, offsets, *extras = tensors[first : first + size]
+        weights, assignments, positions, offsets, *extras = tensors[first + kept : first + size]
         plan = Plan(Grouping(assignments, positions, offsets, headroom), weights, tuple(extras))
         chunks.append(Dispatcher(ops, transport, plan, call))
-        saved.append(Saved(rows, pre))
+        saved.append(Saved(*tensors[first : first + kept]))
     return chunks, saved

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import Activation, GateUp, Matrices, PostExpert
+from ep_moe.experts.weights import Activation, GateUp, PostExpert, Projection
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd, operator
 from ep_moe.pipeline.checks import Call, check_call
@@ -19,7 +19,7 @@ from ep_moe.transport.pending import Pending, Ready
 def fused_experts(
     x: Tensor,
     w13: GateUp,
-    w2: Matrices,
+    w2: Projection,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -37,7 +37,8 @@ def fused_experts(
     Args:
         x: Tokens, `[T, H]`.
         w13: `[E, 2I, H]` with the gate rows first, or a `(gate, up)` pair of `[E, I, H]`. Any strides.
-        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, or both an `Mxfp4Weight`.
+        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, or both an `Mxfp4Weight`. Any
+            of them may be a `LoraWeight`.
         ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
         weights: Routing weights, `[T, K]`. Ignored where the id is -1.
         activation: A form of `SwiGLU`, which is fused into the GEMMs. Or any function of each row of the first
@@ -56,7 +57,7 @@ def fused_experts(
 def expert_parallel(
     x: Tensor,
     w13: GateUp,
-    w2: Matrices,
+    w2: Projection,
     ids: Tensor,
     weights: Tensor,
     transport: Transport,
@@ -81,7 +82,7 @@ def expert_parallel(
 def start_expert_parallel(
     x: Tensor,
     w13: GateUp,
-    w2: Matrices,
+    w2: Projection,
     ids: Tensor,
     weights: Tensor,
     transport: Transport,

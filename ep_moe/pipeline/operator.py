@@ -17,14 +17,15 @@ from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.kernels.types import accumulator_dtype
 from ep_moe.pipeline import autograd, passes
-from ep_moe.pipeline.checks import Call
+from ep_moe.pipeline.checks import Call, fused_compute
 from ep_moe.pipeline.dispatcher import admit, flatten, plan, unflatten
 from ep_moe.transport import registry
 from ep_moe.transport.base import Plan, Transport, in_chunks
 from ep_moe.transport.local import LocalTransport, local_transport
 
 _TENSORS = (
-    *("Tensor x", "Tensor weights", "Tensor w13", "Tensor? up", "Tensor w2", "Tensor? b13", "Tensor? b2"),  # as Needs
+    *("Tensor x", "Tensor weights", "Tensor w13", "Tensor? up", "Tensor w2", "Tensor? b13", "Tensor? b2"),
+    *("Tensor? lora_a13", "Tensor? lora_b13", "Tensor? lora_a2", "Tensor? lora_b2"),  # so far, as Needs
     *("Tensor? w13_scale", "Tensor? up_scale", "Tensor? w2_scale", "Tensor ids"),
 )
 _OPTIONS = "bool[] needs, float alpha, float? limit, float up_offset, bool interleaved, str backend, str? transport"
@@ -39,7 +40,8 @@ def run(call: Call, compute: FusedSwiGLU, transport: Transport | None) -> Tensor
 
 def _parse(arguments: Sequence[Any]) -> tuple[Call, FusedSwiGLU, Transport]:
     x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, key = arguments
-    experts, compute = ExpertWeights.from_tensors(tensors), FusedSwiGLU(SwiGLU(alpha, limit, up_offset), interleaved)
+    experts = ExpertWeights.from_tensors(tensors)
+    compute = fused_compute(experts, SwiGLU(alpha, limit, up_offset), interleaved)
     transport = local_transport(int(experts.w2.shape[0])) if key is None else registry.find(key)
     if key is not None:  # layers with equal settings share this code, so it cannot say which one is running
         transport.call_order.is_hidden = True
@@ -66,8 +68,10 @@ def _(*arguments: Any) -> list[Tensor]:
     plans, saved = [], []
     for part in in_chunks(ids, transport.chunks) if any(needs) else ():
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
-        rows = x.new_empty(0 if experts.is_packed else empty.weights.shape[0], x.shape[1])
-        saved.append(Saved(rows, x.new_empty(empty.grouping.assignments.shape[0], 2 * experts.w2.shape[2])))
+        rows = x.new_empty(empty.weights.shape[0] if experts.needs_rows else 0, x.shape[1])
+        length = empty.grouping.assignments.shape[0]
+        shrunk = None if experts.lora13 is None else x.new_empty(length, experts.lora13.a.shape[1])
+        saved.append(Saved(rows, x.new_empty(length, 2 * experts.w2.shape[2]), shrunk))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 
@@ -81,10 +85,11 @@ def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> 
 
 def _zero_unused(plan: Plan, saved: Saved, transport: Transport) -> None:
     """Zero what no kernel writes or reads, so that the operator's outputs repeat exactly."""
-    grouping, (rows, pre) = plan.grouping, saved
+    grouping, (rows, pre, shrunk) = plan.grouping, saved
     unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
     grouping.assignments.masked_fill_(unused, 0)
-    pre.masked_fill_(unused[:, None], 0)
+    for tensor in (pre,) if shrunk is None else (pre, shrunk):
+        tensor.masked_fill_(unused[:, None], 0)
     if type(transport) is not LocalTransport:
         plan.weights.masked_fill_(grouping.positions < 0, 0)
         rows.masked_fill_((grouping.positions[: len(rows)] < 0).all(1, keepdim=True), 0)
@@ -98,7 +103,7 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
     """The gradients that are needed."""
     call, compute, transport = _parse(arguments)
     ops = kernels.select(call.backend, grad.device, grad.dtype)
-    chunks, saved = unflatten(tensors, ops, transport, transport.headroom)
+    chunks, saved = unflatten(tensors, call.experts, ops, transport, transport.headroom)
     if type(transport) is LocalTransport:
         chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
     grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs)
@@ -108,8 +113,9 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
 @_backward.register_fake
 def _(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
     """With the strides that `FusedSwiGLU` gives them."""
+    transposed = "w2", "lora_b13", "lora_b2"
     return [
-        gradient_buffer(t.mT).mT if name == "w2" else gradient_buffer(t) if t.dim() == 3 else t.new_empty(t.shape)
+        gradient_buffer(t.mT).mT if name in transposed else gradient_buffer(t) if t.dim() == 3 else t.new_empty(t.shape)
         for name, t in compress(zip(Needs._fields, arguments, strict=False), arguments[len(_TENSORS)])
     ]
 

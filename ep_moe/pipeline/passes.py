@@ -38,7 +38,7 @@ def _collective(run: Pass[Arguments, Result]) -> Pass[Arguments, Result]:
 def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
     compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep, as_fp8 = save and not experts.is_packed, compute.takes_fp8(experts)
+    keep, as_fp8 = save and experts.needs_rows, compute.takes_fp8(experts)
     outputs: list[Pending[Tensor]] = []
     saved = []
     for chunk, rows in _arrivals(chunks, call.x, lambda chunk, x: chunk.dispatch_tokens(x, keep, as_fp8)):

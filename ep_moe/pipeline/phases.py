@@ -4,7 +4,7 @@ from typing import Unpack, cast
 
 from torch import Tensor
 
-from ep_moe.experts.weights import GateUp, Matrices
+from ep_moe.experts.weights import GateUp, Projection
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd
 from ep_moe.pipeline.checks import ExpertOptions, check_call, needed_gradients
@@ -26,7 +26,7 @@ class Phases:
         self,
         x: Tensor,
         w13: GateUp,
-        w2: Matrices,
+        w2: Projection,
         ids: Tensor,
         weights: Tensor,
         transport: Transport,

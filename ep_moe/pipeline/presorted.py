@@ -6,10 +6,9 @@ from torch import Tensor
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
-from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd
-from ep_moe.pipeline.checks import Call, check_experts, needed_gradients
+from ep_moe.pipeline.checks import Call, check_experts, fused_compute, needed_gradients
 from ep_moe.pipeline.dispatcher import Dispatcher
 from ep_moe.transport.base import Plan
 from ep_moe.transport.local import local_transport
@@ -43,8 +42,8 @@ def moe_experts_forward(
     if sorted_tok_ids.dim() != 1 or sorted_weights.shape != sorted_tok_ids.shape:
         shapes = f"{tuple(sorted_tok_ids.shape)} and {tuple(sorted_weights.shape)}"
         raise ValueError(f"sorted_tok_ids and sorted_weights must both be [A], not {shapes}")
-    if expert_offsets.shape != (len(w2) + 1,):
-        raise ValueError(f"expert_offsets must be [{len(w2) + 1}], not {tuple(expert_offsets.shape)}")
+    if expert_offsets.shape != (len(experts.w2) + 1,):
+        raise ValueError(f"expert_offsets must be [{len(experts.w2) + 1}], not {tuple(expert_offsets.shape)}")
     if sorted_tok_ids.is_floating_point() or expert_offsets.is_floating_point():
         raise TypeError("sorted_tok_ids and expert_offsets must be integers")
     offsets = expert_offsets.to(x.device, torch.int32).contiguous()
@@ -53,6 +52,6 @@ def moe_experts_forward(
     # Position -1 picks some weight, which is then ignored.
     weights = sorted_weights if len(sorted_weights) else torch.nn.functional.pad(sorted_weights, (0, 1))
     weights = weights.to(x.device)[grouping.positions]
-    compute, needs = FusedSwiGLU(SwiGLU(), interleaved=False), needed_gradients(x, weights, experts)
+    compute, needs = fused_compute(experts, SwiGLU(), interleaved=False), needed_gradients(x, weights, experts)
     call = Call(x, grouping.positions, weights, experts, compute, backend, needs)
-    return autograd.run([Dispatcher(ops, local_transport(len(w2)), Plan(grouping, weights, ()))], call).wait()
+    return autograd.run([Dispatcher(ops, local_transport(len(experts.w2)), Plan(grouping, weights, ()))], call).wait()

@@ -49,7 +49,7 @@ class _WorldOfThisThread:
 @contextmanager
 def isolated_ranks(world_size: int) -> Iterator[None]:
     """Prepare the process for one simulation."""
-    if hasattr(_this_thread, "world"):
+    if is_simulated():
         raise RuntimeError("simulate cannot be called from a simulated rank")
     _reserve_descriptors(world_size)
     if torch.__version__ < "2.13" and not torch.cuda.is_available():
@@ -75,6 +75,10 @@ def join_world(scheduler: Scheduler, store: dist.Store, rank: int, timeout: time
     vars(_this_thread).update(world=_RankWorld(), scheduler=scheduler, rank=rank, groups=[])
     dist.init_process_group(_BACKEND, store=store, rank=rank, world_size=scheduler.world_size, timeout=timeout)
     return _this_thread.world.default_pg
+
+
+def is_simulated() -> bool:
+    return hasattr(_this_thread, "world")
 
 
 def close_groups() -> None:

@@ -29,16 +29,18 @@ def save_checkpoint(
     *,
     extra: Any = None,
     group: ProcessGroup | None = None,
+    trainable_only: bool = False,
 ) -> None:
     """Write the folder `path`. A checkpoint that is already there stays valid until this one is whole.
 
     A collective over `group`, by default all ranks, which must see the same folder. `extra` is the first rank's, and
     may hold tensors, numbers, strings and containers of them: a step count, a scheduler's `state_dict()`.
+    `trainable_only` leaves out frozen parameters, such as the base of an adapter; load with it too.
     """
     from ep_moe.training import shards  # slow to import
 
     _check_arguments(path, model, optimizer)
-    ranks, state = Ranks(group), _State(model)
+    ranks, state = Ranks(group), _State(model, trainable_only)
     objects = {"extra": extra, "optimizer": None}
 
     def gather_state() -> None:
@@ -63,6 +65,7 @@ def load_checkpoint(
     optimizer: Optimizer | None = None,
     *,
     group: ProcessGroup | None = None,
+    trainable_only: bool = False,
 ) -> Any:
     """Restore what `save_checkpoint` wrote, in place, and return its `extra`. A collective, as that is.
 
@@ -71,7 +74,7 @@ def load_checkpoint(
     from ep_moe.training import shards
 
     _check_arguments(path, model, optimizer)
-    ranks, state = Ranks(group), _State(model)
+    ranks, state = Ranks(group), _State(model, trainable_only)
     manifest = ranks.on_first(lambda: folder.read_manifest(Path(path)))
     ranks.on_each(lambda: folder.verify(manifest, ranks.share(list(manifest.sizes))))
     subfolder = manifest.subfolder
@@ -80,7 +83,8 @@ def load_checkpoint(
     def plan() -> None:
         stored = shards.describe(subfolder, manifest.sizes)
         shapes = {key: shards.whole_shape(tensor, state.layouts.get(key)) for key, tensor in state.tensors.items()}
-        _compare(path, shapes, {key: shape for key, (shape, _) in stored.items() if key.startswith("model.")})
+        weights = [key for key in stored if key.startswith("model.") and key not in state.skipped]
+        _compare(path, shapes, {key: stored[key][0] for key in weights})
         found.update(_read_objects(subfolder))
         if optimizer is not None:
             if found["optimizer"] is None:
@@ -104,14 +108,18 @@ def read_extra(root: Path) -> object:
 class _State:
     """The tensors to store, by key: `model.NAME` and `optimizer.NAME.FIELD`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trainable_only: bool) -> None:
         live, experts = named_tensors(model), expert_parameters(model)
         self.names = {tensor: name for name, tensor in live.items()}
         self.experts = {p: layout for p, layout in experts.items() if not is_dtensor(p)}
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[str, Transport] = {}
+        self.skipped: set[str] = set()
         for name, tensor in live.items():
-            self._add(f"model.{name}", tensor, tensor)
+            if trainable_only and isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self.skipped.add(f"model.{name}")
+            else:
+                self._add(f"model.{name}", tensor, tensor)
 
     def add_optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
         """Returns the rest of its state, by parameter name and with None for each tensor."""

@@ -24,7 +24,8 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def named_shards(model: nn.Module) -> dict[str, ExpertShard]:
-    return {_WRAPPERS.sub("", name): shard for name, shard in require_expert_shards(_unwrapped(model)).items()}
+    shards = require_expert_shards(_unwrapped(model))
+    return {_WRAPPERS.sub("", name).replace(".base_layer", ""): shard for name, shard in shards.items()}
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -50,7 +50,7 @@ def compile_instead_of_launching(architecture, report):
     triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
 
 
-def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False):
+def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False, rank=0):
     """A forward, and a backward for the tensors that `trained` names."""
 
     def tensor(name, *shape):
@@ -65,7 +65,11 @@ def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss
         form = dict(b13=tensor("b13", 4, 2 * inter), b2=torch.empty(4, hidden))
         form |= dict(interleaved=True, activation=ep_moe.SwiGLU(1.702, 7.0, 1.0))
     routing = torch.zeros(tokens, 2, dtype=torch.int64), torch.empty(tokens, 2)
-    out = ep_moe.fused_experts(tensor("x", tokens, hidden), w13, weight("w2", hidden, inter), *routing, **form)
+    w2 = weight("w2", hidden, inter)
+    if rank:
+        w13 = ep_moe.LoraWeight(w13, tensor("a", 4, rank, hidden), tensor("b", 4, 2 * inter, rank))
+        w2 = ep_moe.LoraWeight(w2, tensor("a", 4, rank, inter), tensor("b", 4, hidden, rank))
+    out = ep_moe.fused_experts(tensor("x", tokens, hidden), w13, w2, *routing, **form)
     if trained:
         out.sum().backward()
 
@@ -145,6 +149,7 @@ def main(architecture, hopper):
         step(1, torch.bfloat16)
         return
     step(512, torch.bfloat16, "x w13 w2")
+    step(512, torch.bfloat16, "x", rank=16)
     step(512, torch.bfloat16)
     if hopper:  # packed weights have no Hopper kernel for the backward
         packed_forward(ep_moe.Fp8Weight, 512)

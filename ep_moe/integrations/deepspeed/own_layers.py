@@ -39,6 +39,8 @@ def prepare(model: Model) -> Model:
         if shard.transport is None:
             raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
         require_default_placement(shard.transport, "DeepSpeed")
+        if shard.wrapper is not None:
+            raise NotImplementedError(f"DeepSpeed would save one rank's part of {name}'s adapter; use DDP or FSDP2")
         if (count := shard.transport.num_experts) % (ranks := shard.transport.group.size()):
             raise ValueError(f"DeepSpeed needs equal shares, but {ranks} ranks hold the {count} experts of {name}")
     for shard in shards.values():

@@ -1,6 +1,9 @@
 """transformers models on our kernels. Importing this registers `experts_implementation="ep_moe"`."""
 
 import importlib.util
+from typing import Any
+
+from torch.nn.modules.module import register_module_module_registration_hook
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("this needs transformers: pip install 'transformers>=5.17'", name="transformers")
@@ -8,9 +11,17 @@ if importlib.util.find_spec("transformers") is None:
 from ep_moe.integrations.transformers.exporting import export
 from ep_moe.integrations.transformers.generation import generate
 from ep_moe.integrations.transformers.loading import from_pretrained
-from ep_moe.integrations.transformers.plugins import register
+from ep_moe.integrations.transformers.plugins import notice_peft, register
 from ep_moe.integrations.transformers.sharding import parallelize
 
 register()
+register_module_module_registration_hook(notice_peft)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Trainer":  # slow to import, and the only name that needs accelerate
+        return importlib.import_module(f"{__name__}.trainer").Trainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = ["export", "from_pretrained", "generate", "parallelize", "register"]

@@ -5,23 +5,31 @@ import json
 import logging
 import os
 import re
+import sys
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
 from ep_moe.integrations.transformers.packing import is_packed
-from ep_moe.integrations.transformers.plain import Source, Unused, outline_of, plain_sources
-from ep_moe.integrations.transformers.staging import STAGE, publish, staging
+from ep_moe.integrations.transformers.plain import (
+    HUB_OPTIONS,
+    Source,
+    Unused,
+    gather_experts,
+    outline_of,
+    plain_sources,
+)
+from ep_moe.integrations.transformers.staging import STAGE, publish, require_no_model, staging
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.base import Transport
 
@@ -30,33 +38,70 @@ _log = logging.getLogger("ep_moe")
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None) -> None:
-    """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed.
+    """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed; and its tokenizer.
 
     A collective over `group`, by default all ranks, which must see the same `folder`. That must hold no model, and is
     left as it was if the export fails. The layers' experts go to the ranks in turn, so that a rank holds one whole
-    layer at a time, in CPU memory.
+    layer at a time, in CPU memory. Of a `PeftModel`, only the adapter is written.
     """
-    folder, ranks = Path(folder), Ranks(group)
+    write_model(model, Path(folder), Ranks(group), tokenizer=None, replace=False)
+
+
+def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, replace: bool) -> None:
+    """With no `tokenizer`, the folder keeps its own, or gets the one that the model was published with."""
     ranks.on_each(lambda: ranks.require_experts(model))
-    writer = _Writer(_pretrained_part(model), folder / STAGE, ranks)
-    with ExitStack() as held:
-        ranks.on_first(lambda: held.enter_context(staging(folder)))
-        ranks.on_first(writer.write_configs)
-        writer.write_weights()
-        ranks.on_first(lambda: publish(folder))
-        ranks.on_first(held.close)  # so that no rank goes on while the folder is locked
+    pretrained = require_exportable(model)
+    if (adapted := peft_part(model)) is not None:
+        from ep_moe.integrations.transformers.peft_saving import write_adapter
+
+        ranks.on_first(lambda: None if replace else require_no_model(folder))
+        write_adapter(adapted, folder, ranks)
+    else:
+        _warn_of_the_rest(model, pretrained)
+        writer = _Writer(pretrained, folder / STAGE, ranks)
+        with ExitStack() as held:
+            ranks.on_first(lambda: held.enter_context(staging(folder, replace)))
+            ranks.on_first(writer.write_configs)
+            writer.write_weights()
+            ranks.on_first(lambda: publish(folder, replace))
+            ranks.on_first(held.close)  # so that no rank goes on while the folder is locked
+    ranks.on_first(lambda: _write_tokenizer(tokenizer, pretrained, folder))
 
 
-def _pretrained_part(whole: nn.Module) -> Any:
+def peft_part(whole: nn.Module) -> Any:
+    """The `PeftModel` in it, or None."""
+    kind = getattr(sys.modules.get("peft"), "PeftModel", ())
+    return next((module for module in whole.modules() if isinstance(module, kind)), None)
+
+
+def require_exportable(whole: nn.Module) -> Any:
+    """Returns the transformers model in it."""
     model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
     if model is None:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
-    if any(map(is_packed, model.modules())):
+    if peft_part(whole) is None and any(map(is_packed, model.modules())):
         raise NotImplementedError("a model with packed experts is not exported; save the parameters that you trained")
+    if peft_part(whole) is None and getattr(model, "_hf_peft_config_loaded", False):
+        raise NotImplementedError("an adapter from add_adapter or load_adapter is not exported; use get_peft_model")
+    return model
+
+
+def _warn_of_the_rest(whole: nn.Module, model: nn.Module) -> None:
     inside = set(model.parameters())
     if outside := [name for name, parameter in whole.named_parameters() if parameter not in inside]:
         _log.warning("The export leaves out what is not part of %s: %s", type(model).__name__, ", ".join(outside))
-    return model
+
+
+def _write_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
+    if tokenizer is None and model.name_or_path and not (folder / TOKENIZER_CONFIG_FILE).exists():
+        where = vars(model).get(HUB_OPTIONS, {}) | {"local_files_only": True}
+        try:
+            cached_file(model.name_or_path, TOKENIZER_CONFIG_FILE, **where)  # or transformers makes up an empty one
+            tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, **where)
+        except (OSError, ValueError, ImportError) as error:
+            _log.warning("The export has no tokenizer, since that of %s does not load: %s", model.name_or_path, error)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
 
 
 class _Writer:
@@ -91,7 +136,7 @@ class _Writer:
         for number, ((_, transport), sources) in enumerate(self.layers.items(), 1):
             parts, writer = {name: source.read() for name, source in sources.items()}, (number - 1) % writers
             if self.ranks.first in dist.get_process_group_ranks(transport.group):  # one data-parallel copy is enough
-                whole = {name: _collect(part, transport, writer) for name, part in parts.items()}
+                whole = {name: gather_experts(part, transport, writer) for name, part in parts.items()}
                 if transport.group.rank() == writer:
                     mine[number] = whole
             if number % writers == 0 or number == len(self.layers):
@@ -123,23 +168,6 @@ class _Writer:
             "weight_map": {key: file for key, (file, _) in self.written.items()},
         }
         (self.stage / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
-
-
-def _collect(part: Tensor, transport: Transport, writer: int) -> Tensor:
-    """All experts, on the `writer`'s CPU. Other ranks get their own back."""
-    group = transport.group
-    if group.rank() != writer:
-        if len(part):
-            dist.send(part.contiguous(), group=group, group_dst=writer)
-        return part
-    whole = torch.empty(transport.num_experts, *part.shape[1:], dtype=part.dtype, device="cpu")
-    for source in range(group.size()):
-        experts = list(transport.placement.experts[source])
-        piece = part if source == writer else part.new_empty(len(experts), *part.shape[1:])
-        if experts and source != writer:
-            dist.recv(piece, group=group, group_src=source)
-        whole[experts] = piece.cpu()
-    return whole
 
 
 def _unshared(tensor: Tensor) -> Tensor:

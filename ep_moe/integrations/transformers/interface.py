@@ -1,16 +1,26 @@
 """Reading a module of transformers' experts interface, by its flags, as arguments for `fused_experts`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
+from ep_moe.experts.weights import LoraWeight
 from ep_moe.integrations.recognition import recognize
 from ep_moe.integrations.transformers.packing import is_packed, matrix_names, packed_weight
 from ep_moe.layer.shard import local_weight
 
+NAME = "ep_moe"  # as an `experts_implementation`
 _RECOGNIZED = "_ep_moe_swiglu"
+
+
+class Factors(NamedTuple):
+    """What a PEFT wrapper passes to the experts' forward, as `NAME_lora` for the matrix `NAME`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
@@ -31,7 +41,9 @@ def check_servable(module: Any, name: str) -> None:
     raise NotImplementedError(f"ep_moe cannot run {name}: {reason}")
 
 
-def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int) -> dict[str, Any]:
+def arguments(
+    module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int, **adapters: Factors
+) -> dict[str, Any]:
     """transformers marks an assignment with no expert by the id `num_experts`."""
     if not hasattr(module, _RECOGNIZED):
         check_servable(module, type(module).__name__)
@@ -43,6 +55,11 @@ def arguments(module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_exp
         w13, w2 = (local_weight(module, name) for name in (up, down))
         w13, w2 = (w13.mT, w2.mT) if module.is_transposed else (w13, w2)
         hidden = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(w2.dtype)
+    if adapters:
+        w13, w2 = (
+            LoraWeight(w, *adapters[key]) if key in adapters else w
+            for key, w in ((f"{up}_lora", w13), (f"{down}_lora", w2))
+        )
     return dict(
         x=hidden,
         ids=ids.masked_fill(ids == num_experts, -1),

@@ -20,7 +20,7 @@ from ep_moe.formats import PackedWeight
 from ep_moe.integrations.transformers.files import Stored, find_files, read_share
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.packing import FORMATS, install_stored, is_packed, quantize_experts
-from ep_moe.integrations.transformers.plain import Unused
+from ep_moe.integrations.transformers.plain import HUB_OPTIONS, Unused
 from ep_moe.integrations.transformers.quantized import take_quantization
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
 from ep_moe.kernels import Backend
@@ -36,7 +36,7 @@ Packed = dict[str, list[PackedWeight]]  # by parameter: one weight, or a gate an
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
-    group: ProcessGroup,
+    group: ProcessGroup | None = None,
     *,
     transport: TransportChoice = TransportConfig(),
     placement: PlacementChoice | None = None,
@@ -48,8 +48,9 @@ def from_pretrained(
 
     `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
     block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
-    experts are frozen.
+    experts are frozen. With no `group`, the experts are spread over all ranks, which are joined first if need be.
     """
+    group = _all_ranks() if group is None else group
     name, is_cut_short = os.fspath(name_or_path), "num_hidden_layers" in hf_kwargs
     if hf_kwargs.get("quantization_config") or quantize not in (None, *FORMATS):
         raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
@@ -76,6 +77,9 @@ def from_pretrained(
     model.__class__ = type(outline)
     model.name_or_path = model.config.name_or_path = name
     unused.attach(model)
+    vars(model)[HUB_OPTIONS] = {
+        key: hub_options[key] for key in hub_options.keys() & {"cache_dir", "revision", "subfolder"}
+    }
     for prefix, module in expert_modules(model).items():
         for key, weight in expert_weights(module).items():
             if f"{prefix}.{key}" in info["missing_keys"] and weight.numel():
@@ -90,6 +94,19 @@ def from_pretrained(
             model.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
     guard(model)
     return (model, info) if wants_info else model
+
+
+def _all_ranks() -> Any:
+    """An ordinary Trainer script loads its model before anything has set up `torch.distributed`."""
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        if (local_rank := dist.get_node_local_rank(fallback_rank=-1)) < 0:  # no launcher
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            if torch.cuda.is_available():
+                torch.cuda.set_device(local_rank % torch.cuda.device_count())
+            dist.init_process_group(backend)
+    return dist.group.WORLD
 
 
 def _read_config(name: str, options: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -4,6 +4,7 @@ Their codes and scales are frozen parameters of integer types, so that they move
 experts, and survive a cast such as `model.bfloat16()`.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,28 @@ def quantize_experts(module: Any, kind: type[PackedWeight]) -> None:
     for name in matrix_names(module):
         weight = getattr(module, name)
         _install(module, name, [kind.quantize(weight.mT if module.is_transposed else weight)])
+
+
+def unpack_experts(module: Any, dtype: torch.dtype) -> None:
+    for name in matrix_names(module):
+        parts = _packed_parts(module, name)
+        weight = torch.cat(
+            [torch.cat([part[e : e + 1].decode(dtype) for e in range(len(part) or 1)]) for part in parts], 1
+        )
+        for number, role in itertools.product(range(len(parts)), ("codes", "scales")):
+            delattr(module, f"{name}_{role}_{number}")
+        weight = weight.mT.contiguous() if module.is_transposed else weight
+        setattr(module, name, nn.Parameter(weight, requires_grad=False))
+    delattr(module, _RECORD)
+
+
+def matrix_shape(module: Any, name: str) -> tuple[int, int]:
+    """Of one expert, as plain transformers holds it."""
+    if not is_packed(module):
+        return getattr(module, name).shape[1:]
+    parts = _packed_parts(module, name)
+    rows, columns = sum(part.shape[1] for part in parts), parts[0].shape[2]
+    return (columns, rows) if module.is_transposed else (rows, columns)
 
 
 def install_stored(module: Any, prefix: str, packed: Mapping[str, list[PackedWeight]]) -> None:
@@ -75,6 +98,11 @@ def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> Non
 
 def packed_weight(module: nn.Module, name: str) -> Any:
     """What `_install` was given, as `fused_experts` takes it."""
+    parts = _packed_parts(module, name)
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _packed_parts(module: nn.Module, name: str) -> list[PackedWeight]:
     parts: list[PackedWeight] = []
     for number in range(getattr(module, _RECORD)[name]):
         codes, scales = (local_weight(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))
@@ -82,4 +110,4 @@ def packed_weight(module: nn.Module, name: str) -> Any:
             parts.append(Mxfp4Weight(codes, scales))
         else:
             parts.append(Fp8Weight(codes.view(torch.float8_e4m3fn), scales.view(torch.float32)))
-    return parts[0] if len(parts) == 1 else tuple(parts)
+    return parts

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
@@ -19,6 +20,7 @@ from ep_moe.layer.shard import expert_parameters
 from ep_moe.training.state import named_tensors
 from ep_moe.transport.base import Transport
 
+HUB_OPTIONS = "_ep_moe_hub_options"  # a model's attribute: where beside `name_or_path` its files are
 _PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
 _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts": ".shared_expert"}
 
@@ -82,9 +84,8 @@ def plain_sources(model: nn.Module, outline: nn.Module) -> dict[str, Source]:
 @torch.no_grad()
 def _read(model: nn.Module, name: str, is_expert: bool) -> Tensor:
     tensor: Any = functools.reduce(getattr, name.split("."), model)
-    if is_dtensor(tensor):  # FSDP has cut even this rank's experts over the data-parallel ranks
-        whole = [Replicate()] * (tensor.device_mesh.ndim - 1)
-        tensor = tensor.redistribute(placements=[*whole, Shard(0) if is_expert else Replicate()]).to_local()
+    if is_dtensor(tensor):
+        tensor = own_experts(tensor) if is_expert else tensor.full_tensor()
     elif hasattr(tensor, "ds_id"):
         from deepspeed import zero
 
@@ -93,6 +94,30 @@ def _read(model: nn.Module, name: str, is_expert: bool) -> Tensor:
     elif tensor.is_meta:
         tensor = load_offloaded_parameter(model, name)
     return tensor.detach()
+
+
+def own_experts(tensor: Any) -> Tensor:
+    """All of this rank's experts, which FSDP2 may have cut further over the data-parallel ranks."""
+    if is_dtensor(tensor):
+        tensor = tensor.redistribute(placements=[*[Replicate()] * (tensor.device_mesh.ndim - 1), Shard(0)]).to_local()
+    return tensor.detach()
+
+
+def gather_experts(part: Tensor, transport: Transport, writer: int) -> Tensor:
+    """All experts, on the `writer`'s CPU. Other ranks get their own back."""
+    group = transport.group
+    if group.rank() != writer:
+        if len(part):
+            dist.send(part.contiguous(), group=group, group_dst=writer)
+        return part
+    whole = torch.empty(transport.num_experts, *part.shape[1:], dtype=part.dtype, device="cpu")
+    for source in range(group.size()):
+        experts = list(transport.placement.experts[source])
+        piece = part if source == writer else part.new_empty(len(experts), *part.shape[1:])
+        if experts and source != writer:
+            dist.recv(piece, group=group, group_src=source)
+        whole[experts] = piece.cpu()
+    return whole
 
 
 def _undo_autoep(sources: dict[str, Source], prefix: str, layer: Any, wanted: dict[str, Tensor]) -> None:

@@ -2,20 +2,19 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.transformers.interface import arguments
+from ep_moe.integrations.transformers.interface import NAME, Factors, arguments
 from ep_moe.layer.shard import local_weight
 from ep_moe.pipeline.functions import expert_parallel, fused_experts
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
-
-NAME = "ep_moe"
 
 
 def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -> None:
@@ -30,8 +29,18 @@ def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -
     registry.register(name, type("EpMoeImplementation", (_AcrossRanks, base), {"build_transport": build}))
 
 
-def _experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    call = arguments(module, hidden_states, top_k_index, top_k_weights, len(local_weight(module, "down_proj")))
+def notice_peft(module: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT has no registry for what wraps a parameter, so this is a hook on every module that takes another in."""
+    if name in ("model", "base_model") and child is not None and "peft" in sys.modules:
+        importlib.import_module(f"{__package__}.peft_layers").notice(module, child)
+
+
+def _experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors
+) -> Tensor:
+    call = arguments(
+        module, hidden_states, top_k_index, top_k_weights, len(local_weight(module, "down_proj")), **adapters
+    )
     return fused_experts(**call).to(hidden_states.dtype)
 
 

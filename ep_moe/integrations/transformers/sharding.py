@@ -1,5 +1,6 @@
 """Cutting a model's expert modules down to one rank's share. The routers stay as they are."""
 
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,13 @@ from transformers import GenerationMixin
 
 from ep_moe.config import TransportConfig
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
-from ep_moe.integrations.transformers.interface import arguments, check_servable, expert_modules, probe_activation
+from ep_moe.integrations.transformers.interface import (
+    Factors,
+    arguments,
+    check_servable,
+    expert_modules,
+    probe_activation,
+)
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights, is_dtensor
@@ -37,6 +44,10 @@ def parallelize(
     """
     keep_shares(model, transports_for(model, group, transport, placement), backend)
     guard(model)
+    if "peft" in sys.modules:
+        from ep_moe.integrations.transformers.peft_layers import adopt_all
+
+        adopt_all(model)
     return model
 
 
@@ -100,8 +111,8 @@ class _InterfaceShard(ExpertShard):
 
     _all_experts: int
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        call = arguments(self, hidden_states, top_k_index, top_k_weights, self._all_experts)
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors) -> Tensor:
+        call = arguments(self, hidden_states, top_k_index, top_k_weights, self._all_experts, **adapters)
         if norm := call["post_expert"]:  # its weights are whole, so it takes global ids
             call["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
         return self.run(**call).to(hidden_states.dtype)

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ep_moe.kernels.triton_ops.blocks import suits_tma
-from ep_moe.kernels.types import Weight
+from ep_moe.kernels.types import LowRank, Weight
 
 _FAR = gl.constexpr(2**30)
 _LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
@@ -33,6 +33,13 @@ def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorD
         return first, None, transposed
     second = describe_weights(parts[1:])
     return (first, second[0], transposed) if second and second[2] == transposed else None
+
+
+def describe_expansion(term: LowRank, transposed: bool) -> TensorDescriptor:
+    """A low-rank term is more steps of the same mainloop, so its weights must lie as those of the GEMM do."""
+    described = describe_weights([term.expansion.mT.contiguous().mT if transposed else term.expansion.contiguous()])
+    assert described is not None, "its width is that of the GEMM's weights, and its rank is padded"
+    return described[0]
 
 
 def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:

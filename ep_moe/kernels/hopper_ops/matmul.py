@@ -1,7 +1,8 @@
 """The plain grouped GEMM: the down projection, and the input's gradient.
 
 Tile       128 sorted rows by 256 columns, 64 deep a stage, in the mainloop of `ring`.
-Producer   Loads both operands by TMA. A `(gate, up)` pair of weights is one sum over both depths.
+Producer   Loads both operands by TMA. A `(gate, up)` pair of weights is one sum over both depths, and a
+           low-rank term is the last steps of that sum.
 Consumers  Add the bias, and store each tile during the next one's mainloop.
 """
 
@@ -15,26 +16,31 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
-from ep_moe.kernels.types import Rows, TilePlan, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
-def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
-    if (out := mxfp4_gemm.gemm(plan, a, w, bias, None, False)) is not None:
+def matmul(
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
+) -> Tensor:
+    if low_rank is None and (out := mxfp4_gemm.gemm(plan, a, w, bias, None, False)) is not None:
         return out
     _, width, depth = w[0].shape
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
-    if plan.block_m != BLOCK_M.value or depth * len(w) <= 256:
-        return triton_ops.matmul(plan, a, w, bias)
+    if plan.block_m != BLOCK_M.value or depth * len(w) <= 256 or (low_rank and isinstance(a, Fp8Rows)):
+        return triton_ops.matmul(plan, a, w, bias, low_rank)
     parts, scales = fp8_gemm.split_weights(a, w)
     if (weights := describe_weights(parts)) is None:
-        return triton_ops.matmul(plan, a, w, bias)
+        return triton_ops.matmul(plan, a, w, bias, low_rank)
     (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
     out = rows.new_empty(plan.length, width)
+    term: tuple[object, object, int] = None, None, 0
+    if low_rank is not None:
+        term = describe_sorted(low_rank.shrunk), describe_expansion(low_rank, weights[2]), low_rank.shrunk.shape[1]
     launch_persistent(
-        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], bias,
+        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], *term, bias,
         describe_sorted(out), width, depth,
     )  # fmt: skip
     return out
@@ -52,6 +58,9 @@ def _matmul(
     second_w: gl.tensor,  # of a pair
     TRANSPOSED: gl.constexpr,  # as the weights are stored
     w_scales: gl.tensor,
+    shrunk: gl.tensor,  # [A, RANK], by TMA
+    expansion: gl.tensor,  # [E, WIDTH, RANK], by TMA
+    RANK: gl.constexpr,
     bias: gl.tensor,
     out: gl.tensor,  # [A, WIDTH], by TMA
     WIDTH: gl.constexpr,
@@ -59,7 +68,9 @@ def _matmul(
 ) -> None:
     run(
         preferred, table, EXPERTS, (WIDTH + 255) // 256, _produce, _consume if a_scales is None else _consume_fp8,
-        a.dtype, False, _Operands(a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, bias, out, WIDTH, DEPTH),
+        a.dtype, False,
+        _Operands(a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, shrunk, expansion, RANK, bias, out, WIDTH,
+                  DEPTH),
     )  # fmt: skip
 
 
@@ -70,21 +81,32 @@ _Operands = operands_of(_matmul)
 def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
-        expert, start, end, column_tile = locate(ring, tile)
+        at = locate(ring, tile)
         for part in gl.static_range(1 if op.second_w is None else 2):
             for k in range(0, op.DEPTH, BOX):
-                stage, full = acquire(ring, step, 6)
-                load_weights(
-                    ring, stage, op.second_w if part else op.w, op.TRANSPOSED, expert, column_tile * 256, k, 0, 4
-                )
-                for half in gl.static_range(2):
-                    load_box(op.a, sorted_at(start + half * BOX, end, part, k), ring.left.index(2 * stage + half), full)
+                _load(ring, step, op.a, op.second_w if part else op.w, op.TRANSPOSED, at, part, k)
+                step += 1
+        if op.shrunk is not None:
+            for k in range(0, op.RANK, BOX):
+                _load(ring, step, op.shrunk, op.expansion, op.TRANSPOSED, at, 0, k)
                 step += 1
 
 
 @gluon.jit
+def _load(
+    ring: Ring, step: gl.tensor, a: gl.tensor, w: gl.tensor, TRANSPOSED: gl.constexpr, at: gl.tuple, part: gl.tensor,
+    k: gl.tensor,
+) -> None:  # fmt: skip
+    expert, start, end, column_tile = at
+    stage, full = acquire(ring, step, 6)
+    load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * 256, k, 0, 4)
+    for half in gl.static_range(2):
+        load_box(a, sorted_at(start + half * BOX, end, part, k), ring.left.index(2 * stage + half), full)
+
+
+@gluon.jit
 def _consume(ring: Ring, op: gl.tuple) -> None:
-    STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX * (1 if op.second_w is None else 2)
+    STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX * (1 if op.second_w is None else 2) + (op.RANK + BOX - 1) // BOX
     done = finish(zeros(256), op.out.dtype)
     step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):

@@ -2,7 +2,7 @@
 
 Tile       128 sorted rows by 256 columns of the activation (128 if it is no wider), 64 deep a stage, as in `ring`.
 Producer   Loads the weights by TMA, and gathers the output's gradient by `cp.async`. After a tile's operands it loads
-           the tile's pre-activation through the same ring, 64 columns a stage.
+           the tile's pre-activation through the same ring, 64 columns a stage. A low-rank term comes in between.
 Consumers  Overwrite each such stage with the pre-activation's gradient and the weighted activation, and store both from
            there by TMA. Each column tile also writes its share of the routing weights' gradient.
 """
@@ -18,28 +18,38 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
-from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.types import TilePlan, Weight
+from ep_moe.kernels.types import LowRank, TilePlan, Weight
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan,
+    grad: Tensor,
+    w2: Weight,
+    pre: Tensor,
+    weights: Tensor,
+    activation: SwiGLU,
+    interleaved: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, (_, hidden, inter) = grad.contiguous(), w2.shape
     described = describe_weights([w2]) if plan.block_m == BLOCK_M.value else None
     if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
-        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved)
+        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved, low_rank)
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
     shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
+    term: tuple[object, object, int] = None, None, 0
+    if low_rank is not None:
+        term = low_rank.shrunk, describe_expansion(low_rank, not described[2]), low_rank.shrunk.shape[1]
     launch_persistent(
-        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2],
+        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2], *term,
         describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
         describe_sorted(weighted_act), shares, weights.numel(),
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
@@ -57,6 +67,9 @@ def _swiglu_backward_matmul(
     grad: gl.tensor,  # [T, H]
     w: gl.tensor,  # [E, I, H], by TMA
     TRANSPOSED: gl.constexpr,  # as it is stored
+    shrunk: gl.tensor,  # [A, RANK]
+    expansion: gl.tensor,  # [E, I, RANK], by TMA
+    RANK: gl.constexpr,
     pre: gl.tensor,  # [A, 2I], by TMA, like its gradient
     weights: gl.tensor,  # [T, K]
     grad_pre: gl.tensor,
@@ -72,8 +85,8 @@ def _swiglu_backward_matmul(
 ) -> None:
     run(
         preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
-        _Operands(assignments, grad, w, TRANSPOSED, pre, weights, grad_pre, weighted_act, shares, num_assignments,
-                  ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
+        _Operands(assignments, grad, w, TRANSPOSED, shrunk, expansion, RANK, pre, weights, grad_pre, weighted_act,
+                  shares, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
     )  # fmt: skip
 
 
@@ -91,6 +104,13 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
             load_weights(ring, stage, op.w, op.TRANSPOSED, expert, column_tile * op.BLOCK_N, k, 0, op.BLOCK_N // BOX)
             gather_tokens(ring, stage, pointers, present, k, op.H)
             step += 1
+        if op.shrunk is not None:
+            pointers, present = token_pointers(op.shrunk, None, start, end, 1, op.RANK)
+            for k in range(0, op.RANK, BOX):
+                stage, first = acquire(ring, step, op.BLOCK_N // BOX)[0], column_tile * op.BLOCK_N
+                load_weights(ring, stage, op.expansion, op.TRANSPOSED, expert, first, k, 0, op.BLOCK_N // BOX)
+                gather_tokens(ring, stage, pointers, present, k, op.RANK)
+                step += 1
         for n in range(column_tile * op.BLOCK_N, column_tile * op.BLOCK_N + op.BLOCK_N, BOX):
             stage, full = acquire(ring, step, 4)
             for box in gl.static_range(4):
@@ -102,7 +122,7 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
 
 @gluon.jit
 def _consume(ring: Ring, op: gl.tuple) -> None:
-    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX
+    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX + (op.RANK + BOX - 1) // BOX
     PIECES: gl.constexpr = op.BLOCK_N // BOX
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0

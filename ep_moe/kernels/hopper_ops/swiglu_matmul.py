@@ -1,7 +1,7 @@
 """The up projection, with the gather before it and SwiGLU after it.
 
 Tile       128 sorted rows by 128 gate and 128 up columns, 64 deep a stage, in the mainloop of `ring`.
-Producer   Loads the weights by TMA, and gathers the tokens by `cp.async`.
+Producer   Loads the weights by TMA, and gathers the tokens by `cp.async`. A low-rank term is the last steps of the sum.
 Consumers  Add the bias, apply SwiGLU, and store the activation at once. In training they keep the pre-activation, and
            store it during the next tile's mainloop.
 """
@@ -19,12 +19,12 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def swiglu_matmul(
@@ -35,21 +35,25 @@ def swiglu_matmul(
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Rows, Tensor | None]:
-    if not keep_pre and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
+    if not (keep_pre or low_rank) and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
         return out, None
-    if plan.block_m != BLOCK_M.value:
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
+    if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank)
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
     (rows, row_scales), (parts, scales) = fp8_gemm.split_rows(x), fp8_gemm.split_weights(x, w13)
     weights = describe_weights(parts)
     if weights is None or inter % (FP8_BLOCK if in_fp8 else 8) or rows.data_ptr() % 16:
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre)
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre, (values, act_scales) = rows.new_empty(plan.length, 2 * inter) if keep_pre else None, fp8_gemm.split_rows(act)
+    term: tuple[object, object, int] = None, None, 0
+    if low_rank is not None:
+        term = low_rank.shrunk, describe_expansion(low_rank, weights[2]), low_rank.shrunk.shape[1]
     launch_persistent(
         _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
-        scales[-1], bias, describe_sorted(values), act_scales, values.stride()[0],
+        scales[-1], *term, bias, describe_sorted(values), act_scales, values.stride()[0],
         None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
         constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1], inter,
     )  # fmt: skip
@@ -70,6 +74,9 @@ def _swiglu_matmul(
     TRANSPOSED: gl.constexpr,  # as the weights are stored
     w_scales: gl.tensor,
     up_scales: gl.tensor,
+    shrunk: gl.tensor,  # [A, RANK]
+    expansion: gl.tensor,  # [E, 2I, RANK], by TMA
+    RANK: gl.constexpr,
     bias: gl.tensor,
     act: gl.tensor,  # [A, I], by TMA
     act_scales: gl.tensor,
@@ -84,8 +91,8 @@ def _swiglu_matmul(
     run(
         preferred, table, EXPERTS, (I + 127) // 128, _produce, _consume if x_scales is None else _consume_fp8,
         act.dtype, True,
-        _Operands(assignments, x, x_scales, X_STRIDE, w, up_w, TRANSPOSED, w_scales, up_scales, bias, act, act_scales,
-                  ACT_STRIDE, pre, ACTIVATION, INTERLEAVED, TOP_K, H, I),
+        _Operands(assignments, x, x_scales, X_STRIDE, w, up_w, TRANSPOSED, w_scales, up_scales, shrunk, expansion, RANK,
+                  bias, act, act_scales, ACT_STRIDE, pre, ACTIVATION, INTERLEAVED, TOP_K, H, I),
     )  # fmt: skip
 
 
@@ -101,21 +108,36 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
         n = column_tile * 128
         for k in range(0, op.H, BOX):
             stage = acquire(ring, step, 4)[0]
-            if op.INTERLEAVED:
-                load_weights(ring, stage, op.w, op.TRANSPOSED, expert, 2 * n, k, 0, 4)
-            else:
-                load_weights(ring, stage, op.w, op.TRANSPOSED, expert, n, k, 0, 2)
-                if op.up_w is None:
-                    load_weights(ring, stage, op.w, op.TRANSPOSED, expert, op.I + n, k, 2, 2)
-                else:
-                    load_weights(ring, stage, op.up_w, op.TRANSPOSED, expert, n, k, 2, 2)
+            _load_gate_up(ring, op, stage, op.w, op.up_w, expert, n, k)
             gather_tokens(ring, stage, pointers, present, k, op.H)
             step += 1
+        if op.shrunk is not None:
+            pointers, present = token_pointers(op.shrunk, None, start, end, 1, op.RANK)
+            for k in range(0, op.RANK, BOX):
+                stage = acquire(ring, step, 4)[0]
+                _load_gate_up(ring, op, stage, op.expansion, None, expert, n, k)
+                gather_tokens(ring, stage, pointers, present, k, op.RANK)
+                step += 1
+
+
+@gluon.jit
+def _load_gate_up(
+    ring: Ring, op: gl.tuple, stage: gl.tensor, w: gl.tensor, up_w: gl.tensor, expert: gl.tensor, n: gl.tensor,
+    k: gl.tensor,
+) -> None:  # fmt: skip
+    if op.INTERLEAVED:
+        load_weights(ring, stage, w, op.TRANSPOSED, expert, 2 * n, k, 0, 4)
+    else:
+        load_weights(ring, stage, w, op.TRANSPOSED, expert, n, k, 0, 2)
+        if up_w is None:
+            load_weights(ring, stage, w, op.TRANSPOSED, expert, op.I + n, k, 2, 2)
+        else:
+            load_weights(ring, stage, up_w, op.TRANSPOSED, expert, n, k, 2, 2)
 
 
 @gluon.jit
 def _consume(ring: Ring, op: gl.tuple) -> None:
-    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX
+    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX + (op.RANK + BOX - 1) // BOX
     done = () if op.pre is None else finish(zeros(256), op.act.dtype)
     step, row, done_end, n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):

@@ -5,6 +5,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     bias_gradient,
     matmul,
     plan_tiles,
+    shrink,
     swiglu_backward_matmul,
     swiglu_matmul,
     weight_gradient,

@@ -2,7 +2,7 @@
 
 A matrix is either in token order, `[T, width]`, or sorted, `[A, width]`. A weight comes as a sequence of
 parts that stand for their concatenation: one tensor, or separate gate and up tensors. Packed weights
-are decoded one expert at a time.
+are decoded one expert at a time. A `low_rank` term joins a product before any bias or activation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.formats import Transposed
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
-from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight, accumulator_dtype, split_gate_up
+from ep_moe.kernels.types import Fp8Rows, Grouping, LowRank, Rows, TilePlan, Weight, accumulator_dtype, split_gate_up
 
 
 class _Tile(NamedTuple):
@@ -48,6 +48,7 @@ def swiglu_matmul(
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Rows, Tensor | None]:
     """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`.
 
@@ -59,7 +60,7 @@ def swiglu_matmul(
     for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
         projected = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
-        projected = projected.to(accumulator_dtype(x.dtype))
+        projected = _expanded(projected.to(accumulator_dtype(x.dtype)), low_rank, tile)
         if bias is not None:
             projected += bias[tile.expert]
         act[tile.rows] = activation(*split_gate_up(projected, interleaved))
@@ -68,7 +69,9 @@ def swiglu_matmul(
     return quantize_rows(act)._replace(dtype=x.dtype) if isinstance(x, Fp8Rows) else act, pre
 
 
-def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
+def matmul(
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
+) -> Tensor:
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
@@ -77,12 +80,27 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
             total = total.addmm(inputs, _matrix(part, tile.expert, rows.dtype).T)
-        out[tile.rows] = total
+        out[tile.rows] = _expanded(total, low_rank, tile)
+    return out
+
+
+def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool) -> Tensor:
+    """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
+    out = rows.new_empty(plan.length, w.shape[1])
+    for tile in _tiles(plan):
+        out[tile.rows] = (rows.index_select(0, tile.tokens) if gather else rows[tile.rows]) @ w[tile.expert].T
     return out
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan,
+    grad: Tensor,
+    w2: Weight,
+    pre: Tensor,
+    weights: Tensor,
+    activation: SwiGLU,
+    interleaved: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
@@ -95,6 +113,7 @@ def swiglu_backward_matmul(
     flat_weights = weights.flatten().to(precise)
     for tile in _tiles(plan):
         grad_act = (grad.index_select(0, tile.tokens) @ _matrix(w2, tile.expert, grad.dtype)).to(precise)
+        grad_act = _expanded(grad_act, low_rank, tile)
         weight = flat_weights[tile.assignments, None]
         act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
         grad_weights[tile.assignments] = (grad_act * act).sum(1)
@@ -120,6 +139,12 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
             out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
         else:
             out[tile.expert] = weights.flatten()[tile.assignments].to(precise) @ rows[tile.tokens].to(precise)
+
+
+def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:
+    if term is None:
+        return total
+    return total.addmm(term.shrunk[tile.rows].to(total.dtype), term.expansion[tile.expert].T.to(total.dtype))
 
 
 def _values(rows: Rows) -> Tensor:

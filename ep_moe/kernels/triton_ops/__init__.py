@@ -3,6 +3,7 @@
 from ep_moe.kernels.triton_ops.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
 from ep_moe.kernels.triton_ops.group import group_by_key
+from ep_moe.kernels.triton_ops.low_rank import shrink
 from ep_moe.kernels.triton_ops.matmul import matmul
 from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.triton_ops.permute import permute_indices

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from ep_moe.kernels.triton_ops import operands
 from ep_moe.kernels.triton_ops.blocks import add_bias, describe, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
-def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None) -> Tensor:
+def matmul(
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
+) -> Tensor:
     (_, width, depth), (rows, stride), in_fp8 = w[0].shape, operands.of_rows(a), isinstance(a, Fp8Rows)
     out, tiling = rows.new_empty(plan.length, width, dtype=a.dtype), choose_tiling(plan, a, w[0], width)
     shape, strides = (len(w), plan.length, depth), (depth, stride, 1)
@@ -23,7 +26,7 @@ def matmul(plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = N
     second = operands.of_weight(w[1], tiling.block_n, tiling.block_k) if len(w) > 1 else operands.ABSENT
     tiling.launch(
         _matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), descriptor or rows, stride, *first,
-        *second, bias, out, width, depth,
+        *second, *of_low_rank(low_rank), bias, out, width, depth,
     )  # fmt: skip
     return out
 
@@ -40,6 +43,9 @@ def _matmul(
     second_w: tl.tensor,
     second_scales: tl.tensor,
     SECOND_LAYOUT: tl.constexpr,
+    shrunk: tl.tensor,
+    expansion: tl.tensor,
+    RANK: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -50,7 +56,7 @@ def _matmul(
 ) -> None:
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain"
+    FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain" and shrunk is None
     follow_previous_kernel()
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
@@ -67,6 +73,7 @@ def _matmul(
                 else:
                     block = load_weights(second_w, second_scales, SECOND_LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
                 total = accumulate(total, inputs, block, LAYOUT)
+        total = expand(total, shrunk, expansion, RANK, row, row < end, expert * WIDTH, n, WIDTH)
         if bias is not None:
             total = add_bias(total, bias + expert * WIDTH, n, WIDTH)
         left, right = halves(total)

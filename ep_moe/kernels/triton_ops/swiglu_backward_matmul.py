@@ -8,14 +8,22 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, of_weight
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
-from ep_moe.kernels.types import TilePlan, Weight
+from ep_moe.kernels.types import LowRank, TilePlan, Weight
 
 
 def swiglu_backward_matmul(
-    plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU, interleaved: bool
+    plan: TilePlan,
+    grad: Tensor,
+    w2: Weight,
+    pre: Tensor,
+    weights: Tensor,
+    activation: SwiGLU,
+    interleaved: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, hidden, width = w2.shape
     tiling = choose_tiling(plan, grad, w2, width)
@@ -24,8 +32,9 @@ def swiglu_backward_matmul(
     shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
     tiling.launch(
         _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.assignments,
-        grad.contiguous(), *of_weight(w2.mT, tiling.block_n, tiling.block_k), pre, weights.contiguous(), grad_pre,
-        weighted_act, shares, weights.numel(), constants(activation), interleaved, plan.grouping.top_k, hidden, width,
+        grad.contiguous(), *of_weight(w2.mT, tiling.block_n, tiling.block_k), *of_low_rank(low_rank), pre,
+        weights.contiguous(), grad_pre, weighted_act, shares, weights.numel(), constants(activation), interleaved,
+        plan.grouping.top_k, hidden, width,
     )  # fmt: skip
     return grad_pre, weighted_act, shares.sum(0)
 
@@ -39,6 +48,9 @@ def _swiglu_backward_matmul(
     w: tl.tensor,
     scales: tl.tensor,
     LAYOUT: tl.constexpr,
+    shrunk: tl.tensor,
+    expansion: tl.tensor,
+    RANK: tl.constexpr,
     pre: tl.tensor,
     weights: tl.tensor,
     grad_pre: tl.tensor,
@@ -67,6 +79,7 @@ def _swiglu_backward_matmul(
         for k in range(0, H, BLOCK_K):
             block = load_weights(w, scales, LAYOUT, (expert, column_tile * BLOCK_N, k), BLOCK_N, BLOCK_K)
             total = accumulate(total, load_columns(tokens, present, k, H, BLOCK_K), block, LAYOUT)
+        total = expand(total, shrunk, expansion, RANK, row, present, expert * I, column_tile * BLOCK_N, I)
 
         weight = tl.load(weights + assignment, present, 0.0).to(tl.float32)[:, None]
         pre_rows, grad_rows = row_pointers(pre, row, 2 * I), row_pointers(grad_pre, row, 2 * I)

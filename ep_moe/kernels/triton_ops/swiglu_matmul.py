@@ -10,10 +10,11 @@ from ep_moe.activation import SwiGLU
 from ep_moe.kernels.triton_ops import blocks, fp8, operands
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import add_bias, deinterleave, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import Layout, accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import Tiling, choose_tiling, locate_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def swiglu_matmul(
@@ -24,6 +25,7 @@ def swiglu_matmul(
     activation: SwiGLU,
     interleaved: bool,
     keep_pre: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Rows, Tensor | None]:
     (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, operands.of_rows(x), isinstance(x, Fp8Rows)
     inter = height * len(w13) // 2
@@ -32,8 +34,8 @@ def swiglu_matmul(
     pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre else None
     tiling.launch(
         _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.assignments, rows,
-        stride, *_weight_operands(w13, tiling, interleaved, in_fp8), bias, *operands.of_rows(act), pre,
-        constants(activation), interleaved, plan.grouping.top_k, hidden, inter,
+        stride, *_weight_operands(w13, tiling, interleaved, in_fp8), *of_low_rank(low_rank), bias,
+        *operands.of_rows(act), pre, constants(activation), interleaved, plan.grouping.top_k, hidden, inter,
     )  # fmt: skip
     return act, pre
 
@@ -66,6 +68,9 @@ def _swiglu_matmul(
     up_w: tl.tensor,
     up_scales: tl.tensor,
     UP_LAYOUT: tl.constexpr,
+    shrunk: tl.tensor,
+    expansion: tl.tensor,
+    RANK: tl.constexpr,
     bias: tl.tensor,
     act: tl.tensor,
     ACT_STRIDE: tl.constexpr,
@@ -82,7 +87,7 @@ def _swiglu_matmul(
     """One wide MMA if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
-    FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain"
+    FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None
     follow_previous_kernel()
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
@@ -110,6 +115,8 @@ def _swiglu_matmul(
         # Where the two halves lie in a row of the pre-activation: adjacent, or one in each of its parts.
         first_n, second_n = (2 * n, 2 * n + HALF) if INTERLEAVED else (n, I + n)
         FIRST_END: tl.constexpr = 2 * I if INTERLEAVED else I
+        first = expand(first, shrunk, expansion, RANK, row, present, expert * 2 * I, first_n, FIRST_END)
+        second = expand(second, shrunk, expansion, RANK, row, present, expert * 2 * I, second_n, 2 * I)
         if bias is not None:
             first = add_bias(first, bias + expert * 2 * I, first_n, FIRST_END)
             second = add_bias(second, bias + expert * 2 * I, second_n, 2 * I)

@@ -1,0 +1,70 @@
+"""Saving a `PeftModel` in PEFT's own format, with the experts of all ranks."""
+
+import os
+import time
+from typing import Any
+
+import torch.distributed as dist
+from peft import PeftModel
+from torch import Tensor
+
+from ep_moe.integrations.transformers.plain import gather_experts, own_experts
+from ep_moe.layer.ownership import adapter_weights, expert_weights
+from ep_moe.layer.shard import expert_shards
+from ep_moe.simulation.world import is_simulated
+from ep_moe.training.ranks import Ranks
+from ep_moe.transport.base import Transport
+
+_PATIENCE_SECONDS = 60
+
+
+def save_adapter(model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+    """`model.save_pretrained`, which is a collective if the adapter has anything of the experts."""
+    if not _spread_tensors(model):
+        return PeftModel.save_pretrained(model, save_directory, *args, **options)
+    if not is_simulated():  # there, the scheduler notices
+        _require_every_rank()
+    write_adapter(model, save_directory, Ranks(None), *args, **options)
+
+
+def write_adapter(model: Any, folder: str | os.PathLike[str], ranks: Ranks, *args: Any, **options: Any) -> None:
+    ranks.on_first(lambda: os.makedirs(folder, exist_ok=True))
+    given, live, spread = options.get("state_dict"), model.state_dict(keep_vars=True), _spread_tensors(model)
+    state = dict(given or model.state_dict())
+    for key, tensor in live.items():
+        if tensor in spread:
+            state[key] = _as_in_peft(key, gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0))
+    options |= dict(state_dict=state, is_main_process=ranks.is_first)
+    ranks.on_each(lambda: PeftModel.save_pretrained(model, os.fspath(folder), *args, **options))
+
+
+def _as_in_peft(key: str, stacked: Tensor) -> Tensor:
+    if ".lora_A." in key:
+        return stacked.flatten(0, 1)
+    return stacked.permute(1, 2, 0).flatten(1) if ".lora_B." in key else stacked
+
+
+def _spread_tensors(model: Any) -> dict[Tensor, Transport]:
+    """What PEFT may save of the experts: their adapters, their biases, and copies that `modules_to_save` made."""
+    spread = {}
+    has_biases = any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())
+    for prefix, shard in expert_shards(model).items():
+        saved = set(adapter_weights(shard).values())
+        for name, weight in expert_weights(shard).items() if shard.transport else ():
+            if weight in saved or ".modules_to_save." in prefix or (has_biases and name.endswith("bias")):
+                spread[weight] = shard.transport
+    return spread  # type: ignore[return-value]
+
+
+def _require_every_rank() -> None:
+    """Scripts often save on the first rank alone, where a collective would hang."""
+    store, key, size = dist.distributed_c10d._get_default_store(), "ep_moe/adapter_saves", dist.get_world_size()
+    everyone, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + _PATIENCE_SECONDS
+    while store.add(key, 0) < everyone:
+        if time.monotonic() > deadline:
+            store.add(key, -1)
+            raise RuntimeError(
+                f"the other ranks hold experts of this adapter, and did not call save_pretrained within "
+                f"{_PATIENCE_SECONDS} s; call it on every rank, or train with ep_moe.integrations.transformers.Trainer"
+            )
+        time.sleep(0.01)

@@ -1,0 +1,188 @@
+"""transformers' Trainer for a model whose experts are spread over ranks. Its loops stay its own."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.data_loader import BatchSamplerShard
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from ep_moe.integrations.ddp import DistributedDataParallel
+from ep_moe.integrations.subclassing import extend_class
+from ep_moe.integrations.transformers.exporting import peft_part, require_exportable, write_model
+from ep_moe.integrations.transformers.last_batch import Piece, RemembersLast, pieces_of_last
+from ep_moe.layer.shard import expert_shards, require_expert_shards
+from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
+from ep_moe.training.ranks import Ranks
+
+_STATE = "ep_moe"  # in each of Trainer's checkpoints: the weights and the optimizer, for any number of ranks
+
+
+class Trainer(transformers.Trainer):
+    """Takes transformers' arguments. Also a mixin: `class Tuner(Trainer, trl.SFTTrainer): ...`."""
+
+    _last: tuple[Any, list[Piece]] = None, []  # a batch with repeated samples, and what runs in its place
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require_expert_shards(self.model)
+        _require_supported(self)
+
+    # Data parallelism
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if not training:
+            return super()._wrap_model(model, training, dataloader)
+        if self.args.save_strategy != "no":
+            require_exportable(self.model)
+        super()._wrap_model(self.model, training, dataloader)
+        # In evaluation mode, accelerate adds autocast and torch.compile, but not torch's DDP.
+        prepared = self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        if self.args.world_size == 1:
+            return prepared
+        options = self.accelerator.ddp_handler.to_kwargs() if self.accelerator.ddp_handler else {}
+        return DistributedDataParallel(prepared, _mesh(self.model, self.args.device), **options)
+
+    def _clip_grad_norm(self, model: nn.Module, max_norm: float | None = None) -> Tensor:
+        self.accelerator.unscale_gradients()
+        return clip_grad_norm_(model, max_norm or self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return self._clip_grad_norm(model, math.inf) if grad_norm is None else grad_norm
+
+    # The last batch
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        if isinstance(loader.batch_sampler, BatchSamplerShard) and self.args.average_tokens_across_devices:
+            extend_class(loader.batch_sampler, RemembersLast)
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        return super().get_batch_samples(map(self._noticing_repeats, epoch_iterator), *args, **kwargs)
+
+    def _noticing_repeats(self, inputs: Any) -> Any:
+        pieces = pieces_of_last(self.accelerator.gradient_state.active_dataloader)
+        self._last = inputs if pieces else None, pieces
+        return inputs
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if batch_samples and batch_samples[-1] is self._last[0]:
+            return self._count_items(batch_samples[:-1], self._last[1])
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def _count_items(self, batches: list[Any], pieces: list[Piece]) -> Any:
+        counted = [self._prepare_inputs(piece.without_repeated_labels()) for piece in pieces]
+        return super()._get_num_items_in_batch([*batches, *counted], self.args.device)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if inputs is not self._last[0]:
+            return super().training_step(model, inputs, num_items_in_batch)
+        losses = []
+        for piece in self._last[1]:
+            weighted = functools.partial(_times, self._weight(piece, num_items_in_batch), self.compute_loss)
+            with _overriding(self, compute_loss=weighted):
+                losses.append(super().training_step(model, piece.inputs, num_items_in_batch))
+        return torch.stack(losses).sum()
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        loss, *predictions = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        if loss is not None and (pieces := pieces_of_last(self.accelerator.gradient_state.active_dataloader)):
+            items, loss = self._count_items([], pieces), torch.zeros_like(loss)
+            with _overriding(self, _get_num_items_in_batch=lambda *_: items):
+                for piece in pieces:
+                    loss += self._weight(piece, items) * super().prediction_step(model, piece.inputs, True)[0]
+            loss = self.accelerator.reduce(loss, "mean")
+        return loss, *predictions
+
+    def _weight(self, piece: Piece, num_items_in_batch: Any) -> float:
+        """The ranks' losses are averaged. One that has a count of items is divided by all ranks' count already."""
+        return piece.share * self.args.world_size if num_items_in_batch is None else float(piece.share > 0)
+
+    # Files
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A collective. It replaces a model that is in the folder already."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        write_model(self.model, folder, Ranks(None), tokenizer, replace=True)
+        Ranks(None).on_first(lambda: torch.save(self.args, folder / TRAINING_ARGS_NAME))
+        if self.is_in_train and _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
+            self._save_state(folder, None)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._save_state(output_dir, self.optimizer.optimizer, self.lr_scheduler.state_dict())
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """The weights come with the optimizer, which does not exist yet."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self.lr_scheduler.load_state_dict(self._load_state(checkpoint, self.optimizer.optimizer))
+
+    def _load_best_model(self) -> None:
+        self._load_state(self.state.best_model_checkpoint, None)
+
+    def _save_state(self, folder: str | Path, optimizer: Any, extra: Any = None) -> None:
+        is_adapter = peft_part(self.model) is not None
+        save_checkpoint(Path(folder, _STATE), self.model, optimizer, extra=extra, trainable_only=is_adapter)
+
+    def _load_state(self, folder: str, optimizer: Any) -> Any:
+        if not Ranks(None).on_first(Path(folder, _STATE).is_dir):
+            raise FileNotFoundError(
+                f"{folder} was saved by another trainer or with save_only_model, so it cannot be resumed; "
+                "load it with from_pretrained, and start a new run"
+            )
+        is_adapter = peft_part(self.model) is not None
+        return load_checkpoint(Path(folder, _STATE), self.model, optimizer, trainable_only=is_adapter)
+
+
+@contextmanager
+def _overriding(trainer: object, **methods: Callable[..., Any]) -> Iterator[None]:
+    """On the instance, since a subclass's own method need not call ours."""
+    vars(trainer).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            delattr(trainer, name)
+
+
+def _times(weight: float, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return weight * compute_loss(*args, **kwargs)
+
+
+def _mesh(model: nn.Module, device: torch.device) -> DeviceMesh:
+    """The experts' groups, one to a row."""
+    transport = next(iter(expert_shards(model).values())).transport
+    mine = dist.get_process_group_ranks(transport.group) if transport else [dist.get_rank()]
+    rows = sorted(set(Ranks(None).on_each(lambda: tuple(mine))))
+    return DeviceMesh(device.type, rows, mesh_dim_names=("dp", "ep"))
+
+
+def _require_supported(trainer: Trainer) -> None:
+    args, ranks = trainer.args, dist.get_world_size() if dist.is_initialized() else 1
+    if ranks != args.world_size:
+        raise ValueError(f"the model is on {ranks} ranks, but Trainer sees {args.world_size}; on CPUs, set use_cpu")
+    if args.n_gpu > 1:
+        raise ValueError("this process sees several GPUs; launch it with torchrun, or set CUDA_VISIBLE_DEVICES to one")
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config:
+        raise ValueError("ep_moe's Trainer runs under DDP; leave out fsdp, deepspeed and parallelism_config")
+    if not trainer.accelerator.even_batches:
+        raise ValueError("every rank must take every step, since the others need its experts; leave even_batches on")
+    if args.save_on_each_node:
+        raise ValueError("the ranks write one model together, so they need one output_dir; leave out save_on_each_node")
+    if args.auto_find_batch_size:
+        raise ValueError("a rank that ran out of memory would leave the others waiting; leave out auto_find_batch_size")

@@ -1,0 +1,168 @@
+"""Trainer scripts. usage: trainer_cases.py FOLDER plain|ours|again
+
+"plain" is transformers alone in one process. "ours" runs the same scripts under torchrun with the two changed lines,
+and "again" resumes them. Each writes its model and its log to FOLDER/WAY/CASE.
+"""
+
+import copy
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+import datasets
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+
+from ep_moe.integrations import transformers as ours
+
+FOLDER, WAY = Path(sys.argv[1]), sys.argv[2]
+RANKS, BATCH = int(os.environ.get("WORLD_SIZE", 1)), 8
+LORA = dict(r=2, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+
+
+def sentences(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, 9, (count,), generator=generator)
+    return [" ".join(f"w{i}" for i in torch.randint(3, 64, (length,), generator=generator)) for length in lengths]
+
+
+def load(name="model", group=None):
+    transformers.set_seed(0)
+    if WAY != "plain":
+        return ours.from_pretrained(FOLDER / name, group)
+    kind = transformers.AutoModelForCausalLM if name == "model" else transformers.AutoModelForSequenceClassification
+    return kind.from_pretrained(FOLDER / name, experts_implementation="eager")
+
+
+def mixed(kind):
+    if WAY == "plain":
+        return kind
+    return ours.Trainer if kind is transformers.Trainer else type("Tuner", (ours.Trainer, kind), {})
+
+
+def arguments(case, kind=transformers.TrainingArguments, **changes):
+    """21 samples make steps of 8 + 8 and of 5, so that one rank's last batch is half repeats, and another's wholly."""
+    settings = dict(
+        output_dir=str(FOLDER / WAY / case), use_cpu=True, report_to=[], disable_tqdm=True, bf16=False, optim="sgd",
+        per_device_train_batch_size=BATCH // RANKS, per_device_eval_batch_size=BATCH // RANKS, learning_rate=0.5,
+        gradient_accumulation_steps=2, num_train_epochs=2, max_grad_norm=0.1, logging_steps=1, eval_strategy="epoch",
+        save_strategy="no", dataloader_pin_memory=False,
+    )  # fmt: skip
+    return kind(**settings | changes)
+
+
+def language(case, model, kind=None, **changes):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
+    train, held_out = ([tokenizer(text) for text in sentences(*data)] for data in ((21, 0), (11, 1)))
+    return (kind or mixed(transformers.Trainer))(
+        model,
+        arguments(case, **changes),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train,
+        held_out,
+    )
+
+
+def full(case):
+    """AdamW's epsilon is large, or it would magnify rounding."""
+    options = dict(optim="adamw_torch", learning_rate=0.05, adam_epsilon=0.01, save_strategy="steps", save_steps=1)
+    return language(case, load(), **options)
+
+
+def replicated_and_recomputed(case):
+    group = None if WAY == "plain" else dist.new_subgroups(2)[0]
+    model = load(group=group)
+    model.gradient_checkpointing_enable()
+    return language(case, model, max_grad_norm=0, learning_rate=0.05)
+
+
+def bf16(case):
+    trainer = language(case, load(), bf16=True, num_train_epochs=1)
+    trainer.model.lm_head.register_forward_hook(lambda *call: None if call[-1].dtype == torch.bfloat16 else 1 / 0)
+    return trainer
+
+
+def best_adapter(case):
+    """The "best" is the worst, which is not the last."""
+    options = dict(save_strategy="epoch", load_best_model_at_end=True, greater_is_better=True, save_only_model=True)
+    model = peft.get_peft_model(load(), peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
+    trainer = language(case, model, metric_for_best_model="loss", **options)
+    trainer.eval_dataset = trainer.train_dataset
+    return trainer
+
+
+def classifier(case):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
+    data = [[tokenizer(text) | dict(label=len(text) % 2) for text in sentences(*data)] for data in ((21, 0), (9, 1))]
+
+    def compute_metrics(found):
+        return dict(mean_logit=found.predictions.mean())
+
+    model = load("classifier")
+    model.accepts_loss_kwargs = False  # its loss is a mean over samples
+    return mixed(transformers.Trainer)(
+        model, arguments(case), None, *data, processing_class=tokenizer, compute_metrics=compute_metrics
+    )
+
+
+def sft(case):
+    data = [datasets.Dataset.from_dict(dict(text=sentences(*data))) for data in ((21, 0), (11, 1))]
+    options = dict(optim="adamw_torch", learning_rate=0.05, adam_epsilon=0.01, save_strategy="steps", save_steps=1)
+    config = arguments(case, trl.SFTConfig, router_aux_loss_coef=0.0, **options)
+    return mixed(trl.SFTTrainer)(load(), config, None, *data, peft_config=peft.LoraConfig(**LORA))
+
+
+def dpo(case):
+    def pairs(count, seed):
+        columns = {name: sentences(count, seed + i) for i, name in enumerate(("prompt", "chosen", "rejected"))}
+        return datasets.Dataset.from_dict(columns | dict(prompt=[f"{text} " for text in columns["prompt"]]))
+
+    config = arguments(case, trl.DPOConfig, router_aux_loss_coef=0.0)
+    data = dict(train_dataset=pairs(21, 0), eval_dataset=pairs(11, 3))
+    return mixed(trl.DPOTrainer)(load(), args=config, peft_config=peft.LoraConfig(**LORA), **data)
+
+
+def run(build, checkpoint=None):
+    trainer = build(case := build.__name__)
+    trainer.train(checkpoint and str(FOLDER / "ours" / case / checkpoint))
+    trainer.save_model(), trainer.save_model()
+    if trainer.is_world_process_zero():
+        (FOLDER / WAY / case / "log.json").write_text(json.dumps(trainer.state.log_history))
+
+
+def refusals():
+    model = load()
+    for given in (model, peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**LORA))):
+        with pytest.raises(RuntimeError, match=r"ep_moe\.integrations\.transformers\.Trainer"):
+            language("stock", given, transformers.Trainer).train()
+    with pytest.raises(ValueError, match="leave even_batches on"):
+        language("uneven", load(), accelerator_config=dict(even_batches=False))
+    with pytest.raises(FileNotFoundError, match="saved by another trainer"):
+        full("foreign").train(str(FOLDER / "plain" / "full" / "checkpoint-1"))
+    with pytest.raises(NotImplementedError, match="packed experts"):
+        language("packed", ours.from_pretrained(FOLDER / "model", quantize="fp8"), save_strategy="epoch").train()
+    adapted = peft.get_peft_model(load(), peft.LoraConfig(**LORA))
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="call it on every rank"):  # noqa: PT012
+            patch.setattr("ep_moe.integrations.transformers.peft_saving._PATIENCE_SECONDS", 0.1)
+            adapted.save_pretrained(FOLDER / "alone")
+    dist.barrier()
+    adapted.save_pretrained(FOLDER / "together")
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    datasets.disable_progress_bars()
+    if WAY == "again":
+        run(full, "checkpoint-1"), run(sft, "checkpoint-3"), refusals()
+    else:
+        for build in (full, replicated_and_recomputed, bf16, best_adapter, classifier, sft, dpo):
+            run(build)
+    if dist.is_initialized():
+        dist.destroy_process_group()
