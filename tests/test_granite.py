@@ -1,9 +1,12 @@
 import functools
+import json
+import re
 
 import pytest
 import torch
 
 from ep_moe import integrations, plan_placement, reference, simulate
+from ep_moe.cli import main
 from ep_moe.cli.run import DEFAULT_MODEL
 from ep_moe.training import LoadMeter
 
@@ -47,3 +50,35 @@ def test_granite_equals_plain_transformers():
     loads = simulate(functools.partial(on_rank, None, 1 / 2), 2)[0]
     planned = {name: plan_placement(load, 4, spare_slots=4) for name, load in loads.items()}
     simulate(functools.partial(on_rank, planned, 9 / 32), 4)
+
+
+@pytest.mark.download
+def test_an_adapter_learns_and_gives_the_same_loss_in_plain_peft(tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    chats = [
+        [
+            dict(role="system", content="Be brief."),
+            dict(role="user", content=f"Double {n}."),
+            dict(role="assistant", content=f"Twice {n} makes {2 * n}, friend."),
+        ]
+        for n in range(10, 31)
+    ]
+    (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps(dict(messages=chat)) for chat in chats))
+    options = (
+        f"--text={tmp_path}/chats.jsonl --export={tmp_path}/adapter --lora=4 --steps=3 --batch=2 --warmup=1 --lr=1e-3"
+    )
+    assert main(["train", DEFAULT_MODEL, *options.split(), "--ranks=2", "--device=cpu", "--traceback"]) == 0
+    before, after = map(float, re.findall(r"held-out loss (\S+)", capsys.readouterr().out))
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    plain, tokenizer = (
+        peft.PeftModel.from_pretrained(plain, tmp_path / "adapter"),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter"),
+    )
+    prompt = tokenizer.apply_chat_template(chats[-1][:2], add_generation_prompt=True, return_dict=False)
+    reply = tokenizer(chats[-1][2]["content"] + tokenizer.eos_token).input_ids
+    with torch.no_grad():
+        loss = plain(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss.item()
+    print(f"held-out loss {before} before, {after} after, and {loss} in plain PEFT")
+    assert after < before / 2
+    assert loss == pytest.approx(after, 1e-4)

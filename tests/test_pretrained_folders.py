@@ -1,9 +1,11 @@
 """Loading and exporting: all of a model comes back, and nothing of the user's is lost."""
 
 import copy
+import itertools
 import json
 import resource
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,8 @@ families = pytest.importorskip("families")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from ep_moe.integrations.transformers import export, from_pretrained, parallelize, staging  # noqa: E402
+from ep_moe.integrations.transformers.exporting import write_model  # noqa: E402
+from ep_moe.training.ranks import Ranks  # noqa: E402
 
 TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
 
@@ -185,6 +189,25 @@ def test_an_export_waits_for_no_other_and_follows_one_that_was_killed(plain, tmp
     (stage / "model.safetensors.index.json").touch(), (folder / "config.json").touch()
     on_ranks(plain, lambda model: export(model, folder))
     torch.testing.assert_close(tensors(folder), tensors(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("moves", range(8))
+def test_replacing_a_model_that_fails_at_any_move_leaves_the_old_one(moves, plain, tmp_path, monkeypatch):
+    export(plain, folder := tmp_path / "out")
+    before, rename, count = files(folder), Path.rename, itertools.count()
+    monkeypatch.setattr(Path, "rename", lambda *paths: 1 / 0 if next(count) == moves else rename(*paths))
+    plain.lm_head.weight.data += 1
+    with pytest.raises(ZeroDivisionError):
+        write_model(plain, folder, Ranks(None), None, replace=True)
+    assert files(folder) == before
+
+
+def test_an_export_gets_the_models_tokenizer_unless_the_folder_has_one(plain, tmp_path):
+    (tokenizer := families.word_tokenizer()).save_pretrained(tmp_path / "model")
+    tokenizer.add_tokens(["mine"]), tokenizer.save_pretrained(tmp_path / "own")
+    for name, size in (("new", 64), ("own", 65)):
+        simulate(lambda group, name=name: export(from_pretrained(tmp_path / "model", group), tmp_path / name), 2)
+        assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / name)) == size
 
 
 @pytest.mark.parametrize("is_early", [False, True], ids=["after parallelize", "before"])

@@ -22,6 +22,7 @@ _MOST = dict(
     batch_size=2**16,
     max_new_tokens=2**20,
     repeats=10**5,
+    lora=4096,
     timeout=10**7,
     seed=2**63,
 )
@@ -32,7 +33,10 @@ def require_limits(args: argparse.Namespace) -> None:
     for name, limit in most.items():
         if abs(value := getattr(args, name, None) or 0) > limit:
             raise ValueError(f"--{name.replace('_', '-')} is {value}, but needs to be within the limit of {limit}")
-    if args.verb == "train" and args.batch * args.length > _MOST_TOKENS_A_STEP:
+
+
+def require_step_size(args: argparse.Namespace) -> None:
+    if args.batch * args.length > _MOST_TOKENS_A_STEP:
         raise ValueError(f"--batch times --length needs to be within the limit of {_MOST_TOKENS_A_STEP} tokens a step")
 
 

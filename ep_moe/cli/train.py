@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from ep_moe.cli import destinations, ranks, resuming
+from ep_moe.cli import destinations, limits, ranks, resuming
 from ep_moe.cli.batches import Examples, Windows
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.corpus import read_corpus
@@ -100,6 +100,7 @@ def main(args: argparse.Namespace) -> int:
     args.lr = args.lr or (2e-4 if args.lora else 2e-5 if is_pretrained else 3e-3)
     args.length, args.save_every = args.length or (512 if args.lora else 128), args.save_every or 100
     args.eval_every = args.eval_every or 50
+    limits.require_step_size(args)
     tokenizer = load_tokenizer(args.config) if is_pretrained else None
     corpus = read_corpus(args.text, tokenizer, replies_only=bool(args.lora))
     job = Job(config, tokenizer, corpus, (Examples if args.lora else Windows)(corpus, args), threading.Event())

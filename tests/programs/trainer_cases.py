@@ -43,7 +43,9 @@ def load(name="model", group=None):
 def mixed(kind):
     if WAY == "plain":
         return kind
-    return ours.Trainer if kind is transformers.Trainer else type("Tuner", (ours.Trainer, kind), {})
+    if kind is transformers.Trainer:
+        return ours.Trainer
+    return type("Tuner", (ours.Trainer, kind) if WAY == "ours" else (kind, ours.Trainer), {})  # either order serves
 
 
 def arguments(case, kind=transformers.TrainingArguments, **changes):

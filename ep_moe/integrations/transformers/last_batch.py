@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.data_loader import BatchSamplerShard
+from torch.utils.data import BatchSampler
 
 
 class Piece(NamedTuple):
@@ -20,14 +22,18 @@ class Piece(NamedTuple):
         return {**self.inputs, **{name: torch.full_like(self.inputs[name], -100) for name in labels}}
 
 
-class RemembersLast:
-    """For accelerate's `BatchSamplerShard`."""
-
+class _RemembersLast(BatchSamplerShard):
     last: list[int]
 
     def __iter__(self) -> Iterator[list[int]]:
-        for self.last in super().__iter__():  # type: ignore[misc]
+        for self.last in super().__iter__():
             yield self.last
+
+
+def watch(loader: Any) -> None:
+    """A stream, or a sampler of the user's own, keeps accelerate's repeats."""
+    if type(shard := loader.batch_sampler) is BatchSamplerShard and type(shard.batch_sampler) is BatchSampler:
+        shard.__class__ = _RemembersLast
 
 
 def pieces_of_last(loader: Any) -> list[Piece]:
@@ -35,9 +41,9 @@ def pieces_of_last(loader: Any) -> list[Piece]:
     if not getattr(loader, "end_of_dataloader", False) or not getattr(loader, "in_order", True):
         return []
     shard: Any = loader.batch_sampler
-    while shard is not None and not hasattr(shard, "last"):  # a resumed epoch wraps it
+    while shard is not None and not isinstance(shard, _RemembersLast):  # a resumed epoch wraps it
         shard = getattr(shard, "batch_sampler", None)
-    if shard is None or shard.drop_last or shard.batch_size is None:
+    if shard is None or shard.drop_last:
         return []
     size = len(shard.last)
     if not (real := len(shard.batch_sampler.sampler) % (size * shard.num_processes)):

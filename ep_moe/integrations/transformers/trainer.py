@@ -10,15 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.data_loader import BatchSamplerShard
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ep_moe.integrations.ddp import DistributedDataParallel
-from ep_moe.integrations.subclassing import extend_class
 from ep_moe.integrations.transformers.exporting import peft_part, require_exportable, write_model
-from ep_moe.integrations.transformers.last_batch import Piece, RemembersLast, pieces_of_last
+from ep_moe.integrations.transformers.last_batch import Piece, pieces_of_last, watch
 from ep_moe.layer.shard import expert_shards, require_expert_shards
 from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
 from ep_moe.training.ranks import Ranks
@@ -62,8 +60,8 @@ class Trainer(transformers.Trainer):
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super()._get_dataloader(*args, **kwargs)
-        if isinstance(loader.batch_sampler, BatchSamplerShard) and self.args.average_tokens_across_devices:
-            extend_class(loader.batch_sampler, RemembersLast)
+        if self.args.average_tokens_across_devices:  # otherwise the ranks' losses add up to no one process's anyway
+            watch(loader)
         return loader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
@@ -76,38 +74,43 @@ class Trainer(transformers.Trainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if batch_samples and batch_samples[-1] is self._last[0]:
-            return self._count_items(batch_samples[:-1], self._last[1])
+            pieces = [self._prepare_inputs(piece.without_repeated_labels()) for piece in self._last[1]]
+            batch_samples = [*batch_samples[:-1], *pieces]
         return super()._get_num_items_in_batch(batch_samples, device)
-
-    def _count_items(self, batches: list[Any], pieces: list[Piece]) -> Any:
-        counted = [self._prepare_inputs(piece.without_repeated_labels()) for piece in pieces]
-        return super()._get_num_items_in_batch([*batches, *counted], self.args.device)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if inputs is not self._last[0]:
             return super().training_step(model, inputs, num_items_in_batch)
         losses = []
         for piece in self._last[1]:
-            weighted = functools.partial(_times, self._weight(piece, num_items_in_batch), self.compute_loss)
-            with _overriding(self, compute_loss=weighted):
+            # The ranks' losses are averaged. With a count of items, each is divided by that of all ranks already.
+            weight = piece.share * self.args.world_size if num_items_in_batch is None else float(piece.share > 0)
+            with _overriding(self, compute_loss=functools.partial(_times, weight, self.compute_loss)):
                 losses.append(super().training_step(model, piece.inputs, num_items_in_batch))
         return torch.stack(losses).sum()
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        loss, *predictions = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        if loss is not None and (pieces := pieces_of_last(self.accelerator.gradient_state.active_dataloader)):
-            items, loss = self._count_items([], pieces), torch.zeros_like(loss)
-            with _overriding(self, _get_num_items_in_batch=lambda *_: items):
-                for piece in pieces:
-                    loss += self._weight(piece, items) * super().prediction_step(model, piece.inputs, True)[0]
-            loss = self.accelerator.reduce(loss, "mean")
-        return loss, *predictions
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with _overriding(self, prediction_step=functools.partial(self._predict_together, self.prediction_step)):
+            return super().evaluation_loop(*args, **kwargs)
 
-    def _weight(self, piece: Piece, num_items_in_batch: Any) -> float:
-        """The ranks' losses are averaged. One that has a count of items is divided by all ranks' count already."""
-        return piece.share * self.args.world_size if num_items_in_batch is None else float(piece.share > 0)
+    def _predict_together(
+        self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`prediction_step`, with the mean loss of all ranks' real tokens or samples."""
+        with _overriding(self.args, average_tokens_across_devices=False):  # so that a loss is this rank's own mean
+            loss, *predictions = step(model, inputs, *args, **kwargs)
+            if loss is None:
+                return loss, *predictions
+            pieces = pieces_of_last(self.accelerator.gradient_state.active_dataloader)
+            sums = torch.zeros(2, device=loss.device)  # of weighted losses and of weights
+            for piece in pieces or [Piece(inputs, 1.0)]:
+                mean = step(model, piece.inputs, True)[0] if pieces else loss
+                items = self._get_num_items_in_batch([piece.without_repeated_labels()], loss.device)
+                if weight := piece.share if items is None else float(items):
+                    sums[0] += weight * mean
+                    sums[1] += weight
+        total, weights = self.accelerator.reduce(sums)
+        return total / weights, *predictions
 
     # Files
 
@@ -150,14 +153,16 @@ class Trainer(transformers.Trainer):
 
 
 @contextmanager
-def _overriding(trainer: object, **methods: Callable[..., Any]) -> Iterator[None]:
-    """On the instance, since a subclass's own method need not call ours."""
-    vars(trainer).update(methods)
+def _overriding(instance: object, **attributes: object) -> Iterator[None]:
+    """Unlike a method of ours, this takes effect even under a subclass that does not call `super`."""
+    before = {name: vars(instance).pop(name) for name in attributes if name in vars(instance)}
+    vars(instance).update(attributes)
     try:
         yield
     finally:
-        for name in methods:
-            delattr(trainer, name)
+        for name in attributes:
+            delattr(instance, name)
+        vars(instance).update(before)
 
 
 def _times(weight: float, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
