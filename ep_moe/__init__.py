@@ -3,8 +3,8 @@
 from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
+from ep_moe.experts.adapters import LoraWeight
 from ep_moe.experts.swiglu import swiglu
-from ep_moe.experts.weights import LoraWeight
 from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE

@@ -66,6 +66,9 @@ class PackedWeight(ABC):
         return type(self)(*(tensor[experts] for tensor in self.tensors))
 
 
+Matrices = Tensor | PackedWeight
+
+
 class Transposed(NamedTuple):
     """A packed weight as the backward multiplies by it."""
 

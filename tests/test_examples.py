@@ -38,6 +38,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch):
         part.save_pretrained("MODEL")
     for name in ("book.txt", "prompts.txt"):
         Path(name).write_text("w1 w2 w3 w4 w5\n" * 3)
+    Path("chats.jsonl").write_text('{"instruction": "w1 w2", "output": "w3"}\n' * 3)
     for number, (ranks, command) in enumerate(COMMANDS[page], 1):
         verb, *options = re.sub(r"ibm-granite/\S+", "MODEL", command).replace("deepseek-v3", "tiny").split()
         brief = dict(train=[f"--steps={number}", "--length=4"], run=["--max-new-tokens=2"]).get(verb, [])

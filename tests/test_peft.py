@@ -108,6 +108,29 @@ def test_a_plain_adapter_loads(way, tmp_path):
     assert_saved(tmp_path / "again", want)
 
 
+def test_transformers_own_loader_names_the_remedy(tmp_path):
+    adapted(tiny()).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"with peft\.PeftModel\.from_pretrained"):
+        simulate(lambda group: ours.parallelize(tiny(), group).load_adapter(str(tmp_path)), 2)
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "gemma4_text"], ids=["no gate", "another activation"])
+def test_experts_that_are_not_fused(family):
+    def build():
+        torch.manual_seed(0)
+        return families.tiny_model(family)
+
+    targets = dict(target_modules=[], target_parameters=[*MATRICES, "experts.up_proj"])
+    want = plain_step(adapted(build(), **targets))
+
+    def on_rank(world):
+        mesh = make_mesh(world, 2)
+        model = adapted(ours.parallelize(build(), mesh.get_group("ep")), **targets)
+        assert_same_logits(step(wrap(model, "ddp", mesh), TOKENS.chunk(2)[world.rank()]), want, 1e-4)
+
+    simulate(on_rank, 2)
+
+
 def test_switching_stacking_and_unmerging():
     def moves(model):
         model.add_adapter("second", lora(r=2))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
+from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import ExpertCompute
-from ep_moe.experts.weights import Activation, Adapter, ExpertWeights, PostExpert, gradient_buffer
+from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert, gradient_buffer
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping, Rows, TilePlan, Weight, split_gate_up
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import Saved, Sent
 from ep_moe.experts.fused import FusedSwiGLU, down_gradients, up_gradients, weight_gradient
-from ep_moe.experts.weights import Adapter, ExpertWeights, Needs
+from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Fp8Rows, Grouping, LowRank, Rows, TilePlan, UnreducedRows

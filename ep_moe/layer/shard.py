@@ -6,7 +6,8 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from ep_moe.experts.weights import GateUp, Projection
+from ep_moe.experts.adapters import Projection
+from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
 from ep_moe.layer.ownership import expert_weights, is_dtensor

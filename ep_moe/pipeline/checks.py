@@ -6,23 +6,13 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.custom import CustomActivation
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.lora import FusedLora
-from ep_moe.experts.weights import (
-    TRAINABLE,
-    Activation,
-    Adapter,
-    ExpertWeights,
-    GateUp,
-    LoraWeight,
-    Matrices,
-    Needs,
-    PostExpert,
-    Projection,
-)
-from ep_moe.formats import PackedWeight
+from ep_moe.experts.weights import TRAINABLE, Activation, ExpertWeights, GateUp, Needs, PostExpert
+from ep_moe.formats import Matrices, PackedWeight
 from ep_moe.kernels import Backend
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.experts.adapters import Projection
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import Activation, GateUp, PostExpert, Projection
+from ep_moe.experts.weights import Activation, GateUp, PostExpert
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd, operator
 from ep_moe.pipeline.checks import Call, check_call

@@ -4,7 +4,8 @@ from typing import Unpack, cast
 
 from torch import Tensor
 
-from ep_moe.experts.weights import GateUp, Projection
+from ep_moe.experts.adapters import Projection
+from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd
 from ep_moe.pipeline.checks import ExpertOptions, check_call, needed_gradients

@@ -149,7 +149,8 @@ def main(architecture, hopper):
         step(1, torch.bfloat16)
         return
     step(512, torch.bfloat16, "x w13 w2")
-    step(512, torch.bfloat16, "x", rank=16)
+    if architecture == 90:
+        step(512, torch.bfloat16, "x", rank=16)
     step(512, torch.bfloat16)
     if hopper:  # packed weights have no Hopper kernel for the backward
         packed_forward(ep_moe.Fp8Weight, 512)

@@ -5,6 +5,7 @@ import functools
 import warnings
 
 import deepspeed
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -207,6 +208,14 @@ def parametrized_experts(host):
         (resumed := host.start(models[1], stage)).load_checkpoint(host.folder)
         assert_moved_alike(resumed.module, plain, stepped(plain, clip=CLIP))
     parametrize.remove_parametrizations(early.model.layers[0].mlp.experts, "down_proj")
+
+
+@feature
+def lora_on_the_experts(host):
+    lora = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(tiny() if host.is_autoep else parallelize(tiny(), expert_group(2)), lora)
+    with pytest.raises(NotImplementedError, match=r"adapter.*; use DDP or FSDP2"):
+        host.start(model, 0) if host.is_autoep else prepare(model)
 
 
 @feature

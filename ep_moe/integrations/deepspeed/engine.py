@@ -150,5 +150,7 @@ def _require_whole_experts(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if name.endswith(".experts") and is_parametrized(module):
             raise NotImplementedError(f"AutoEP would drop the parametrization of {name}; use prepare(model) instead")
+        if name.endswith(".experts") and hasattr(module, "base_layer"):
+            raise NotImplementedError(f"AutoEP would drop the adapter of {name}; use DDP or FSDP2")
         if isinstance(module, ExpertShard):
             raise ValueError(f'{name} is spread by ep_moe; use prepare(model), with no "expert_parallel" in the config')

@@ -20,6 +20,8 @@ register_module_module_registration_hook(notice_peft)
 
 def __getattr__(name: str) -> Any:
     if name == "Trainer":  # slow to import, and the only name that needs accelerate
+        if importlib.util.find_spec("accelerate") is None:
+            raise ModuleNotFoundError("Trainer needs accelerate: pip install accelerate", name="accelerate")
         return importlib.import_module(f"{__name__}.trainer").Trainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,12 +1,13 @@
 """Reading a module of transformers' experts interface, by its flags, as arguments for `fused_experts`."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
-from ep_moe.experts.weights import LoraWeight
+from ep_moe.experts.adapters import LoraWeight
 from ep_moe.integrations.recognition import recognize
 from ep_moe.integrations.transformers.packing import is_packed, matrix_names, packed_weight
 from ep_moe.layer.shard import local_weight
@@ -21,6 +22,11 @@ class Factors(NamedTuple):
     a: Tensor
     b: Tensor
     scale: float
+
+
+def is_peft_imported() -> bool:
+    """In a release that adapts parameters. Importing it ourselves would take seconds."""
+    return hasattr(sys.modules.get("peft.tuners.lora"), "ParamWrapper")
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:

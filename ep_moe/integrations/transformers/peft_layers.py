@@ -14,6 +14,7 @@ from peft import LoraModel, PeftModel
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.utils.versions import require_version
 
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.integrations.transformers.interface import NAME, Factors, expert_modules
@@ -100,6 +101,7 @@ def _adopt(outermost: Any) -> None:
 
 class _FusedWrapper(ParamWrapper):
     def take_over(self) -> None:
+        require_version("peft>=0.22", "ep_moe's LoRA on the experts needs it: pip install --upgrade peft")
         self.base_dtype = self.get_param().dtype
         for letter, factors in (("A", self.lora_A), ("B", self.lora_B)):
             for linear in factors.values():

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.transformers.interface import NAME, Factors, arguments
+from ep_moe.integrations.transformers.interface import NAME, Factors, arguments, is_peft_imported
 from ep_moe.layer.shard import local_weight
 from ep_moe.pipeline.functions import expert_parallel, fused_experts
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
@@ -31,7 +30,7 @@ def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -
 
 def notice_peft(module: nn.Module, name: str, child: nn.Module | None) -> None:
     """PEFT has no registry for what wraps a parameter, so this is a hook on every module that takes another in."""
-    if name in ("model", "base_model") and child is not None and "peft" in sys.modules:
+    if name in ("model", "base_model") and child is not None and is_peft_imported():
         importlib.import_module(f"{__package__}.peft_layers").notice(module, child)
 
 

@@ -1,12 +1,12 @@
 """Cutting a model's expert modules down to one rank's share. The routers stay as they are."""
 
-import sys
+import functools
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from ep_moe.config import TransportConfig
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
@@ -15,12 +15,13 @@ from ep_moe.integrations.transformers.interface import (
     arguments,
     check_servable,
     expert_modules,
+    is_peft_imported,
     probe_activation,
 )
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights, is_dtensor
-from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
@@ -44,7 +45,7 @@ def parallelize(
     """
     keep_shares(model, transports_for(model, group, transport, placement), backend)
     guard(model)
-    if "peft" in sys.modules:
+    if is_peft_imported():
         from ep_moe.integrations.transformers.peft_layers import adopt_all
 
         adopt_all(model)
@@ -88,6 +89,18 @@ def guard(model: nn.Module) -> None:
     for part in model.modules():
         if getattr(type(part), "generate", None) is GenerationMixin.generate and spread_group(part):
             extend_class(part, InLockstep)
+        if isinstance(part, PreTrainedModel) and expert_shards(part):
+            vars(part)["load_adapter"] = functools.partial(_load_adapter, part)
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own loader compares shapes before a module can cut its share."""
+    try:
+        return type(model).load_adapter(model, *args, **kwargs)
+    except RuntimeError as error:
+        if any(shard.wrapper for shard in expert_shards(model).values()):
+            raise RuntimeError("load an adapter of the experts with peft.PeftModel.from_pretrained") from error
+        raise
 
 
 def _servable_experts(model: nn.Module) -> dict[str, Any]:
