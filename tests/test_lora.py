@@ -48,6 +48,11 @@ def test_outputs_and_all_gradients(backend, form):
     Adapted(19, 40, 24, 3, 2, ranks=dict(w13=3, w2=20), **FORMS[form]).check(backend)
 
 
+@pytest.mark.triton
+def test_large_tiles():
+    Adapted(150, 64, 136, 2, 1, HALF, ranks=dict(w13=72, w2=8)).check("triton")
+
+
 @pytest.mark.parametrize("ranks", [dict(w2=1), dict(gate=2), dict(up=16), dict(gate=3, up=5, w2=2)], ids=str)
 def test_any_of_the_projections(ranks):
     Adapted(19, 40, 24, 3, 2, ranks=ranks, paired=True, biased=True).check("torch")

@@ -11,6 +11,7 @@ import pytest
 from processes import torchrun
 
 from ep_moe.cli import main, resuming, train_loop
+from ep_moe.cli.batches import Windows
 
 CONFIG = "hidden_size = 16\nintermediate_size = 8\nnum_experts = 4\ntop_k = 2\n"
 COMMAND = "train layer.toml --text=a.txt --text=b.txt --device=cpu --batch=4 --length=8 --log-every=1 --checkpoint=run"
@@ -73,7 +74,9 @@ def test_a_pretrained_model_may_move_but_not_change(train):
 def test_a_checkpoint_that_records_no_options_resumes(train, monkeypatch):
     want, save = train("--steps=2 --checkpoint=whole"), train_loop.save_checkpoint
     with monkeypatch.context() as patch:
-        patch.setattr(train_loop, "save_checkpoint", lambda *state, extra: save(*state, extra={"step": extra["step"]}))
+        patch.setattr(
+            train_loop, "save_checkpoint", lambda *state, extra, **_: save(*state, extra={"step": extra["step"]})
+        )
         train("--steps=1")
     assert train("--steps=2 --resume") == want[1:]
     assert "--seed" in train("--resume --seed=1", 1)
@@ -87,16 +90,16 @@ def test_a_folder_serves_one_run_at_a_time(train):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_saves(ranks, train, monkeypatch):
-    want, batch = train(f"--steps=4 --ranks={ranks} --checkpoint=whole"), train_loop._batch
+    want, batch = train(f"--steps=4 --ranks={ranks} --checkpoint=whole"), Windows.of_step
     handler = signal.getsignal(signal.SIGTERM)
 
-    def batch_and_signal(tokens, step, *rest):
+    def batch_and_signal(windows, step, rank):
         if step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return batch(tokens, step, *rest)
+        return batch(windows, step, rank)
 
     with monkeypatch.context() as patch:
-        patch.setattr(train_loop, "_batch", batch_and_signal)
+        patch.setattr(Windows, "of_step", batch_and_signal)
         before = train(f"--steps=1000 --save-every=1000 --ranks={ranks}", 143)
     assert signal.getsignal(signal.SIGTERM) == handler
     assert len(before) >= 2
@@ -106,12 +109,12 @@ def test_sigterm_saves(ranks, train, monkeypatch):
 def test_sigterm_to_one_rank_saves_on_all(train):
     Path("program.py").write_text("""
 import signal
-from ep_moe.cli import train_loop
-def batch_and_signal(tokens, step, args, rank, batch=train_loop._batch):
+from ep_moe.cli.batches import Windows
+def batch_and_signal(windows, step, rank, batch=Windows.of_step):
     if (step, rank.group.rank()) == (2, 1):
         signal.raise_signal(signal.SIGTERM)
-    return batch(tokens, step, args, rank)
-train_loop._batch = batch_and_signal
+    return batch(windows, step, rank)
+Windows.of_step = batch_and_signal
 import ep_moe.__main__
 """)
     report = torchrun(2, "--", "program.py", *COMMAND.split(), timeout=120).stdout

@@ -59,10 +59,8 @@ def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Na
         task = train_models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
     model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.layers), rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
-    stored: dict[str, Any] = dict(
-        path=args.checkpoint, model=model, optimizer=optimizer, trainable_only=bool(args.lora)
-    )
-    step = reported = load_checkpoint(**stored)["step"] if args.resume else 0
+    stored, adapter_only = (args.checkpoint, model, optimizer), bool(args.lora)
+    step = reported = load_checkpoint(*stored, trainable_only=adapter_only)["step"] if args.resume else 0
     if args.resume:
         say(f"Resumed {args.checkpoint} after step {step}")
     if step >= args.steps:
@@ -111,7 +109,7 @@ def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Na
                 say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
         must_stop = args.checkpoint and step < args.steps and _on_any_rank(job.is_terminated.is_set(), rank)
         if must_stop or (args.checkpoint and (step % args.save_every == 0 or step == args.steps)):
-            save_checkpoint(**stored, extra={"step": step, "run": run})
+            save_checkpoint(*stored, extra={"step": step, "run": run}, trainable_only=adapter_only)
             say(f"Saved {args.checkpoint}")
         if must_stop:
             say(f"Stopped by SIGTERM after step {step}; pass --resume to go on")

@@ -29,9 +29,8 @@ class FusedLora(FusedSwiGLU):
         results = UnreducedRows(ops.matmul(tiles, act, (w2,), b2, down), grouping.positions, weights)
         if pre is None:
             return results, None
-        return results, Saved(
-            rows if experts.needs_rows else rows.new_empty(0, rows.shape[1]), pre, up.shrunk if up else None
-        )
+        kept = rows if experts.needs_rows else rows.new_empty(0, rows.shape[1])
+        return results, Saved(kept, pre, up.shrunk if up else None)
 
     def backward(
         self,

@@ -57,7 +57,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _refuse_an_outer_ddp(self) -> None:
         """accelerate adds one to any model."""
         outer = nn.parallel.DistributedDataParallel._active_ddp_module
-        if outer is not None and self._expert_reducer.ep_group.size() > 1 and self in outer.module.modules():
+        if outer is None or isinstance(outer, DistributedDataParallel):
+            return
+        if self._expert_reducer.ep_group.size() > 1 and self in outer.module.modules():
             refuse_ddp()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -129,7 +129,8 @@ class Trainer(transformers.Trainer):
         self._save_state(output_dir, self.optimizer.optimizer, self.lr_scheduler.state_dict())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """The weights come with the optimizer, which does not exist yet."""
+        if not self.is_in_train:  # otherwise the weights come with the optimizer, which does not exist yet
+            self._load_state(resume_from_checkpoint, None)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
