@@ -1,6 +1,7 @@
 """What each step of `ep-moe train` trains on. It depends on the seed and the step alone, at any number of ranks."""
 
 import argparse
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -63,11 +64,11 @@ class Examples:
 
     def of_step(self, step: int, rank: Rank) -> list[MicroBatch]:
         epochs, places = np.divmod((step - 1) * self.args.batch + np.arange(self.args.batch), len(self.trained))
-        chosen = [self._order(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
+        chosen = [
+            _shuffled(len(self.trained), seed_of(self.args.seed, int(epoch)))[places[epochs == epoch]]
+            for epoch in np.unique(epochs)
+        ]
         return self._share(self.trained[np.concatenate(chosen)], rank)
-
-    def _order(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng(seed_of(self.args.seed, epoch)).permutation(len(self.trained))
 
     def held_out(self, rank: Rank) -> list[MicroBatch]:
         return self._share(self.apart, rank)
@@ -92,6 +93,11 @@ class Examples:
             both[0, row, : end - start] = tokens = self.corpus.tokens[start:end]
             both[1, row, : end - start] = np.where(self.corpus.is_target[start:end], tokens, IGNORED)
         return torch.from_numpy(both)
+
+
+@functools.lru_cache(maxsize=1)  # an epoch's order serves all its steps
+def _shuffled(count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)
 
 
 def seed_of(seed: int, number: int) -> int:

@@ -23,7 +23,7 @@ _OVERLAP_CHARACTERS, _HELD_TOKENS = 4001, 64
 class Corpus(NamedTuple):
     tokens: np.ndarray
     is_target: np.ndarray  # for each token, whether to learn it
-    bounds: Sequence[int]  # where each record or text file starts, and where the last ends
+    bounds: Sequence[int]  # with `replies_only`: where each record or text file starts, and where the last ends
     checksum: str
 
 
@@ -40,20 +40,24 @@ def read_corpus(paths: Sequence[Path], tokenizer: "Tokenizer | None", replies_on
     for path in paths:
         path.stat()  # a missing file shows before the others have taken their time
     bounds = array("q", [0])
-    with tempfile.TemporaryFile() as tokens, tempfile.TemporaryFile() as targets:
+    with tempfile.TemporaryFile() as store, tempfile.TemporaryFile() as targets:
         for path in paths:
-            count_before = targets.tell()
+            size_before = store.tell()
             for ids, is_target, ends_record in _tokenize_file(path, tokenizer, replies_only):
-                tokens.write(data := np.fromiter(ids, dtype, len(ids)).tobytes())
-                targets.write(marks := np.full(len(ids), is_target).tobytes())
-                checksum.update(data + marks if replies_only else data)
-                if ends_record:
-                    bounds.append(targets.tell())
-            if targets.tell() == count_before:
+                store.write(data := np.fromiter(ids, dtype, len(ids)).tobytes())
+                checksum.update(data)
+                if replies_only:
+                    targets.write(marks := np.full(len(ids), is_target).tobytes())
+                    checksum.update(marks)
+                    if ends_record:
+                        bounds.append(targets.tell())
+            if store.tell() == size_before:
                 raise ValueError(f"{path} holds no text")
-        tokens.flush()
+        store.flush()
         targets.flush()
-        return Corpus(np.memmap(tokens, dtype, "r"), np.memmap(targets, bool, "r"), bounds, checksum.hexdigest())
+        tokens = np.memmap(store, dtype, "r")
+        learned = np.memmap(targets, bool, "r") if replies_only else np.broadcast_to(True, tokens.shape)
+        return Corpus(tokens, learned, bounds, checksum.hexdigest())
 
 
 def _tokenize_file(path: Path, tokenizer: "Tokenizer | None", replies_only: bool) -> Iterator[_Run]:
@@ -86,13 +90,13 @@ def _tokenize_as_one(pieces: Iterable[str], tokenizer: "Tokenizer") -> Iterator[
 
 
 def _tokenize_record(content: str | Completion | Chat, tokenizer: "Tokenizer | None", replies_only: bool) -> _Run:
-    text = (
-        chats.as_text(content, tokenizer)
-        if isinstance(content, Chat)
-        else content
-        if isinstance(content, str)
-        else "".join(content)
-    )
+    match content:
+        case Chat():
+            text = chats.as_text(content, tokenizer)
+        case Completion(prompt, completion):
+            text = prompt + completion
+        case _:
+            text = content
     data = text.encode()  # refuses half a surrogate pair, which JSON can spell
     if tokenizer is None:
         return _Run(data + b"\n", ends_record=True)

@@ -27,8 +27,12 @@ class LoraWeight:
     b: Tensor
     scale: float = 1.0
 
+    @property
+    def parts(self) -> Sequence[Matrices]:
+        return self.base if isinstance(self.base, (tuple, list)) else (self.base,)
+
     def __post_init__(self) -> None:
-        parts = self.base if isinstance(self.base, (tuple, list)) else (self.base,)
+        parts = self.parts
         if not parts or not all(isinstance(part, (Tensor, PackedWeight)) and len(part.shape) == 3 for part in parts):
             raise TypeError("base must be a tensor or a packed weight, [E, out, in]")
         for name, factor in (("a", self.a), ("b", self.b)):

@@ -13,7 +13,8 @@ from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import ExpertCompute
-from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert, gradient_buffer
+from ep_moe.experts.fused import weight_gradient
+from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping, Rows, TilePlan, Weight, split_gate_up
 
@@ -102,7 +103,7 @@ class _Linear(torch.autograd.Function):
         needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
         grad_w = grad_bias = None
         if needs_w:
-            groups.ops.weight_gradient(groups.tiles, grad, a, grad_w := gradient_buffer(w))
+            grad_w = weight_gradient(groups.ops, groups.tiles, w, grad, a)
         if needs_bias:
             groups.ops.bias_gradient(groups.tiles, grad, None, grad_bias := bias.new_empty(bias.shape))
         return groups.matmul(grad, w.mT) if needs_a else None, grad_w, grad_bias, None

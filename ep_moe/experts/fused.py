@@ -50,12 +50,14 @@ class FusedSwiGLU(FusedCompute):
         grad_pre, weighted_act, grad_weights = ops.swiglu_backward_matmul(
             tiles, grad, experts.w2, saved.pre, weights, self.activation, self.interleaved
         )
-        of_weights, of_w2, of_b2 = down_gradients(ops, tiles, experts, weights, grad, weighted_act, grad_weights, needs)
+        of_w2 = weight_gradient(ops, tiles, experts.w2.mT, weighted_act, grad).mT if needs.w2 else None
         del weighted_act
-        of_rows = None
+        of_rows = of_weights = None
+        if needs.weights:
+            of_weights = routing_gradient(grad_weights, grad, experts.b2, grouping).to(weights.dtype)
         if needs.x:
             of_rows = send(UnreducedRows(ops.matmul(tiles, grad_pre, [w.mT for w in experts.w13]), grouping.positions))
-        of_w13, of_up, of_b13 = up_gradients(ops, tiles, experts, saved.rows, grad_pre, needs)
+        of_w13, of_up, of_b13, of_b2 = remaining_gradients(ops, tiles, experts, saved, weights, grad, grad_pre, needs)
         return of_rows, of_weights, [of_w13, of_up, of_w2, of_b13, of_b2, None, None, None, None]
 
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
@@ -69,31 +71,26 @@ class FusedSwiGLU(FusedCompute):
         return ops.matvec_sum(act, ids, weights, w2, b2)
 
 
-def down_gradients(
-    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, weights: Tensor, grad: Tensor, weighted_act: Tensor,
-    grad_weights: Tensor, needs: Needs,
+def routing_gradient(partial: Tensor, grad: Tensor, b2: Tensor | None, grouping: Grouping) -> Tensor:
+    """Add `<grad[t], b2[expert]>` to what `swiglu_backward_matmul` gave: a routing weight multiplies that bias too."""
+    if b2 is not None and len(b2):
+        expert = torch.bucketize(grouping.positions, grouping.offsets[1:], right=True)
+        partial += (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(grouping.positions < 0, 0)
+    return partial
+
+
+def remaining_gradients(
+    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, saved: Saved, weights: Tensor, grad: Tensor,
+    grad_pre: Tensor, needs: Needs,
 ) -> Gradients:  # fmt: skip
-    """Those of the routing weights, `w2` and `b2`, from what `swiglu_backward_matmul` gave."""
-    w2, b2 = experts.w2, experts.b2
-    if needs.weights and b2 is not None and len(b2):
-        grad_weights += _down_bias_share(grad, b2, tiles.grouping)
-    return (
-        grad_weights.to(weights.dtype) if needs.weights else None,
-        weight_gradient(ops, tiles, w2.mT, weighted_act, grad).mT if needs.w2 else None,
-        _bias_gradient(ops, tiles, b2, grad, weights) if b2 is not None and needs.b2 else None,
-    )
-
-
-def up_gradients(
-    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, rows: Tensor, grad_pre: Tensor, needs: Needs
-) -> Gradients:
-    """Those of `w13`, `up` and `b13`."""
-    w13, b13 = experts.w13, experts.b13
+    """Those of `w13`, `up`, `b13` and `b2`, which are computed while the rows' gradient travels."""
+    w13, _, b13, b2, _, _ = experts
     parts = grad_pre.chunk(2, dim=1) if len(w13) == 2 else (grad_pre,)
     return (
-        weight_gradient(ops, tiles, w13[0], parts[0], rows) if needs.w13 else None,
-        weight_gradient(ops, tiles, w13[1], parts[1], rows) if needs.up else None,
+        weight_gradient(ops, tiles, w13[0], parts[0], saved.rows) if needs.w13 else None,
+        weight_gradient(ops, tiles, w13[1], parts[1], saved.rows) if needs.up else None,
         _bias_gradient(ops, tiles, b13, grad_pre, None) if b13 is not None and needs.b13 else None,
+        _bias_gradient(ops, tiles, b2, grad, weights) if b2 is not None and needs.b2 else None,
     )
 
 
@@ -106,9 +103,3 @@ def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tenso
 def _bias_gradient(ops: Kernels, tiles: TilePlan, bias: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     ops.bias_gradient(tiles, rows, weights, out := torch.empty_like(bias))
     return out
-
-
-def _down_bias_share(grad: Tensor, b2: Tensor, grouping: Grouping) -> Tensor:
-    """`<grad[t], b2[expert]>` for each assignment, since the routing weight multiplies the down bias too."""
-    expert = torch.bucketize(grouping.positions, grouping.offsets[1:], right=True)
-    return (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(grouping.positions < 0, 0)

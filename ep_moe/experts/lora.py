@@ -6,9 +6,8 @@ from torch import Tensor
 
 from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import Saved, Sent
-from ep_moe.experts.fused import FusedSwiGLU, down_gradients, up_gradients, weight_gradient
+from ep_moe.experts.fused import FusedSwiGLU, remaining_gradients, routing_gradient, weight_gradient
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Fp8Rows, Grouping, LowRank, Rows, TilePlan, UnreducedRows
 
@@ -22,7 +21,9 @@ class FusedLora(FusedSwiGLU):
     ) -> tuple[UnreducedRows, Saved | None]:
         assert isinstance(rows, Tensor)
         w13, w2, b13, b2, lora13, lora2 = experts
-        tiles, inputs = ops.plan_tiles(grouping, rows.dtype), ops.quantize_rows(rows) if _is_fp8(experts) else rows
+        tiles = ops.plan_tiles(grouping, rows.dtype)
+        # The base rounds its inputs as it does alone, so that a fresh adapter leaves the model as it was.
+        inputs = ops.quantize_rows(rows) if super().takes_fp8(experts) else rows
         up = _term(ops, tiles, rows, lora13, gather=True)
         act, pre = ops.swiglu_matmul(tiles, inputs, w13, b13, self.activation, self.interleaved, save, up)
         down = _term(ops, tiles, act, lora2, gather=False)
@@ -43,7 +44,7 @@ class FusedLora(FusedSwiGLU):
         needs: Needs,
         send: Callable[[UnreducedRows], Sent],
     ) -> tuple[Sent | None, Tensor | None, list[Tensor | None]]:
-        w13, w2, _, _, lora13, lora2 = experts
+        w13, w2, _, b2, lora13, lora2 = experts
         tiles, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
         ungathered = tiles._replace(grouping=grouping.of_sorted_rows())
         of_lora13: list[Tensor | None] = [None, None]
@@ -58,8 +59,9 @@ class FusedLora(FusedSwiGLU):
         if lora2 and needs.lora_b2:
             weighted = ops.shrink(tiles, weighted_act, lora2.a, False)
             of_lora2[1] = weight_gradient(ops, tiles, lora2.b.mT, weighted, grad).mT
-        of_weights, of_w2, of_b2 = down_gradients(ops, tiles, experts, weights, grad, weighted_act, grad_weights, needs)
+        of_w2 = weight_gradient(ops, tiles, w2.mT, weighted_act, grad).mT if needs.w2 else None
         del weighted_act
+        of_weights = routing_gradient(grad_weights, grad, b2, grouping).to(weights.dtype) if needs.weights else None
 
         up = _term(ops, tiles, grad_pre, lora13 and lora13.transposed(), gather=False)
         of_rows = None
@@ -71,16 +73,11 @@ class FusedLora(FusedSwiGLU):
             of_lora13[0] = weight_gradient(ops, tiles, lora13.a, up.shrunk, saved.rows)
         if lora13 and saved.shrunk is not None and needs.lora_b13:
             of_lora13[1] = weight_gradient(ops, ungathered, lora13.b.mT, saved.shrunk, grad_pre).mT
-        of_w13, of_up, of_b13 = up_gradients(ops, tiles, experts, saved.rows, grad_pre, needs)
+        of_w13, of_up, of_b13, of_b2 = remaining_gradients(ops, tiles, experts, saved, weights, grad, grad_pre, needs)
         return of_rows, of_weights, [of_w13, of_up, of_w2, of_b13, of_b2, *of_lora13, *of_lora2]
 
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         return None
-
-
-def _is_fp8(experts: ExpertWeights) -> bool:
-    """The base then rounds its inputs as it does alone, so that a fresh adapter leaves the model as it was."""
-    return isinstance(experts.w2, Fp8Weight)
 
 
 def _term(ops: Kernels, tiles: TilePlan, rows: Rows, adapter: Adapter | None, gather: bool) -> LowRank | None:

@@ -129,10 +129,7 @@ def _bases(parts: tuple[Projection, ...]) -> tuple[Matrices, ...]:
     """Without their adapters."""
     bases: list[Matrices] = []
     for part in parts:
-        if not isinstance(part, LoraWeight):
-            bases.append(part)
-        else:
-            bases.extend(part.base if isinstance(part.base, (tuple, list)) else (part.base,))
+        bases.extend(part.parts if isinstance(part, LoraWeight) else (part,))
     return tuple(bases)
 
 

@@ -79,9 +79,11 @@ def require_exportable(whole: nn.Module) -> Any:
     model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
     if model is None:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
-    if peft_part(whole) is None and any(map(is_packed, model.modules())):
+    if peft_part(whole) is not None:  # only its adapter is written
+        return model
+    if any(map(is_packed, model.modules())):
         raise NotImplementedError("a model with packed experts is not exported; save the parameters that you trained")
-    if peft_part(whole) is None and getattr(model, "_hf_peft_config_loaded", False):
+    if getattr(model, "_hf_peft_config_loaded", False):
         raise NotImplementedError("an adapter from add_adapter or load_adapter is not exported; use get_peft_model")
     return model
 

@@ -79,5 +79,4 @@ def _clear(folder: Path) -> None:
     (stage / _MOVING).unlink(missing_ok=True)
     for name in _matching(stage / _REPLACED, ["*"]) if is_unfinished else ():
         (stage / _REPLACED / name).rename(folder / name)
-    shutil.rmtree(stage / _REPLACED, ignore_errors=True)
     shutil.rmtree(stage, ignore_errors=True)

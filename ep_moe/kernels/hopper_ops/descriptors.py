@@ -35,11 +35,15 @@ def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorD
     return (first, second[0], transposed) if second and second[2] == transposed else None
 
 
-def describe_expansion(term: LowRank, transposed: bool) -> TensorDescriptor:
-    """A low-rank term is more steps of the same mainloop, so its weights must lie as those of the GEMM do."""
+def describe_low_rank(
+    term: LowRank | None, transposed: bool, rows_by_tma: bool = False
+) -> tuple[Tensor | TensorDescriptor | None, TensorDescriptor | None, int]:
+    """A kernel's `shrunk`, `expansion` and `RANK`. They share its mainloop, so they lie and load as its operands do."""
+    if term is None:
+        return None, None, 0
     described = describe_weights([term.expansion.mT.contiguous().mT if transposed else term.expansion.contiguous()])
     assert described is not None, "its width is that of the GEMM's weights, and its rank is padded"
-    return described[0]
+    return describe_sorted(term.shrunk) if rows_by_tma else term.shrunk, described[0], term.shrunk.shape[1]
 
 
 def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:

@@ -16,7 +16,7 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
@@ -36,9 +36,7 @@ def matmul(
         return triton_ops.matmul(plan, a, w, bias, low_rank)
     (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
     out = rows.new_empty(plan.length, width)
-    term: tuple[object, object, int] = None, None, 0
-    if low_rank is not None:
-        term = describe_sorted(low_rank.shrunk), describe_expansion(low_rank, weights[2]), low_rank.shrunk.shape[1]
+    term = describe_low_rank(low_rank, weights[2], rows_by_tma=True)
     launch_persistent(
         _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], *term, bias,
         describe_sorted(out), width, depth,

@@ -18,7 +18,7 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
-from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
@@ -45,9 +45,7 @@ def swiglu_backward_matmul(
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
     grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
     shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
-    term: tuple[object, object, int] = None, None, 0
-    if low_rank is not None:
-        term = low_rank.shrunk, describe_expansion(low_rank, not described[2]), low_rank.shrunk.shape[1]
+    term = describe_low_rank(low_rank, not described[2])
     launch_persistent(
         _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2], *term,
         describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),

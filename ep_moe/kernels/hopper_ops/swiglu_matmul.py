@@ -19,7 +19,7 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_expansion, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.triton_ops.activation import activate, constants
@@ -48,9 +48,7 @@ def swiglu_matmul(
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre, (values, act_scales) = rows.new_empty(plan.length, 2 * inter) if keep_pre else None, fp8_gemm.split_rows(act)
-    term: tuple[object, object, int] = None, None, 0
-    if low_rank is not None:
-        term = low_rank.shrunk, describe_expansion(low_rank, weights[2]), low_rank.shrunk.shape[1]
+    term = describe_low_rank(low_rank, weights[2])
     launch_persistent(
         _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
         scales[-1], *term, bias, describe_sorted(values), act_scales, values.stride()[0],
