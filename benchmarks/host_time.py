@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from measure import Inputs, Shape, granite, kernel_spans, random_inputs, wall_ms
+from measure import Inputs, Mirror, Shape, granite, kernel_spans, random_inputs, wall_ms
 from torch import Tensor
 from torch.distributed.nn.functional import all_to_all_single
 
@@ -52,19 +52,6 @@ def forward_and_training_ms(layer: Callable[..., Tensor], inputs: Inputs) -> tup
         assert (layer(*inputs) - want).norm() < 0.01 * want.norm()
         forward = wall_ms(lambda: layer(*inputs))
     return forward, wall_ms(lambda: torch.autograd.grad(layer(*inputs), leaves, grad))
-
-
-class Mirror(dist.ProcessGroup):
-    """Many ranks' worth of counts in one process: each peer sends this rank just what it gets from it."""
-
-    group_name = "mirror"
-
-    def getBackendName(self) -> str:
-        return "mirror"
-
-    @staticmethod
-    def all_to_all(received: Tensor, items: Tensor, *_: object, **__: object) -> None:
-        received.copy_(items)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from triton.testing import do_bench
 
@@ -53,6 +54,19 @@ class Inputs(NamedTuple):
     w2: Tensor
     ids: Tensor
     weights: Tensor
+
+
+class Mirror(dist.ProcessGroup):
+    """Many ranks' worth of counts in one process: each peer sends this rank just what it gets from it."""
+
+    group_name = "mirror"
+
+    def getBackendName(self) -> str:
+        return "mirror"
+
+    @staticmethod
+    def all_to_all(received: Tensor, items: Tensor, *_: object, **__: object) -> None:
+        received.copy_(items)
 
 
 def random_inputs(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> tuple[Inputs, Tensor]:

@@ -42,9 +42,11 @@ class OneProcess(Workspace):
         self.buffers[id(mine)] = (mine := torch.zeros(rows, width, dtype=dtype, device=self.device))
         return tuple(self.buffers[key] for key in self.gather(id(mine)))
 
-    def barrier(self, timeout: float, header: torch.Tensor | None = None, *complaints: tuple) -> torch.Tensor:
+    def barrier(
+        self, timeout: float, header: torch.Tensor | None = None, *complaints: tuple, **steps: int
+    ) -> torch.Tensor:
         if self.alone:
-            return super().barrier(timeout, header, *complaints)
+            return super().barrier(timeout, header, *complaints, **steps)
         torch.cuda.synchronize()
         self.gather(None)
         if header is not None:
@@ -71,7 +73,7 @@ class StaticWithoutWire(StaticAllToAll):
     """Each all-to-all returns at once, with what `PeerMemory` received: the two lay rows out alike."""
 
     def __init__(self, peers: Peers) -> None:
-        super().__init__(peers.num_experts, peers.group, peers.max_tokens)
+        super().__init__(peers.num_experts, peers.group, peers.max_tokens, waves=1)
         self.space = peers.space
         records, dispatched, combined = (box.rows for box in list(self.space._inboxes.values())[2:])
         records = records.view(2, RANKS, self.share, -1).transpose(0, 1).contiguous()
@@ -103,7 +105,7 @@ def eight_ranks(
     inputs = [(torch.randn(tokens, hidden, **BF16), *routing(tokens, experts, top_k)) for _ in range(RANKS)]
 
     def on_rank(group: dist.ProcessGroup) -> Peers:
-        transport, (x, ids, weights) = Peers(experts, group, tokens, placement=placement), inputs[group.rank()]
+        transport, (x, ids, weights) = Peers(experts, group, tokens, placement=placement, waves=1), inputs[group.rank()]
         mine = transport.local_experts
         expert_parallel(x, w13[mine], w2[mine], ids, weights, transport)
         return transport

@@ -6,7 +6,8 @@ from typing import Literal
 
 from ep_moe.activation import SwiGLU
 
-MOST_CHUNKS, MOST_EXPERTS = 1024, 65536
+MOST_CHUNKS, MOST_EXPERTS, MOST_WAVES = 1024, 65536, 16
+WaveCount = int | Literal["auto"]
 
 
 def require_positive(**sizes: int) -> None:
@@ -26,6 +27,16 @@ def require_at_most(limit: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if size > limit:
             raise ValueError(f"{name} is {size}, over the limit of {limit}")
+
+
+def require_waves(waves: WaveCount) -> None:
+    if waves != "auto" and not (type(waves) is int and 1 <= waves <= MOST_WAVES):
+        raise ValueError(f"waves must be 'auto' or a count from 1 to {MOST_WAVES}, not {waves!r}")
+
+
+def require_imbalance(bound: float | None) -> None:
+    if bound is not None and not (isinstance(bound, (int, float)) and 1 <= bound < math.inf):
+        raise ValueError(f"max_imbalance must be a number of at least 1, not {bound!r}")
 
 
 def require_kind(name: str, value: object, kind: type) -> None:
@@ -88,9 +99,12 @@ class TransportConfig:
     Attributes:
         kind: `AllToAll`, `StaticAllToAll` or `PeerMemory`.
         max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the first ignores it.
-        chunks: Cut each call's tokens into this many parts, and move one while the experts work on another.
+        chunks: Run each call's tokens in this many parts, one after another, to bound the memory.
         fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
         timeout: The seconds that `PeerMemory` waits for a rank. The other kinds have the process group's timeout.
+        waves: Run a rank's experts in this many groups, and move rows while they work. It changes no result.
+        max_imbalance: Keep room for only this multiple of an even share of the assignments, and raise if a rank gets
+            more. For the last two kinds, which otherwise keep room for the worst routing; the first ignores it.
     """
 
     kind: Literal["all_to_all", "static", "peer_memory"] = "all_to_all"
@@ -98,12 +112,16 @@ class TransportConfig:
     chunks: int = 1
     fp8: bool = False
     timeout: float = 600.0
+    waves: WaveCount = "auto"
+    max_imbalance: float | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in ("all_to_all", "static", "peer_memory"):
             raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
         require_at_most(MOST_CHUNKS, chunks=self.chunks)
         require_positive_number(timeout=self.timeout)
+        require_waves(self.waves)
+        require_imbalance(self.max_imbalance)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)
 

@@ -61,9 +61,9 @@ class SharedProcess(SharedFiles):
         _buffers[id(mine)] = mine
         return tuple(_buffers[key] for key in self.gather(id(mine)))
 
-    def barrier(self, timeout, *header):
+    def barrier(self, timeout, *header, **steps):
         with ThreadPoolExecutor(1) as thread:
-            waiting = thread.submit(super().barrier, min(timeout, 60), *header)
+            waiting = thread.submit(super().barrier, min(timeout, 60), *header, **steps)
             dist.barrier(self._group())
             return waiting.result()
 

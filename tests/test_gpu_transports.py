@@ -1,7 +1,7 @@
-"""`StaticAllToAll` over real NCCL, and `PeerMemory` on real symmetric memory."""
+"""The all-to-alls over real NCCL, and `PeerMemory` on real symmetric memory."""
 
 import pytest
-from processes import PROGRAMS, succeeded, torchrun
+from processes import PROGRAMS, python, succeeded, torchrun
 
 pytestmark = pytest.mark.gpu
 kinds = pytest.mark.parametrize("kind", ["static", "peer_memory"])
@@ -12,8 +12,8 @@ PROGRAM = PROGRAMS / "gpu_transports.py"
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        (4, "no_sync graph conformance rebalanced_graph"),
-        (2, "no_sync graph overlap conformance compiled"),
+        (4, "waves no_sync graph conformance rebalanced_graph"),
+        (2, "waves no_sync graph overlap conformance compiled"),
         (2, "graph_trees"),
         (2, "rebalanced_graph rebalanced_training"),
         (2, "endurance"),
@@ -25,8 +25,14 @@ def test_on_real_ranks(kind, ranks, checks):
     assert output.count(" passed ") == ranks * len(checks.split())
 
 
-def test_rebalancing_over_exact_all_to_alls():
-    assert succeeded(torchrun(4, PROGRAM, "all_to_all", "rebalanced_training")).count(" passed ") == 4
+@pytest.mark.parametrize(("ranks", "check"), [(2, "waves"), (4, "waves"), (4, "rebalanced_training")])
+def test_exact_all_to_alls(ranks, check):
+    assert succeeded(torchrun(ranks, PROGRAM, "all_to_all", check)).count(" passed ") == ranks
+
+
+def test_eight_ranks_at_the_same_time():
+    output = succeeded(python(PROGRAMS / "concurrent_ranks.py", CUDA_DEVICE_MAX_CONNECTIONS="32"))
+    assert output.count("2000 replays were right") == 2
 
 
 @kinds
@@ -36,6 +42,7 @@ def test_rebalancing_over_exact_all_to_alls():
         ("limit", ["129 tokens exceed the transport's max_tokens of 128", "rank 1 refused the call"]),
         ("width", ["rank 1 disagrees on hidden_size"]),
         ("id", ["an expert id is outside"]),
+        ("imbalance", ["rank 0 got more than the 384 assignments that max_imbalance=1.5"]),
         ("absent", ["rank 1 did not arrive within the timeout"]),
     ],
 )

@@ -273,20 +273,6 @@ def test_the_shared_expert_is_issued_during_a_transfer(kind):
     assert simulate(on_rank, 1) == [["start", "aten::linear", "aten::linear", "end"]]
 
 
-def test_chunks_send_ahead_of_the_products(monkeypatch):
-    problem, order = Problem(12, 8, 4, 4, 2), []
-
-    def noting(name, function):
-        return lambda *args, **options: order.append(name) or function(*args, **options)
-
-    monkeypatch.setattr(kernels.torch_ops, "swiglu_matmul", noting("products", kernels.torch_ops.swiglu_matmul))
-    for name in ("dispatch", "combine"):
-        monkeypatch.setattr(AllToAll, name, noting(name, getattr(AllToAll, name)))
-    chunked = functools.partial(AllToAll, chunks=3)
-    simulate(lambda group: expert_parallel(**arguments(problem, group, 12, chunked), backend="torch"), 1)
-    assert order == ["dispatch", *["dispatch", "products", "combine"] * 2, "products", "combine"]
-
-
 @pytest.mark.parametrize(("fp8", "row_bytes"), [(False, 2048), (True, 1024 + 32)])
 def test_bytes_at_the_collective(monkeypatch, fp8, row_bytes):
     """With top-8 of 32 experts on 2 ranks, nearly every token goes to both: one row crosses, not four."""

@@ -1,16 +1,13 @@
 """What the pipeline needs from a way of computing one rank's experts. A part holds settings, and never a tensor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, UnreducedRows
-
-Sent = TypeVar("Sent")
+from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 
 
 class Saved(NamedTuple):
@@ -21,18 +18,51 @@ class Saved(NamedTuple):
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
 
 
+class Results(NamedTuple):
+    """Of the waves so far. The next wave fills in its own rows of the same tensors."""
+
+    outputs: UnreducedRows | Tensor | None = None  # times their routing weights: still to be summed, or `[R, H]`
+    pre: Tensor | None = None  # the rest is as in `Saved`
+    shrunk: Tensor | None = None
+
+    @property
+    def unreduced(self) -> Tensor | None:
+        return self.outputs.rows if isinstance(self.outputs, UnreducedRows) else None
+
+
 class ExpertCompute(ABC):
-    """Autograd differentiates this forward, unless the part is a `FusedCompute`."""
+    """Autograd differentiates this forward, which is then one wave, unless the part is a `FusedCompute`."""
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:
-        """Whether rows that arrive in fp8 go to `forward` as they are."""
+        """Whether `forward` wants its rows in fp8."""
         return False
 
     @abstractmethod
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
-    ) -> tuple[UnreducedRows | Tensor, Saved | None]:
-        """For each of `rows [R, H]`, its experts' outputs times `weights [R, K]`: still to be summed, or their sum."""
+        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        earlier: Results,
+    ) -> Results:  # fmt: skip
+        """Run the experts of `tiles` on `rows [R, H]`, whose routing weights are `weights [R, K]`."""
+
+
+class Backward(ABC):
+    """One chunk's backward, as the steps in their order. The pipeline moves rows between them."""
+
+    @abstractmethod
+    def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
+        """For each wave: from the outputs' gradient `[R, H]` to that of the pre-activation."""
+
+    @abstractmethod
+    def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
+        """For all experts: the down projection's gradients. Returns that of the routing weights, if it is needed."""
+
+    @abstractmethod
+    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
+        """For all experts or for each wave, if it is needed."""
+
+    @abstractmethod
+    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+        """For all experts: the remaining gradients. Returns one for each trainable tensor of `ExpertWeights`."""
 
 
 class FusedCompute(ExpertCompute):
@@ -40,17 +70,5 @@ class FusedCompute(ExpertCompute):
 
     @abstractmethod
     def backward(
-        self,
-        ops: Kernels,
-        experts: ExpertWeights,
-        saved: Saved,
-        grouping: Grouping,
-        weights: Tensor,
-        grad: Tensor,
-        needs: Needs,
-        send: Callable[[UnreducedRows], Sent],
-    ) -> tuple[Sent | None, Tensor | None, list[Tensor | None]]:
-        """The gradients that `needs` asks for: of the rows, of the routing weights, and of the experts' tensors.
-
-        The first goes through `send` as soon as it is ready, so that its transfer overlaps the GEMMs that remain.
-        """
+        self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
+    ) -> Backward: ...

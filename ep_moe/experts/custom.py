@@ -12,11 +12,11 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.adapters import Adapter
-from ep_moe.experts.compute import ExpertCompute
+from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.fused import weight_gradient
 from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, TilePlan, Weight, split_gate_up
+from ep_moe.kernels.types import Rows, TilePlan, Weight, split_gate_up
 
 
 class CustomActivation(ExpertCompute):
@@ -24,11 +24,12 @@ class CustomActivation(ExpertCompute):
         self.activation, self.interleaved, self.post_expert = activation, interleaved, post_expert
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
-    ) -> tuple[Tensor, None]:
+        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        earlier: Results,
+    ) -> Results:  # fmt: skip
         assert isinstance(rows, Tensor)
-        (w13, w2, b13, b2, lora13, lora2), positions, offsets = experts, grouping.positions, grouping.offsets
-        tiles = ops.plan_tiles(grouping.of_sorted_rows(), rows.dtype)
+        (w13, w2, b13, b2, lora13, lora2), (_, positions, offsets, _) = experts, tiles.grouping
+        tiles = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
         order = tiles.grouping.assignments
         groups = _Groups(ops, tiles, (order >= offsets[-1])[:, None])
 
@@ -46,7 +47,7 @@ class CustomActivation(ExpertCompute):
             expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
         sorted_weights = _Move.apply(weights.reshape(-1, 1), positions.reshape(-1, 1), groups, True)
-        return _Move.apply((outputs * sorted_weights).to(rows.dtype), positions, groups, False), None
+        return Results(_Move.apply((outputs * sorted_weights).to(rows.dtype), positions, groups, False))
 
 
 class _Groups(NamedTuple):

@@ -1,17 +1,14 @@
 """SwiGLU experts, with the gather and the activation fused into the GEMMs. The weights may be packed."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
-from ep_moe.autograd import Gradients
-from ep_moe.experts.compute import FusedCompute, Saved, Sent
+from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, TilePlan, UnreducedRows, Weight
+from ep_moe.kernels.types import LowRank, Rows, TilePlan, UnreducedRows, Weight
 
 
 class FusedSwiGLU(FusedCompute):
@@ -22,43 +19,16 @@ class FusedSwiGLU(FusedCompute):
         return isinstance(experts.w2, Fp8Weight)
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
-    ) -> tuple[UnreducedRows, Saved | None]:
+        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        earlier: Results,
+    ) -> Results:  # fmt: skip
         w13, w2, b13, b2, _, _ = experts
-        if isinstance(rows, Tensor) and self.takes_fp8(experts):
-            rows = ops.quantize_rows(rows)
-        tiles = ops.plan_tiles(grouping, rows.dtype)
-        act, pre = ops.swiglu_matmul(tiles, rows, w13, b13, self.activation, self.interleaved, save)
-        results = UnreducedRows(ops.matmul(tiles, act, (w2,), b2), grouping.positions, weights)
-        if pre is None:
-            return results, None
-        kept = rows if isinstance(rows, Tensor) and experts.needs_rows else pre.new_empty(0, w2.shape[1])
-        return results, Saved(kept, pre)
+        act, pre = ops.swiglu_matmul(tiles, rows, w13, b13, self.activation, self.interleaved, save, None, earlier.pre)
+        outputs = ops.matmul(tiles, act, (w2,), b2, None, earlier.unreduced)
+        return Results(UnreducedRows(outputs, tiles.grouping.positions, weights), pre)
 
-    def backward(
-        self,
-        ops: Kernels,
-        experts: ExpertWeights,
-        saved: Saved,
-        grouping: Grouping,
-        weights: Tensor,
-        grad: Tensor,
-        needs: Needs,
-        send: Callable[[UnreducedRows], Sent],
-    ) -> tuple[Sent | None, Tensor | None, list[Tensor | None]]:
-        tiles, grad = ops.plan_tiles(grouping, grad.dtype), grad.contiguous()
-        grad_pre, weighted_act, grad_weights = ops.swiglu_backward_matmul(
-            tiles, grad, experts.w2, saved.pre, weights, self.activation, self.interleaved
-        )
-        of_w2 = weight_gradient(ops, tiles, experts.w2.mT, weighted_act, grad).mT if needs.w2 else None
-        del weighted_act
-        of_rows = of_weights = None
-        if needs.weights:
-            of_weights = routing_gradient(grad_weights, grad, experts.b2, grouping).to(weights.dtype)
-        if needs.x:
-            of_rows = send(UnreducedRows(ops.matmul(tiles, grad_pre, [w.mT for w in experts.w13]), grouping.positions))
-        of_w13, of_up, of_b13, of_b2 = remaining_gradients(ops, tiles, experts, saved, weights, grad, grad_pre, needs)
-        return of_rows, of_weights, [of_w13, of_up, of_w2, of_b13, of_b2, None, None, None, None]
+    def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
+        return SwiGLUBackward(self, ops, experts, saved, weights, needs)
 
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         """The whole inference forward in two launches, if so few tokens share an expert that sorting would not pay."""
@@ -71,27 +41,54 @@ class FusedSwiGLU(FusedCompute):
         return ops.matvec_sum(act, ids, weights, w2, b2)
 
 
-def routing_gradient(partial: Tensor, grad: Tensor, b2: Tensor | None, grouping: Grouping) -> Tensor:
-    """Add `<grad[t], b2[expert]>` to what `swiglu_backward_matmul` gave: a routing weight multiplies that bias too."""
-    if b2 is not None and len(b2):
-        expert = torch.bucketize(grouping.positions, grouping.offsets[1:], right=True)
-        partial += (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(grouping.positions < 0, 0)
-    return partial
+class SwiGLUBackward(Backward):
+    down_term: LowRank | None = None  # what adapters add to the GEMMs through `w2` and `w13`
+    up_term: LowRank | None = None
 
+    def __init__(
+        self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
+    ) -> None:
+        self.part, self.ops, self.experts = part, ops, experts
+        self.saved, self.weights, self.needs = saved, weights, needs
+        self.gradients: dict[str, Tensor] = {}  # by their names in `Needs`
+        self._filled: tuple[Tensor, Tensor, Tensor] | None = None
 
-def remaining_gradients(
-    ops: Kernels, tiles: TilePlan, experts: ExpertWeights, saved: Saved, weights: Tensor, grad: Tensor,
-    grad_pre: Tensor, needs: Needs,
-) -> Gradients:  # fmt: skip
-    """Those of `w13`, `up`, `b13` and `b2`, which are computed while the rows' gradient travels."""
-    w13, _, b13, b2, _, _ = experts
-    parts = grad_pre.chunk(2, dim=1) if len(w13) == 2 else (grad_pre,)
-    return (
-        weight_gradient(ops, tiles, w13[0], parts[0], saved.rows) if needs.w13 else None,
-        weight_gradient(ops, tiles, w13[1], parts[1], saved.rows) if needs.up else None,
-        _bias_gradient(ops, tiles, b13, grad_pre, None) if b13 is not None and needs.b13 else None,
-        _bias_gradient(ops, tiles, b2, grad, weights) if b2 is not None and needs.b2 else None,
-    )
+    def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
+        self._filled = self.grad_pre, self.weighted_act, self._shares = self.ops.swiglu_backward_matmul(
+            tiles, grad, self.experts.w2, self.saved.pre, self.weights, self.part.activation, self.part.interleaved,
+            self.down_term, self._filled,
+        )  # fmt: skip
+
+    def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
+        if self.needs.w2:
+            self.gradients["w2"] = weight_gradient(self.ops, tiles, self.experts.w2.mT, self.weighted_act, grad).mT
+        del self._filled, self.weighted_act
+        if not self.needs.weights:
+            return None
+        total, b2, (_, positions, offsets, _) = self._shares.sum(0), self.experts.b2, tiles.grouping
+        if b2 is not None and len(b2):  # a routing weight multiplies this bias too
+            expert = torch.bucketize(positions, offsets[1:], right=True)
+            total += (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
+        return total.to(self.weights.dtype)
+
+    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
+        w13, out = [w.mT for w in self.experts.w13], earlier.rows if earlier else None
+        return UnreducedRows(
+            self.ops.matmul(tiles, self.grad_pre, w13, None, self.up_term, out), tiles.grouping.positions
+        )
+
+    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+        ops, (w13, _, b13, b2, _, _), needs, found = self.ops, self.experts, self.needs, self.gradients
+        parts = self.grad_pre.chunk(2, dim=1) if len(w13) == 2 else (self.grad_pre,)
+        if needs.w13:
+            found["w13"] = weight_gradient(ops, tiles, w13[0], parts[0], self.saved.rows)
+        if needs.up:
+            found["up"] = weight_gradient(ops, tiles, w13[1], parts[1], self.saved.rows)
+        if b13 is not None and needs.b13:
+            found["b13"] = _bias_gradient(ops, tiles, b13, self.grad_pre, None)
+        if b2 is not None and needs.b2:
+            found["b2"] = _bias_gradient(ops, tiles, b2, grad, self.weights)
+        return [found.get(name) for name in Needs._fields[2:]]
 
 
 def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:

@@ -8,7 +8,19 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import RouterConfig
-from ep_moe.kernels.types import Flexpoint, Fp8Rows, Grouping, Inbox, LowRank, Rows, SplitTables, TilePlan, Weight
+from ep_moe.kernels.types import (
+    Flexpoint,
+    Fp8Rows,
+    Grouping,
+    Inbox,
+    Listed,
+    LowRank,
+    Rows,
+    SplitTables,
+    TilePlan,
+    UnreducedRows,
+    Weight,
+)
 
 
 class Kernels(Protocol):
@@ -36,18 +48,22 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     # The experts
-    def plan_tiles(self, grouping: Grouping, dtype: torch.dtype) -> TilePlan: ...
+    def count_sms(self, device: torch.device) -> int: ...
+    def plan_tiles(
+        self, grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0
+    ) -> TilePlan: ...
     def swiglu_matmul(
         self, plan: TilePlan, x: Rows, w13: Sequence[Weight], bias: Tensor | None, activation: SwiGLU,
-        interleaved: bool, keep_pre: bool, low_rank: LowRank | None = None,
+        interleaved: bool, keep_pre: bool, low_rank: LowRank | None = None, pre: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]: ...  # fmt: skip
     def matmul(
-        self, plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
-    ) -> Tensor: ...
-    def shrink(self, plan: TilePlan, rows: Tensor, w: Tensor, gather: bool) -> Tensor: ...
+        self, plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor: ...  # fmt: skip
+    def shrink(self, plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor: ...
     def swiglu_backward_matmul(
         self, plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
-        interleaved: bool, low_rank: LowRank | None = None,
+        interleaved: bool, low_rank: LowRank | None = None, out: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
     def weight_gradient(self, plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None: ...
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...
@@ -63,10 +79,11 @@ class Kernels(Protocol):
     # Packing for a collective
     def spread_rows(self, x: Tensor, positions: Tensor, length: int) -> Tensor: ...
     def sum_rows(
-        self, rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False
-    ) -> Tensor: ...
+        self, rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor: ...  # fmt: skip
     def quantize_rows(self, x: Tensor) -> Fp8Rows: ...
-    def dequantize_rows(self, rows: Fp8Rows, positions: Tensor) -> Tensor: ...
+    def dequantize_rows(self, rows: Fp8Rows, positions: Tensor, out: Tensor | None = None) -> Tensor: ...
     def write_records(
         self, ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor
     ) -> tuple[Tensor, Tensor]: ...
@@ -78,6 +95,15 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
     def assert_agreement(self, mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) -> None: ...
 
+    # Waves
+    def find_sections(self, ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor: ...
+    def find_waves(self, grouping: Grouping, bounds: Tensor) -> Tensor: ...
+    def reorder_rows(self, grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[Grouping, Tensor]: ...
+    def sum_listed(self, terms: UnreducedRows, listed: Listed, out: Tensor) -> None: ...
+    def send_listed(
+        self, x: Tensor, positions: Tensor | None, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int
+    ) -> None: ...
+
     # Peer memory
     def address_to_peers(self, ids: Tensor, weights: Tensor, homes: Tensor, inbox: Inbox, tally: Tensor) -> Tensor: ...
     def spread_to_peers(self, x: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor) -> None: ...
@@ -87,5 +113,5 @@ class Kernels(Protocol):
     def copy_busy_rows(self, rows: Tensor, positions: Tensor) -> Tensor: ...
     def barrier(
         self, arrivals: Tensor, flags: Inbox, headers: Inbox, header: Tensor | None,
-        complaints: tuple[str, ...] | None, timeout: float,
+        complaints: tuple[str, ...] | None, timeout: float, steps: int,
     ) -> None: ...  # fmt: skip

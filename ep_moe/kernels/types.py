@@ -13,6 +13,7 @@ DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float
 FP8_MIN_PEAK = 1e-4  # a block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`
 RANK_MULTIPLE = 16  # of an adapter, for the kernels: the least depth of an MMA
 BYTE_COUNTERS = 128  # several, so that the programs that add to them seldom collide
+SECTIONS = 16  # the most that a rank's experts are cut into; a wave is a run of them
 CHECKSUM_STRIDE = 0x3C6EF372  # even, so that every element's multiplier `index * stride + 1` is odd
 
 
@@ -22,7 +23,7 @@ class Grouping(NamedTuple):
     slots: Tensor  # the released name of `assignments`
     positions: Tensor  # [T, K] the sorted position of each assignment, or -1
     offsets: Tensor  # [E + 1] where each group starts
-    headroom: int = 1  # `A` over the number of assignments that even routing would bring
+    headroom: float = 1  # `A` over the number of assignments that even routing would bring
 
     @property
     def assignments(self) -> Tensor:
@@ -72,6 +73,15 @@ class TilePlan(NamedTuple):
     block_m: int  # rows in a tile
     row_programs: int  # the number of row tiles, unless the grouping's headroom is in use
     table: Tensor  # where each tile is, in the backend's own form
+    spare_sms: int = 0  # that the GEMMs leave to a transfer
+
+
+class Listed(NamedTuple):
+    """The assignments in the groups from `first` up to `end`. Only the device knows how many they are."""
+
+    grouping: Grouping
+    first: int
+    end: int
 
 
 class Inbox(NamedTuple):

@@ -48,7 +48,8 @@ class _Layer(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         link, first = x.new_empty(0), chunks[0]  # `x` is not saved, so `first_order` reaches it through this output
         ctx.save_for_backward(*experts, link, *flatten([chunk.plan for chunk in chunks], saved))
-        ctx.compute, ctx.settings = compute, (first.ops, first.transport, first.plan.grouping.headroom, first.call)
+        ctx.settings = first.ops, first.transport, first.plan.grouping.headroom, first.call, first.waves
+        ctx.compute = compute
         return out.wait(), link
 
     @staticmethod

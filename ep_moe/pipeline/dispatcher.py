@@ -1,41 +1,83 @@
 """Planning a call, and the transfers of each of its chunks."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 
+import torch
 from torch import Tensor
 
 from ep_moe import kernels
-from ep_moe.experts.compute import Saved
+from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
-from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, UnreducedRows
+from ep_moe.kernels.types import Fp8Rows, Grouping, TilePlan, UnreducedRows
 from ep_moe.pipeline.checks import Call
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.local import LocalTransport
 from ep_moe.transport.pending import Pending
+from ep_moe.transport.wave_count import Sizes
+from ep_moe.transport.waves import OneWave, Waves
 
 
 class Dispatcher:
     """A transport, bound to the plan of one chunk."""
 
-    def __init__(self, ops: Kernels, transport: Transport, plan: Plan, call: int = 0) -> None:
+    def __init__(self, ops: Kernels, transport: Transport, plan: Plan, call: int = 0, waves: int = 1) -> None:
         self.ops, self.transport, self.plan = ops, transport, plan
         self.call = call  # its number on the group, or 0 where the ranks' order is not checked
+        self.waves = transport.agreed_waves(plan, waves)
 
-    def dispatch(self, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        """With several chunks, the next one travels while this one is read, so each needs memory of its own."""
-        return self.transport.dispatch(self.ops, self.plan, rows, keep or self.transport.chunks > 1)
+    def dispatch(self, rows: Tensor, keep: bool) -> Waves:
+        if self.waves > 1:
+            return self.transport.start_waves(self.ops, self.plan, rows, self.waves)
+        arrival = self.transport.dispatch(self.ops, self.plan, rows, keep)
+        return OneWave(self.plan.grouping, self.plan.weights, arrival, self.combine)
 
-    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Pending[Rows]:
-        """`dispatch` in the transport's wire format. Rows that travel in fp8 are widened again, unless `as_fp8`."""
-        if not self.transport.fp8:
+    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Waves:
+        """`dispatch` in the wire format. Rows that travel in fp8 are widened again as they arrive, unless `as_fp8`."""
+        if not (self.transport.fp8 or as_fp8):
             return self.dispatch(x, keep)
-        ops, positions, (packed, width, dtype) = self.ops, self.plan.grouping.positions, self.ops.quantize_rows(x)
-        arrived = self.dispatch(packed, keep=False).then(lambda packed: Fp8Rows(packed, width, dtype))
-        return arrived if as_fp8 else arrived.then(lambda rows: ops.dequantize_rows(rows, positions))
+        ops, (packed, width, dtype) = self.ops, self.ops.quantize_rows(x)
+        waves = self.dispatch(packed, keep=False)
+        waves.arrivals = [arrival.then(lambda rows: Fp8Rows(rows, width, dtype)) for arrival in waves.arrivals]
+        if not as_fp8:
+            out, new_rows = x.new_empty(waves.weights.shape[0], width), [waves.grouping.positions]
+            if waves.bounds is not None:
+                first = ops.find_waves(waves.grouping, waves.bounds)[0]
+                new_rows = [torch.where(first == wave, first, -1) for wave in range(self.waves)]
+            waves.arrivals = [
+                arrival.then(partial(ops.dequantize_rows, positions=positions, out=out))
+                for arrival, positions in zip(waves.arrivals, new_rows, strict=True)
+            ]
+        return waves
+
+    def plan_tiles(self, waves: Waves, dtype: torch.dtype) -> list[TilePlan]:
+        """Each wave's, all at once: they are made while the first rows travel."""
+        spans = [None] if waves.bounds is None else waves.bounds.unfold(0, 2, 1).unbind()
+        return [self.ops.plan_tiles(waves.grouping, dtype, span, waves.spare_sms) for span in spans]
+
+    @property
+    def compacts(self) -> bool:
+        """Whether rows are kept at their last assignment's position, since there are fewer of those than of rows."""
+        if self.transport.max_imbalance is None:
+            return False
+        return self.plan.grouping.assignments.shape[0] < self.plan.weights.shape[0]
+
+    def keep(self, waves: Waves) -> Tensor:
+        """The rows that arrived, for the backward."""
+        rows, (assignments, positions, _, _) = waves.arrivals[-1].wait(), waves.grouping
+        self.kept_positions = positions
+        if self.compacts:
+            return self.ops.spread_rows(rows, positions.amax(1, keepdim=True), assignments.shape[0])
+        return waves.lasting(rows)
+
+    def restore(self, waves: Waves, kept: Tensor) -> Tensor:
+        if not (self.compacts and kept.shape[0]):
+            return kept
+        return self.ops.sum_rows(kept, waves.grouping.positions.amax(1, keepdim=True), skip_idle=True)
 
     def combine(self, results: UnreducedRows | Tensor) -> Pending[Tensor]:
         if isinstance(results, UnreducedRows):
@@ -65,17 +107,28 @@ def admit(call: Call, transport: Transport) -> Kernels:
         return kernels.select(call.backend, x.device, x.dtype)
 
 
-def plan(ops: Kernels, call: Call, transport: Transport) -> list[Dispatcher]:
+def count_waves(call: Call, transport: Transport) -> int:
+    """This rank's proposal. A forward that autograd records is one wave."""
+    if transport.most_waves == 1 or not isinstance(call.compute, FusedCompute):
+        return 1
+    (tokens, top_k), (_, hidden, intermediate) = call.ids.shape, call.experts.w2.shape
+    fp8 = transport.fp8 or call.compute.takes_fp8(call.experts)
+    sizes = Sizes(tokens // transport.chunks, top_k, hidden, intermediate, call.x.itemsize, fp8)
+    return transport.count_waves(sizes, call.x.device)
+
+
+def plan(ops: Kernels, call: Call, transport: Transport, in_waves: bool = True) -> list[Dispatcher]:
     """Agree with the other ranks on the call, and learn what will arrive."""
-    x, ids, weights, experts, _, _, needs, layer = call
+    x, ids, weights, experts, compute, _, needs, layer = call
     if type(transport) is LocalTransport:
         return [Dispatcher(ops, transport, transport.plan(ops, ids, weights, None))]
-    order, trained = transport.call_order, 0
+    order, trained, waves = transport.call_order, 0, count_waves(call, transport) if in_waves else 1
     if transport.slots.has_replicas:
         trained = sum(w.shape[1:].numel() for w in compress(experts.tensors(), needs[2:]) if w is not None)
     signature = Signature(
         transport.num_experts, x.shape[1], ids.shape[1], x.dtype, needs.x, needs.weights, any(needs),
-        transport.max_tokens or 0, transport.chunks, transport.fp8, transport.slots.digest, trained % 2**31,
+        transport.max_tokens or 0, transport.chunks, transport.fp8 or compute.takes_fp8(experts),
+        transport.slots.digest, trained % 2**31, round(100 * (transport.max_imbalance or 0)), waves,
         order.next_call(transport.serial_number + 97 * layer, x.device),
     )  # fmt: skip
     try:
@@ -83,7 +136,7 @@ def plan(ops: Kernels, call: Call, transport: Transport) -> list[Dispatcher]:
     except BaseException as error:
         abandon(transport, error)
         raise
-    return [Dispatcher(ops, transport, plan, order.calls) for plan in plans]
+    return [Dispatcher(ops, transport, plan, order.calls, waves) for plan in plans]
 
 
 def abandon(transport: Transport, error: BaseException) -> None:
@@ -100,12 +153,13 @@ def flatten(plans: Iterable[Plan], saved: Iterable[Saved]) -> list[Tensor]:
 
 
 def unflatten(
-    tensors: Sequence[Tensor], experts: ExpertWeights, ops: Kernels, transport: Transport, headroom: int, call: int = 0
-) -> tuple[list[Dispatcher], list[Saved]]:
+    tensors: Sequence[Tensor], experts: ExpertWeights, ops: Kernels, transport: Transport, headroom: float, call: int,
+    waves: int,
+) -> tuple[list[Dispatcher], list[Saved]]:  # fmt: skip
     chunks, saved, size, kept = [], [], len(tensors) // transport.chunks, 2 if experts.lora13 is None else 3
     for first in range(0, len(tensors), size):
         weights, assignments, positions, offsets, *extras = tensors[first + kept : first + size]
         plan = Plan(Grouping(assignments, positions, offsets, headroom), weights, tuple(extras))
-        chunks.append(Dispatcher(ops, transport, plan, call))
+        chunks.append(Dispatcher(ops, transport, plan, call, waves))
         saved.append(Saved(*tensors[first : first + kept]))
     return chunks, saved

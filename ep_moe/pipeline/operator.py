@@ -18,7 +18,7 @@ from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.kernels.types import accumulator_dtype
 from ep_moe.pipeline import autograd, passes
 from ep_moe.pipeline.checks import Call, fused_compute
-from ep_moe.pipeline.dispatcher import admit, flatten, plan, unflatten
+from ep_moe.pipeline.dispatcher import Dispatcher, admit, count_waves, flatten, plan, unflatten
 from ep_moe.transport import registry
 from ep_moe.transport.base import Plan, Transport, in_chunks
 from ep_moe.transport.local import LocalTransport, local_transport
@@ -58,7 +58,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
     out, saved = passes.forward(chunks, call)
     if not call.x.is_cuda or torch.are_deterministic_algorithms_enabled():  # on a GPU it costs a pass over them
         for chunk, kept in zip(chunks, saved, strict=True):
-            _zero_unused(chunk.plan, kept, transport)
+            _zero_unused(chunk, kept)
     return [out.wait(), *_as_outputs([chunk.plan for chunk in chunks], saved, transport)]
 
 
@@ -68,10 +68,10 @@ def _(*arguments: Any) -> list[Tensor]:
     plans, saved = [], []
     for part in in_chunks(ids, transport.chunks) if any(needs) else ():
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
-        rows = x.new_empty(empty.weights.shape[0] if experts.needs_rows else 0, x.shape[1])
-        length = empty.grouping.assignments.shape[0]
+        length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
+        rows = 0 if not experts.needs_rows else rows if transport.max_imbalance is None else min(rows, length)
         shrunk = None if experts.lora13 is None else x.new_empty(length, experts.lora13.a.shape[1])
-        saved.append(Saved(rows, x.new_empty(length, 2 * experts.w2.shape[2]), shrunk))
+        saved.append(Saved(x.new_empty(rows, x.shape[1]), x.new_empty(length, 2 * experts.w2.shape[2]), shrunk))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 
@@ -83,16 +83,19 @@ def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> 
     return flatten(plans, saved)
 
 
-def _zero_unused(plan: Plan, saved: Saved, transport: Transport) -> None:
+def _zero_unused(chunk: Dispatcher, saved: Saved) -> None:
     """Zero what no kernel writes or reads, so that the operator's outputs repeat exactly."""
-    grouping, (rows, pre, shrunk) = plan.grouping, saved
+    (grouping, weights, _), (rows, pre, shrunk) = chunk.plan, saved
     unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
     grouping.assignments.masked_fill_(unused, 0)
     for tensor in (pre,) if shrunk is None else (pre, shrunk):
         tensor.masked_fill_(unused[:, None], 0)
-    if type(transport) is not LocalTransport:
-        plan.weights.masked_fill_(grouping.positions < 0, 0)
-        rows.masked_fill_((grouping.positions[: len(rows)] < 0).all(1, keepdim=True), 0)
+    if type(chunk.transport) is not LocalTransport:
+        weights.masked_fill_(grouping.positions < 0, 0)
+        if len(rows):
+            last = chunk.kept_positions.amax(1)
+            is_kept = torch.isin(torch.arange(len(rows), device=rows.device), last) if chunk.compacts else last >= 0
+            rows.masked_fill_(~is_kept[:, None], 0)
 
 
 _BACKWARD = f"(Tensor grad, Tensor[] saved, {_ARGUMENTS}) -> Tensor[]"
@@ -103,7 +106,9 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
     """The gradients that are needed."""
     call, compute, transport = _parse(arguments)
     ops = kernels.select(call.backend, grad.device, grad.dtype)
-    chunks, saved = unflatten(tensors, call.experts, ops, transport, transport.headroom)
+    chunks, saved = unflatten(
+        tensors, call.experts, ops, transport, transport.headroom, 0, count_waves(call, transport)
+    )
     if type(transport) is LocalTransport:
         chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
     grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs)

@@ -1,19 +1,20 @@
-"""The forward and the backward. Each takes a chunk of tokens through dispatch, the experts and combine."""
+"""The forward and the backward. Each takes a chunk of tokens through dispatch, the experts and combine in waves."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from ep_moe.experts.compute import FusedCompute, Saved
+from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.kernels.types import accumulator_dtype
+from ep_moe.kernels.types import TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.pending import Pending
+from ep_moe.transport.waves import Waves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,19 +38,31 @@ def _collective(run: Pass[Arguments, Result]) -> Pass[Arguments, Result]:
 @_collective
 def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
-    compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep, as_fp8 = save and experts.needs_rows, compute.takes_fp8(experts)
     outputs: list[Pending[Tensor]] = []
     saved = []
-    for chunk, rows in _arrivals(chunks, call.x, lambda chunk, x: chunk.dispatch_tokens(x, keep, as_fp8)):
-        results, kept = compute.forward(chunk.ops, experts, rows, chunk.plan.grouping, chunk.plan.weights, save)
+    for chunk, x in zip(chunks, in_chunks(call.x, len(chunks)), strict=True):
         if outputs:
             outputs[-1].wait()  # which frees the previous chunk's memory
-        outputs.append(chunk.combine(results))
-        del results
+        out, kept = _forward_chunk(chunk, call, x)
+        outputs.append(out)
         if kept is not None:
             saved.append(kept)
     return _concatenated(outputs), saved
+
+
+def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor) -> tuple[Pending[Tensor], Saved | None]:
+    compute, experts, save = call.compute, call.experts, any(call.needs)
+    keep = save and experts.needs_rows
+    waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
+    for wave, tiles in enumerate(chunk.plan_tiles(waves, x.dtype)):
+        if isinstance(results.outputs, UnreducedRows):
+            waves.send_ahead(results.outputs, wave)
+        results = compute.forward(chunk.ops, experts, tiles, waves.arrivals[wave].wait(), waves.weights, save, results)
+    outputs = results.outputs
+    out = waves.combine(outputs) if isinstance(outputs, UnreducedRows) else chunk.combine(cast(Tensor, outputs))
+    if results.pre is None:
+        return out, None
+    return out, Saved(chunk.keep(waves) if keep else x.new_empty(0, x.shape[1]), results.pre, results.shrunk)
 
 
 @_collective
@@ -63,42 +76,49 @@ def backward(
 ) -> list[Tensor | None]:
     """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
     chunks[0].note_backward()
-    arrivals = _arrivals(chunks, grad, lambda chunk, rows: chunk.dispatch(rows, keep=False))
-    of_x: list[Pending[Tensor]] = []
-    of_weights: list[Pending[Tensor]] = []
-    of_experts: list[Tensor | None] = []
-    for (chunk, arrived), kept in zip(arrivals, saved, strict=True):
-        grouping, weights, _ = chunk.plan
-        sent, grad_weights, terms = compute.backward(
-            chunk.ops, experts, kept, grouping, weights, arrived, needs, send=chunk.combine
-        )
-        if of_x:
-            of_x[-1].wait()
-        if sent is not None:
-            of_x.append(sent)
-        if grad_weights is not None:
-            of_weights.append(chunk.combine(grad_weights))
+    of_x, of_weights, of_experts = [], [], []  # type: tuple[list[Tensor], list[Tensor], list[Tensor | None]]
+    for chunk, kept, part in zip(chunks, saved, in_chunks(grad, len(chunks)), strict=True):
+        *returned, terms = _backward_chunk(chunk, compute, experts, kept, part, needs)
+        for parts, transfer in zip((of_x, of_weights), returned, strict=True):
+            if transfer is not None:
+                parts.append(transfer.wait())
         of_experts = list(map(_added, of_experts, terms)) if of_experts else terms
     chunks[0].sum_replicas(of_experts)
-    return [*(_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights)), *of_experts]
+    return [
+        *(None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (of_x, of_weights)),
+        *of_experts,
+    ]
+
+
+def _backward_chunk(
+    chunk: Dispatcher, compute: FusedCompute, experts: ExpertWeights, saved: Saved, grad: Tensor, needs: Needs
+) -> tuple[Pending[Tensor] | None, Pending[Tensor] | None, list[Tensor | None]]:
+    """The first GEMM hides the dispatch, wave by wave. The up projection's weight gradient hides the whole combine."""
+    ops, waves = chunk.ops, chunk.dispatch(grad, keep=False)
+    by_wave = chunk.plan_tiles(waves, grad.dtype)
+    whole = sparing = by_wave[0]
+    if len(by_wave) > 1:
+        whole, sparing = (ops.plan_tiles(waves.grouping, grad.dtype, None, sms) for sms in (0, waves.spare_sms))
+    steps = compute.backward(ops, experts, saved._replace(rows=chunk.restore(waves, saved.rows)), waves.weights, needs)
+    for tiles, arrival in zip(by_wave, waves.arrivals, strict=True):
+        steps.through_activation(tiles, arrived := arrival.wait().contiguous())
+    grad_weights = steps.down_gradients(whole, arrived)
+    of_x = _return_input_gradient(steps, waves, [whole] if needs.w13 or needs.up else by_wave) if needs.x else None
+    of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))
+    return of_x, of_weights, steps.up_gradients(sparing, arrived)
+
+
+def _return_input_gradient(steps: Backward, waves: Waves, by_wave: list[TilePlan]) -> Pending[Tensor]:
+    terms = steps.input_gradient(by_wave[0], None)
+    for wave, tiles in enumerate(by_wave[1:], 1):
+        waves.send_ahead(terms, wave)
+        terms = steps.input_gradient(tiles, terms)
+    return waves.combine(terms)
 
 
 def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     """In fp32, so that more chunks do not mean more roundings."""
     return None if total is None or term is None else total.to(accumulator_dtype(total.dtype)).add_(term)
-
-
-def _arrivals(
-    chunks: Sequence[Dispatcher], rows: Tensor, dispatch: Callable[[Dispatcher, Tensor], Pending[Result]]
-) -> Iterator[tuple[Dispatcher, Result]]:
-    """Each chunk, and what the dispatch of its part of `rows` brings. The next travels while the caller works."""
-    parts = in_chunks(rows, len(chunks))
-    current = dispatch(chunks[0], parts[0])
-    for i in range(1, len(chunks)):
-        upcoming = dispatch(chunks[i], parts[i])
-        yield chunks[i - 1], current.wait()
-        current = upcoming
-    yield chunks[-1], current.wait()
 
 
 def _concatenated(chunks: Sequence[Pending[Tensor]]) -> Pending[Tensor]:

@@ -1,6 +1,6 @@
 """Dispatch, experts and combine as separate calls, for a scheduler that puts other work between them."""
 
-from typing import Unpack, cast
+from typing import Unpack
 
 from torch import Tensor
 
@@ -39,11 +39,11 @@ class Phases:
             if transport.chunks > 1:
                 raise ValueError("Phases runs one chunk; give each part of the tokens a Phases of its own")
             call = check_call(x, w13, w2, ids, weights, backend=backend, **options)
-        (self._chunk,), self._call = recorded(plan(admit(call, transport), call, transport), call)
+        (self._chunk,), self._call = recorded(plan(admit(call, transport), call, transport, in_waves=False), call)
 
     def dispatch(self) -> Pending[Tensor]:
         """Start to send the tokens. `[R, H]` will arrive, of which rows that no local expert wants are undefined."""
-        return cast(Pending[Tensor], self._chunk.dispatch_tokens(self._call.x, keep=True, as_fp8=False))
+        return self._chunk.dispatch_tokens(self._call.x, keep=True, as_fp8=False).arrivals[0]
 
     def experts(self, rows: Tensor) -> Tensor:
         """For each row that arrived, the weighted sum of its local experts' outputs, `[R, H]`."""

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ep_moe.autograd import Gradients, first_order
-from ep_moe.experts.compute import ExpertCompute, Saved
+from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, UnreducedRows, accumulator_dtype
+from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.local import LocalTransport
 from ep_moe.transport.pending import Pending, Ready
+from ep_moe.transport.waves import OneWave, Waves
 
 Adjoint = Callable[[Tensor], Pending[Tensor]]
 
@@ -39,10 +40,11 @@ class _RecordingDispatcher(Dispatcher):
         super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived))
         self.plain = plain
 
-    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Pending[Rows]:
+    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Waves:
         with torch.no_grad():
-            transfer = self.plain.dispatch_tokens(x, keep=True, as_fp8=False)
-        return Pending(lambda: _Transfer.apply(transfer, self.plain.combine, x))
+            (transfer,) = self.plain.dispatch_tokens(x, keep=True, as_fp8=False).arrivals
+        arrival = Pending(lambda: _Transfer.apply(transfer, self.plain.combine, x))
+        return OneWave(self.plan.grouping, self.plan.weights, arrival, self.combine)
 
     def combine(self, results: UnreducedRows | Tensor) -> Pending[Tensor]:
         assert isinstance(results, Tensor), "a part that autograd differentiates makes its own sums"
@@ -53,7 +55,7 @@ class _RecordingDispatcher(Dispatcher):
 
 def _start_backward(chunk: Dispatcher, grad: Tensor) -> Pending[Tensor]:
     chunk.note_backward()
-    return chunk.dispatch(grad, keep=True)
+    return chunk.dispatch(grad, keep=True).arrivals[0]
 
 
 class _SummingInFp32(ExpertCompute):
@@ -69,11 +71,12 @@ class _SummingInFp32(ExpertCompute):
         ]
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, rows: Rows, grouping: Grouping, weights: Tensor, save: bool
-    ) -> tuple[UnreducedRows | Tensor, Saved | None]:
+        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        earlier: Results,
+    ) -> Results:  # fmt: skip
         pairs = zip(experts.tensors(), self.sums, strict=True)
         lent = [t if t is None or total is None else _linked(t.detach(), total) for t, total in pairs]
-        return self.compute.forward(ops, ExpertWeights.from_tensors(lent), rows, grouping, weights, save)
+        return self.compute.forward(ops, ExpertWeights.from_tensors(lent), tiles, rows, weights, save, earlier)
 
 
 def _linked(values: Tensor, source: Tensor) -> Tensor:

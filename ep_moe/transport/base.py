@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, require_at_most
+from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, WaveCount, require_at_most, require_waves
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, UnreducedRows, accumulator_dtype
 from ep_moe.placement.choice import require_fit
 from ep_moe.placement.layout import Placement
-from ep_moe.transport import handshake, registry, replicas
+from ep_moe.transport import handshake, registry, replicas, wave_count
 from ep_moe.transport.call_order import order_of
 from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
 from ep_moe.transport.slots import Slots
+from ep_moe.transport.waves import Waves
 
 
 class Plan(NamedTuple):
@@ -59,7 +60,9 @@ class Transport(ABC):
     The ids that `plan` gets are slot numbers: a slot is a place for an expert, and a rank's are `slots.on(rank)`.
     """
 
-    headroom = 1  # of the plans' groupings
+    headroom: float = 1  # of the plans' groupings
+    max_imbalance: float | None = None
+    seconds_a_wave = 150e-6  # what each costs the host and the GEMMs
     has_idle_rows = True  # whether a row that no local expert wants may arrive
 
     def __init__(
@@ -71,9 +74,11 @@ class Transport(ABC):
         chunks: int = 1,
         fp8: bool = False,
         placement: Placement | None = None,
+        waves: WaveCount = "auto",
     ) -> None:
         require_at_most(MOST_EXPERTS, num_experts=num_experts)
         require_at_most(MOST_CHUNKS, chunks=chunks)
+        require_waves(waves)
         require_group(group)
         if placement is not None:
             require_fit(placement, num_experts, group.size())
@@ -81,6 +86,7 @@ class Transport(ABC):
         self.max_tokens, self.chunks, self.fp8 = max_tokens, chunks, fp8
         first = placement or Placement.contiguous(num_experts, group.size())
         self.slots = Slots(first, group.rank(), movable=placement is not None)
+        self.waves, self.most_waves = waves, self._most_waves(waves)
         self.call_order = order_of(group)
         self.serial_number = self.call_order.number_transport()
         self.served_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # the modules that use it
@@ -91,7 +97,7 @@ class Transport(ABC):
         # Transports with equal settings share a key, and so compiled code. That excludes a user's subclass, whose
         # settings are unknown, and a placement, which changes layer by layer.
         has_equals = placement is None and type(self).__module__.startswith(__package__)
-        settings = type(self).__name__, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8
+        settings = type(self).__name__, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8, waves
         self.key = registry.enrol(self, repr(settings) if has_equals else None)
 
     @property
@@ -140,6 +146,43 @@ class Transport(ABC):
             own = own.masked_fill(positions.amax(1, keepdim=True) < 0, -1)
         return self.combine(ops, plan, UnreducedRows(rows, own))
 
+    # Waves, for the transports of this package
+
+    def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
+        """`dispatch` in `count > 1` waves."""
+        raise NotImplementedError
+
+    def spare_sms(self, device: torch.device, sms: int) -> int:
+        """How many of a GPU's `sms` the transfers need."""
+        raise NotImplementedError
+
+    def count_waves(self, sizes: wave_count.Sizes, device: torch.device) -> int:
+        """For the signature of a call."""
+        if self.waves != "auto":
+            return self.most_waves
+        costs = self.spare_sms(device, wave_count.SMS), self.seconds_a_wave
+        return wave_count.best_count(sizes, self.slots.world_size, self.slots.sections, *costs)
+
+    def agreed_waves(self, plan: Plan, proposed: int) -> int:
+        """The count to run, given the one in this rank's signature."""
+        return proposed
+
+    def needs_sections(self, signature: Signature) -> bool:
+        """Whether a plan has `find_sections` among its extras. In training they must not depend on the sizes."""
+        return signature.waves > 1 or (signature.output_requires_grad and self.most_waves > 1)
+
+    def _most_waves(self, waves: WaveCount) -> int:
+        """Waves would go around a subclass's own `plan`, `dispatch` or `combine`."""
+        kind, methods = type(self), ("plan", "dispatch", "combine")
+        owner = next(base for base in kind.__mro__ if "start_waves" in vars(base))
+        if owner is Transport or any(getattr(kind, name) is not getattr(owner, name) for name in methods):
+            if waves not in ("auto", 1):
+                raise ValueError(f"{kind.__name__} has transfers of its own, which run as one wave; leave out waves")
+            return 1
+        if waves == "auto":
+            return self.slots.sections if self.group.size() > 1 else 1
+        return min(waves, self.slots.sections)
+
     # Opening a call
 
     def check(self, ids: Tensor, local_experts: int) -> None:
@@ -161,7 +204,7 @@ class Transport(ABC):
         return False
 
     def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
-        """Plan every chunk before the first is sent, since a host sync in between would stall the overlap."""
+        """Plan every chunk before the first is sent, since a host sync in between would leave the device idle."""
         weights = weights.detach().to(accumulator_dtype(signature.dtype))
         slots = self.slots.choose(ops, ids, functools.partial(self._gather_counts, signature))
         chunks = zip(in_chunks(slots, self.chunks), in_chunks(weights, self.chunks), strict=True)

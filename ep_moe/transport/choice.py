@@ -1,6 +1,7 @@
 """Building the transport that a user has asked for."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
@@ -33,15 +34,15 @@ def make_transport(
 def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: Placement | None) -> Transport:
     """From a config, from a function of `(num_experts, group)`, or as it stands."""
     if isinstance(choice, TransportConfig):
-        kind, max_tokens, chunks, fp8 = choice.kind, choice.max_tokens, choice.chunks, choice.fp8
+        kind, max_tokens, bound = choice.kind, choice.max_tokens, choice.max_imbalance
+        common: dict[str, Any] = dict(chunks=choice.chunks, fp8=choice.fp8, placement=placement, waves=choice.waves)
         if kind == "all_to_all":
-            return AllToAll(num_experts, group, chunks=chunks, fp8=fp8, placement=placement)
+            return AllToAll(num_experts, group, **common)
         if max_tokens is None:
             raise ValueError(f"the {kind} transport needs max_tokens, the most tokens a rank passes in one call")
         if kind == "static":
-            return StaticAllToAll(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
-        timeout = choice.timeout
-        return PeerMemory(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, timeout=timeout)
+            return StaticAllToAll(num_experts, group, max_tokens, max_imbalance=bound, **common)
+        return PeerMemory(num_experts, group, max_tokens, max_imbalance=bound, timeout=choice.timeout, **common)
     options = {} if placement is None else {"placement": placement}
     if options and isinstance(choice, Transport):
         raise ValueError("the transport is built already; pass the placement to it instead")

@@ -4,6 +4,7 @@ Each rank has `share` rows of room for each other rank, and token `t` of a chunk
 record for every row says which local experts it wants. A row that wants none is idle: no kernel reads or writes it.
 """
 
+import math
 from abc import abstractmethod
 from typing import Self
 
@@ -11,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import require_positive
+from ep_moe.config import WaveCount, require_imbalance, require_positive
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
 from ep_moe.placement.layout import Placement
-from ep_moe.transport import replicas
+from ep_moe.transport import handshake, replicas
 from ep_moe.transport.base import Plan, Traffic, Transport
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.handshake import Refusal, Signature
 
 
 class FixedLayout(Transport):
@@ -31,11 +32,18 @@ class FixedLayout(Transport):
         chunks: int = 1,
         fp8: bool = False,
         placement: Placement | None = None,
+        waves: WaveCount = "auto",
+        max_imbalance: float | None = None,
     ) -> None:
         require_positive(max_tokens=max_tokens)
-        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
-        self.share, self.headroom = -(-max_tokens // chunks), group.size()
-        self.room = self.share * group.size()
+        require_imbalance(max_imbalance)
+        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
+        self.share, ranks = -(-max_tokens // chunks), group.size()
+        self.room, self.headroom = self.share * ranks, ranks
+        fullest = ranks * self.slots.most_on_a_rank / self.slots.count  # 1 unless the ranks hold unequal numbers
+        if max_imbalance is not None and max_imbalance * fullest < ranks:
+            self.max_imbalance, self.headroom = max_imbalance, max_imbalance * fullest
+        self.key += f" {self.max_imbalance}"
         self._tallies: dict[torch.device, Tensor] = {}
 
     @abstractmethod
@@ -47,12 +55,36 @@ class FixedLayout(Transport):
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         positions, (weight_bits, local_ids) = self.exchange_records(ops, ids, weights, signature)
         grouping = ops.group_by_key(local_ids, self.slots.local_count)._replace(headroom=self.headroom)
-        return Plan(grouping, weight_bits.view(weights.dtype), (positions,))
+        if self.max_imbalance is not None:
+            capacity = self._capacity(ids.shape[1])
+            self._require_balance(ops, grouping.offsets[-1:], capacity)
+            grouping = grouping._replace(slots=grouping.assignments[:capacity].clone())
+        extras = [positions]
+        if self.needs_sections(signature):
+            extras.append(ops.find_sections(ids, self.slots.homes(ids.device), self.slots.section_size))
+        return Plan(grouping, weight_bits.view(weights.dtype), tuple(extras))
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         positions, top_k = ids.new_empty(*ids.shape, dtype=torch.int32), ids.shape[1]
-        grouping = Grouping.empty(ids, self.room * top_k, self.room, top_k, self.slots.local_count)
-        return Plan(grouping, weights.new_empty(self.room, top_k), (positions,))
+        grouping = Grouping.empty(ids, self._capacity(top_k), self.room, top_k, self.slots.local_count)
+        sections = [positions.new_empty(2, *ids.shape)] if self.most_waves > 1 else []
+        return Plan(grouping, weights.new_empty(self.room, top_k), (positions, *sections))
+
+    def _capacity(self, top_k: int) -> int:
+        """The assignments that a rank has room for."""
+        return math.ceil(self.share * top_k * self.headroom)
+
+    def _require_balance(self, ops: Kernels, load: Tensor, capacity: int) -> None:
+        """On every rank, before any GEMM would write past its buffer."""
+        is_over = self.gather((load > capacity).int())
+        complaint = (
+            f"got more than the {capacity} assignments that max_imbalance={self.max_imbalance} leaves room for; "
+            "raise that bound, or balance the load"
+        )
+        if not self.syncs_anyway(load.device):
+            ops.assert_agreement(handshake.constant((0,), load.device), is_over, (complaint,))
+        elif is_over.any():
+            raise Refusal(f"rank {int(is_over.argmax())} {complaint}")
 
     def check(self, ids: Tensor, local_experts: int) -> None:
         super().check(ids, local_experts)

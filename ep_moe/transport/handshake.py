@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.kernels.memory import lasting_copy
+from ep_moe.kernels.types import SECTIONS
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 STEPS = 1021  # the values that a signature's `step` can take
@@ -45,11 +46,13 @@ class Signature(NamedTuple):
     fp8: bool
     placement: int  # a digest
     replica_gradient_size: int  # of one expert, if there are replicas
+    max_imbalance_percent: int = 0  # 0 for no bound
+    waves: int = 1  # by this rank's sizes
     step: int = ANY  # a digest of which layer this is, and of the backwards since the last call
 
 
 FIXED_WORDS = 1 + len(Signature._fields)
-WORDS = FIXED_WORDS + 261
+WORDS = FIXED_WORDS + 261 + 2 * SECTIONS
 _OUT_OF_STEP = "out of step: all ranks must build their layers, call them and run their backwards in the same order"
 # What it means when a rank's header first differs at each word.
 COMPLAINTS = (

@@ -18,6 +18,7 @@ class LocalTransport(Transport):
 
     def __init__(self, num_experts: int) -> None:
         self.num_experts, self.max_tokens, self.chunks, self.fp8 = num_experts, None, 1, False
+        self.most_waves = 1
         self.slots = Slots(Placement.contiguous(max(num_experts, 1), 1), rank=0, movable=False)
 
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature | None) -> Plan:

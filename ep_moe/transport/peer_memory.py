@@ -3,21 +3,29 @@
 A transfer writes to the peers' inboxes and then enters a barrier, after which each rank reads its own. An inbox may be
 written again only once every rank has read it. Any later barrier proves that, so an extra one is needed only when the
 same inbox is written twice in a row.
+
+A dispatch's barriers count the sections that it has sent. So ranks with different numbers of waves still pair up, and
+each can go by its own tokens with no host sync.
 """
+
+import functools
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import TransportConfig, require_positive_number
+from ep_moe.config import TransportConfig, WaveCount, require_positive_number
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import UnreducedRows, as_integers
+from ep_moe.kernels.types import Listed, UnreducedRows, as_integers
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.handshake import ANY, Signature
 from ep_moe.transport.pending import Pending
+from ep_moe.transport.wave_count import cut
+from ep_moe.transport.waves import Waves, wave_keys
 from ep_moe.transport.workspace import Workspace, barriers_entered, unavailable, workspace_of
 
 
@@ -30,6 +38,7 @@ class PeerMemory(FixedLayout):
     """
 
     workspace_kind = Workspace
+    seconds_a_wave = 50e-6
 
     def __init__(
         self,
@@ -41,13 +50,18 @@ class PeerMemory(FixedLayout):
         fp8: bool = False,
         placement: Placement | None = None,
         timeout: float = TransportConfig.timeout,
+        waves: WaveCount = "auto",
+        max_imbalance: float | None = None,
     ) -> None:
-        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement)
+        super().__init__(
+            num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, waves=waves,
+            max_imbalance=max_imbalance,
+        )  # fmt: skip
         require_positive_number(timeout=timeout)
         if reason := self.workspace_kind.unsupported_reason(group):
             raise RuntimeError(unavailable(reason))
         self.timeout = timeout
-        self.key += repr(timeout)
+        self.key += f" {timeout}"
 
     def check(self, ids: Tensor, local_experts: int) -> None:
         super().check(ids, local_experts)
@@ -57,7 +71,7 @@ class PeerMemory(FixedLayout):
     def exchange_records(
         self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature
     ) -> tuple[Tensor, Tensor]:
-        space, device = self._workspace(ids.device), ids.device
+        space, device, signature = self._workspace(ids.device), ids.device, signature._replace(waves=ANY)
         header = handshake.fixed_words(signature, device)
         if signature[:-1] not in space.agreed:  # the ranks must not allocate buffers of different sizes
             self.agree(signature, device)
@@ -76,10 +90,9 @@ class PeerMemory(FixedLayout):
         inbox = space.inbox("dispatch", self.share, rows.shape[1], rows.dtype)
 
         def transfer() -> Tensor:
-            # With no plan just before, this starts a backward. A CUDA graph may have written the inbox unseen since.
-            self._before_writing(space, "dispatch", unknown_past=space.last_written != "records")
+            self._before_dispatch(space)
             space.ops.spread_to_peers(rows, plan.extras[0], inbox, self.tally(space.device)[2:])
-            space.barrier(self.timeout)
+            space.barrier(self.timeout, steps=self.slots.sections)
             return space.ops.copy_busy_rows(inbox.rows, plan.grouping.positions) if keep else inbox.rows
 
         return space.start(transfer)
@@ -96,18 +109,31 @@ class PeerMemory(FixedLayout):
 
         return space.start(transfer)
 
+    def combine_reduced(self, ops: Kernels, plan: Plan, rows: Tensor) -> Pending[Tensor]:
+        """Rows as narrow as the routing weights would each be a tiny write, so they travel as whole blocks."""
+        if rows.shape[1] > plan.grouping.top_k:
+            return super().combine_reduced(ops, plan, rows)
+        space, blocks = self._workspace(rows.device), rows.reshape(self.slots.world_size, -1)
+
+        def transfer() -> Tensor:
+            arrived = self._exchange(space, "blocks", blocks, self._everyone(rows.device)[:, None])
+            return space.ops.sum_rows(arrived.view(rows.shape), plan.extras[0])
+
+        return space.start(transfer)
+
+    def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
+        return _PeerWaves(self, plan, rows.contiguous(), count)
+
+    def spare_sms(self, device: torch.device, sms: int) -> int:
+        """An H100's SM stores 49 GB/s, so eight of its 132 fill NVLink."""
+        return max(sms // 16, 1)
+
     def gather(self, words: Tensor) -> Tensor:
-        space = self._workspace(words.device)
-        inbox = space.inbox("words", 1, len(words), words.dtype)
-        space.catch_up()
-        self._before_writing(space, "words")
-        everyone = handshake.constant(tuple(range(self.group.size())), words.device)
-        space.ops.spread_to_peers(words[None], everyone[None], inbox, self.tally(space.device)[2:])
-        space.barrier(self.timeout)
-        return inbox.rows
+        (space := self._workspace(words.device)).catch_up()
+        return self._exchange(space, "words", words[None], self._everyone(words.device)[None])
 
     def agree(self, signature: Signature, device: torch.device) -> None:
-        space = self._workspace(device)
+        space, signature = self._workspace(device), signature._replace(waves=ANY)
         space.refuse_capture()
         self._compare_on_host(space, handshake.fixed_words(signature, device))
         space.agreed.add(signature[:-1])  # all but its step
@@ -125,6 +151,21 @@ class PeerMemory(FixedLayout):
         self._before_writing(space, "records")
         handshake.verify(space.barrier(self.timeout, header).tolist(), cause)
 
+    def _exchange(self, space: Workspace, purpose: str, rows: Tensor, ranks: Tensor) -> Tensor:
+        """Write each of `rows` to its `ranks`, and return the one row that each rank wrote here."""
+        inbox = space.inbox(purpose, 1, rows.shape[1], rows.dtype)
+        self._before_writing(space, purpose)
+        space.ops.spread_to_peers(rows, ranks, inbox, self.tally(space.device)[2:])
+        space.barrier(self.timeout)
+        return inbox.rows
+
+    def _everyone(self, device: torch.device) -> Tensor:
+        return handshake.constant(tuple(range(self.slots.world_size)), device)
+
+    def _before_dispatch(self, space: Workspace) -> None:
+        """With no plan just before, this starts a backward. A CUDA graph may have written the inbox unseen since."""
+        self._before_writing(space, "dispatch", unknown_past=space.last_written != "records")
+
     def _before_writing(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
         if unknown_past or space.last_written == inbox:
             space.barrier(self.timeout)
@@ -132,3 +173,63 @@ class PeerMemory(FixedLayout):
 
     def _workspace(self, device: torch.device) -> Workspace:
         return workspace_of(self.group, device, self.workspace_kind)
+
+
+class _PeerWaves(Waves):
+    """Rows keep their places, and each wave has a list of them. A few SMs move those, on the workspace's stream.
+
+    A rank's own rows need no link, so the current stream moves them, at the two points where it would otherwise idle.
+    """
+
+    def __init__(self, transport: PeerMemory, plan: Plan, rows: Tensor, count: int) -> None:
+        (self.grouping, self.weights, (positions, sections)), slots, device = plan, transport.slots, rows.device
+        self.transport, self.space, self.positions = transport, (space := transport._workspace(device)), positions
+        ops, ranks, cuts, share = space.ops, slots.world_size, cut(slots.sections, count), transport.share
+        self.spare_sms = transport.spare_sms(device, sms := ops.count_sms(device))
+        self.sent, self.own = transport.tally(device)[2:], slice(slots.rank * share, (slots.rank + 1) * share)
+        self.inbox = inbox = space.inbox("dispatch", share, rows.shape[1], rows.dtype)
+        leaving = ops.group_by_key(wave_keys(cuts, ranks, slots.rank, device)[sections[0]], (count + 1) * ranks)
+
+        def transfer(wave: int, steps: int) -> Tensor:
+            if wave == 0:
+                transport._before_dispatch(space)
+            listed = Listed(leaving, wave * ranks, (wave + 1) * ranks)
+            ops.send_listed(rows, positions, listed, inbox, self.sent, self.spare_sms)
+            space.barrier(transport.timeout, steps=steps)
+            return inbox.rows
+
+        self.arrivals = [
+            space.start(functools.partial(transfer, wave, end - start))
+            for wave, (start, end) in enumerate(pairwise(cuts))
+        ]
+        ops.send_listed(rows, positions, Listed(leaving, count * ranks, (count + 1) * ranks), inbox, None, sms)
+        self.bounds = handshake.constant(slots.starts_of(cuts), device)
+        last_waves = ops.find_waves(self.grouping, self.bounds)[1]
+        last_waves[self.own].fill_(-1)
+        self.returning, self.sent_ahead = ops.group_by_key(last_waves, count), 0
+        self.returns: list[Pending[None]] = []
+
+    def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
+        space, (_, width), dtype = self.space, terms.rows.shape, terms.rows.dtype
+        inbox = space.inbox("combine", self.transport.share, width, dtype)
+        if not self.sent_ahead:
+            self.sums, space.last_written = torch.empty_like(inbox.rows), ("combine", width, dtype)
+        listed, self.sent_ahead = Listed(self.returning, self.sent_ahead, waves), waves
+        space.ops.sum_listed(terms, listed, self.sums)  # here, with every SM: a few could not read fast enough
+        send = functools.partial(space.ops.send_listed, self.sums, None, listed, inbox, self.sent, self.spare_sms)
+        self.returns.append(space.start(send))
+
+    def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
+        self.send_ahead(terms, len(self.arrivals))
+        space, timeout, (rows, positions, weights), own = self.space, self.transport.timeout, terms, self.own
+        arrived, places = space.inbox("combine", self.transport.share, rows.shape[1], rows.dtype).rows, self.positions
+        space.ops.sum_rows(rows, positions[own], None if weights is None else weights[own], True, arrived[own])
+
+        def finish(_in_flight: list[Pending[None]]) -> Tensor:
+            space.barrier(timeout)
+            return space.ops.sum_rows(arrived, places)
+
+        return space.start(functools.partial(finish, self.returns))
+
+    def lasting(self, rows: Tensor) -> Tensor:
+        return self.space.ops.copy_busy_rows(rows, self.grouping.positions) if rows is self.inbox.rows else rows

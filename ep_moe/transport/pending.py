@@ -39,6 +39,7 @@ def start_all_to_all(
     items: Tensor,
     send: list[int] | None = None,
     receive: list[int] | None = None,
+    out: Tensor | None = None,
     overlap: bool = True,
 ) -> Pending[Tensor]:
     """Send each rank its number of `items`, or an equal share.
@@ -46,7 +47,7 @@ def start_all_to_all(
     Unless later work is to `overlap` it, NCCL runs it on the current stream, which costs the host less.
     """
     length, *shape = items.shape
-    received = items.new_empty(length if receive is None else sum(receive), *shape)
+    received = items.new_empty(length if receive is None else sum(receive), *shape) if out is None else out
     work = dist.all_to_all_single(received, items.contiguous(), receive, send, group=group, async_op=overlap)
 
     def finish() -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.memory import lasting_copy
-from ep_moe.kernels.types import SplitTables
+from ep_moe.kernels.types import SECTIONS, SplitTables
 from ep_moe.placement.layout import Placement, holders
 from ep_moe.placement.schedule import split_tables
 
@@ -41,11 +41,17 @@ class Slots:
         # The ranks compare this to see that they began with one placement. A move keeps it: a CUDA graph may hold it.
         self.digest = zlib.crc32(repr(placement.experts).encode()) % 2**31
         self.most_on_a_rank = max(map(len, placement.experts))
+        self.section_size = -(-self.most_on_a_rank // SECTIONS)  # waves are cut between these runs of a rank's slots
+        self.sections = -(-self.most_on_a_rank // self.section_size)
         self._tables: dict[torch.device, Tables] = {}
         self._homes: dict[torch.device, Tensor] = {}
 
     def on(self, rank: int) -> range:
         return range(self._starts[rank], self._starts[rank + 1])
+
+    def starts_of(self, sections: Iterable[int]) -> tuple[int, ...]:
+        """The local slot at which each of these starts."""
+        return tuple(min(section * self.section_size, self.local_count) for section in sections)
 
     def homes(self, device: torch.device) -> Tensor:
         """`[2, count]`: each slot's rank, and its index there."""

@@ -46,7 +46,7 @@ class Workspace:
         self.refuse_capture()
         self.rank, self.ranks = group.rank(), group.size()
         self.agreed: set[tuple[object, ...]] = set()  # signatures
-        self.barriers = 0  # that the host has launched
+        self.barriers = 0  # that the host has launched, in steps
         self.last_written: Hashable = None
         self._inboxes: dict[Hashable, Inbox] = {}
         self._stream = self.open_stream()
@@ -84,11 +84,11 @@ class Workspace:
         return self._inboxes[key]
 
     def barrier(
-        self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None
+        self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None, steps: int = 1
     ) -> Tensor:
         """On the current stream. With a `header`, returns all ranks' headers, valid until the next barrier with one."""
-        self.barriers += 1
-        self.ops.barrier(self._arrivals, self._flags, self._headers, header, complaints, timeout)
+        self.barriers += steps
+        self.ops.barrier(self._arrivals, self._flags, self._headers, header, complaints, timeout, steps)
         return self._headers.rows
 
     def start(self, transfer: Callable[[], Result]) -> Pending[Result]:

@@ -14,7 +14,7 @@ import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.types import Inbox
+from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
 from ep_moe.transport import handshake
 
 INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg", "tcgen05.mma", "v_mfma", ".maxnreg"
@@ -117,8 +117,13 @@ def transport_kernels():
     triton_ops.copy_busy_rows(x, positions)
     triton_ops.spread_to_peers(x, positions, inbox, words)
     triton_ops.sum_to_peers(x, positions, positions.float(), inbox, words)
+    triton_ops.find_sections(positions, positions[:2], 2, messages)
+    triton_ops.plan_tiles(grouping, x.dtype, positions[0, :2], 8)
+    triton_ops.reorder_rows(grouping, positions.float(), triton_ops.find_waves(grouping, positions[0])[0])
+    triton_ops.sum_listed(UnreducedRows(x, positions, positions.float()), Listed(grouping, 0, 1), x)
+    triton_ops.send_listed(x, positions, Listed(grouping, 0, 1), inbox, words, 8)
     header = torch.zeros(handshake.FIXED_WORDS, dtype=torch.int32)
-    triton_ops.barrier(words, inbox._replace(rows=words), inbox, header, handshake.COMPLAINTS, 600.0)
+    triton_ops.barrier(words, inbox._replace(rows=words), inbox, header, handshake.COMPLAINTS, 600.0, 1)
     triton_ops.address_to_peers(positions, positions.float(), positions[:2], inbox, words)
     triton_ops.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
 
@@ -134,7 +139,7 @@ def check(kernel, architecture):
     if "setmaxnreg" in code:  # had ptxas serialised the MMAs, a wait would follow each
         sass = kernel.asm["sass"]
         assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
-    if kernel.name in ("_spread_rows", "_sum_rows") and "atom." in code.replace("red.", "atom."):
+    if kernel.name in ("_spread_rows", "_sum_rows", "_send_listed") and "atom." in code.replace("red.", "atom."):
         assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
     print(kernel.name, *(word for word in INSTRUCTIONS if word in code))
 

@@ -19,7 +19,6 @@ import torch.distributed as dist
 from ep_moe import (
     MoE,
     MoEConfig,
-    PeerMemory,
     Placement,
     SharedExpertConfig,
     TransportConfig,
@@ -50,12 +49,20 @@ def step(layers, x):
 
 
 def conformance():
-    for backend, options in (("triton", {}), ("torch", {}), ("triton", dict(chunks=2, fp8=True))):
+    for backend, options in (("triton", {}), ("torch", {}), ("triton", dict(chunks=2, fp8=True, waves=3))):
         check_transport(TransportConfig(KIND, MOST_TOKENS, **options), dist.group.WORLD, backend=backend, **BF16)
 
 
+def waves():
+    """Enough rows for the Hopper kernels, and the same bits for any count."""
+    x, bound = torch.randn(1000 - 300 * RANK, 512, **BF16), dict(max_tokens=1000, max_imbalance=1.9)
+    for options in (dict(max_tokens=1000), dict(fp8=True, chunks=2, **bound)):
+        want, *others = (step([build(waves=count, **options)] * 2, x) for count in (1, 2, 4))
+        assert all(torch.equal(a, b) for got in others for a, b in zip(got, want, strict=True))
+
+
 def no_sync():
-    for layers in ([build()], [build(chunks=2, fp8=True)]):
+    for layers in ([build()], [build(chunks=2, fp8=True, waves=4, max_imbalance=1.9)]):
         x = torch.randn(200, 512, **BF16)
         step(layers, x)
         torch.cuda.set_sync_debug_mode("error")
@@ -65,7 +72,7 @@ def no_sync():
 
 
 def graph():
-    for layers in ([build(), build()], [build(chunks=2, fp8=True)]):
+    for layers in ([build(), build(waves=4)], [build(chunks=2, fp8=True, waves=2)]):
         x = torch.randn(200 - RANK, 512, **BF16)
         step(layers, x)
         with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
@@ -127,7 +134,7 @@ def rebalanced_training():
 
 
 def compiled():
-    layer, x = build(), torch.randn(200, 512, **BF16)
+    layer, x = build(waves=2), torch.randn(200, 512, **BF16)
     forward = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens in (100, 190 - RANK):
         for got, want in zip(step([forward], x[:tokens]), step([layer], x[:tokens]), strict=True):
@@ -167,7 +174,7 @@ def late(function):
 def endurance():
     """Each step has other routing than the last, so a stale buffer shows. The results are those of a calm run."""
     steps, delays = int(os.environ.get("STEPS", "1000")), random.Random(RANK)
-    layers = [build(), build(), build()]
+    layers = [build(), build(waves=2), build(waves=4)]
     plain = [MoE(CONFIG, dist.group.WORLD, transport=TransportConfig(), **BF16) for _ in layers]
     for ours, theirs in zip(layers, plain, strict=True):
         theirs.load_state_dict(ours.state_dict())
@@ -199,10 +206,10 @@ def endurance():
 def fault(name):
     """Rank 1 goes wrong after a good call. This ends the processes."""
     group, ids = dist.group.WORLD, torch.zeros(128, 2, dtype=torch.int64, device="cuda")
-    transport = PeerMemory(2, group, 128, timeout=20) if KIND == "peer_memory" else None
-    transport = transport or MoE(MoEConfig(8, 8, 2, 2), group, transport=TransportConfig(KIND, 128)).transport
+    settings = TransportConfig(KIND, 128, timeout=20, max_imbalance=1.5 if name == "imbalance" else None)
+    transport = MoE(MoEConfig(8, 8, 2, 2), group, transport=settings).transport
 
-    def call(tokens=128, width=64, expert=0):
+    def call(tokens=128, width=64, expert=RANK):
         x, w13, w2 = (torch.ones(shape, **BF16) for shape in ((tokens, width), (1, 32, width), (1, width, 16)))
         chosen = ids[:1].expand(tokens, -1) + expert
         return expert_parallel(x, w13, w2, chosen, x[:, :2], transport).cpu()
@@ -212,7 +219,13 @@ def fault(name):
     if RANK == 1 and name == "absent":
         time.sleep(60)
     try:
-        call(**dict(limit=dict(tokens=129), width=dict(width=32), id=dict(expert=99)).get(name, {}) if RANK else {})
+        call(
+            **dict(limit=dict(tokens=129), width=dict(width=32), id=dict(expert=99), imbalance=dict(expert=0)).get(
+                name, {}
+            )
+            if RANK
+            else {}
+        )
     except (ValueError, RuntimeError) as error:
         print(f"rank {RANK} raised {error}", flush=True)
         time.sleep(2)  # torchrun would end the other rank before it has spoken

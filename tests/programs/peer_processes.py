@@ -20,9 +20,9 @@ from ep_moe import expert_parallel
 def delayed(method):
     """Before a write or before a read, a rank may fall behind."""
 
-    def call(*args):
+    def call(*args, **options):
         time.sleep(delays.choice([0, 0, 0.05]))
-        result = method(*args)
+        result = method(*args, **options)
         time.sleep(delays.choice([0, 0, 0.05]))
         return result
 
@@ -38,7 +38,7 @@ torch.manual_seed(0)
 for chunks, frozen in [(1, ()), (1, ("x", "weights")), (1, ("x", "weights")), (3, ()), (3, ("weights",))]:
     problem = Problem(12, 16, 8, 4, 2)
     tensors, _ = problem.share(group, 6)
-    transport = PeerProcesses(4, group, 6, chunks=chunks)
+    transport = PeerProcesses(4, group, 6, chunks=chunks, waves=1 + group.rank())  # unequal counts pair up
     got = problem.solve(expert_parallel, tensors, frozen, transport=transport, backend="torch")
     want = {name: t.chunk(2)[group.rank()] for name, t in problem.exact(frozen=frozen).items()}
     assert_close(got, want, torch.float32)

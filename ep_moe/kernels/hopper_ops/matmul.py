@@ -23,19 +23,20 @@ from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def matmul(
-    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
-) -> Tensor:
-    if low_rank is None and (out := mxfp4_gemm.gemm(plan, a, w, bias, None, False)) is not None:
-        return out
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    if low_rank is None and (done := mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)) is not None:
+        return done
     _, width, depth = w[0].shape
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
     if plan.block_m != BLOCK_M.value or depth * len(w) <= 256 or (low_rank and isinstance(a, Fp8Rows)):
-        return triton_ops.matmul(plan, a, w, bias, low_rank)
+        return triton_ops.matmul(plan, a, w, bias, low_rank, out)
     parts, scales = fp8_gemm.split_weights(a, w)
     if (weights := describe_weights(parts)) is None:
-        return triton_ops.matmul(plan, a, w, bias, low_rank)
+        return triton_ops.matmul(plan, a, w, bias, low_rank, out)
     (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
-    out = rows.new_empty(plan.length, width)
+    out = rows.new_empty(plan.length, width) if out is None else out
     term = describe_low_rank(low_rank, weights[2], rows_by_tma=True)
     launch_persistent(
         _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], *term, bias,

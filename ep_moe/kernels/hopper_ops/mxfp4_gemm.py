@@ -28,8 +28,9 @@ _BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
 
 
 def gemm(
-    plan: TilePlan, rows: Rows, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None, interleaved: bool
-) -> Tensor | None:
+    plan: TilePlan, rows: Rows, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None, interleaved: bool,
+    out: Tensor | None = None,
+) -> Tensor | None:  # fmt: skip
     """`matmul`, or with `swiglu` the first result of `swiglu_matmul`. None if the operands do not suit this kernel."""
     if plan.block_m != _BLOCK_M.value or not isinstance(w[0], Mxfp4Weight) or not isinstance(w[-1], Mxfp4Weight):
         return None
@@ -40,7 +41,8 @@ def gemm(
     while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
         warps //= 2
     width, columns = (height * len(w) // 2, _STRIP.value) if swiglu else (height, 2 * _STRIP.value)
-    out, assignments = rows.new_empty(plan.length, width), plan.grouping.assignments if swiglu else None
+    out = rows.new_empty(plan.length, width) if out is None else out
+    assignments = plan.grouping.assignments if swiglu else None
     launch(
         _mxfp4_gemm, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, assignments,
         plan.grouping.top_k, rows.contiguous(), *w[0].tensors, *w[-1].tensors, bias, out, swiglu and constants(swiglu),

@@ -1,6 +1,7 @@
 """The warp-specialised mainloop that the Hopper GEMMs share. `producer` and `consumer` have each role's steps.
 
-Grid      Persistent: one program (CTA) on each SM, which takes every n-th tile from the tile scheduler's table.
+Grid      Persistent: one program (CTA) on each SM that no transfer needs. It takes every n-th tile from the tile
+          scheduler's table.
 Warps     Three warp groups. The producer (56 registers) loads. Two consumers (224 registers) each run `wgmma` on 64 of
           a tile's 128 rows.
 Pipeline  A ring of 4 stages in shared memory, each 64 deep: 2 boxes of the left operand, and up to 4 of the right. A
@@ -23,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT
 from ep_moe.kernels.hopper_ops.scheduler import claim_id, preferred_ids
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.tiles import COUNTERS, locate_tile
+from ep_moe.kernels.triton_ops.tiles import COUNTERS, locate_tile, start_gemm
 from ep_moe.kernels.types import TilePlan
 
 STAGES = gl.constexpr(4)
@@ -47,10 +48,10 @@ class Ring(NamedTuple):
 
 
 def launch_persistent(kernel: triton.JITFunction, plan: TilePlan, *args: object) -> None:
-    """Run `kernel(preferred, table, EXPERTS, *args)` with one program for each SM."""
+    """Run `kernel(preferred, table, EXPERTS, *args)` with one program for each SM that is not spare."""
     device = plan.table.device
-    grid = (runtime.hardware(device).sms,)
-    runtime.launch(kernel, device, grid, preferred_ids(device), plan.table, plan.experts, *args)
+    programs = runtime.hardware(device).sms - plan.spare_sms
+    runtime.launch(kernel, device, (programs,), preferred_ids(device, programs), plan.table, plan.experts, *args)
 
 
 def operands_of(kernel: triton.JITFunction) -> type:
@@ -74,7 +75,7 @@ def run(
 
     Build both tuples where they are passed: in Triton 3.6, assigning a tuple turns its constants into tensors.
     """
-    runtime.follow_previous_kernel()
+    start_gemm(table, BLOCK_M)
     program = claim_id(preferred, table + COUNTERS)
     left = gl.allocate_shared_memory(DTYPE, [2 * STAGES, BOX, BOX], BOX_LAYOUT)
     right = gl.allocate_shared_memory(DTYPE, [4 * STAGES, BOX, BOX], BOX_LAYOUT)

@@ -16,12 +16,13 @@ from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.triton_ops import runtime
 
 _CLUSTER, _PROBES, _THREADS = 8, 4096, 1024
-_ids: dict[torch.device, Tensor] = {}
+_MOST_SMS = gl.constexpr(256)
+_ids: dict[tuple[torch.device, int], Tensor] = {}
 
 
-def preferred_ids(device: torch.device) -> Tensor:
-    """The program id that each SM should take. Probed once, with no host sync."""
-    if (preferred := _ids.get(device)) is not None:
+def preferred_ids(device: torch.device, programs: int) -> Tensor:
+    """The id that each SM should take; with fewer `programs`, some neighbours share one. Probed with no host sync."""
+    if (preferred := _ids.get((device, programs))) is not None:
         return preferred
     sms = runtime.hardware(device).sms
     members = torch.zeros(_PROBES, _CLUSTER, dtype=torch.int64, device=device)
@@ -31,9 +32,10 @@ def preferred_ids(device: torch.device) -> Tensor:
     for _ in range(4):
         lowest = gpc[members].amin(1, keepdim=True).expand_as(members)
         gpc = gpc.scatter_reduce(0, members.flatten(), lowest.flatten(), "amin")
-    preferred = gpc.argsort(stable=True).argsort().int()
+    place = gpc.argsort(stable=True).argsort()
+    preferred = (place * programs // sms)[torch.arange(_MOST_SMS.value, device=device) % sms].int()
     if not (preferred.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph's memory is not ours to keep
-        _ids[device] = lasting_copy(preferred, device)
+        _ids[device, programs] = lasting_copy(preferred, device)
     return preferred
 
 
@@ -50,13 +52,16 @@ def claim_id(preferred: gl.tensor, counters: gl.tensor) -> gl.tensor:
     """An id that no other program of this launch gets: its SM's preferred one, or else the next that is free.
 
     `counters` has an entry for each id, which counts the launches that have claimed it, and a last one that counts
-    programs. They start at zero, and launches that share them run one after another.
+    programs. They start at zero, and launches that share them have one grid and run one after another.
     """
     programs = gl.num_programs(0)
     sm = gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, False, 1)
     # Masked into range, since another stream may still be writing the table.
-    program = (gl.load(preferred + sm % programs) & 0xFFFF) % programs
+    program = (gl.load(preferred + sm % _MOST_SMS) & 0xFFFF) % programs
     launches = gl.atomic_add(counters + programs, 1, sem="relaxed") // programs
     while gl.atomic_cas(counters + program, launches, launches + 1, sem="relaxed") != launches:
-        program = (program + 1) % programs
+        # One look at all the counters, since trying them in turn would take a round trip to L2 for each.
+        step = gl.arange(0, _MOST_SMS, gl.BlockedLayout([2], [32], [4], [0]))
+        is_free = gl.load(counters + (program + step) % programs, volatile=True) == launches
+        program = (program + gl.min(gl.where(is_free, step, _MOST_SMS), 0)) % programs
     return program

@@ -22,6 +22,7 @@ from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_so
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
+from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
@@ -37,14 +38,14 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, (_, hidden, inter) = grad.contiguous(), w2.shape
     described = describe_weights([w2]) if plan.block_m == BLOCK_M.value else None
     if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
-        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved, low_rank)
+        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved, low_rank, out)
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
-    grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, inter)
-    shares = grad.new_zeros(cdiv(inter, block_n), *weights.shape, dtype=torch.float32)
+    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(inter, block_n))
     term = describe_low_rank(low_rank, not described[2])
     launch_persistent(
         _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2], *term,
@@ -53,7 +54,7 @@ def swiglu_backward_matmul(
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
         block_n,
     )  # fmt: skip
-    return grad_pre, weighted_act, shares.sum(0)
+    return grad_pre, weighted_act, shares
 
 
 @gluon.jit(do_not_specialize=["num_assignments"])

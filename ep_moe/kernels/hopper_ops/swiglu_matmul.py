@@ -36,19 +36,20 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
+    pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
     if not (keep_pre or low_rank) and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
         return out, None
     if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank)
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
     (rows, row_scales), (parts, scales) = fp8_gemm.split_rows(x), fp8_gemm.split_weights(x, w13)
     weights = describe_weights(parts)
     if weights is None or inter % (FP8_BLOCK if in_fp8 else 8) or rows.data_ptr() % 16:
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank)
+        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
-    pre, (values, act_scales) = rows.new_empty(plan.length, 2 * inter) if keep_pre else None, fp8_gemm.split_rows(act)
-    term = describe_low_rank(low_rank, weights[2])
+    pre = rows.new_empty(plan.length, 2 * inter) if keep_pre and pre is None else pre
+    (values, act_scales), term = fp8_gemm.split_rows(act), describe_low_rank(low_rank, weights[2])
     launch_persistent(
         _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
         scales[-1], *term, bias, describe_sorted(values), act_scales, values.stride()[0],

@@ -2,7 +2,8 @@
 
 A matrix is either in token order, `[T, width]`, or sorted, `[A, width]`. A weight comes as a sequence of
 parts that stand for their concatenation: one tensor, or separate gate and up tensors. Packed weights
-are decoded one expert at a time. A `low_rank` term joins a product before any bias or activation.
+are decoded one expert at a time. A `low_rank` term joins a product before any bias or activation. A GEMM
+writes only its plan's rows, so the waves of a call can fill one result: each passes on what the one before returned.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,10 +27,18 @@ class _Tile(NamedTuple):
     tokens: Tensor
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
-    """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert."""
-    length, experts = len(grouping.assignments), len(grouping.offsets) - 1
-    return TilePlan(grouping, length, experts, length, experts, grouping.offsets.cpu())
+def count_sms(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def plan_tiles(grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
+    """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert.
+
+    A `wave [2]` limits them to the experts from its first entry up to its second.
+    """
+    length, experts, offsets = len(grouping.assignments), len(grouping.offsets) - 1, grouping.offsets
+    offsets = offsets if wave is None else offsets.clamp(*offsets[wave])
+    return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms)
 
 
 def _tiles(plan: TilePlan) -> Iterator[_Tile]:
@@ -49,6 +58,7 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
+    pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
     """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`.
 
@@ -56,7 +66,7 @@ def swiglu_matmul(
     """
     width, rows = sum(part.shape[1] for part in w13), _values(x)
     act = rows.new_empty(plan.length, width // 2)
-    pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre else None
+    pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
     for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
         projected = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
@@ -70,11 +80,12 @@ def swiglu_matmul(
 
 
 def matmul(
-    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
-) -> Tensor:
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     rows = _values(a)
-    out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype)
+    out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype) if out is None else out
     for tile in _tiles(plan):
         # The bias joins before the result is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
@@ -84,9 +95,9 @@ def matmul(
     return out
 
 
-def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool) -> Tensor:
+def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
     """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
-    out = rows.new_empty(plan.length, w.shape[1])
+    out = rows.new_empty(plan.length, w.shape[1]) if out is None else out
     for tile in _tiles(plan):
         out[tile.rows] = (rows.index_select(0, tile.tokens) if gather else rows[tile.rows]) @ w[tile.expert].T
     return out
@@ -101,26 +112,32 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
-    Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and the gradient
-    of `weights [T, K]`, less the down bias's share.
+    Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and shares
+    `[any, T, K]` whose sum is the gradient of `weights`, less the down bias's part.
     """
     precise = accumulator_dtype(grad.dtype)
-    grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, w2.shape[2])
-    grad_weights = grad.new_zeros(weights.numel(), dtype=precise)
+    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, 1)
     flat_weights = weights.flatten().to(precise)
     for tile in _tiles(plan):
         grad_act = (grad.index_select(0, tile.tokens) @ _matrix(w2, tile.expert, grad.dtype)).to(precise)
         grad_act = _expanded(grad_act, low_rank, tile)
         weight = flat_weights[tile.assignments, None]
         act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
-        grad_weights[tile.assignments] = (grad_act * act).sum(1)
+        shares.view(-1)[tile.assignments] = (grad_act * act).sum(1)
         weighted_act[tile.rows] = act * weight
         for target, slope in zip(split_gate_up(grad_pre[tile.rows], interleaved), slopes, strict=True):
             target.copy_(grad_act * weight * slope)
-    return grad_pre, weighted_act, grad_weights.view(weights.shape)
+    return grad_pre, weighted_act, shares
+
+
+def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For the results of `swiglu_backward_matmul`."""
+    zeros = pre.new_zeros(shares, *weights.shape, dtype=accumulator_dtype(pre.dtype))
+    return torch.empty_like(pre), pre.new_empty(pre.shape[0], pre.shape[1] // 2), zeros
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:

@@ -25,13 +25,13 @@ def spread_to_peers(x: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor) ->
     The sum of the counters `sent` grows by the bytes written to other ranks.
     """
     token, k = (positions >= 0).nonzero(as_tuple=True)
-    _write(x[token], positions[token, k], inbox, sent)
+    write_to_peers(x[token], positions[token, k], inbox, sent)
 
 
 def sum_to_peers(rows: Tensor, positions: Tensor, weights: Tensor | None, inbox: Inbox, sent: Tensor) -> None:
     """`sum_rows`, with sum `i` written to position `i` as in `spread_to_peers`, unless it has no terms."""
     busy = (positions >= 0).any(1).nonzero()[:, 0]
-    _write(sum_rows(rows, positions, weights)[busy], busy, inbox, sent)
+    write_to_peers(sum_rows(rows, positions, weights)[busy], busy, inbox, sent)
 
 
 def copy_busy_rows(rows: Tensor, positions: Tensor) -> Tensor:
@@ -46,14 +46,15 @@ def barrier(
     header: Tensor | None,
     complaints: tuple[str, ...] | None,
     timeout: float,
+    steps: int,
 ) -> None:
     """Wait until every rank's earlier writes are visible here. After `timeout` seconds, fail and name the absent rank.
 
-    `arrivals [1]` counts this rank's barriers. It announces that count in its row of every rank's `flags`, and waits
-    until all rows of its own have reached it. A `header` first lands in its row of every rank's `headers`. With
-    `complaints`, `assert_agreement` follows.
+    This rank's count `arrivals [1]` grows by `steps`. It announces that count in its row of every rank's `flags`, and
+    waits until all rows of its own have reached it. So one rank's long step pairs with several short ones of another.
+    A `header` first lands in its row of every rank's `headers`. With `complaints`, `assert_agreement` follows.
     """
-    arrival, deadline = int(arrivals.add_(1)), time.monotonic() + timeout
+    arrival, deadline = int(arrivals.add_(steps)), time.monotonic() + timeout
     for their_flags, their_headers in zip(flags.peers, headers.peers, strict=True):
         if header is not None:
             their_headers[flags.rank, : len(header)] = header
@@ -76,8 +77,9 @@ def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) 
         raise RuntimeError(f"ep_moe: rank {rank} {complaints[word]}")
 
 
-def _write(rows: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor) -> None:
+def write_to_peers(rows: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor | None) -> None:
     for rank, theirs in enumerate(inbox.peers):
         its = positions // inbox.share == rank
         theirs[inbox.rank * inbox.share + positions[its] % inbox.share] = rows[its]
-        sent[0] += rows[its].nbytes * (rank != inbox.rank)
+        if sent is not None and rank != inbox.rank:
+            sent[0] += rows[its].nbytes

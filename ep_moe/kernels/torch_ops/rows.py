@@ -14,14 +14,16 @@ def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
     return out
 
 
-def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False) -> Tensor:
+def sum_rows(
+    rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False, out: Tensor | None = None
+) -> Tensor:
     """`out[t] = sum over k of weights[t, k] * rows[positions[t, k]]`, skipping -1, in fp32 and in the order of k.
 
     A sum of no terms is zero, or may be left undefined if `skip_idle`.
     """
-    out = rows.new_zeros(len(positions), rows.shape[1], dtype=accumulator_dtype(rows.dtype))
+    total = rows.new_zeros(len(positions), rows.shape[1], dtype=accumulator_dtype(rows.dtype))
     for k, column in enumerate(positions.T):
         tokens = (column >= 0).nonzero()[:, 0]
-        terms = rows.index_select(0, column[tokens]).to(out.dtype)
-        out.index_add_(0, tokens, terms if weights is None else terms * weights[tokens, k, None].to(out.dtype))
-    return out.to(rows.dtype)
+        terms = rows.index_select(0, column[tokens]).to(total.dtype)
+        total.index_add_(0, tokens, terms if weights is None else terms * weights[tokens, k, None].to(total.dtype))
+    return total.to(rows.dtype) if out is None else out.copy_(total)

@@ -46,8 +46,9 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
     return rows
 
 
-def dequantize_rows(rows: Fp8Rows, positions: Tensor | None = None) -> Tensor:
-    """Undo `quantize_rows`. Rows whose `positions` are all -1 may be left undefined."""
+def dequantize_rows(rows: Fp8Rows, positions: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Undo `quantize_rows`. Rows whose `positions` are all -1 may be left as they are."""
     packed, width, dtype = rows
     values = packed[:, :width].view(torch.float8_e4m3fn).float()
-    return (values * rows.scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]).to(dtype)
+    values *= rows.scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]
+    return values.to(dtype) if out is None else out.copy_(values)

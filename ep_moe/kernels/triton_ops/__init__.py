@@ -11,12 +11,13 @@ from ep_moe.kernels.triton_ops.presorted import group_presorted
 from ep_moe.kernels.triton_ops.records import read_records, write_records
 from ep_moe.kernels.triton_ops.route import route, route_backward
 from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_rows, spread_to_peers, sum_rows, sum_to_peers
-from ep_moe.kernels.triton_ops.runtime import unsupported_reason
+from ep_moe.kernels.triton_ops.runtime import count_sms, unsupported_reason
 from ep_moe.kernels.triton_ops.split import choose_slots, cut_groups
 from ep_moe.kernels.triton_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_matmul
 from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
 from ep_moe.kernels.triton_ops.tiles import plan_tiles
+from ep_moe.kernels.triton_ops.waves import find_sections, find_waves, reorder_rows, send_listed, sum_listed
 from ep_moe.kernels.triton_ops.weight_gradient import weight_gradient
 from ep_moe.kernels.triton_ops.wire import address_to_peers, address_tokens, dequantize_rows, quantize_rows
 

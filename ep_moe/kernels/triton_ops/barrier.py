@@ -26,12 +26,13 @@ def barrier(
     header: Tensor | None,
     complaints: tuple[str, ...] | None,
     timeout: float,
+    steps: int,
 ) -> None:
     ranks, words = len(flags.peers), 0 if header is None else header.shape[0]
     launch(
-        _barrier, arrivals.device, (1,), arrivals, flags.rows, flags.addresses, headers.rows, headers.addresses, header,
-        complaints, words, power_of_two(words), headers.rows.stride(0), ranks, power_of_two(ranks), int(timeout * 1e9),
-        num_warps=1, **WITH_ASSERTS,
+        _barrier, arrivals.device, (1,), arrivals, steps, flags.rows, flags.addresses, headers.rows, headers.addresses,
+        header, complaints, words, power_of_two(words), headers.rows.stride(0), ranks, power_of_two(ranks),
+        int(timeout * 1e9), num_warps=1, **WITH_ASSERTS,
     )  # fmt: skip
 
 
@@ -72,9 +73,10 @@ def _load_acquire(pointers: tl.tensor) -> tl.tensor:
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["steps"])
 def _barrier(
     arrivals: tl.tensor,
+    steps: tl.tensor,
     flags: tl.tensor,
     their_flags: tl.tensor,
     headers: tl.tensor,
@@ -98,7 +100,7 @@ def _barrier(
         prefetch(header)
     if OVERLAPS:
         gdc_wait()
-    arrival = tl.load(arrivals) + 1  # counted on the device, so that a CUDA graph advances it
+    arrival = tl.load(arrivals) + steps  # counted on the device, so that a CUDA graph advances it
     if header is not None:
         tl.store(mailbox + word, tl.load(header + word, word < WORDS), (peer < RANKS)[:, None] & (word < WORDS))
     if OVERLAPS:

@@ -12,9 +12,9 @@ from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, TilePlan
 _STEP = tl.constexpr(RANK_MULTIPLE)
 
 
-def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool) -> Tensor:
+def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
     _, rank, depth = w.shape
-    out = rows.new_empty(plan.length, rank)
+    out = rows.new_empty(plan.length, rank) if out is None else out
     tiling = Tiling(plan.block_m, min(power_of_two(rank), 64), 128 // rows.itemsize, 4, 4)
     tiling.launch(
         _shrink, plan, plan.row_programs * cdiv(rank, tiling.block_n), plan.grouping.assignments if gather else None,

@@ -10,16 +10,18 @@ from ep_moe.kernels.triton_ops import operands
 from ep_moe.kernels.triton_ops.blocks import add_bias, describe, halves, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, steps_at_once
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile, start_gemm
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def matmul(
-    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None
-) -> Tensor:
+    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     (_, width, depth), (rows, stride), in_fp8 = w[0].shape, operands.of_rows(a), isinstance(a, Fp8Rows)
-    out, tiling = rows.new_empty(plan.length, width, dtype=a.dtype), choose_tiling(plan, a, w[0], width)
+    out = rows.new_empty(plan.length, width, dtype=a.dtype) if out is None else out
+    tiling = choose_tiling(plan, a, w[0], width)
     shape, strides = (len(w), plan.length, depth), (depth, stride, 1)
     descriptor = None if in_fp8 else describe(rows, shape, strides, [1, tiling.block_m, tiling.block_k])
     first = operands.of_weight(w[0], tiling.block_n, tiling.block_k, in_fp8)
@@ -57,7 +59,7 @@ def _matmul(
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain" and shrunk is None
-    follow_previous_kernel()
+    start_gemm(table, BLOCK_M)
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N

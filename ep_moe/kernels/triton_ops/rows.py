@@ -19,8 +19,10 @@ def spread_rows(x: Tensor, positions: Tensor, length: int) -> Tensor:
     return out
 
 
-def sum_rows(rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False) -> Tensor:
-    out = rows.new_empty(positions.shape[0], rows.shape[1])
+def sum_rows(
+    rows: Tensor, positions: Tensor, weights: Tensor | None = None, skip_idle: bool = False, out: Tensor | None = None
+) -> Tensor:
+    out = rows.new_empty(positions.shape[0], rows.shape[1]) if out is None else out
     _launch(_sum_rows, rows, positions, None if weights is None else weights.contiguous(), skip_idle, out, *_NO_PEERS)
     return out
 
@@ -127,24 +129,33 @@ def _sum_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = rows.dtype.element_ty
-    PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
     token, column = _my_piece(WIDTH, BLOCK)
     prefetch(positions + token * TOP_K)  # the GEMMs have evicted these from L2
     if weights is not None:
         prefetch(weights + token * TOP_K)
     follow_previous_kernel()
     if not SKIP_IDLE or _is_busy(positions, token, TOP_K):
-        total = tl.zeros((BLOCK,), PRECISE)
-        for k in tl.static_range(TOP_K):
-            position = tl.load(positions + token * TOP_K + k).to(tl.int64)
-            present = within(column, WIDTH, position)
-            # Each row is read once. Evicting it first keeps the last ones written in L2 until their turn comes.
-            term = tl.load(rows + position * WIDTH + column, present, 0.0, eviction_policy="evict_first").to(PRECISE)
-            if weights is not None:
-                term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(PRECISE), 0.0)
-            total += term
-        _store_piece(out, sent, SHARE, RANK, token, column, total.to(DTYPE), WIDTH)
+        total = sum_piece(rows, positions, weights, token, column, TOP_K, WIDTH)
+        _store_piece(out, sent, SHARE, RANK, token, column, total, WIDTH)
+
+
+@triton.jit
+def sum_piece(
+    rows: tl.tensor, positions: tl.tensor, weights: tl.tensor, token: tl.tensor, column: tl.tensor, TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    PRECISE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
+    total = tl.zeros(column.shape, PRECISE)
+    for k in tl.static_range(TOP_K):
+        position = tl.load(positions + token * TOP_K + k).to(tl.int64)
+        present = within(column, WIDTH, position)
+        # Each row is read once. Evicting it first keeps the last ones written in L2 until their turn comes.
+        term = tl.load(rows + position * WIDTH + column, present, 0.0, eviction_policy="evict_first").to(PRECISE)
+        if weights is not None:
+            term *= tl.where(position >= 0, tl.load(weights + token * TOP_K + k).to(PRECISE), 0.0)
+        total += term
+    return total.to(DTYPE)
 
 
 @triton.jit

@@ -51,6 +51,10 @@ def hardware(device: torch.device) -> Hardware:
     )
 
 
+def count_sms(device: torch.device) -> int:
+    return hardware(device).sms
+
+
 def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if dtype == torch.float64:
@@ -122,8 +126,20 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
 @triton.jit
 def follow_previous_kernel() -> None:
     """Wait for the previous kernel's results, and let the next one get ready meanwhile."""
+    await_previous_kernel()
+    admit_next_kernel()
+
+
+@triton.jit
+def await_previous_kernel() -> None:
     if COMPILED and cuda_capability_geq(9):
         gdc_wait()
+
+
+@triton.jit
+def admit_next_kernel() -> None:
+    """Its programs then take any free SM, and hold it while they wait for this kernel."""
+    if COMPILED and cuda_capability_geq(9):
         gdc_launch_dependents()
 
 

@@ -1,17 +1,17 @@
 """The down projection's backward, with the gather before it and SwiGLU's derivative after it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_weights, of_weight
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile
+from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile, start_gemm
 from ep_moe.kernels.types import LowRank, TilePlan, Weight
 
 
@@ -24,19 +24,19 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, hidden, width = w2.shape
     tiling = choose_tiling(plan, grad, w2, width)
-    grad_pre, weighted_act = torch.empty_like(pre), pre.new_empty(plan.length, width)
-    # One share for each column tile, summed afterwards in a fixed order.
-    shares = grad.new_zeros(cdiv(width, tiling.block_n), *weights.shape, dtype=torch.float32)
+    # One share for each column tile, since atomic adds would have no fixed order.
+    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(width, tiling.block_n))
     tiling.launch(
         _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.assignments,
         grad.contiguous(), *of_weight(w2.mT, tiling.block_n, tiling.block_k), *of_low_rank(low_rank), pre,
         weights.contiguous(), grad_pre, weighted_act, shares, weights.numel(), constants(activation), interleaved,
         plan.grouping.top_k, hidden, width,
     )  # fmt: skip
-    return grad_pre, weighted_act, shares.sum(0)
+    return grad_pre, weighted_act, shares
 
 
 @triton.jit(do_not_specialize=["num_assignments"])
@@ -68,7 +68,7 @@ def _swiglu_backward_matmul(
 ) -> None:
     COLUMN_TILES: tl.constexpr = (I + BLOCK_N - 1) // BLOCK_N
     PIECE: tl.constexpr = BLOCK_N // 4
-    follow_previous_kernel()
+    start_gemm(table, BLOCK_M)
     for tile in range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row = start + tl.arange(0, BLOCK_M)

@@ -12,8 +12,8 @@ from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import add_bias, deinterleave, halves, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import Layout, accumulate, load_inputs, load_weights, steps_at_once
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
-from ep_moe.kernels.triton_ops.tiles import Tiling, choose_tiling, locate_tile
+from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.tiles import Tiling, choose_tiling, locate_tile, start_gemm
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -26,12 +26,13 @@ def swiglu_matmul(
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
+    pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
     (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, operands.of_rows(x), isinstance(x, Fp8Rows)
     inter = height * len(w13) // 2
     tiling = choose_tiling(plan, x, w13[0], 2 * inter, gated=True)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
-    pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre else None
+    pre = rows.new_empty(plan.length, 2 * inter, dtype=x.dtype) if keep_pre and pre is None else pre
     tiling.launch(
         _swiglu_matmul, plan, plan.row_programs * cdiv(2 * inter, tiling.block_n), plan.grouping.assignments, rows,
         stride, *_weight_operands(w13, tiling, interleaved, in_fp8), *of_low_rank(low_rank), bias,
@@ -88,7 +89,7 @@ def _swiglu_matmul(
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
     FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None
-    follow_previous_kernel()
+    start_gemm(table, BLOCK_M)
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF

@@ -2,11 +2,12 @@
 
 Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2. The table
 holds, in this order:
-    a header with the number of row tiles and then, from `COUNTERS` on, zeros for kernels to count with
+    a header with the number of row tiles, that of the spare SMs, and from `COUNTERS` on, zeros to count with
     for each expert, busiest first: its number, and its group's start and end
     for each row tile: its expert, its band's first row, its group's end, its band's first row tile and its height
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,10 +18,15 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK, Mxfp4Weight
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import padded_range
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
+from ep_moe.kernels.triton_ops.runtime import (
+    admit_next_kernel,
+    await_previous_kernel,
+    follow_previous_kernel,
+    launch,
+)
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight
 
-COUNTERS = tl.constexpr(1)
+COUNTERS = tl.constexpr(2)
 _HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
 _TALLEST_BAND = tl.constexpr(24)
@@ -37,23 +43,23 @@ class Tiling(NamedTuple):
     def launch(self, kernel: triton.JITFunction, plan: TilePlan, tiles: int, *args: object) -> None:
         """Run `kernel(table, EXPERTS, *args, BLOCK_M, BLOCK_N, BLOCK_K)` with at most `tiles` programs."""
         device = plan.table.device
-        programs = min(tiles, runtime.hardware(device).sms) if self.persistent else tiles
+        programs = min(tiles, runtime.hardware(device).sms - plan.spare_sms) if self.persistent else tiles
         args = plan.table, plan.experts, *args, self.block_m, self.block_n, self.block_k
         launch(kernel, device, (programs,), *args, num_warps=self.warps, num_stages=self.stages)
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype) -> TilePlan:
+def plan_tiles(grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
     length, experts, device = grouping.assignments.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
-    usual = cdiv(length, grouping.headroom)
+    usual = math.ceil(length / grouping.headroom)
     block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts else 128
     if block_m == 128 and (dtype.itemsize > 2 or runtime.hardware(device).is_amd):
         block_m = 64  # a taller tile's epilogue alone would fill an MI300's 64 KiB of shared memory
     most_tiles = length // block_m + min(experts, length) if experts else 0
     usual_tiles = usual // block_m + min(experts, usual) if experts else 0
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
-    launch(_fill_table, device, (experts,), grouping.offsets, table, experts, block_m, num_warps=1)
-    return TilePlan(grouping, length, experts, block_m, usual_tiles, table)
+    launch(_fill_table, device, (experts,), grouping.offsets, wave, spare_sms, table, experts, block_m, num_warps=1)
+    return TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms)
 
 
 def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:
@@ -77,16 +83,22 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
     return Tiling(128, 128, 64, 8, 3)  # fits the 99 KiB of shared memory that the smaller GPUs have
 
 
-@triton.jit
-def _fill_table(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["spare_sms"], do_not_specialize_on_alignment=["wave"])
+def _fill_table(
+    offsets: tl.tensor, wave: tl.tensor, spare_sms: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
     follow_previous_kernel()
     me, expert = tl.program_id(0), padded_range(EXPERTS)
     sizes = tl.load(offsets + expert + 1, expert < EXPERTS, 0) - tl.load(offsets + expert, expert < EXPERTS, 0)
     start, end = tl.load(offsets + me), tl.load(offsets + me + 1)
+    if wave is not None:  # the other waves' experts have no rows
+        sizes = tl.where((expert >= tl.load(wave)) & (expert < tl.load(wave + 1)), sizes, 0)
+        end = start + tl.sum(tl.where(expert == me, sizes, 0))
     earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)
     if me == EXPERTS - 1:
         word = tl.arange(0, _HEADER)
-        tl.store(table + word, tl.where(word == 0, earlier + mine, 0))
+        tl.store(table + word, tl.where(word == 0, earlier + mine, tl.where(word == 1, spare_sms, 0)))
     busier = (sizes > end - start) | ((sizes == end - start) & (expert < me))
     summary = table + _HEADER + _SUMMARY * tl.sum(busier.to(tl.int32))
     tl.store(summary, me)
@@ -102,6 +114,14 @@ def _fill_table(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, BLO
         tl.store(entry + 2, end, tile < mine)
         tl.store(entry + 3, earlier + band, tile < mine)
         tl.store(entry + 4, tl.minimum(mine - band, height), tile < mine)
+
+
+@triton.jit
+def start_gemm(table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
+    """`follow_previous_kernel`, except that the next kernel must not settle on the SMs that a transfer needs."""
+    await_previous_kernel()
+    if BLOCK_M < 128 or tl.load(table + 1) == 0:  # shorter tiles are not persistent, and spare no SM
+        admit_next_kernel()
 
 
 @triton.jit

@@ -44,9 +44,10 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
     return out
 
 
-def dequantize_rows(rows: Fp8Rows, positions: Tensor) -> Tensor:
+def dequantize_rows(rows: Fp8Rows, positions: Tensor, out: Tensor | None = None) -> Tensor:
     (packed, width, dtype), (tokens, top_k) = rows, positions.shape
-    out, grid = packed.new_empty(tokens, width, dtype=dtype), (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
+    out = packed.new_empty(tokens, width, dtype=dtype) if out is None else out
+    grid = (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
     launch(_dequantize_rows, out.device, grid, packed, positions, out, tokens, width, packed.shape[1], top_k)
     return out
 

@@ -1,0 +1,200 @@
+"""Waves of experts: which rows each one needs and completes, and moving just those."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels.triton_ops.blocks import padded_range
+from ep_moe.kernels.triton_ops.rows import sum_piece
+from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, UnreducedRows
+
+_SECTIONS = tl.constexpr(SECTIONS)
+_PROGRAMS_OF_A_SUM = 8192  # enough to fill the GPU several times over, whatever the list's length
+_BYTES_A_WARP, _BYTES_A_PROGRAM = 512, 65536  # in flight: with that many, an SM stores as fast as it can
+
+
+def find_sections(ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor:
+    (tokens, top_k), stride = ids.shape, 0 if counts is None else counts.stride(0)
+    out, block_t = homes.new_empty(2, tokens, top_k), max(128 // power_of_two(top_k), 1)
+    launch(
+        _find_sections, ids.device, (cdiv(tokens, block_t),), ids.contiguous(), homes, out, counts, tokens, stride,
+        homes.shape[1], size, top_k, block_t,
+    )  # fmt: skip
+    return out
+
+
+def find_waves(grouping: Grouping, bounds: Tensor) -> Tensor:
+    (rows, top_k), out = grouping.positions.shape, bounds.new_empty(2, grouping.positions.shape[0], 1)
+    args = grouping.positions, grouping.offsets, bounds, out, rows, bounds.shape[0] - 1, top_k, 128
+    launch(_find_waves, out.device, (cdiv(rows, 128),), *args)
+    return out
+
+
+def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[Grouping, Tensor]:
+    assignments, positions = torch.empty_like(grouping.assignments), torch.full_like(grouping.positions, -1)
+    out, length = torch.empty_like(weights), positions.numel()
+    args = places, grouping.positions, weights, assignments, positions, out, length, grouping.top_k, 1024
+    launch(_reorder_rows, out.device, (cdiv(length, 1024),), *args)
+    return grouping._replace(slots=assignments, positions=positions), out
+
+
+def sum_listed(terms: UnreducedRows, listed: Listed, out: Tensor) -> None:
+    (rows, positions, weights), ((order, _, offsets, _), first, end) = terms, listed
+    (length, top_k), width = positions.shape, rows.shape[1]
+    block = min(power_of_two(width), 4096 // rows.itemsize)
+    grid = (min(length * cdiv(width, block), _PROGRAMS_OF_A_SUM),)
+    launch(
+        _sum_listed, out.device, grid, rows, positions, weights, order, offsets, first, end, out, top_k, width, block
+    )
+
+
+def send_listed(
+    x: Tensor, positions: Tensor | None, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int
+) -> None:
+    (grouping, first, end), width = listed, x.shape[1]
+    launch(
+        _send_listed, x.device, (sms,), x, positions, grouping.assignments, grouping.offsets, first, end,
+        inbox.addresses, sent, inbox.share, grouping.top_k, width, _BYTES_A_WARP // x.itemsize,
+        _BYTES_A_PROGRAM // _BYTES_A_WARP, num_warps=32,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _find_sections(
+    ids: tl.tensor,
+    homes: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    token, k = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None], padded_range(TOP_K)[None, :]
+    assignment, real = token * TOP_K + k, (token < tokens) & (k < TOP_K)
+    expert = tl.load(ids + assignment, real, -1)
+    assigned = (expert >= 0) & (expert < EXPERTS)
+    rank, section = tl.load(homes + expert, assigned, -1), tl.load(homes + EXPERTS + expert, assigned, 0) // SIZE
+    together = rank[:, :, None] == rank[:, None, :]
+    is_row = assigned & (tl.sum((together & (k[:, None, :] < k[:, :, None])).to(tl.int32), 2) == 0)
+    first = tl.min(tl.where(together, section[:, None, :], _SECTIONS), 2)
+    last = tl.max(tl.where(together, section[:, None, :], 0), 2)
+    tl.store(out + assignment, tl.where(is_row, rank * _SECTIONS + first, -1), real)
+    tl.store(out + tokens * TOP_K + assignment, tl.where(is_row, rank * _SECTIONS + last, -1), real)
+    if counts is not None:
+        tl.atomic_add(counts + rank * STRIDE + first, 1, is_row, sem="relaxed")
+        tl.atomic_add(counts + rank * STRIDE + _SECTIONS + last, 1, is_row, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows", "waves"])
+def _find_waves(
+    positions: tl.tensor,
+    offsets: tl.tensor,
+    bounds: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    waves: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    row, k, wave = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), padded_range(TOP_K)[None, :], tl.arange(0, _SECTIONS)
+    starts = tl.load(offsets + tl.load(bounds + wave, wave < waves, 0), wave < waves, 2**30)[None, :]
+    position = tl.load(positions + row[:, None] * TOP_K + k, (row < rows)[:, None] & (k < TOP_K), -1)
+    last = tl.max(position, 1)[:, None]
+    first = tl.min(tl.where(position < 0, last, position), 1)[:, None]
+    tl.store(out + row, tl.sum((first >= starts).to(tl.int32), 1) - 1, row < rows)
+    tl.store(out + rows + row, tl.sum((last >= starts).to(tl.int32), 1) - 1, row < rows)
+
+
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["places"])
+def _reorder_rows(
+    places: tl.tensor,
+    positions: tl.tensor,
+    weights: tl.tensor,
+    new_assignments: tl.tensor,
+    new_positions: tl.tensor,
+    new_weights: tl.tensor,
+    length: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    old = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    position = tl.load(positions + old, old < length, -1)
+    new = tl.load(places + old // TOP_K, position >= 0, 0) * TOP_K + old % TOP_K
+    tl.store(new_assignments + position, new, position >= 0)
+    tl.store(new_positions + new, position, position >= 0)
+    tl.store(new_weights + new, tl.load(weights + old, position >= 0), position >= 0)
+
+
+@triton.jit(do_not_specialize=["first", "end"])
+def _sum_listed(
+    rows: tl.tensor,
+    positions: tl.tensor,
+    weights: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    follow_previous_kernel()
+    start = tl.load(offsets + first)
+    for piece in range(tl.program_id(0), (tl.load(offsets + end) - start) * PIECES, tl.num_programs(0)):
+        row, column = (
+            tl.load(order + start + piece // PIECES).to(tl.int64),
+            piece % PIECES * BLOCK + tl.arange(0, BLOCK),
+        )
+        total = sum_piece(rows, positions, weights, row, column, TOP_K, WIDTH)
+        tl.store(out + row * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["first", "end"])
+def _send_listed(
+    x: tl.tensor,
+    positions: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    addresses: tl.tensor,
+    sent: tl.tensor,
+    SHARE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """Each program has one stretch of the list, so a list that is sorted by rank keeps the links to all ranks busy."""
+    PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    ROW_BYTES: tl.constexpr = WIDTH * x.dtype.element_ty.primitive_bitwidth // 8
+    await_previous_kernel()  # the next transfer would find no SM of its own
+    start, length = tl.load(offsets + first), tl.load(offsets + end) - tl.load(offsets + first)
+    if sent is not None and tl.program_id(0) == 0:
+        tl.atomic_add(sent, length.to(tl.int64) * ROW_BYTES, sem="relaxed")
+    stretch = tl.cdiv(length, tl.num_programs(0))
+    order += start + tl.program_id(0) * stretch
+    pieces = tl.minimum(stretch, length - tl.program_id(0) * stretch) * PIECES
+    lane = tl.arange(0, AT_ONCE)[:, None]
+    upcoming = tl.load(order + lane // PIECES, lane < pieces, 0)
+    for done in range(0, pieces, AT_ONCE):
+        piece, assignment = done + lane, upcoming
+        column = piece % PIECES * BLOCK + tl.arange(0, BLOCK)[None, :]
+        present = (piece < pieces) & (column < WIDTH)
+        values = tl.load(x + (assignment // TOP_K).to(tl.int64) * WIDTH + column, present)
+        upcoming = tl.load(order + (piece + AT_ONCE) // PIECES, piece + AT_ONCE < pieces, 0)
+        position = assignment if positions is None else tl.load(positions + assignment, piece < pieces, 0)
+        block = tl.load(addresses + position // SHARE).to(x.dtype)
+        if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
+            block = tl.multiple_of(block, (16, 16))
+        tl.store(block + (position % SHARE).to(tl.int64) * WIDTH + column, values, present)
