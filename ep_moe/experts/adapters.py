@@ -73,9 +73,8 @@ class Adapter(NamedTuple):
                 b.append(_padded((part.b * part.scale).to(dtype), 0, 0, above, below))
             above += _height(part)
         spare = -sum([factor.shape[1] for factor in a]) % RANK_MULTIPLE
-        return cls(
-            _padded(torch.cat(a, 1), 0, 0, 0, spare).contiguous(), _padded(torch.cat(b, 2), 0, spare).contiguous()
-        )
+        whole_a, whole_b = (a[0], b[0]) if len(a) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
+        return cls(_padded(whole_a, 0, 0, 0, spare).contiguous(), _padded(whole_b, 0, spare).contiguous())
 
     def transposed(self) -> "Adapter":
         return Adapter(self.b.mT, self.a.mT)

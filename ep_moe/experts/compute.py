@@ -16,6 +16,7 @@ class Saved(NamedTuple):
     rows: Tensor  # [R, H] the input, for the weights' gradient; no rows unless `ExpertWeights.needs_rows`
     pre: Tensor  # [A, 2I] the pre-activation
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
+    shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's
 
 
 class Results(NamedTuple):
@@ -24,6 +25,7 @@ class Results(NamedTuple):
     outputs: UnreducedRows | Tensor | None = None  # times their routing weights: still to be summed, or `[R, H]`
     pre: Tensor | None = None  # the rest is as in `Saved`
     shrunk: Tensor | None = None
+    shrunk_act: Tensor | None = None
 
     @property
     def unreduced(self) -> Tensor | None:
@@ -46,23 +48,23 @@ class ExpertCompute(ABC):
 
 
 class Backward(ABC):
-    """One chunk's backward, as the steps in their order. The pipeline moves rows between them."""
+    """One chunk's backward, in steps, between which the pipeline moves rows."""
 
     @abstractmethod
     def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
-        """For each wave: from the outputs' gradient `[R, H]` to that of the pre-activation."""
+        """For some waves: from the outputs' gradient `[R, H]` to that of the pre-activation."""
 
     @abstractmethod
     def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
-        """For all experts: the down projection's gradients. Returns that of the routing weights, if it is needed."""
+        """After all of those: the down projection's gradients. Returns that of the routing weights, if needed."""
 
     @abstractmethod
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
-        """For all experts or for each wave, if it is needed."""
+        """For the waves of an earlier `through_activation`, if it is needed."""
 
     @abstractmethod
     def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
-        """For all experts: the remaining gradients. Returns one for each trainable tensor of `ExpertWeights`."""
+        """Last: the remaining gradients. Returns one for each trainable tensor of `ExpertWeights`."""
 
 
 class FusedCompute(ExpertCompute):

@@ -50,7 +50,7 @@ class Kernels(Protocol):
     # The experts
     def count_sms(self, device: torch.device) -> int: ...
     def plan_tiles(
-        self, grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0
+        self, grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0
     ) -> TilePlan: ...
     def swiglu_matmul(
         self, plan: TilePlan, x: Rows, w13: Sequence[Weight], bias: Tensor | None, activation: SwiGLU,

@@ -1,10 +1,14 @@
 """Small tensors that outlive the call which makes them."""
 
 import functools
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+_pool_lock = threading.Lock()  # torch lets only one thread at a time allocate from a pool
 
 
 def lasting_copy(values: Tensor, device: torch.device) -> Tensor:
@@ -17,9 +21,11 @@ def lasting_copy(values: Tensor, device: torch.device) -> Tensor:
         return out.copy_(values, non_blocking=True)
 
 
-def outside_graphs(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def outside_graphs(device: torch.device) -> Iterator[None]:
     """Allocate outside the memory pool of any CUDA graph that `torch.compile` is warming up."""
-    return torch.cuda.use_mem_pool(_pool(device), device)
+    with _pool_lock, torch.cuda.use_mem_pool(_pool(device), device):
+        yield
 
 
 @functools.cache

@@ -54,10 +54,10 @@ class Dispatcher:
             ]
         return waves
 
-    def plan_tiles(self, waves: Waves, dtype: torch.dtype) -> list[TilePlan]:
-        """Each wave's, all at once: they are made while the first rows travel."""
-        spans = [None] if waves.bounds is None else waves.bounds.unfold(0, 2, 1).unbind()
-        return [self.ops.plan_tiles(waves.grouping, dtype, span, waves.spare_sms) for span in spans]
+    def plan_tiles(self, waves: Waves, dtype: torch.dtype, first: int, end: int, spare: bool = True) -> TilePlan:
+        """For the waves from `first` up to `end`. Unless `spare`, no rows will travel while their GEMMs run."""
+        bounds = None if waves.bounds is None else waves.bounds[first : end + 1]
+        return self.ops.plan_tiles(waves.grouping, dtype, bounds, waves.spare_sms if spare else 0)
 
     @property
     def compacts(self) -> bool:
@@ -156,10 +156,14 @@ def unflatten(
     tensors: Sequence[Tensor], experts: ExpertWeights, ops: Kernels, transport: Transport, headroom: float, call: int,
     waves: int,
 ) -> tuple[list[Dispatcher], list[Saved]]:  # fmt: skip
-    chunks, saved, size, kept = [], [], len(tensors) // transport.chunks, 2 if experts.lora13 is None else 3
+    chunks, saved, size = [], [], len(tensors) // transport.chunks
     for first in range(0, len(tensors), size):
-        weights, assignments, positions, offsets, *extras = tensors[first + kept : first + size]
+        rest = iter(tensors[first : first + size])
+        rows, pre = next(rest), next(rest)
+        saved.append(
+            Saved(rows, pre, *[next(rest) if adapter else None for adapter in (experts.lora13, experts.lora2)])
+        )
+        weights, assignments, positions, offsets, *extras = rest
         plan = Plan(Grouping(assignments, positions, offsets, headroom), weights, tuple(extras))
         chunks.append(Dispatcher(ops, transport, plan, call, waves))
-        saved.append(Saved(*tensors[first : first + kept]))
     return chunks, saved

@@ -70,8 +70,8 @@ def _(*arguments: Any) -> list[Tensor]:
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
         length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
         rows = 0 if not experts.needs_rows else rows if transport.max_imbalance is None else min(rows, length)
-        shrunk = None if experts.lora13 is None else x.new_empty(length, experts.lora13.a.shape[1])
-        saved.append(Saved(x.new_empty(rows, x.shape[1]), x.new_empty(length, 2 * experts.w2.shape[2]), shrunk))
+        shrunk = [lora and x.new_empty(length, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
+        saved.append(Saved(x.new_empty(rows, x.shape[1]), x.new_empty(length, 2 * experts.w2.shape[2]), *shrunk))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 
@@ -85,11 +85,12 @@ def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> 
 
 def _zero_unused(chunk: Dispatcher, saved: Saved) -> None:
     """Zero what no kernel writes or reads, so that the operator's outputs repeat exactly."""
-    (grouping, weights, _), (rows, pre, shrunk) = chunk.plan, saved
+    (grouping, weights, _), (rows, pre, *shrunk) = chunk.plan, saved
     unused = torch.arange(len(pre), device=pre.device) >= grouping.offsets[-1]
     grouping.assignments.masked_fill_(unused, 0)
-    for tensor in (pre,) if shrunk is None else (pre, shrunk):
-        tensor.masked_fill_(unused[:, None], 0)
+    for tensor in (pre, *shrunk):
+        if tensor is not None:
+            tensor.masked_fill_(unused[:, None], 0)
     if type(chunk.transport) is not LocalTransport:
         weights.masked_fill_(grouping.positions < 0, 0)
         if len(rows):

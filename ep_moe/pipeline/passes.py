@@ -7,14 +7,13 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
+from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.kernels.types import TilePlan, UnreducedRows, accumulator_dtype
+from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.pending import Pending
-from ep_moe.transport.waves import Waves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -54,7 +53,8 @@ def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor) -> tuple[Pending[Te
     compute, experts, save = call.compute, call.experts, any(call.needs)
     keep = save and experts.needs_rows
     waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
-    for wave, tiles in enumerate(chunk.plan_tiles(waves, x.dtype)):
+    by_wave = [chunk.plan_tiles(waves, x.dtype, wave, wave + 1) for wave in range(chunk.waves)]  # while rows travel
+    for wave, tiles in enumerate(by_wave):
         if isinstance(results.outputs, UnreducedRows):
             waves.send_ahead(results.outputs, wave)
         results = compute.forward(chunk.ops, experts, tiles, waves.arrivals[wave].wait(), waves.weights, save, results)
@@ -62,7 +62,7 @@ def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor) -> tuple[Pending[Te
     out = waves.combine(outputs) if isinstance(outputs, UnreducedRows) else chunk.combine(cast(Tensor, outputs))
     if results.pre is None:
         return out, None
-    return out, Saved(chunk.keep(waves) if keep else x.new_empty(0, x.shape[1]), results.pre, results.shrunk)
+    return out, Saved(chunk.keep(waves) if keep else x.new_empty(0, x.shape[1]), results.pre, *results[2:])
 
 
 @_collective
@@ -93,27 +93,33 @@ def backward(
 def _backward_chunk(
     chunk: Dispatcher, compute: FusedCompute, experts: ExpertWeights, saved: Saved, grad: Tensor, needs: Needs
 ) -> tuple[Pending[Tensor] | None, Pending[Tensor] | None, list[Tensor | None]]:
-    """The first GEMM hides the dispatch, wave by wave. The up projection's weight gradient hides the whole combine."""
-    ops, waves = chunk.ops, chunk.dispatch(grad, keep=False)
-    by_wave = chunk.plan_tiles(waves, grad.dtype)
-    whole = sparing = by_wave[0]
-    if len(by_wave) > 1:
-        whole, sparing = (ops.plan_tiles(waves.grouping, grad.dtype, None, sms) for sms in (0, waves.spare_sms))
+    """The early waves run one by one, and hide the dispatch. The others run together.
+
+    The up projection's weight gradient hides the whole combine. Without one, all waves but the last are early, and
+    each sends its rows back as in the forward.
+    """
+    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch(grad, keep=False)
+    sends_ahead = not (needs.w13 or needs.up)
+    early = count - 1 if sends_ahead else min(count - 1, (count + 1) // 2)
+    plan_tiles = functools.partial(chunk.plan_tiles, waves, grad.dtype)
+    by_wave, rest = [plan_tiles(wave, wave + 1) for wave in range(early)], plan_tiles(early, count, sends_ahead)
+    down, up = (plan_tiles(0, count, sends_ahead), plan_tiles(0, count)) if early else (rest, rest)
     steps = compute.backward(ops, experts, saved._replace(rows=chunk.restore(waves, saved.rows)), waves.weights, needs)
-    for tiles, arrival in zip(by_wave, waves.arrivals, strict=True):
-        steps.through_activation(tiles, arrived := arrival.wait().contiguous())
-    grad_weights = steps.down_gradients(whole, arrived)
-    of_x = _return_input_gradient(steps, waves, [whole] if needs.w13 or needs.up else by_wave) if needs.x else None
+
+    terms = None
+    for wave, tiles in enumerate(by_wave):
+        steps.through_activation(tiles, waves.arrivals[wave].wait())
+        if needs.x:
+            terms = steps.input_gradient(tiles, terms)
+            if sends_ahead:
+                waves.send_ahead(terms, wave + 1)
+    *_, arrived = (arrival.wait().contiguous() for arrival in waves.arrivals[early:])
+    steps.through_activation(rest, arrived)
+    grad_weights = steps.down_gradients(down, arrived)
+    of_x = waves.combine(steps.input_gradient(rest, terms)) if needs.x else None
+    del terms
     of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))
-    return of_x, of_weights, steps.up_gradients(sparing, arrived)
-
-
-def _return_input_gradient(steps: Backward, waves: Waves, by_wave: list[TilePlan]) -> Pending[Tensor]:
-    terms = steps.input_gradient(by_wave[0], None)
-    for wave, tiles in enumerate(by_wave[1:], 1):
-        waves.send_ahead(terms, wave)
-        terms = steps.input_gradient(tiles, terms)
-    return waves.combine(terms)
+    return of_x, of_weights, steps.up_gradients(up, arrived)
 
 
 def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:

@@ -38,7 +38,7 @@ class PeerMemory(FixedLayout):
     """
 
     workspace_kind = Workspace
-    seconds_a_wave = 50e-6
+    seconds_a_wave = 15e-6
 
     def __init__(
         self,

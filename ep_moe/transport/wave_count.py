@@ -5,13 +5,14 @@ a wrong choice costs little either way.
 """
 
 import functools
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 SMS = 132
 _FLOPS, _FLOPS_IN_FP32 = 600e12, 40e12
 _NVLINK, _NETWORK, _RANKS_A_NODE = 370e9, 50e9, 8  # bytes a second
-_MOST_THAT_PAY = 6
+_MOST_THAT_PAY = 8
+_HOST_SECONDS_A_WAVE = 200e-6  # to launch it, which shows only if the device is done sooner
 
 
 class Sizes(NamedTuple):
@@ -27,30 +28,35 @@ class Sizes(NamedTuple):
 
 @functools.cache
 def cut(sections: int, waves: int) -> tuple[int, ...]:
-    """The section at which each wave starts, and the end. Waves double in length towards the middle.
+    """The section at which each wave starts, and the end. Their lengths go 1, 2, 3 and so on to the middle, and back.
 
-    Nothing hides the first wave's dispatch or the last one's combine, so those two are the shortest.
+    Nothing hides the first wave's dispatch or the last one's combine, and a wave can hide only a somewhat longer one's.
     """
-    ends = list(accumulate((2 ** min(wave, waves - 1 - wave) for wave in range(waves)), initial=0))
+    ends = list(accumulate((min(wave + 1, waves - wave) for wave in range(waves)), initial=0))
     return tuple(min(max(round(sections * end / ends[-1]), i), sections - waves + i) for i, end in enumerate(ends))
 
 
 @functools.lru_cache(maxsize=1024)
 def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_a_wave: float) -> int:
-    """The count that saves the most under even routing, net of the SMs that move rows and of each wave's own cost."""
+    """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
     tokens, top_k, hidden, intermediate, itemsize, fp8 = sizes
-
-    def transfers(share: float) -> float:
-        """The seconds there and back of the rows that want this share of a rank's experts."""
-        rows = tokens * (ranks - 1) * (1 - (1 - share / ranks) ** top_k)
-        return rows * hidden * (itemsize + (1 if fp8 else itemsize)) / (_NVLINK if ranks <= _RANKS_A_NODE else _NETWORK)
-
     gemms = 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
+    out, back = (
+        size * hidden / (_NVLINK if ranks <= _RANKS_A_NODE else _NETWORK) for size in (1 if fp8 else itemsize, itemsize)
+    )
+
+    def rows(within: int) -> float:
+        """That cross the link for so many of each rank's sections."""
+        return tokens * (ranks - 1) * (1 - (1 - within / sections / ranks) ** top_k)
 
     def seconds(waves: int) -> float:
+        experts_done, link_free = 0.0, rows(sections) * out
         if waves == 1:
-            return transfers(1) + gemms
-        slowed, first = gemms * SMS / (SMS - spare_sms), cut(sections, waves)[1] / sections
-        return max(slowed + transfers(first), transfers(1) + slowed * first) + waves * seconds_a_wave
+            return link_free + gemms + rows(sections) * back
+        for start, end in pairwise(cut(sections, waves)):
+            work = gemms * (end - start) / sections * SMS / (SMS - spare_sms) + seconds_a_wave
+            experts_done = max(experts_done, rows(end) * out) + work
+            link_free = max(link_free, experts_done) + (rows(sections - start) - rows(sections - end)) * back
+        return max(link_free, waves * _HOST_SECONDS_A_WAVE)
 
     return min(range(1, min(sections, _MOST_THAT_PAY) + 1), key=seconds)

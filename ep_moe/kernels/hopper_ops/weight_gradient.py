@@ -20,12 +20,13 @@ from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, launch_persistent, ope
 from ep_moe.kernels.triton_ops.blocks import suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
+from ep_moe.kernels.triton_ops.weight_gradient import NARROW
 from ep_moe.kernels.types import TilePlan
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
     token_rows, (_, width, hidden) = token_rows.contiguous(), out.shape
-    described = describe_weights([out])
+    described = describe_weights([out]) if width > NARROW else None
     if described is None or not suits_tma(sorted_rows, sorted_rows.stride()) or token_rows.data_ptr() % 16:
         return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
     grouping, block_n = plan.grouping, 256 if width > 128 else 128

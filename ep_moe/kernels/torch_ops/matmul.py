@@ -31,13 +31,13 @@ def count_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
+def plan_tiles(grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
     """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert.
 
-    A `wave [2]` limits them to the experts from its first entry up to its second.
+    `bounds` limit them to the experts from its first entry up to its last.
     """
     length, experts, offsets = len(grouping.assignments), len(grouping.offsets) - 1, grouping.offsets
-    offsets = offsets if wave is None else offsets.clamp(*offsets[wave])
+    offsets = offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])
     return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms)
 
 

@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
         launch(kernel, device, (programs,), *args, num_warps=self.warps, num_stages=self.stages)
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
+def plan_tiles(grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
     length, experts, device = grouping.assignments.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
     usual = math.ceil(length / grouping.headroom)
@@ -58,7 +58,8 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype, wave: Tensor | None = Non
     most_tiles = length // block_m + min(experts, length) if experts else 0
     usual_tiles = usual // block_m + min(experts, usual) if experts else 0
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
-    launch(_fill_table, device, (experts,), grouping.offsets, wave, spare_sms, table, experts, block_m, num_warps=1)
+    waves = bounds, 0 if bounds is None else bounds.shape[0] - 1, spare_sms
+    launch(_fill_table, device, (experts,), grouping.offsets, *waves, table, experts, block_m, num_warps=1)
     return TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms)
 
 
@@ -83,17 +84,17 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
     return Tiling(128, 128, 64, 8, 3)  # fits the 99 KiB of shared memory that the smaller GPUs have
 
 
-@triton.jit(do_not_specialize=["spare_sms"], do_not_specialize_on_alignment=["wave"])
+@triton.jit(do_not_specialize=["waves", "spare_sms"], do_not_specialize_on_alignment=["bounds"])
 def _fill_table(
-    offsets: tl.tensor, wave: tl.tensor, spare_sms: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    offsets: tl.tensor, bounds: tl.tensor, waves: tl.tensor, spare_sms: tl.tensor, table: tl.tensor,
+    EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_kernel()
     me, expert = tl.program_id(0), padded_range(EXPERTS)
     sizes = tl.load(offsets + expert + 1, expert < EXPERTS, 0) - tl.load(offsets + expert, expert < EXPERTS, 0)
     start, end = tl.load(offsets + me), tl.load(offsets + me + 1)
-    if wave is not None:  # the other waves' experts have no rows
-        sizes = tl.where((expert >= tl.load(wave)) & (expert < tl.load(wave + 1)), sizes, 0)
+    if bounds is not None:  # the other waves' experts have no rows
+        sizes = tl.where((expert >= tl.load(bounds)) & (expert < tl.load(bounds + waves)), sizes, 0)
         end = start + tl.sum(tl.where(expert == me, sizes, 0))
     earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)
     if me == EXPERTS - 1:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.blocks import padded_range
+from ep_moe.kernels.triton_ops.blocks import padded_range, row_pointers
 from ep_moe.kernels.triton_ops.rows import sum_piece
 from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, launch, power_of_two
 from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, UnreducedRows
@@ -185,16 +185,16 @@ def _send_listed(
     stretch = tl.cdiv(length, tl.num_programs(0))
     order += start + tl.program_id(0) * stretch
     pieces = tl.minimum(stretch, length - tl.program_id(0) * stretch) * PIECES
-    lane = tl.arange(0, AT_ONCE)[:, None]
+    lane = tl.arange(0, AT_ONCE)
     upcoming = tl.load(order + lane // PIECES, lane < pieces, 0)
     for done in range(0, pieces, AT_ONCE):
         piece, assignment = done + lane, upcoming
-        column = piece % PIECES * BLOCK + tl.arange(0, BLOCK)[None, :]
-        present = (piece < pieces) & (column < WIDTH)
-        values = tl.load(x + (assignment // TOP_K).to(tl.int64) * WIDTH + column, present)
+        column = (piece % PIECES * BLOCK)[:, None] + tl.arange(0, BLOCK)[None, :]
+        present = (piece < pieces)[:, None] & (column < WIDTH)
+        values = tl.load(row_pointers(x, assignment // TOP_K, WIDTH) + column, present)
         upcoming = tl.load(order + (piece + AT_ONCE) // PIECES, piece + AT_ONCE < pieces, 0)
         position = assignment if positions is None else tl.load(positions + assignment, piece < pieces, 0)
         block = tl.load(addresses + position // SHARE).to(x.dtype)
         if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
-            block = tl.multiple_of(block, (16, 16))
-        tl.store(block + (position % SHARE).to(tl.int64) * WIDTH + column, values, present)
+            block = tl.multiple_of(block, 16)
+        tl.store(row_pointers(block[:, None], position % SHARE, WIDTH) + column, values, present)
