@@ -58,9 +58,7 @@ class Link:
 
     def copy(self, rows: Tensor, target: Tensor) -> None:
         listed = Listed(Grouping(self.count, self.count[:, None], self.count), 0, len(rows))
-        triton_ops.send_listed(
-            rows, None, listed, Inbox(target, (), _address(target.data_ptr()), 2**20, 0), None, self.sms
-        )
+        triton_ops.send_listed(rows, listed, Inbox(target, (), _address(target.data_ptr()), 2**20, 0), None, self.sms)
 
     def all_to_all(
         self, received: Tensor, items: Tensor, _: object = None, send: list[int] | None = None, *,

@@ -175,18 +175,16 @@ def test_the_wave_kernels_equal_their_twins(top_k, width, experts):
     terms = UnreducedRows(torch.randn(ids.numel(), width).to(DEVICE, HALF), grouping.positions, (ids % 4).float())
 
     def run(ops):
-        counts, sums = homes.new_zeros(3, 2 * SECTIONS), terms.rows.new_zeros(50, width)
-        sections, waves = (
-            ops.find_sections(ids, homes, -(-experts // SECTIONS), counts),
-            ops.find_waves(grouping, bounds),
-        )
+        counts, rows = homes.new_zeros(3, 2 * SECTIONS), terms.rows.clone()
+        sections = ops.find_sections(ids, homes, -(-experts // SECTIONS), counts)
         moved, weights = ops.reorder_rows(grouping, terms.weights, places)
-        listed, peers = Listed(torch_ops.group_by_key(waves[1], 4), 1, 4), tuple(sums.new_zeros(2, 25, width))
-        ops.sum_listed(terms, listed, sums)
-        inbox = Inbox(peers[0], peers, torch.tensor([rows.data_ptr() for rows in peers], device=DEVICE), 25, 0)
-        ops.send_listed(sums, None, listed, inbox, None, 3)
-        used = moved.assignments[: grouping.offsets[-1]]
-        return counts, sections, waves, moved.positions, used, weights.flatten()[used], sums, peers
+        used, returns = moved.assignments[: grouping.offsets[-1]], ops.plan_returns(grouping, terms.weights, bounds)
+        returning, summed = (Listed(torch_ops.group_by_key(keys, 4), 1, 4) for keys in returns.waves)
+        peers = tuple(rows.new_zeros(2, 25, width))
+        inbox = Inbox(peers[0], peers, torch.tensor([block.data_ptr() for block in peers], device=DEVICE), 25, 0)
+        ops.sum_listed(terms._replace(rows=rows), summed, returns.sources)
+        ops.send_listed(rows, returning, inbox, None, 3, None, *returns[1:])
+        return counts, sections, ops.find_waves(grouping, bounds), moved.positions, used, weights.flatten()[used], peers
 
     torch.testing.assert_close(run(kernels.select("triton", ids.device, HALF)), run(torch_ops), rtol=0, atol=0)
 

@@ -76,9 +76,6 @@ class Adapter(NamedTuple):
         whole_a, whole_b = (a[0], b[0]) if len(a) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
         return cls(_padded(whole_a, 0, 0, 0, spare).contiguous(), _padded(whole_b, 0, spare).contiguous())
 
-    def transposed(self) -> "Adapter":
-        return Adapter(self.b.mT, self.a.mT)
-
 
 def _height(part: Projection) -> int:
     return (part.b if isinstance(part, LoraWeight) else part).shape[1]

@@ -38,37 +38,43 @@ class FusedLora(FusedSwiGLU):
 
 
 class _LoraBackward(SwiGLUBackward):
+    _of_down: LowRank | None = None  # the gradients of each adapter's term
+    _of_up: LowRank | None = None
+
     def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
-        ops, (*_, lora13, lora2) = self.ops, self.experts
-        up, down = lora13 and lora13.transposed(), lora2 and lora2.transposed()
-        self.down_term = _term(ops, tiles, grad, down, gather=True, out=_shrunk(self.down_term))
+        ops, (*_, lora13, lora2), (*_, shrunk, shrunk_act) = self.ops, self.experts, self.saved
+        if lora2 and shrunk_act is not None:
+            self._of_down = ops.expansion_backward(
+                tiles, grad, LowRank(shrunk_act, lora2.b), self.weights, self._of_down
+            )
+            self.down_term = LowRank(self._of_down.shrunk, lora2.a.mT)
         super().through_activation(tiles, grad)
-        self.up_term = _term(ops, tiles, self.grad_pre, up, gather=False, out=_shrunk(self.up_term))
+        if lora13 and shrunk is not None:
+            self._of_up = ops.expansion_backward(tiles, self.grad_pre, LowRank(shrunk, lora13.b), None, self._of_up)
+            self.up_term = LowRank(self._of_up.shrunk, lora13.a.mT)
 
     def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
-        ops, lora2, down, shrunk_act = self.ops, self.experts.lora2, self.down_term, self.saved.shrunk_act
-        self._ungathered = tiles.grouping.of_sorted_rows()
-        if lora2 and down and self.needs.lora_a2:
-            ungathered = tiles._replace(grouping=self._ungathered)
-            self.gradients["lora_a2"] = weight_gradient(ops, ungathered, lora2.a, down.shrunk, self.weighted_act)
-        if lora2 and shrunk_act is not None and self.needs.lora_b2:
-            assignments = tiles.grouping.assignments.clamp(0, self.weights.numel() - 1)  # the unused ones are undefined
-            weighted = (shrunk_act * self.weights.reshape(-1, 1).index_select(0, assignments)).to(grad.dtype)
-            self.gradients["lora_b2"] = weight_gradient(ops, tiles, lora2.b.mT, weighted, grad).mT
+        lora2, of_down = self.experts.lora2, self._of_down
+        if lora2 and of_down and self.needs.lora_a2:
+            ungathered = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
+            self.gradients["lora_a2"] = weight_gradient(
+                self.ops, ungathered, lora2.a, of_down.shrunk, self.weighted_act
+            )
+        if of_down and self.needs.lora_b2:
+            self.gradients["lora_b2"] = of_down.expansion
         return super().down_gradients(tiles, grad)
 
     def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
-        ops, lora13, up, (rows, _, shrunk, _) = self.ops, self.experts.lora13, self.up_term, self.saved
-        if lora13 and up and self.needs.lora_a13:
-            self.gradients["lora_a13"] = weight_gradient(ops, tiles, lora13.a, up.shrunk, rows)
-        if lora13 and shrunk is not None and self.needs.lora_b13:
-            ungathered = tiles._replace(grouping=self._ungathered)
-            self.gradients["lora_b13"] = weight_gradient(ops, ungathered, lora13.b.mT, shrunk, self.grad_pre).mT
+        lora13, of_up = self.experts.lora13, self._of_up
+        if lora13 and of_up and self.needs.lora_a13:
+            self.gradients["lora_a13"] = weight_gradient(self.ops, tiles, lora13.a, of_up.shrunk, self.saved.rows)
+        if of_up and self.needs.lora_b13:
+            self.gradients["lora_b13"] = of_up.expansion
         return super().up_gradients(tiles, grad)
 
 
 def _term(
-    ops: Kernels, tiles: TilePlan, rows: Rows, adapter: Adapter | None, gather: bool, out: Tensor | None = None
+    ops: Kernels, tiles: TilePlan, rows: Rows, adapter: Adapter | None, gather: bool, out: Tensor | None
 ) -> LowRank | None:
     if adapter is None:
         return None

@@ -15,6 +15,7 @@ from ep_moe.kernels.types import (
     Inbox,
     Listed,
     LowRank,
+    Returns,
     Rows,
     SplitTables,
     TilePlan,
@@ -61,6 +62,9 @@ class Kernels(Protocol):
         out: Tensor | None = None,
     ) -> Tensor: ...  # fmt: skip
     def shrink(self, plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor: ...
+    def expansion_backward(
+        self, plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None
+    ) -> LowRank: ...
     def swiglu_backward_matmul(
         self, plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
         interleaved: bool, low_rank: LowRank | None = None, out: tuple[Tensor, Tensor, Tensor] | None = None,
@@ -99,10 +103,12 @@ class Kernels(Protocol):
     def find_sections(self, ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor: ...
     def find_waves(self, grouping: Grouping, bounds: Tensor) -> Tensor: ...
     def reorder_rows(self, grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[Grouping, Tensor]: ...
-    def sum_listed(self, terms: UnreducedRows, listed: Listed, out: Tensor) -> None: ...
+    def plan_returns(self, grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns: ...
+    def sum_listed(self, terms: UnreducedRows, listed: Listed, places: Tensor) -> None: ...
     def send_listed(
-        self, x: Tensor, positions: Tensor | None, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int
-    ) -> None: ...
+        self, x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
+        sources: Tensor | None = None, scales: Tensor | None = None,
+    ) -> None: ...  # fmt: skip
 
     # Peer memory
     def address_to_peers(self, ids: Tensor, weights: Tensor, homes: Tensor, inbox: Inbox, tally: Tensor) -> Tensor: ...

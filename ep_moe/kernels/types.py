@@ -84,6 +84,14 @@ class Listed(NamedTuple):
     end: int
 
 
+class Returns(NamedTuple):
+    """How each of `R` rows goes back. Most have one term, which needs no sum: it is scaled as it is sent."""
+
+    waves: Tensor  # [2, R, 1] its last wave, or -1 if it is idle; and the same only if it has several terms
+    sources: Tensor  # [R] the position of its last term, which is where their sum goes if there are several
+    scales: Tensor  # [R] the routing weight of its one term, or 1
+
+
 class Inbox(NamedTuple):
     """Symmetric memory: each rank has a buffer, in which every rank may write its own block of `share` rows."""
 

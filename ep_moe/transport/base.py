@@ -62,7 +62,7 @@ class Transport(ABC):
 
     headroom: float = 1  # of the plans' groupings
     max_imbalance: float | None = None
-    seconds_a_wave = 80e-6  # for which each leaves the SMs idle
+    seconds_a_wave = 200e-6  # for which each leaves the SMs idle
     has_idle_rows = True  # whether a row that no local expert wants may arrive
 
     def __init__(

@@ -194,7 +194,7 @@ class _PeerWaves(Waves):
             if wave == 0:
                 transport._before_dispatch(space)
             listed = Listed(leaving, wave * ranks, (wave + 1) * ranks)
-            ops.send_listed(rows, positions, listed, inbox, self.sent, self.spare_sms)
+            ops.send_listed(rows, listed, inbox, self.sent, self.spare_sms, positions)
             space.barrier(transport.timeout, steps=steps)
             return inbox.rows
 
@@ -202,22 +202,24 @@ class _PeerWaves(Waves):
             space.start(functools.partial(transfer, wave, end - start))
             for wave, (start, end) in enumerate(pairwise(cuts))
         ]
-        ops.send_listed(rows, positions, Listed(leaving, count * ranks, (count + 1) * ranks), inbox, None, sms)
+        staying = Listed(leaving, count * ranks, (count + 1) * ranks)
+        ops.send_listed(rows, staying, inbox, None, max(sms - self.spare_sms, 1), positions)
         self.bounds = handshake.constant(slots.starts_of(cuts), device)
-        last_waves = ops.find_waves(self.grouping, self.bounds)[1]
-        last_waves[self.own].fill_(-1)
-        self.returning, self.sent_ahead = ops.group_by_key(last_waves, count), 0
+        last_waves, self.sources, self.scales = ops.plan_returns(self.grouping, self.weights, self.bounds)
+        last_waves[:, self.own].fill_(-1)
+        self.returning, self.summed = (ops.group_by_key(keys, count) for keys in last_waves)
         self.returns: list[Pending[None]] = []
+        self.sent_ahead = 0
 
     def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
         space, (_, width), dtype = self.space, terms.rows.shape, terms.rows.dtype
         inbox = space.inbox("combine", self.transport.share, width, dtype)
-        if not self.sent_ahead:
-            self.sums, space.last_written = torch.empty_like(inbox.rows), ("combine", width, dtype)
-        listed, self.sent_ahead = Listed(self.returning, self.sent_ahead, waves), waves
-        space.ops.sum_listed(terms, listed, self.sums)  # here, with every SM: a few could not read fast enough
-        send = functools.partial(space.ops.send_listed, self.sums, None, listed, inbox, self.sent, self.spare_sms)
-        self.returns.append(space.start(send))
+        first, self.sent_ahead, space.last_written = self.sent_ahead, waves, ("combine", width, dtype)
+        # Here, with every SM: those of the link could not read several terms a row fast enough.
+        space.ops.sum_listed(terms, Listed(self.summed, first, waves), self.sources)
+        args = terms.rows, Listed(self.returning, first, waves), inbox, self.sent, self.spare_sms, None, self.sources
+        scales = None if terms.weights is None else self.scales
+        self.returns.append(space.start(functools.partial(space.ops.send_listed, *args, scales)))
 
     def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
         self.send_ahead(terms, len(self.arrivals))

@@ -5,14 +5,14 @@ a wrong choice costs little either way.
 """
 
 import functools
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 SMS = 132
 _FLOPS, _FLOPS_IN_FP32 = 600e12, 40e12
 _NVLINK, _NETWORK, _RANKS_A_NODE = 370e9, 50e9, 8  # bytes a second
-_MOST_THAT_PAY = 8
-_HOST_SECONDS_A_WAVE = 200e-6  # to launch it, which shows only if the device is done sooner
+_COUNTS = 1, 3, 5, 7  # each halves the first wave, down to one section; the even ones between gain nothing
+_HOST_SECONDS_A_WAVE = 150e-6  # to launch it, which shows only if the device is done sooner
 
 
 class Sizes(NamedTuple):
@@ -41,22 +41,18 @@ def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_
     """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
     tokens, top_k, hidden, intermediate, itemsize, fp8 = sizes
     gemms = 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
-    out, back = (
-        size * hidden / (_NVLINK if ranks <= _RANKS_A_NODE else _NETWORK) for size in (1 if fp8 else itemsize, itemsize)
-    )
+    rate = _NVLINK if ranks <= _RANKS_A_NODE else _NETWORK
 
-    def rows(within: int) -> float:
-        """That cross the link for so many of each rank's sections."""
-        return tokens * (ranks - 1) * (1 - (1 - within / sections / ranks) ** top_k)
+    def transfers(share: float) -> float:
+        """The seconds there and back of the rows that want this share of a rank's experts."""
+        rows = tokens * (ranks - 1) * (1 - (1 - share / ranks) ** top_k)
+        return rows * hidden * ((1 if fp8 else itemsize) + itemsize) / rate
 
     def seconds(waves: int) -> float:
-        experts_done, link_free = 0.0, rows(sections) * out
         if waves == 1:
-            return link_free + gemms + rows(sections) * back
-        for start, end in pairwise(cut(sections, waves)):
-            work = gemms * (end - start) / sections * SMS / (SMS - spare_sms) + seconds_a_wave
-            experts_done = max(experts_done, rows(end) * out) + work
-            link_free = max(link_free, experts_done) + (rows(sections - start) - rows(sections - end)) * back
-        return max(link_free, waves * _HOST_SECONDS_A_WAVE)
+            return gemms + transfers(1)
+        slowed, first = gemms * SMS / (SMS - spare_sms), cut(sections, waves)[1] / sections
+        on_device = max(slowed + transfers(first), slowed * first + transfers(1)) + waves * seconds_a_wave
+        return max(on_device, waves * _HOST_SECONDS_A_WAVE)
 
-    return min(range(1, min(sections, _MOST_THAT_PAY) + 1), key=seconds)
+    return min((min(count, sections) for count in _COUNTS), key=seconds)

@@ -28,7 +28,7 @@ class Waves(ABC):
     spare_sms = 0  # that the transfers need
 
     def send_ahead(self, terms: UnreducedRows, waves: int) -> None:  # noqa: B027
-        """Start to send back the rows that the first `waves` have completed."""
+        """Start to send back the rows that the first `waves` have completed. It may overwrite their terms."""
 
     @abstractmethod
     def combine(self, terms: UnreducedRows) -> Pending[Tensor]:

@@ -19,8 +19,7 @@ from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, 
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, launch_persistent, operands_of, run
 from ep_moe.kernels.triton_ops.blocks import suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
-from ep_moe.kernels.triton_ops.weight_gradient import NARROW
+from ep_moe.kernels.triton_ops.tiles import NARROW, locate_weight_tile
 from ep_moe.kernels.types import TilePlan
 
 

@@ -103,6 +103,22 @@ def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | 
     return out
 
 
+def expansion_backward(
+    plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None
+) -> LowRank:
+    """The gradients of both factors of a `term`, from the sorted `grad` of the sum that it joined.
+
+    With routing `weights`, `grad` is in token order, and they multiply it for the expansion's gradient alone.
+    """
+    out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
+    for tile in _tiles(plan):
+        rows, shrunk = grad[tile.rows if weights is None else tile.tokens], term.shrunk[tile.rows]
+        if weights is not None:
+            shrunk = (shrunk * weights.flatten()[tile.assignments, None]).to(shrunk.dtype)
+        out.shrunk[tile.rows], out.expansion[tile.expert] = rows @ term.expansion[tile.expert], rows.T @ shrunk
+    return out
+
+
 def swiglu_backward_matmul(
     plan: TilePlan,
     grad: Tensor,

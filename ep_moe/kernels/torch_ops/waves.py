@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from ep_moe.kernels.checks import invalid_ids
 from ep_moe.kernels.torch_ops.peers import write_to_peers
 from ep_moe.kernels.torch_ops.rows import sum_rows
-from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, UnreducedRows
+from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, Returns, UnreducedRows
 
 
 def find_sections(ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor:
@@ -44,22 +44,32 @@ def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[G
     return grouping._replace(slots=assignments, positions=positions), new_weights
 
 
-def sum_listed(terms: UnreducedRows, listed: Listed, out: Tensor) -> None:
-    """`sum_rows` for the `listed` rows alone. The other rows of `out` stay as they are."""
+def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns:
+    last, is_term = find_waves(grouping, bounds)[1], grouping.positions >= 0
+    several = is_term.sum(1) > 1
+    scales = weights.masked_fill(~is_term, 0).sum(1).masked_fill(several, 1)
+    return Returns(torch.stack([last, last.masked_fill(~several[:, None], -1)]), grouping.positions.amax(1), scales)
+
+
+def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
+    """`sum_rows` for the `listed` rows, in place: the sum for row `r` overwrites its term at `places[r]`."""
     rows, (values, positions, weights) = _assignments(listed), terms
-    out[rows] = sum_rows(values, positions[rows], None if weights is None else weights[rows])
+    values[places[rows]] = sum_rows(values, positions[rows], None if weights is None else weights[rows])
 
 
 def send_listed(
-    x: Tensor, positions: Tensor | None, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int
-) -> None:
-    """`spread_to_peers` for the `listed` assignments, on `sms` SMs. With no `positions`, row `i` has position `i`.
+    x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
+    sources: Tensor | None = None, scales: Tensor | None = None,
+) -> None:  # fmt: skip
+    """`spread_to_peers` for the `listed` assignments, on `sms` SMs. `sent` is None if they stay on this rank.
 
-    `sent` counts the bytes. It is None if the rows stay on this rank.
+    Assignment `a` goes to `positions[a]`, or else to `a`. It takes row `sources[a]`, or else its token's, times any
+    `scales[a]`.
     """
     chosen = _assignments(listed)
-    targets = chosen if positions is None else positions.flatten()[chosen]
-    write_to_peers(x[chosen // listed.grouping.top_k], targets, inbox, sent)
+    rows = x[chosen // listed.grouping.top_k if sources is None else sources[chosen]]
+    rows = rows if scales is None else (rows * scales[chosen, None]).to(x.dtype)
+    write_to_peers(rows, chosen if positions is None else positions.flatten()[chosen], inbox, sent)
 
 
 def _assignments(listed: Listed) -> Tensor:

@@ -1,15 +1,17 @@
 """LoRA's two halves: shrinking rows to the adapter's rank, and expanding them into another GEMM's accumulator."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, power_of_two
-from ep_moe.kernels.triton_ops.tiles import Tiling, locate_tile
+from ep_moe.kernels.triton_ops.tiles import Tiling, locate_tile, locate_weight_tile, narrow_tiling
 from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, TilePlan
 
 _STEP = tl.constexpr(RANK_MULTIPLE)
+_ONE_PASS_RANK = 32  # above it, the shares of `expansion_backward` cost more than reading the rows again
 
 
 def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
@@ -50,6 +52,86 @@ def _shrink(
             block = load_columns(weights, n < RANK, k, DEPTH, BLOCK_K)
             total = tl.dot(load_columns(inputs, row < end, k, DEPTH, BLOCK_K), block.T, total, input_precision="ieee")
         store_columns(row_pointers(out, row, RANK), row < end, column_tile * BLOCK_N, RANK, total)
+
+
+def expansion_backward(
+    plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None
+) -> LowRank:
+    (experts, width, rank), gather = term.expansion.shape, weights is not None
+    out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
+    tiling, shares = narrow_tiling(term.expansion.mT), None
+    column_tiles = cdiv(width, tiling.block_n)
+    if rank <= _ONE_PASS_RANK:
+        shares = grad.new_empty(plan.length, column_tiles, rank, dtype=torch.float32)
+    tiling.launch(
+        _expansion_backward, plan, experts * cdiv(rank, tiling.block_m) * column_tiles,
+        plan.grouping.assignments if gather else None, None if weights is None else weights.contiguous(),
+        grad.contiguous(), *term, shares, out.expansion, plan.grouping.top_k, rank, width,
+    )  # fmt: skip
+    if shares is None:
+        shrink(plan, grad, term.expansion.mT, gather, out.shrunk)
+    else:
+        Tiling(plan.block_m, rank, column_tiles, 4, 1).launch(_sum_shares, plan, plan.row_programs, shares, out.shrunk)
+    return out
+
+
+@triton.jit
+def _expansion_backward(
+    table: tl.tensor,
+    EXPERTS: tl.constexpr,
+    assignments: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    shrunk: tl.tensor,
+    expansion: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """A program reads some columns of one expert's rows, once for both gradients. That of `shrunk` is in shares."""
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    RANK_TILES: tl.constexpr = (RANK + BLOCK_M - 1) // BLOCK_M
+    follow_previous_kernel()
+    expert, start, end, rank_tile, column_tile = locate_weight_tile(table, tl.program_id(0), RANK_TILES, COLUMN_TILES)
+    m, n = rank_tile * BLOCK_M, column_tile * BLOCK_N
+    column = n + tl.arange(0, BLOCK_N)
+    block = load_columns(row_pointers(expansion, expert * WIDTH + column, RANK), column < WIDTH, m, RANK, BLOCK_M)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for first in range(start, end, BLOCK_K):
+        row = first + tl.arange(0, BLOCK_K)
+        source, narrow = row, load_columns(row_pointers(shrunk, row, RANK), row < end, m, RANK, BLOCK_M)
+        if assignments is not None:
+            assignment = tl.load(assignments + row, row < end, 0)
+            weight = tl.load(weights + assignment, row < end, 0.0).to(tl.float32)
+            source, narrow = assignment // TOP_K, (narrow * weight[:, None]).to(narrow.dtype)
+        wide = load_columns(row_pointers(grad, source, WIDTH), row < end, n, WIDTH, BLOCK_N)
+        total = tl.dot(wide.T, narrow, total, input_precision="ieee")
+        if shares is not None:
+            share = tl.dot(wide, block, input_precision="ieee")
+            store_columns(
+                row_pointers(shares + column_tile * RANK, row, COLUMN_TILES * RANK), row < end, m, RANK, share
+            )
+    if start < end:  # otherwise it stays zero, or is another wave's
+        store_columns(row_pointers(out, expert * WIDTH + column, RANK), column < WIDTH, m, RANK, total)
+
+
+@triton.jit
+def _sum_shares(
+    table: tl.tensor, EXPERTS: tl.constexpr, shares: tl.tensor, out: tl.tensor, BLOCK_M: tl.constexpr,
+    RANK: tl.constexpr, SHARES: tl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_kernel()
+    for tile in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
+        _expert, start, end, _column = locate_tile(table, tile, EXPERTS, 1, BLOCK_M)
+        row, total = start + tl.arange(0, BLOCK_M), tl.zeros((BLOCK_M, RANK), tl.float32)
+        for share in tl.range(SHARES, loop_unroll_factor=4):
+            total += load_columns(row_pointers(shares + share * RANK, row, SHARES * RANK), row < end, 0, RANK, RANK)
+        store_columns(row_pointers(out, row, RANK), row < end, 0, RANK, total)
 
 
 def of_low_rank(term: LowRank | None) -> tuple[Tensor | None, Tensor | None, int]:

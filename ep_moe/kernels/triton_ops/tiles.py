@@ -21,11 +21,14 @@ from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import (
     admit_next_kernel,
     await_previous_kernel,
+    cdiv,
     follow_previous_kernel,
     launch,
+    power_of_two,
 )
 from ep_moe.kernels.types import Fp8Rows, Grouping, Rows, TilePlan, Weight
 
+NARROW = 64  # up to this many rows, as an adapter has, a weight gradient is bound by reading its other operand
 COUNTERS = tl.constexpr(2)
 _HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
@@ -82,6 +85,16 @@ def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool
     if gpu.uses_tma:
         return Tiling(128, 256 if width > 128 else 128, 64, 8, 4, persistent=True)
     return Tiling(128, 128, 64, 8, 3)  # fits the 99 KiB of shared memory that the smaller GPUs have
+
+
+def narrow_tiling(w: Tensor) -> Tiling:
+    """For the gradient of `w [E, r, width]`. Long runs of a row read fastest, as long as every SM has a program."""
+    (experts, rank, width), gpu = w.shape, runtime.hardware(w.device)
+    block_m = min(max(power_of_two(rank), 16), NARROW)
+    if w.itemsize > 2 or not gpu.uses_tma:
+        return Tiling(block_m, 64, 32, 4, 3)
+    block_n = min(max(power_of_two(cdiv(experts * width, 2 * gpu.sms)), 64), power_of_two(width), 512, 16384 // block_m)
+    return Tiling(block_m, max(block_n, 16), 32, 8 if block_n > 256 else 4, 5)
 
 
 @triton.jit(do_not_specialize=["waves", "spare_sms"], do_not_specialize_on_alignment=["bounds"])

@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_moe.kernels.triton_ops.blocks import padded_range, row_pointers
 from ep_moe.kernels.triton_ops.rows import sum_piece
 from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, launch, power_of_two
-from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, UnreducedRows
+from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, Returns, UnreducedRows
 
 _SECTIONS = tl.constexpr(SECTIONS)
 _PROGRAMS_OF_A_SUM = 8192  # enough to fill the GPU several times over, whatever the list's length
@@ -40,23 +40,30 @@ def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[G
     return grouping._replace(slots=assignments, positions=positions), out
 
 
-def sum_listed(terms: UnreducedRows, listed: Listed, out: Tensor) -> None:
-    (rows, positions, weights), ((order, _, offsets, _), first, end) = terms, listed
-    (length, top_k), width = positions.shape, rows.shape[1]
-    block = min(power_of_two(width), 4096 // rows.itemsize)
+def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns:
+    (rows, top_k), (_, positions, offsets, _) = weights.shape, grouping
+    out = Returns(bounds.new_empty(2, rows, 1), bounds.new_empty(rows), weights.new_empty(rows))
+    args = positions, weights, offsets, bounds, *out, rows, bounds.shape[0] - 1, top_k, 128
+    launch(_plan_returns, bounds.device, (cdiv(rows, 128),), *args)
+    return out
+
+
+def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
+    (order, _, offsets, _), first, end = listed
+    (length, top_k), width = terms.positions.shape, terms.rows.shape[1]
+    block = min(power_of_two(width), 4096 // terms.rows.itemsize)
     grid = (min(length * cdiv(width, block), _PROGRAMS_OF_A_SUM),)
-    launch(
-        _sum_listed, out.device, grid, rows, positions, weights, order, offsets, first, end, out, top_k, width, block
-    )
+    launch(_sum_listed, order.device, grid, *terms, order, offsets, first, end, places, top_k, width, block)
 
 
 def send_listed(
-    x: Tensor, positions: Tensor | None, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int
-) -> None:
+    x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
+    sources: Tensor | None = None, scales: Tensor | None = None,
+) -> None:  # fmt: skip
     (grouping, first, end), width = listed, x.shape[1]
     launch(
-        _send_listed, x.device, (sms,), x, positions, grouping.assignments, grouping.offsets, first, end,
-        inbox.addresses, sent, inbox.share, grouping.top_k, width, _BYTES_A_WARP // x.itemsize,
+        _send_listed, x.device, (sms,), x, positions, sources, scales, grouping.assignments, grouping.offsets, first,
+        end, inbox.addresses, sent, inbox.share, grouping.top_k, width, _BYTES_A_WARP // x.itemsize,
         _BYTES_A_PROGRAM // _BYTES_A_WARP, num_warps=32,
     )  # fmt: skip
 
@@ -103,13 +110,45 @@ def _find_waves(
     BLOCK: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    row, k, wave = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), padded_range(TOP_K)[None, :], tl.arange(0, _SECTIONS)
-    starts = tl.load(offsets + tl.load(bounds + wave, wave < waves, 0), wave < waves, 2**30)[None, :]
+    row, k = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), padded_range(TOP_K)[None, :]
     position = tl.load(positions + row[:, None] * TOP_K + k, (row < rows)[:, None] & (k < TOP_K), -1)
-    last = tl.max(position, 1)[:, None]
-    first = tl.min(tl.where(position < 0, last, position), 1)[:, None]
-    tl.store(out + row, tl.sum((first >= starts).to(tl.int32), 1) - 1, row < rows)
-    tl.store(out + rows + row, tl.sum((last >= starts).to(tl.int32), 1) - 1, row < rows)
+    last = tl.max(position, 1)
+    first = tl.min(tl.where(position < 0, last[:, None], position), 1)
+    tl.store(out + row, _wave_of(first, offsets, bounds, waves), row < rows)
+    tl.store(out + rows + row, _wave_of(last, offsets, bounds, waves), row < rows)
+
+
+@triton.jit
+def _wave_of(position: tl.tensor, offsets: tl.tensor, bounds: tl.tensor, waves: tl.tensor) -> tl.tensor:
+    wave = tl.arange(0, _SECTIONS)
+    starts = tl.load(offsets + tl.load(bounds + wave, wave < waves, 0), wave < waves, 2**30)
+    return tl.sum((position[:, None] >= starts[None, :]).to(tl.int32), 1) - 1
+
+
+@triton.jit(do_not_specialize=["rows", "waves"])
+def _plan_returns(
+    positions: tl.tensor,
+    weights: tl.tensor,
+    offsets: tl.tensor,
+    bounds: tl.tensor,
+    last_waves: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    waves: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    row, k = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), padded_range(TOP_K)[None, :]
+    position = tl.load(positions + row[:, None] * TOP_K + k, (row < rows)[:, None] & (k < TOP_K), -1)
+    weight = tl.sum(tl.load(weights + row[:, None] * TOP_K + k, position >= 0, 0.0), 1)
+    last, several = tl.max(position, 1), tl.sum((position >= 0).to(tl.int32), 1) > 1
+    wave = _wave_of(last, offsets, bounds, waves)
+    tl.store(last_waves + row, wave, row < rows)
+    tl.store(last_waves + rows + row, tl.where(several, wave, -1), row < rows)
+    tl.store(sources + row, last, row < rows)
+    tl.store(scales + row, tl.where(several, 1.0, weight), row < rows)
 
 
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["places"])
@@ -142,7 +181,7 @@ def _sum_listed(
     offsets: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    out: tl.tensor,
+    places: tl.tensor,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -155,14 +194,16 @@ def _sum_listed(
             tl.load(order + start + piece // PIECES).to(tl.int64),
             piece % PIECES * BLOCK + tl.arange(0, BLOCK),
         )
-        total = sum_piece(rows, positions, weights, row, column, TOP_K, WIDTH)
-        tl.store(out + row * WIDTH + column, total, column < WIDTH)
+        target = rows + tl.load(places + row).to(tl.int64) * WIDTH
+        tl.store(target + column, sum_piece(rows, positions, weights, row, column, TOP_K, WIDTH), column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["first", "end"])
 def _send_listed(
     x: tl.tensor,
     positions: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
     first: tl.tensor,
@@ -186,15 +227,24 @@ def _send_listed(
     order += start + tl.program_id(0) * stretch
     pieces = tl.minimum(stretch, length - tl.program_id(0) * stretch) * PIECES
     lane = tl.arange(0, AT_ONCE)
-    upcoming = tl.load(order + lane // PIECES, lane < pieces, 0)
+    upcoming, source = _look_up(order, sources, lane // PIECES, lane < pieces, TOP_K)
     for done in range(0, pieces, AT_ONCE):
         piece, assignment = done + lane, upcoming
         column = (piece % PIECES * BLOCK)[:, None] + tl.arange(0, BLOCK)[None, :]
         present = (piece < pieces)[:, None] & (column < WIDTH)
-        values = tl.load(row_pointers(x, assignment // TOP_K, WIDTH) + column, present)
-        upcoming = tl.load(order + (piece + AT_ONCE) // PIECES, piece + AT_ONCE < pieces, 0)
+        values = tl.load(row_pointers(x, source, WIDTH) + column, present)
+        upcoming, source = _look_up(order, sources, (piece + AT_ONCE) // PIECES, piece + AT_ONCE < pieces, TOP_K)
         position = assignment if positions is None else tl.load(positions + assignment, piece < pieces, 0)
         block = tl.load(addresses + position // SHARE).to(x.dtype)
         if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
             block = tl.multiple_of(block, 16)
+        if scales is not None:
+            values *= tl.load(scales + assignment, piece < pieces)[:, None]
         tl.store(row_pointers(block[:, None], position % SHARE, WIDTH) + column, values, present)
+
+
+@triton.jit
+def _look_up(order: tl.tensor, sources: tl.tensor, index: tl.tensor, real: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
+    """A round ahead of its use, so that loading the rows never waits for it."""
+    assignment = tl.load(order + index, real, 0)
+    return assignment, assignment // TOP_K if sources is None else tl.load(sources + assignment, real, 0)

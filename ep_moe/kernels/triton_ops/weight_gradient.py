@@ -7,11 +7,9 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import halves, load_columns, row_pointers, store_columns, suits_tma
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, power_of_two
-from ep_moe.kernels.triton_ops.tiles import Tiling, locate_weight_tile
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
+from ep_moe.kernels.triton_ops.tiles import NARROW, Tiling, locate_weight_tile, narrow_tiling
 from ep_moe.kernels.types import TilePlan
-
-NARROW = 64  # the most rows of a gradient, such as an adapter's, that is bound by reading the tokens
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
@@ -32,7 +30,7 @@ def _choose_tiling(out: Tensor) -> Tiling:
     if out.itemsize > 2:
         return Tiling(64, 64, 32, 4, 3)
     if out.shape[1] <= NARROW:
-        return Tiling(max(power_of_two(out.shape[1]), 16), 128, 64, 4, 5)
+        return narrow_tiling(out)
     if runtime.hardware(out.device).uses_tma:
         return Tiling(128, 256, 64, 8, 7)
     return Tiling(128, 128, 32, 8, 5)
