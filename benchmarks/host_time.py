@@ -11,38 +11,23 @@ import torch
 import torch.distributed as dist
 from measure import Inputs, Mirror, Shape, granite, kernel_spans, random_inputs, wall_ms
 from torch import Tensor
-from torch.distributed.nn.functional import all_to_all_single
 
-from ep_moe import AllToAll, PeerMemory, StaticAllToAll, expert_parallel, fused_experts, generate_permute_indices
+from ep_moe import AllToAll, PeerMemory, StaticAllToAll, expert_parallel, fused_experts
+from ep_moe.cli.usual_recipe import usual_recipe
 from ep_moe.integrations.transformers import parallelize
 
 SHAPE = Shape(0, 2048, 768, 16, 8)  # one of eight ranks of qwen3-30b
-ALIGNMENT = 8
-
-
-def row_for_each_assignment(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """As DeepSpeed and torchtitan do it: sort, exchange counts and rows, permute, `grouped_mm`, and back again."""
-    experts, by_expert = len(w2), ids.flatten().argsort(stable=True)
-    counts = ids.flatten().int().histc(experts, 0, experts)
-    dist.all_to_all_single(arriving := torch.empty_like(counts), counts)
-    send, receive = torch.stack([counts.sum(), arriving.sum()])[:, None].tolist()
-    rows = all_to_all_single(x.new_empty(receive[0], x.shape[1]), x[by_expert // ids.shape[1]], receive, send)
-    order, _, ends = generate_permute_indices(arriving, experts, 1, len(rows) + ALIGNMENT * experts, ALIGNMENT)
-    rows = torch.cat([rows, rows.new_zeros(1, x.shape[1])])  # for the padding's -1
-    gate, up = torch._grouped_mm(rows[order], w13.mT, offs=ends).chunk(2, dim=1)
-    results = torch.empty_like(rows)
-    results[order] = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, offs=ends)
-    returned = all_to_all_single(x.new_empty(send[0], x.shape[1]), results[:-1], send, receive)
-    by_token = torch.empty_like(returned)
-    by_token[by_expert] = returned
-    return (weights.to(x.dtype).unsqueeze(1) @ by_token.unflatten(0, ids.shape)).squeeze(1)
 
 
 def layers(tokens: int) -> dict[str, Callable[..., Tensor]]:
     experts, group = SHAPE.experts, dist.group.WORLD
     transports = AllToAll(experts, group), StaticAllToAll(experts, group, tokens), PeerMemory(experts, group, tokens)
     across = {type(t).__name__: functools.partial(expert_parallel, transport=t) for t in transports}
-    return {"Experts alone": fused_experts, **across, "A row for each assignment": row_for_each_assignment}
+    return {
+        "Experts alone": fused_experts,
+        **across,
+        "A row for each assignment": functools.partial(usual_recipe, group=group),
+    }
 
 
 def forward_and_training_ms(layer: Callable[..., Tensor], inputs: Inputs) -> tuple[float, float]:

@@ -58,10 +58,11 @@ def known_keys(values: dict[str, Any], known: Collection[str], prefix: str = "")
 
 
 def without_version(values: dict[str, Any], version: int) -> dict[str, Any]:
-    """A file that states no version is taken to be of the first."""
+    """Each version up to `version` only adds to the one before. A file need not state its own."""
     stated = next((key for key in values if key.lower() == "version"), "")
-    if values.get(stated, 1) != version:
-        raise ValueError(f"version is {values.get(stated)!r}, but this release reads version {version}")
+    if values.get(stated, 1) not in range(1, version + 1):
+        known = "version 1" if version == 1 else f"versions 1 to {version}"
+        raise ValueError(f"version is {values.get(stated)!r}, but this release reads {known}")
     return {key: value for key, value in values.items() if key != stated}
 
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -71,7 +72,9 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
         ),
         (SIZES + "interleaved = 1", "interleaved must be of type bool"),
         (SIZES + "router = 'sigmoid'", "router must be a table"),
-        (SIZES + "version = 2", "this release reads version 1"),
+        (SIZES + "version = 3", "this release reads versions 1 to 2"),
+        (SIZES + "[transport]\nwaves = 'many'", "waves must be 'auto' or a count"),
+        (SIZES + "[transport]\nmax_imbalance = 0.5", "max_imbalance must be a number of at least 1"),
         ("top_k = 2", "missing hidden_size, intermediate_size, num_experts"),
         ("top_k 2", "line 1"),
         (SIZES.replace("16", "1_000_000_000_000"), "the experts and their gradients need"),
@@ -115,7 +118,10 @@ def test_a_config_that_cannot_fit_is_refused(verb, table, tmp_path, capsys):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bench_as_json(ranks, capsys):
     assert main(["bench", "tiny", f"--ranks={ranks}", "--tokens=100", "--repeats=2", "--dtype=fp32", "--json"]) == 0
-    forward, train = json.loads(capsys.readouterr().out)["modes"].values()
+    summary = json.loads(capsys.readouterr().out)
+    forward, train = summary["modes"].values()
+    released = json.loads((Path(__file__).parent / "released/v1/bench.json").read_text())
+    assert (summary["version"], summary.keys(), train.keys()) == (1, released.keys(), released["modes"]["train"].keys())
     assert train["stages_ms"].keys() - forward["stages_ms"].keys() == {"SwiGLU backward", "weight gradients"}
     assert ("dispatch" in forward["stages_ms"]) == (forward["wire_bytes"] > 0) == (ranks > 1)
     if ranks == 1:  # each token visits two routed experts and the shared one

@@ -35,10 +35,13 @@ def test_public_names_keep_their_parameters(module_name):
             assert set(keywords) <= set(today), name
 
 
-def test_a_version_1_config():
+@pytest.mark.parametrize(("version", "added"), [("v1", {}), ("v2", dict(max_imbalance=1.5))])
+def test_a_config(version, added):
     router, shared = RouterConfig("sigmoid", selection_bias=True), SharedExpertConfig(2, gated=True)
-    options = dict(activation=SwiGLU(1.702, 7.0, 1.0), transport=TransportConfig("static", 16, 2), expert_bias=True)
-    assert load_config(str(RELEASED / "v1/config.toml")) == MoEConfig(
+    options = dict(
+        activation=SwiGLU(1.702, 7.0, 1.0), transport=TransportConfig("static", 16, 2, **added), expert_bias=True
+    )
+    assert load_config(str(RELEASED / version / "config.toml")) == MoEConfig(
         4, 2, 3, 2, router, shared_expert=shared, **options
     )
 

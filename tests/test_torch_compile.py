@@ -79,7 +79,9 @@ def test_the_callers_activation_breaks_the_graph_and_stays_right():
     assert_close(problem.solve(torch.compile(fused_experts, backend=COMPILER)), problem.exact(), torch.float32)
 
 
-@pytest.mark.parametrize("transport", [None, TransportConfig(), TransportConfig("static", 40, 2, True)], ids=str)
+@pytest.mark.parametrize(
+    "transport", [None, TransportConfig(), TransportConfig("static", 40, 2, True, waves=2)], ids=str
+)
 def test_whole_layers_share_their_compiled_code(transport):
     def on_rank(group):
         counter = CompileCounterWithBackend(COMPILER)
@@ -126,7 +128,9 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-@pytest.mark.parametrize("transport", [None, TransportConfig(chunks=2), TransportConfig("static", 16)], ids=str)
+@pytest.mark.parametrize(
+    "transport", [None, TransportConfig(chunks=2, waves=3), TransportConfig("static", 16, waves=3)], ids=str
+)
 def test_every_operator_passes_opcheck(transport, monkeypatch):
     def on_rank(group):
         layer = MoE(CONFIG, transport and group, transport=transport, device=DEVICE)

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import socket
@@ -5,7 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from cases import Problem, assert_close
 from processes import PROGRAMS, succeeded, torchrun
+
+from ep_moe import simulate
+from ep_moe.cli import bench_report
+from ep_moe.cli.usual_recipe import usual_recipe
 
 
 def test_check_over_gloo():
@@ -26,10 +33,27 @@ def test_check_over_nccl(ranks, config):
 
 
 @pytest.mark.parametrize("options", [["--device=cpu"], pytest.param(["--share-gpu"], marks=pytest.mark.gpu)])
-def test_bench_counts_the_bytes_on_the_wire(options):
-    report = succeeded(torchrun(2, "-m", "ep_moe", "bench", "tiny", "--tokens=256", "--json", *options))
-    forward, train = json.loads(report[report.index("{") :])["modes"].values()
+def test_bench_counts_the_bytes_and_compares_waves_and_the_usual_recipe(options):
+    report = succeeded(torchrun(2, "-m", "ep_moe", "bench", "tiny", "--tokens=256", "--repeats=3", "--json", *options))
+    summary = json.loads(report[report.index("{") :])
+    forward, train = summary["modes"].values()
     assert train["wire_bytes"] > 1.5 * forward["wire_bytes"] > 0
+    released = json.loads((PROGRAMS.parent / "released/v2/bench.json").read_text())
+    assert (summary["version"], summary.keys(), train.keys()) == (2, released.keys(), released["modes"]["train"].keys())
+    times = train["routed_ms"]
+    assert list(times) == ["experts alone", "waves=1 (chosen)", "waves=3", "waves=4", "usual recipe"]
+    assert train["exposed_ms"] == pytest.approx(times["waves=1 (chosen)"] - times["experts alone"])
+    assert "usual recipe" in bench_report.text(summary)
+
+
+def test_the_usual_recipe_computes_the_layer():
+    problem = Problem(12, 16, 8, 4, 2)
+
+    def on_rank(group):
+        return problem.solve(functools.partial(usual_recipe, group=group), problem.share(group, 6)[0])
+
+    results = simulate(on_rank, 2)
+    assert_close({name: torch.cat([r[name] for r in results]) for name in results[0]}, problem.exact(), problem.dtype)
 
 
 def test_the_script_for_several_nodes():

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import kernels
-from ep_moe.cli import bench_report, layers, plots, ranks
+from ep_moe.cli import bench_report, layers, overlap, plots, ranks
 from ep_moe.cli.config_file import load_config
 from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
@@ -72,10 +72,13 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     results = {
         mode: max(rank.gather(_measure(layer, mode, clock, args, rank)), key=lambda r: r["ms"]) for mode in modes
     }
+    compares = not alone and rank.group.name() != "simulated"  # simulated ranks take turns, so nothing overlaps
+    for mode in modes if compares else ():
+        results[mode] |= _measure_overlap(layer, mode, clock, args, rank)
     if rank.is_first:
         peak_flops, peak_bytes = clock.ceilings(rank.dtype)
         summary = {
-            "version": 1,
+            "version": 2 if compares else 1,  # the second only adds those keys
             "config": args.config,
             "tokens": args.tokens,
             "setting": rank.setting,
@@ -124,6 +127,15 @@ def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank
     }
 
 
+def _measure_overlap(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:
+    x, times = torch.randn(args.tokens, layer.config.hidden_size, device=rank.device, dtype=rank.dtype), {}
+    for name, step in overlap.contenders(layer, x, mode == "train", rank).items():
+        work = _captured(step) if args.graph and name != overlap.USUAL else step  # which syncs with the host
+        times[name] = max(rank.gather(clock.median_milliseconds(work, args.repeats)))
+    chosen = next(ms for name, ms in times.items() if name.endswith(overlap.CHOSEN))
+    return {"exposed_ms": chosen - times[overlap.ALONE], "routed_ms": times}
+
+
 def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     """The operations of this rank's experts in the forward just counted, and the bytes of those that it used."""
     config, load = layer.config, layer.router.load - layer.router.dropped
@@ -136,6 +148,7 @@ def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
 
 
 def _captured(step: Callable[[], None]) -> Callable[[], None]:
+    step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
     return graph.replay
@@ -152,7 +165,7 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     if transport is not None:
         layer.experts.transport = twin = copy.copy(transport)
         transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
-        vars(twin).update(transfers, plan=stages.timed("plan", transport.plan))
+        vars(twin).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1)
     times = stages.median_milliseconds(stages.timed("other", step), repeats)
     layer.experts.backend = layer.router.backend = backend
     layer.experts.transport = transport

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ep_moe.cli import plots
+from ep_moe.cli import overlap, plots
 from ep_moe.cli.report import size, table
 
 
@@ -33,8 +33,21 @@ def text(summary: dict[str, Any]) -> str:
             f"{_title(summary)}\nMeasured ceilings: {ceiling['TFLOP/s']:.3g} TFLOP/s, {ceiling['TB/s']:.3g} TB/s",
             table(["", "ms", "TFLOP/s", "TB/s of weights", "peak memory", "to other ranks"], totals),
             table(["stage, ms", *modes], stages),
+            *([_overlap_table(modes)] if summary["version"] > 1 else []),
         ]
     )
+
+
+def _overlap_table(modes: dict[str, Any]) -> str:
+    """What is exposed is the time beyond that of the experts alone."""
+
+    def cells(times: dict[str, float], name: str) -> list[str]:
+        ms, alone = times[name], times[overlap.ALONE]
+        return [f"{ms:.3f}", f"{ms - alone:.3f}", f"{ms / alone:.2f}"]
+
+    columns = [result["routed_ms"] for result in modes.values()]
+    rows = [[name, *(cell for times in columns for cell in cells(times, name))] for name in columns[0]]
+    return table(["routed experts", *(title for mode in modes for title in (f"{mode} ms", "exposed", "ratio"))], rows)
 
 
 def plot(summary: dict[str, Any], path: Path) -> None:

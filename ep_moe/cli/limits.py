@@ -51,7 +51,10 @@ def activation_count(config: MoEConfig, tokens: int, ep: int) -> int:
     is_padded = config.transport.kind != "all_to_all"
     rows = ep * (config.transport.max_tokens or tokens) if is_padded else tokens
     shared = config.shared_expert.intermediate_size if config.shared_expert else 0
-    routed = rows * (config.hidden_size + 2 * config.top_k * config.intermediate_size)
+    assignments = rows * config.top_k
+    if is_padded and config.transport.max_imbalance is not None:
+        assignments = min(assignments, int(assignments * config.transport.max_imbalance / ep))
+    routed = min(rows, assignments) * config.hidden_size + 2 * assignments * config.intermediate_size
     return routed + tokens * (2 * config.hidden_size + config.num_experts + 2 * shared)
 
 

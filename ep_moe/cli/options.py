@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ep_moe.config import MoEConfig, TransportConfig
+from ep_moe.config import MoEConfig, TransportConfig, WaveCount
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -20,6 +20,10 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def wave_count(text: str) -> WaveCount:
+    return "auto" if text.lower() == "auto" else positive(text)
 
 
 def add_placement_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -66,7 +70,18 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most tokens a rank passes at once (default: what it needs)",
     )
-    flags.add_argument("--chunks", type=positive, metavar="N", help="pipeline each call in N parts (default: 1)")
+    flags.add_argument(
+        "--chunks", type=positive, metavar="N", help="run each call in N parts, to bound memory (default: 1)"
+    )
+    flags.add_argument(
+        "--waves", type=wave_count, metavar="N", help="overlap the transfers with N groups of experts (default: auto)"
+    )
+    flags.add_argument(
+        "--max-imbalance",
+        type=float,
+        metavar="RATIO",
+        help="static and peer_memory keep room for this multiple of an even load (default: for the worst routing)",
+    )
     flags.add_argument("--fp8-dispatch", dest="fp8", action="store_true", help="send tokens in fp8")
 
 
@@ -75,4 +90,5 @@ def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens:
     base = TransportConfig() if config is None else config.transport
     max_tokens = args.max_tokens or base.max_tokens or tokens
     kind, chunks, fp8 = args.kind or base.kind, args.chunks or base.chunks, args.fp8 or base.fp8
-    return TransportConfig(kind, max_tokens, chunks, fp8, args.timeout or base.timeout)
+    bound = base.max_imbalance if args.max_imbalance is None else args.max_imbalance
+    return TransportConfig(kind, max_tokens, chunks, fp8, args.timeout or base.timeout, args.waves or base.waves, bound)

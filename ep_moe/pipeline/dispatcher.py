@@ -25,6 +25,8 @@ from ep_moe.transport.waves import OneWave, Waves
 class Dispatcher:
     """A transport, bound to the plan of one chunk."""
 
+    kept_positions: Tensor  # the grouping's positions for the rows of the last `keep`, whose order waves may change
+
     def __init__(self, ops: Kernels, transport: Transport, plan: Plan, call: int = 0, waves: int = 1) -> None:
         self.ops, self.transport, self.plan = ops, transport, plan
         self.call = call  # its number on the group, or 0 where the ranks' order is not checked

@@ -76,18 +76,18 @@ def backward(
 ) -> list[Tensor | None]:
     """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
     chunks[0].note_backward()
-    of_x, of_weights, of_experts = [], [], []  # type: tuple[list[Tensor], list[Tensor], list[Tensor | None]]
+    of_x: list[Pending[Tensor]] = []
+    of_weights: list[Pending[Tensor]] = []
+    of_experts: list[Tensor | None] = []
     for chunk, kept, part in zip(chunks, saved, in_chunks(grad, len(chunks)), strict=True):
-        *returned, terms = _backward_chunk(chunk, compute, experts, kept, part, needs)
-        for parts, transfer in zip((of_x, of_weights), returned, strict=True):
-            if transfer is not None:
-                parts.append(transfer.wait())
+        if of_x:
+            of_x[-1].wait()
+        its_x, its_weights, terms = _backward_chunk(chunk, compute, experts, kept, part, needs)
+        of_x += [its_x] if its_x else []
+        of_weights += [its_weights] if its_weights else []
         of_experts = list(map(_added, of_experts, terms)) if of_experts else terms
     chunks[0].sum_replicas(of_experts)
-    return [
-        *(None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (of_x, of_weights)),
-        *of_experts,
-    ]
+    return [*(_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights)), *of_experts]
 
 
 def _backward_chunk(

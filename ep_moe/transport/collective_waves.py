@@ -5,6 +5,7 @@ themselves, so nothing more is exchanged.
 """
 
 import os
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from ep_moe.transport.waves import Waves
 
 OUT, BACK = 0, 1  # the two ways, which go by a row's first and by its last expert
 _NCCL_CTAS = 32  # of an all-to-all, unless the user has capped them
+_ctas: "weakref.WeakKeyDictionary[ProcessGroup, int]" = weakref.WeakKeyDictionary()
 Exchange = Callable[[Tensor, list[int], list[int], Tensor], Pending[Tensor]]
 
 
@@ -35,9 +37,11 @@ def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
     """NCCL's programs cannot share an SM with a GEMM's, and whichever found none would wait for the other to end."""
     if not handshake.uses_nccl(group, device):
         return 0
-    caps = [os.environ.get(name, "") for name in ("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")]
-    caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
-    return min(sms // 4, _NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap)))
+    if group not in _ctas:
+        caps = [os.environ.get(name, "") for name in ("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")]
+        caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
+        _ctas[group] = min([_NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap))])
+    return min(_ctas[group], sms // 4)
 
 
 class CollectiveWaves(Waves):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 SMS = 132
 _FLOPS, _FLOPS_IN_FP32 = 600e12, 40e12
 _NVLINK, _NETWORK, _RANKS_A_NODE = 370e9, 50e9, 8  # bytes a second
-_COUNTS = 1, 3, 5, 7  # each halves the first wave, down to one section; the even ones between gain nothing
+COUNTS = 1, 3, 5, 7  # each halves the first wave, down to one section; the even ones between gain nothing
 _HOST_SECONDS_A_WAVE = 150e-6  # to launch it, which shows only if the device is done sooner
 
 
@@ -55,4 +55,4 @@ def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_
         on_device = max(slowed + transfers(first), slowed * first + transfers(1)) + waves * seconds_a_wave
         return max(on_device, waves * _HOST_SECONDS_A_WAVE)
 
-    return min((min(count, sections) for count in _COUNTS), key=seconds)
+    return min((min(count, sections) for count in COUNTS), key=seconds)

@@ -10,17 +10,23 @@ import torch.distributed as dist
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import hosts
 
-from ep_moe import MoE, MoEConfig, Placement, TransportConfig, plan_placement, training
+from ep_moe import MoE, MoEConfig, Placement, RouterConfig, TransportConfig, plan_placement, training
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-layer = MoE(MoEConfig(32, 16, 8, 2), dist.group.WORLD, placement=Placement.contiguous(8, 2, spare_slots=2))
+config = MoEConfig(32, 16, 8, 2, transport=TransportConfig(waves=3))
+layer = MoE(config, dist.group.WORLD, placement=Placement.contiguous(8, 2, spare_slots=2))
 compiled = torch.compile(layer, fullgraph=True, dynamic=True)
 for tokens in (5, 12, 30):
     training.rebalance(layer, {"experts": plan_placement(torch.arange(8).roll(tokens), 2, spare_slots=2)})
     x = torch.randn(tokens + 4 * dist.get_rank(), 32, requires_grad=True)
     results = [(out := run(x), torch.autograd.grad(out, (x, *layer.parameters()), x)) for run in (compiled, layer)]
     torch.testing.assert_close(*results)
+
+bounded = TransportConfig("static", 30, waves=2, max_imbalance=1.8)  # with top-1, fewer rows are kept than arrive
+layer = MoE(MoEConfig(32, 16, 8, 1, RouterConfig(normalize=False), transport=bounded), dist.group.WORLD)
+x, compiled = torch.randn(30, 32, requires_grad=True), torch.compile(layer, fullgraph=True, backend="aot_eager")
+torch.testing.assert_close(*[torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)])
 
 for host in ("ddp", "fsdp"):
     mesh = hosts.make_mesh(dist.group.WORLD, 2)

@@ -1,0 +1,61 @@
+"""How much of the transfers shows: the routed experts across ranks, beside the same work with nothing to send."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_moe.cli.ranks import Rank
+from ep_moe.cli.usual_recipe import usual_recipe
+from ep_moe.layer.moe import MoE
+from ep_moe.pipeline.functions import expert_parallel, fused_experts
+from ep_moe.transport.choice import make_transport
+from ep_moe.transport.wave_count import COUNTS, Sizes
+
+ALONE, USUAL, CHOSEN = "experts alone", "usual recipe", " (chosen)"
+Step = Callable[[], None]
+
+
+def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step]:
+    """A step of each, under the layer's routing of `x`. All run plain SwiGLU, as the usual recipe does."""
+    config, backend, w13, w2 = layer.config, layer.experts.backend, layer.experts.w13, layer.experts.w2
+    settings = config.transport
+    with torch.no_grad():
+        routing = layer.router(x)
+
+    def step(run: Callable[..., Tensor], x: Tensor = x, ids: Tensor = routing.ids) -> Step:
+        x, weights = x.detach().requires_grad_(), torch.rand(ids.shape, device=x.device, requires_grad=True)
+
+        def work() -> None:
+            with torch.set_grad_enabled(train):
+                out = run(x, w13, w2, ids, weights)
+            if train:
+                torch.autograd.grad(out, [x, w13, w2, weights], x.detach())
+
+        return work
+
+    same_work = _assignments_here(layer, routing.ids, rank)
+    rows = x.new_empty(len(same_work), x.shape[1]).normal_()
+    found = {ALONE: step(functools.partial(fused_experts, backend=backend), rows, same_work)}
+    sizes = Sizes(len(x) // settings.chunks, config.top_k, w2.shape[1], w2.shape[2], x.itemsize, settings.fp8)
+    for waves in dict.fromkeys((settings.waves, *COUNTS)):
+        transport = make_transport(dataclasses.replace(settings, waves=waves), config.num_experts, rank.group)
+        name = f"waves={transport.count_waves(sizes, x.device)}"
+        name += CHOSEN * (waves == settings.waves)
+        if name + CHOSEN not in found:
+            found[name] = step(functools.partial(expert_parallel, transport=transport, backend=backend))
+    is_aligned = not (config.hidden_size % 8 or config.intermediate_size % 8)
+    if is_aligned and config.num_experts % rank.group.size() == 0:
+        found[USUAL] = step(functools.partial(usual_recipe, group=rank.group), ids=routing.ids.clamp(min=0))
+    return found
+
+
+def _assignments_here(layer: MoE, ids: Tensor, rank: Rank) -> Tensor:
+    """Those of all ranks to this rank's experts, shuffled onto as few tokens as can hold them."""
+    dist.all_reduce(load := ids[ids >= 0].bincount(minlength=layer.config.num_experts), group=rank.group)
+    mine = torch.repeat_interleave(load[layer.local_experts])
+    mine = mine[torch.randperm(len(mine), device=ids.device)]
+    return torch.nn.functional.pad(mine, (0, -len(mine) % ids.shape[1]), value=-1).view(-1, ids.shape[1])
