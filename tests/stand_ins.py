@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ep_moe import PeerMemory
 from ep_moe.kernels import torch_ops
-from ep_moe.transport import Pending
+from ep_moe.transport.pending import Ready
 from ep_moe.transport.workspace import Workspace
 
 _buffers = weakref.WeakValueDictionary()
@@ -27,9 +27,8 @@ class SharedFiles(Workspace):
     def open_stream(self):
         pass
 
-    def start(self, transfer):
-        result = transfer()
-        return Pending(lambda: result)
+    def start_each(self, transfers):
+        return [Ready(transfer()) for transfer in transfers]
 
     def gather(self, value):
         values = [None] * self.ranks

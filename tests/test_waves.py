@@ -179,7 +179,7 @@ def test_the_wave_kernels_equal_their_twins(top_k, width, experts):
         sections = ops.find_sections(ids, homes, -(-experts // SECTIONS), counts)
         moved, weights = ops.reorder_rows(grouping, terms.weights, places)
         used, returns = moved.assignments[: grouping.offsets[-1]], ops.plan_returns(grouping, terms.weights, bounds)
-        returning, summed = (Listed(torch_ops.group_by_key(keys, 4), 1, 4) for keys in returns.waves)
+        returning, summed = (Listed(torch_ops.group_by_key(returns.keys, 8), *span) for span in ((1, 4), (5, 8)))
         peers = tuple(rows.new_zeros(2, 25, width))
         inbox = Inbox(peers[0], peers, torch.tensor([block.data_ptr() for block in peers], device=DEVICE), 25, 0)
         ops.sum_listed(terms._replace(rows=rows), summed, returns.sources)

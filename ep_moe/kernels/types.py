@@ -87,7 +87,7 @@ class Listed(NamedTuple):
 class Returns(NamedTuple):
     """How each of `R` rows goes back. Most have one term, which needs no sum: it is scaled as it is sent."""
 
-    waves: Tensor  # [2, R, 1] its last wave, or -1 if it is idle; and the same only if it has several terms
+    keys: Tensor  # [R, 2] its last wave, unless it is idle; that plus the count of waves, if it has several terms
     sources: Tensor  # [R] the position of its last term, which is where their sum goes if there are several
     scales: Tensor  # [R] the routing weight of its one term, or 1
 

@@ -116,9 +116,10 @@ def _backward_chunk(
     *_, arrived = (arrival.wait().contiguous() for arrival in waves.arrivals[early:])
     steps.through_activation(rest, arrived)
     grad_weights = steps.down_gradients(down, arrived)
-    of_x = waves.combine(steps.input_gradient(rest, terms)) if needs.x else None
-    del terms
+    terms = steps.input_gradient(rest, terms) if needs.x else None
     of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))
+    of_x = None if terms is None else waves.combine(terms)
+    del terms
     return of_x, of_weights, steps.up_gradients(up, arrived)
 
 

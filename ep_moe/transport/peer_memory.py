@@ -9,7 +9,6 @@ each can go by its own tokens with no host sync.
 """
 
 import functools
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -190,24 +189,21 @@ class _PeerWaves(Waves):
         self.inbox = inbox = space.inbox("dispatch", share, rows.shape[1], rows.dtype)
         leaving = ops.group_by_key(wave_keys(cuts, ranks, slots.rank, device)[sections[0]], (count + 1) * ranks)
 
-        def transfer(wave: int, steps: int) -> Tensor:
+        def transfer(wave: int) -> Tensor:
             if wave == 0:
                 transport._before_dispatch(space)
             listed = Listed(leaving, wave * ranks, (wave + 1) * ranks)
             ops.send_listed(rows, listed, inbox, self.sent, self.spare_sms, positions)
-            space.barrier(transport.timeout, steps=steps)
+            space.barrier(transport.timeout, steps=cuts[wave + 1] - cuts[wave])
             return inbox.rows
 
-        self.arrivals = [
-            space.start(functools.partial(transfer, wave, end - start))
-            for wave, (start, end) in enumerate(pairwise(cuts))
-        ]
+        self.arrivals = space.start_each([functools.partial(transfer, wave) for wave in range(count)])
         staying = Listed(leaving, count * ranks, (count + 1) * ranks)
         ops.send_listed(rows, staying, inbox, None, max(sms - self.spare_sms, 1), positions)
         self.bounds = handshake.constant(slots.starts_of(cuts), device)
-        last_waves, self.sources, self.scales = ops.plan_returns(self.grouping, self.weights, self.bounds)
-        last_waves[:, self.own].fill_(-1)
-        self.returning, self.summed = (ops.group_by_key(keys, count) for keys in last_waves)
+        keys, self.sources, self.scales = ops.plan_returns(self.grouping, self.weights, self.bounds)
+        keys[self.own].fill_(-1)
+        self.returning, self.count = ops.group_by_key(keys, 2 * count), count
         self.returns: list[Pending[None]] = []
         self.sent_ahead = 0
 
@@ -216,13 +212,13 @@ class _PeerWaves(Waves):
         inbox = space.inbox("combine", self.transport.share, width, dtype)
         first, self.sent_ahead, space.last_written = self.sent_ahead, waves, ("combine", width, dtype)
         # Here, with every SM: those of the link could not read several terms a row fast enough.
-        space.ops.sum_listed(terms, Listed(self.summed, first, waves), self.sources)
+        space.ops.sum_listed(terms, Listed(self.returning, self.count + first, self.count + waves), self.sources)
         args = terms.rows, Listed(self.returning, first, waves), inbox, self.sent, self.spare_sms, None, self.sources
         scales = None if terms.weights is None else self.scales
         self.returns.append(space.start(functools.partial(space.ops.send_listed, *args, scales)))
 
     def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
-        self.send_ahead(terms, len(self.arrivals))
+        self.send_ahead(terms, self.count)
         space, timeout, (rows, positions, weights), own = self.space, self.transport.timeout, terms, self.own
         arrived, places = space.inbox("combine", self.transport.share, rows.shape[1], rows.dtype).rows, self.positions
         space.ops.sum_rows(rows, positions[own], None if weights is None else weights[own], True, arrived[own])

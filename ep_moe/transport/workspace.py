@@ -3,7 +3,7 @@
 import importlib.util
 import socket
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
 import torch
@@ -92,16 +92,18 @@ class Workspace:
         return self._headers.rows
 
     def start(self, transfer: Callable[[], Result]) -> Pending[Result]:
-        """Run `transfer` on the workspace's stream, after all that the current stream holds.
+        return self.start_each([transfer])[0]
 
-        That wait also lets the transfer reuse memory that earlier transfers returned and the current stream freed.
+    def start_each(self, transfers: Iterable[Callable[[], Result]]) -> list[Pending[Result]]:
+        """Run `transfers` on the workspace's stream, after all that the current stream holds.
+
+        That wait also lets them reuse memory that earlier transfers returned and the current stream freed.
         """
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream):
-            result = transfer()
-        join = _Join(self._stream, transfer, result)
-        self._latest = weakref.ref(join)
-        return Pending(join)
+            joins = [_Join(self._stream, transfer, transfer()) for transfer in transfers]
+        self._latest = weakref.ref(joins[-1])
+        return list(map(Pending, joins))
 
     def catch_up(self) -> None:
         """Make the current stream wait for the transfers in flight, so that it may use the buffers itself."""

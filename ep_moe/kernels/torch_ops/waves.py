@@ -47,13 +47,14 @@ def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[G
 def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns:
     last, is_term = find_waves(grouping, bounds)[1], grouping.positions >= 0
     several = is_term.sum(1) > 1
+    keys = torch.cat([last, torch.where(several[:, None], last + len(bounds) - 1, -1)], dim=1)
     scales = weights.masked_fill(~is_term, 0).sum(1).masked_fill(several, 1)
-    return Returns(torch.stack([last, last.masked_fill(~several[:, None], -1)]), grouping.positions.amax(1), scales)
+    return Returns(keys, grouping.positions.amax(1), scales)
 
 
 def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
-    """`sum_rows` for the `listed` rows, in place: the sum for row `r` overwrites its term at `places[r]`."""
-    rows, (values, positions, weights) = _assignments(listed), terms
+    """`sum_rows` for the rows of the `listed` assignments. The sum for row `r` overwrites its term at `places[r]`."""
+    rows, (values, positions, weights) = _assignments(listed) // listed.grouping.top_k, terms
     values[places[rows]] = sum_rows(values, positions[rows], None if weights is None else weights[rows])
 
 
@@ -63,13 +64,13 @@ def send_listed(
 ) -> None:  # fmt: skip
     """`spread_to_peers` for the `listed` assignments, on `sms` SMs. `sent` is None if they stay on this rank.
 
-    Assignment `a` goes to `positions[a]`, or else to `a`. It takes row `sources[a]`, or else its token's, times any
-    `scales[a]`.
+    Token `t` sends row `sources[t]` times `scales[t]` to its assignment's position. These default to `t`, 1 and `t`.
     """
     chosen = _assignments(listed)
-    rows = x[chosen // listed.grouping.top_k if sources is None else sources[chosen]]
-    rows = rows if scales is None else (rows * scales[chosen, None]).to(x.dtype)
-    write_to_peers(rows, chosen if positions is None else positions.flatten()[chosen], inbox, sent)
+    tokens = chosen // listed.grouping.top_k
+    rows = x[tokens if sources is None else sources[tokens]]
+    rows = rows if scales is None else (rows * scales[tokens, None]).to(x.dtype)
+    write_to_peers(rows, tokens if positions is None else positions.flatten()[chosen], inbox, sent)
 
 
 def _assignments(listed: Listed) -> Tensor:

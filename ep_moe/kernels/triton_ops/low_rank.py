@@ -11,7 +11,6 @@ from ep_moe.kernels.triton_ops.tiles import Tiling, locate_tile, locate_weight_t
 from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, TilePlan
 
 _STEP = tl.constexpr(RANK_MULTIPLE)
-_ONE_PASS_RANK = 32  # above it, the shares of `expansion_backward` cost more than reading the rows again
 
 
 def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
@@ -61,7 +60,9 @@ def expansion_backward(
     out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
     tiling, shares = narrow_tiling(term.expansion.mT), None
     column_tiles = cdiv(width, tiling.block_n)
-    if rank <= _ONE_PASS_RANK:
+    if rank == RANK_MULTIPLE:  # at any higher, the shares cost as much as reading the rows again
+        if tiling.block_n > 64:
+            tiling = tiling._replace(block_k=64, warps=4, stages=3)  # the least rows of a wgmma
         shares = grad.new_empty(plan.length, column_tiles, rank, dtype=torch.float32)
     tiling.launch(
         _expansion_backward, plan, experts * cdiv(rank, tiling.block_m) * column_tiles,

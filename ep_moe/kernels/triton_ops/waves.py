@@ -12,7 +12,8 @@ from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, Returns, Unr
 
 _SECTIONS = tl.constexpr(SECTIONS)
 _PROGRAMS_OF_A_SUM = 8192  # enough to fill the GPU several times over, whatever the list's length
-_BYTES_A_WARP, _BYTES_A_PROGRAM = 512, 65536  # in flight: with that many, an SM stores as fast as it can
+_RUN_BYTES = 512  # that a warp moves with one instruction
+_RUNS_A_WARP = 8  # in flight. Their registers also keep two programs from sharing an SM, and its rate
 
 
 def find_sections(ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor:
@@ -42,7 +43,7 @@ def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[G
 
 def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns:
     (rows, top_k), (_, positions, offsets, _) = weights.shape, grouping
-    out = Returns(bounds.new_empty(2, rows, 1), bounds.new_empty(rows), weights.new_empty(rows))
+    out = Returns(bounds.new_empty(rows, 2), bounds.new_empty(rows), weights.new_empty(rows))
     args = positions, weights, offsets, bounds, *out, rows, bounds.shape[0] - 1, top_k, 128
     launch(_plan_returns, bounds.device, (cdiv(rows, 128),), *args)
     return out
@@ -53,18 +54,22 @@ def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
     (length, top_k), width = terms.positions.shape, terms.rows.shape[1]
     block = min(power_of_two(width), 4096 // terms.rows.itemsize)
     grid = (min(length * cdiv(width, block), _PROGRAMS_OF_A_SUM),)
-    launch(_sum_listed, order.device, grid, *terms, order, offsets, first, end, places, top_k, width, block)
+    sizes = listed.grouping.top_k, top_k, width, block
+    launch(_sum_listed, order.device, grid, *terms, order, offsets, first, end, places, *sizes)
 
 
 def send_listed(
     x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
     sources: Tensor | None = None, scales: Tensor | None = None,
 ) -> None:  # fmt: skip
-    (grouping, first, end), width = listed, x.shape[1]
+    (grouping, first, end), width, block = listed, x.shape[1], _RUN_BYTES // x.itemsize
+    runs = _RUNS_A_WARP  # of a piece, which share its look-ups: with one each, a program is bound by issuing those
+    while runs > 1 and -width % (runs * block) > width // 4:
+        runs //= 2
     launch(
         _send_listed, x.device, (sms,), x, positions, sources, scales, grouping.assignments, grouping.offsets, first,
-        end, inbox.addresses, sent, inbox.share, grouping.top_k, width, _BYTES_A_WARP // x.itemsize,
-        _BYTES_A_PROGRAM // _BYTES_A_WARP, num_warps=32,
+        end, inbox.addresses, sent, inbox.share, grouping.top_k, width, block, runs, 32 * min(_RUNS_A_WARP // runs, 4),
+        num_warps=32,
     )  # fmt: skip
 
 
@@ -131,7 +136,7 @@ def _plan_returns(
     weights: tl.tensor,
     offsets: tl.tensor,
     bounds: tl.tensor,
-    last_waves: tl.tensor,
+    keys: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
@@ -145,8 +150,8 @@ def _plan_returns(
     weight = tl.sum(tl.load(weights + row[:, None] * TOP_K + k, position >= 0, 0.0), 1)
     last, several = tl.max(position, 1), tl.sum((position >= 0).to(tl.int32), 1) > 1
     wave = _wave_of(last, offsets, bounds, waves)
-    tl.store(last_waves + row, wave, row < rows)
-    tl.store(last_waves + rows + row, tl.where(several, wave, -1), row < rows)
+    tl.store(keys + 2 * row, wave, row < rows)
+    tl.store(keys + 2 * row + 1, tl.where(several, waves + wave, -1), row < rows)
     tl.store(sources + row, last, row < rows)
     tl.store(scales + row, tl.where(several, 1.0, weight), row < rows)
 
@@ -182,6 +187,7 @@ def _sum_listed(
     first: tl.tensor,
     end: tl.tensor,
     places: tl.tensor,
+    KEYS_A_ROW: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -191,7 +197,7 @@ def _sum_listed(
     start = tl.load(offsets + first)
     for piece in range(tl.program_id(0), (tl.load(offsets + end) - start) * PIECES, tl.num_programs(0)):
         row, column = (
-            tl.load(order + start + piece // PIECES).to(tl.int64),
+            tl.load(order + start + piece // PIECES).to(tl.int64) // KEYS_A_ROW,
             piece % PIECES * BLOCK + tl.arange(0, BLOCK),
         )
         target = rows + tl.load(places + row).to(tl.int64) * WIDTH
@@ -214,10 +220,11 @@ def _send_listed(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUNS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     """Each program has one stretch of the list, so a list that is sorted by rank keeps the links to all ranks busy."""
-    PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    PIECES: tl.constexpr = (WIDTH + RUNS * BLOCK - 1) // (RUNS * BLOCK)
     ROW_BYTES: tl.constexpr = WIDTH * x.dtype.element_ty.primitive_bitwidth // 8
     await_previous_kernel()  # the next transfer would find no SM of its own
     start, length = tl.load(offsets + first), tl.load(offsets + end) - tl.load(offsets + first)
@@ -229,22 +236,27 @@ def _send_listed(
     lane = tl.arange(0, AT_ONCE)
     upcoming, source = _look_up(order, sources, lane // PIECES, lane < pieces, TOP_K)
     for done in range(0, pieces, AT_ONCE):
-        piece, assignment = done + lane, upcoming
-        column = (piece % PIECES * BLOCK)[:, None] + tl.arange(0, BLOCK)[None, :]
-        present = (piece < pieces)[:, None] & (column < WIDTH)
-        values = tl.load(row_pointers(x, source, WIDTH) + column, present)
-        upcoming, source = _look_up(order, sources, (piece + AT_ONCE) // PIECES, piece + AT_ONCE < pieces, TOP_K)
-        position = assignment if positions is None else tl.load(positions + assignment, piece < pieces, 0)
+        assignment, real, first_column = upcoming, done + lane < pieces, (done + lane) % PIECES * RUNS * BLOCK
+        column = first_column[:, None] + tl.arange(0, BLOCK)[None, :]
+        runs = ()  # type: tl.tuple
+        for run in tl.static_range(RUNS):
+            present = real[:, None] & (column < WIDTH - run * BLOCK)
+            runs += (tl.load(row_pointers(x, source, WIDTH) + column + run * BLOCK, present),)
+        following = done + AT_ONCE + lane
+        upcoming, source = _look_up(order, sources, following // PIECES, following < pieces, TOP_K)
+        position = assignment // TOP_K if positions is None else tl.load(positions + assignment, real, 0)
         block = tl.load(addresses + position // SHARE).to(x.dtype)
         if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
             block = tl.multiple_of(block, 16)
-        if scales is not None:
-            values *= tl.load(scales + assignment, piece < pieces)[:, None]
-        tl.store(row_pointers(block[:, None], position % SHARE, WIDTH) + column, values, present)
+        scale = None if scales is None else tl.load(scales + assignment // TOP_K, real)[:, None]
+        for run in tl.static_range(RUNS):
+            target = row_pointers(block[:, None], position % SHARE, WIDTH) + column + run * BLOCK
+            values = runs[run] if scale is None else runs[run] * scale
+            tl.store(target, values, real[:, None] & (column < WIDTH - run * BLOCK))
 
 
 @triton.jit
 def _look_up(order: tl.tensor, sources: tl.tensor, index: tl.tensor, real: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
     """A round ahead of its use, so that loading the rows never waits for it."""
     assignment = tl.load(order + index, real, 0)
-    return assignment, assignment // TOP_K if sources is None else tl.load(sources + assignment, real, 0)
+    return assignment, assignment // TOP_K if sources is None else tl.load(sources + assignment // TOP_K, real, 0)
