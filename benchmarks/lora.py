@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from measure import SHAPES, granite, median_ms, random_inputs, wall_ms
+import torch.distributed as dist
+from measure import SHAPES, granite, graphed, median_ms, random_inputs, wall_ms
 
 from ep_moe import LoraWeight, Mxfp4Weight, fused_experts
+from ep_moe.integrations.transformers import parallelize
 from ep_moe.integrations.transformers.packing import FORMATS, quantize_experts
 
 
@@ -41,11 +43,13 @@ def layer_steps(tokens: int, form: str, ranks: list[int]) -> dict[int, Callable[
 
 def layer(tokens: int, form: str, ranks: list[int]) -> None:
     steps = layer_steps(tokens, form, ranks)
-    rounds = [[median_ms(step, 60) for step in steps.values()] for _ in range(3)]
-    times, peaks = list(map(statistics.median, zip(*rounds, strict=True))), list(map(peak_mib, steps.values()))
-    print(f"{form}, {tokens} tokens, frozen: {times[0]:.2f} ms, {peaks[0]:.0f} MiB")
-    for rank, ms, peak in zip(ranks, times[1:], peaks[1:], strict=True):
-        print(f"  rank {rank}: {ms / times[0]:.2f} times the time, {peak / peaks[0]:.2f} times the memory", flush=True)
+    peaks, graphs = list(map(peak_mib, steps.values())), list(map(graphed, steps.values()))
+    rounds = [[median_ms(work, 60) for work in (*graphs, *steps.values())] for _ in range(3)]
+    times = list(map(statistics.median, zip(*rounds, strict=True)))
+    device, wall = times[: len(steps)], times[len(steps) :]
+    print(f"{form}, {tokens} tokens, frozen: {device[0]:.2f} ms as a graph, {wall[0]:.2f} eagerly, {peaks[0]:.0f} MiB")
+    for i, rank in enumerate(ranks, 1):
+        print(f"  rank {rank}, times those: " + ", ".join(f"{of[i] / of[0]:.2f}" for of in (device, wall, peaks)))
 
 
 def whole_step(label: str, model: Any, batch: int, length: int) -> float:
@@ -90,11 +94,13 @@ def gpt_oss_step() -> None:
 
     with torch.device("cuda"):
         config = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="ep_moe")
-    for block in model.model.layers:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    for block in parallelize(model, dist.group.WORLD).model.layers:  # as `from_pretrained` leaves them
         quantize_experts(block.mlp.experts, Mxfp4Weight)
     model.gradient_checkpointing_enable()
     whole_step("gpt-oss-20b's shape, with MXFP4 experts and activation checkpointing", model, 1, 2048)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

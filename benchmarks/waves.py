@@ -2,7 +2,7 @@
 
 scaled     The peers' inboxes are pinned host memory, so rows really leave over PCIe. The rank gets as many SMs as give
            an H100's ratio of arithmetic to NVLink, and the one that moves rows is among them.
-full-size  The peers' inboxes are on the GPU, and the 8 SMs that move rows store no faster than NVLink carries.
+full-size  The peers' inboxes are on the GPU, and the 8 SMs that move rows are held to the rate of NVLink.
 
 By symmetry, the end of this rank's send stands for the arrival of the others'. Planning is timed.
 """
@@ -17,12 +17,16 @@ from unittest import mock
 import numpy
 import torch
 import torch.distributed as dist
+import triton
+import triton.language as tl
 from measure import Inputs, Mirror, Shape, graphed, median_ms, random_inputs, wall_ms
 from torch import Tensor
+from triton.language.extra.cuda import globaltimer
 
 from ep_moe import AllToAll, PeerMemory, expert_parallel, fused_experts
 from ep_moe.kernels import triton_ops
 from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops.waves import send_listed
 from ep_moe.kernels.types import Grouping, Inbox, Listed
 from ep_moe.transport import Transport
 from ep_moe.transport.wave_count import Sizes
@@ -46,15 +50,27 @@ class Link:
         self.name, self.is_scaled, self.stream = name, name == "scaled", torch.cuda.Stream(priority=-1)
         self.sms, self.count = 1 if self.is_scaled else 8, torch.arange(2**20, dtype=torch.int32, device=DEVICE)
         rows = torch.randn(2**15, 2048, device=DEVICE).bfloat16()
-        self.far = self.allocate(2**29)
+        self.far, self.began = self.allocate(2**29), torch.zeros(1, dtype=torch.int64, device=DEVICE)
+        triton_ops.send_listed = send_listed if self.is_scaled else self.send_paced
         self.rate = rows.nbytes / median_ms(lambda: self.copy(rows, self.far)) / 1e6
-        if self.rate > FASTEST_LINK:
-            print(f"the link moves {self.rate:.0f} GB/s, which would flatter the layer")
+        assert self.rate <= FASTEST_LINK, f"the link moves {self.rate:.0f} GB/s, which would flatter the layer"
         self.all_sms = round(H100_SMS * self.rate / NVLINK) if self.is_scaled else H100_SMS
         runtime.hardware = lambda device: runtime.Hardware(self.all_sms, (9, 0))
 
     def allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, **dict(pin_memory=True) if self.is_scaled else dict(device=DEVICE))
+
+    def send_paced(
+        self, rows: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, *rest: Tensor
+    ) -> None:
+        """Eight SMs can store faster than NVLink carries, so a transfer lasts at least as long as it would there."""
+        if sms != self.sms:  # the rank's own rows
+            return send_listed(rows, listed, inbox, sent, sms, *rest)
+        runtime.launch(_note_time, DEVICE, (1,), self.began, num_warps=1)
+        send_listed(rows, listed, inbox, sent, sms, *rest)
+        nanoseconds_a_row = rows.shape[1] * rows.itemsize / FASTEST_LINK
+        args = self.began, listed.grouping.offsets, listed.first, listed.end, nanoseconds_a_row
+        runtime.launch(_wait_for_the_wire, DEVICE, (1,), *args, num_warps=1)
 
     def copy(self, rows: Tensor, target: Tensor) -> None:
         listed = Listed(Grouping(self.count, self.count[:, None], self.count), 0, len(rows))
@@ -78,6 +94,20 @@ class Link:
                 received[:own].copy_(items[:own])
                 self.copy(items[own:], received[own:])
         return SimpleNamespace(wait=stream.record_event().wait, items=items) if async_op else None
+
+
+@triton.jit
+def _note_time(began):
+    runtime.follow_previous_kernel()
+    tl.store(began, globaltimer())
+
+
+@triton.jit(do_not_specialize=["first", "end"])
+def _wait_for_the_wire(began, offsets, first, end, NANOSECONDS_A_ROW: tl.constexpr):
+    runtime.follow_previous_kernel()
+    due = tl.load(began) + ((tl.load(offsets + end) - tl.load(offsets + first)) * NANOSECONDS_A_ROW).to(tl.int64)
+    while globaltimer() < due:
+        pass
 
 
 @functools.cache

@@ -89,7 +89,7 @@ def test_chunks_bound_the_memory_of_inference(kind):
 
     ((whole, chunked),) = simulate(lambda group: (peak(group, 1), peak(group, 8)), 1)
     rows, assignments = 8192 * 1024 * 2, 8 * 8192 * (1024 + 512) * 2
-    assert chunked < (6 * rows + assignments) / 8 + 2 * rows < whole  # the documented peak, and the output's two copies
+    assert chunked < (3 * rows + assignments) / 8 + 2 * rows < whole  # the documented peak, and the output's two copies
 
 
 @pytest.mark.parametrize("tokens", [3, 40, 3000])
@@ -197,10 +197,11 @@ def test_any_program_ids_give_the_same_bits(monkeypatch):
         pytest.skip("needs Hopper")
     from ep_moe.kernels.hopper_ops import scheduler
 
-    problem, ids = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), scheduler.preferred_ids(device)
-    assert sorted(ids.tolist()) == list(range(len(ids))) != ids.tolist()
+    problem, sms = Problem(3000, 1024, 512, 16, 4, torch.bfloat16), runtime.count_sms(device)
+    ids = scheduler.preferred_ids(device, sms)
+    assert sorted(ids[:sms].tolist()) == list(range(sms)) != ids[:sms].tolist()
     want = problem.solve(fused_experts)
-    monkeypatch.setitem(scheduler._ids, device, torch.full_like(ids, -7))  # every program wants the same id
+    monkeypatch.setitem(scheduler._ids, (device, sms), torch.full_like(ids, -7))  # every program wants the same id
     assert all(map(torch.equal, want.values(), problem.solve(fused_experts).values()))
 
 

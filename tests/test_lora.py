@@ -159,3 +159,9 @@ def test_many_tiles_a_program(form, tokens, rank):
     problem = Adapted(tokens, 1024, 448, 16, 4, torch.bfloat16, ranks=dict(w13=rank, w2=rank), **FORMS[form])
     problem["ids"][problem["ids"] == 5] = -1
     problem.check("triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [16, 32])
+def test_the_widest_tiles_of_the_adapters_gradients(rank):
+    Adapted(2000, 2048, 768, 64, 4, HALF, ranks=dict(w13=rank, w2=rank)).check("triton")

@@ -114,8 +114,8 @@ def test_rows_travel_while_the_experts_work(monkeypatch, kind):
     monkeypatch.setattr(dist, "all_to_all_single", transfer)
     solve(problem, kind, [12], waves=3)
     forward = "send send send up send up send up send" if kind is AllToAll else "send send up up send up send"
-    pieces = "send " * (3 if kind is AllToAll else 2)
-    assert " ".join(order) == f"{forward} {pieces}back back back w {pieces}w"
+    backward = "send send send back send back back" if kind is AllToAll else "send send back back back"
+    assert " ".join(order) == f"{forward} {backward} w send send w"
 
 
 @pytest.mark.parametrize("sections", range(1, SECTIONS + 1))

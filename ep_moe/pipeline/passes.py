@@ -93,17 +93,16 @@ def backward(
 def _backward_chunk(
     chunk: Dispatcher, compute: FusedCompute, experts: ExpertWeights, saved: Saved, grad: Tensor, needs: Needs
 ) -> tuple[Pending[Tensor] | None, Pending[Tensor] | None, list[Tensor | None]]:
-    """The early waves run one by one, and hide the dispatch. The others run together.
+    """The early waves run one by one, and hide the dispatch. The others run together, on all SMs.
 
-    The up projection's weight gradient hides the whole combine. Without one, all waves but the last are early, and
-    each sends its rows back as in the forward.
+    The up projection's weight gradient then covers the combine. Without one, all waves but the last are early.
     """
     ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch(grad, keep=False)
-    sends_ahead = not (needs.w13 or needs.up)
-    early = count - 1 if sends_ahead else min(count - 1, (count + 1) // 2)
+    is_covered = needs.w13 or needs.up
+    early = min(count - 1, (count + 1) // 2) if is_covered else count - 1
     plan_tiles = functools.partial(chunk.plan_tiles, waves, grad.dtype)
-    by_wave, rest = [plan_tiles(wave, wave + 1) for wave in range(early)], plan_tiles(early, count, sends_ahead)
-    down, up = (plan_tiles(0, count, sends_ahead), plan_tiles(0, count)) if early else (rest, rest)
+    by_wave, rest = [plan_tiles(wave, wave + 1) for wave in range(early)], plan_tiles(early, count, not is_covered)
+    down, up = (plan_tiles(0, count, not is_covered), plan_tiles(0, count)) if early else (rest, rest)
     steps = compute.backward(ops, experts, saved._replace(rows=chunk.restore(waves, saved.rows)), waves.weights, needs)
 
     terms = None
@@ -111,7 +110,7 @@ def _backward_chunk(
         steps.through_activation(tiles, waves.arrivals[wave].wait())
         if needs.x:
             terms = steps.input_gradient(tiles, terms)
-            if sends_ahead:
+            if not is_covered or wave + 1 < early:  # the next wave spares the SMs for it
                 waves.send_ahead(terms, wave + 1)
     *_, arrived = (arrival.wait().contiguous() for arrival in waves.arrivals[early:])
     steps.through_activation(rest, arrived)

@@ -62,7 +62,7 @@ def expansion_backward(
     column_tiles = cdiv(width, tiling.block_n)
     if rank == RANK_MULTIPLE:  # at any higher, the shares cost as much as reading the rows again
         if tiling.block_n > 64:
-            tiling = tiling._replace(block_k=64, warps=4, stages=3)  # the least rows of a wgmma
+            tiling = tiling._replace(block_k=64, stages=5 if gather else 3)  # a gather halves the pipeline's depth
         shares = grad.new_empty(plan.length, column_tiles, rank, dtype=torch.float32)
     tiling.launch(
         _expansion_backward, plan, experts * cdiv(rank, tiling.block_m) * column_tiles,
