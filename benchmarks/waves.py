@@ -49,6 +49,7 @@ class Link:
     def __init__(self, name: str) -> None:
         self.name, self.is_scaled, self.stream = name, name == "scaled", torch.cuda.Stream(priority=-1)
         self.sms, self.count = 1 if self.is_scaled else 8, torch.arange(2**20, dtype=torch.int32, device=DEVICE)
+        self.rounds = 3 if self.is_scaled else 9  # at full size, the power limit makes times wander
         rows = torch.randn(2**15, 2048, device=DEVICE).bfloat16()
         self.far, self.began = self.allocate(2**29), torch.zeros(1, dtype=torch.int64, device=DEVICE)
         triton_ops.send_listed = send_listed if self.is_scaled else self.send_paced
@@ -173,10 +174,10 @@ def require_right(transport: Transport, inputs: Inputs) -> None:
     assert all((a - b).float().norm() < 0.01 * b.float().norm() for a, b in zip(got, want, strict=True))
 
 
-def ratio(layer: Step, alone: Step, captured: bool) -> str:
+def ratio(layer: Step, alone: Step, captured: bool, rounds: int) -> str:
     time = functools.partial(median_ms, budget_ms=60) if captured else functools.partial(wall_ms, calls=3, rounds=1)
     runs = (graphed(layer), graphed(alone)) if captured else (layer, alone)
-    ours, theirs = map(statistics.median, zip(*[[time(run) for run in runs] for _ in range(3)], strict=True))
+    ours, theirs = map(statistics.median, zip(*[[time(run) for run in runs] for _ in range(rounds)], strict=True))
     return f"{ours / theirs:.2f} ({ours:.2f} / {theirs:.2f} ms)"
 
 
@@ -204,7 +205,10 @@ def measure(name: str, link: Link, kind: str, counts: list[int | str], trace: st
         if waves == 1 and captured and not link.is_scaled:
             continue  # one wave sends with all SMs, which this link would not slow down
         layer = functools.partial(expert_parallel, transport=transport)
-        found = [ratio(step(layer, inputs, train), step(fused_experts, alone, train), captured) for train in (0, 1)]
+        found = [
+            ratio(step(layer, inputs, train), step(fused_experts, alone, train), captured, link.rounds)
+            for train in (0, 1)
+        ]
         label = f"{name}, {kind}, {link.name}, waves={transport.waves} ({waves})"
         print(f"{label}: forward {found[0]}, forward and backward {found[1]}", flush=True)
         torch.cuda.empty_cache()
