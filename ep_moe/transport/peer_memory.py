@@ -3,12 +3,7 @@
 A transfer writes to the peers' inboxes and then enters a barrier, after which each rank reads its own. An inbox may be
 written again only once every rank has read it. Any later barrier proves that, so an extra one is needed only when the
 same inbox is written twice in a row.
-
-A dispatch's barriers count the sections that it has sent. So ranks with different numbers of waves still pair up, and
-each can go by its own tokens with no host sync.
 """
-
-import functools
 
 import torch
 from torch import Tensor
@@ -16,15 +11,15 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, WaveCount, require_positive_number
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Listed, UnreducedRows, as_integers
+from ep_moe.kernels.types import UnreducedRows, as_integers
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import ANY, Signature
+from ep_moe.transport.peer_waves import PeerWaves
 from ep_moe.transport.pending import Pending
-from ep_moe.transport.wave_count import cut
-from ep_moe.transport.waves import Waves, wave_keys
+from ep_moe.transport.waves import Waves
 from ep_moe.transport.workspace import Workspace, barriers_entered, unavailable, workspace_of
 
 
@@ -89,9 +84,9 @@ class PeerMemory(FixedLayout):
         inbox = space.inbox("dispatch", self.share, rows.shape[1], rows.dtype)
 
         def transfer() -> Tensor:
-            self._before_dispatch(space)
+            self.before_dispatch(space)
             space.ops.spread_to_peers(rows, plan.extras[0], inbox, self.tally(space.device)[2:])
-            space.barrier(self.timeout, steps=self.slots.sections)
+            space.barrier(self.timeout, steps=self.slots.sections)  # as many as any count of waves takes
             return space.ops.copy_busy_rows(inbox.rows, plan.grouping.positions) if keep else inbox.rows
 
         return space.start(transfer)
@@ -121,7 +116,7 @@ class PeerMemory(FixedLayout):
         return space.start(transfer)
 
     def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
-        return _PeerWaves(self, plan, rows.contiguous(), count)
+        return PeerWaves(self, self._workspace(rows.device), plan, rows.contiguous(), count)
 
     def spare_sms(self, device: torch.device, sms: int) -> int:
         """An H100's SM stores 49 GB/s, so eight of its 132 fill NVLink."""
@@ -161,7 +156,7 @@ class PeerMemory(FixedLayout):
     def _everyone(self, device: torch.device) -> Tensor:
         return handshake.constant(tuple(range(self.slots.world_size)), device)
 
-    def _before_dispatch(self, space: Workspace) -> None:
+    def before_dispatch(self, space: Workspace) -> None:
         """With no plan just before, this starts a backward. A CUDA graph may have written the inbox unseen since."""
         self._before_writing(space, "dispatch", unknown_past=space.last_written != "records")
 
@@ -172,62 +167,3 @@ class PeerMemory(FixedLayout):
 
     def _workspace(self, device: torch.device) -> Workspace:
         return workspace_of(self.group, device, self.workspace_kind)
-
-
-class _PeerWaves(Waves):
-    """Rows keep their places, and each wave has a list of them. A few SMs move those, on the workspace's stream.
-
-    A rank's own rows need no link, so the current stream moves them, at the two points where it would otherwise idle.
-    """
-
-    def __init__(self, transport: PeerMemory, plan: Plan, rows: Tensor, count: int) -> None:
-        (self.grouping, self.weights, (positions, sections)), slots, device = plan, transport.slots, rows.device
-        self.transport, self.space, self.positions = transport, (space := transport._workspace(device)), positions
-        ops, ranks, cuts, share = space.ops, slots.world_size, cut(slots.sections, count), transport.share
-        self.spare_sms = transport.spare_sms(device, sms := ops.count_sms(device))
-        self.sent, self.own = transport.tally(device)[2:], slice(slots.rank * share, (slots.rank + 1) * share)
-        self.inbox = inbox = space.inbox("dispatch", share, rows.shape[1], rows.dtype)
-        leaving = ops.group_by_key(wave_keys(cuts, ranks, slots.rank, device)[sections[0]], (count + 1) * ranks)
-
-        def transfer(wave: int) -> Tensor:
-            if wave == 0:
-                transport._before_dispatch(space)
-            listed = Listed(leaving, wave * ranks, (wave + 1) * ranks)
-            ops.send_listed(rows, listed, inbox, self.sent, self.spare_sms, positions)
-            space.barrier(transport.timeout, steps=cuts[wave + 1] - cuts[wave])
-            return inbox.rows
-
-        self.arrivals = space.start_each([functools.partial(transfer, wave) for wave in range(count)])
-        staying = Listed(leaving, count * ranks, (count + 1) * ranks)
-        ops.send_listed(rows, staying, inbox, None, max(sms - self.spare_sms, 1), positions)
-        self.bounds = handshake.constant(slots.starts_of(cuts), device)
-        keys, self.sources, self.scales = ops.plan_returns(self.grouping, self.weights, self.bounds)
-        keys[self.own].fill_(-1)
-        self.returning, self.count = ops.group_by_key(keys, 2 * count), count
-        self.returns: list[Pending[None]] = []
-        self.sent_ahead = 0
-
-    def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
-        space, (_, width), dtype = self.space, terms.rows.shape, terms.rows.dtype
-        inbox = space.inbox("combine", self.transport.share, width, dtype)
-        first, self.sent_ahead, space.last_written = self.sent_ahead, waves, ("combine", width, dtype)
-        # Here, with every SM: those of the link could not read several terms a row fast enough.
-        space.ops.sum_listed(terms, Listed(self.returning, self.count + first, self.count + waves), self.sources)
-        args = terms.rows, Listed(self.returning, first, waves), inbox, self.sent, self.spare_sms, None, self.sources
-        scales = None if terms.weights is None else self.scales
-        self.returns.append(space.start(functools.partial(space.ops.send_listed, *args, scales)))
-
-    def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
-        self.send_ahead(terms, self.count)
-        space, timeout, (rows, positions, weights), own = self.space, self.transport.timeout, terms, self.own
-        arrived, places = space.inbox("combine", self.transport.share, rows.shape[1], rows.dtype).rows, self.positions
-        space.ops.sum_rows(rows, positions[own], None if weights is None else weights[own], True, arrived[own])
-
-        def finish(_in_flight: list[Pending[None]]) -> Tensor:
-            space.barrier(timeout)
-            return space.ops.sum_rows(arrived, places)
-
-        return space.start(functools.partial(finish, self.returns))
-
-    def lasting(self, rows: Tensor) -> Tensor:
-        return self.space.ops.copy_busy_rows(rows, self.grouping.positions) if rows is self.inbox.rows else rows

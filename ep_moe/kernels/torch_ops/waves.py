@@ -1,13 +1,11 @@
-"""Waves of experts: which rows each one needs and completes, and moving just those."""
+"""Waves of experts: which rows each one needs, and which it completes."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ep_moe.kernels.checks import invalid_ids
-from ep_moe.kernels.torch_ops.peers import write_to_peers
-from ep_moe.kernels.torch_ops.rows import sum_rows
-from ep_moe.kernels.types import SECTIONS, Grouping, Inbox, Listed, Returns, UnreducedRows
+from ep_moe.kernels.types import SECTIONS, Grouping, Returns
 
 
 def find_sections(ids: Tensor, homes: Tensor, size: int, counts: Tensor | None = None) -> Tensor:
@@ -50,29 +48,3 @@ def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns
     keys = torch.cat([last, torch.where(several[:, None], last + len(bounds) - 1, -1)], dim=1)
     scales = weights.masked_fill(~is_term, 0).sum(1).masked_fill(several, 1)
     return Returns(keys, grouping.positions.amax(1), scales)
-
-
-def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
-    """`sum_rows` for the rows of the `listed` assignments. The sum for row `r` overwrites its term at `places[r]`."""
-    rows, (values, positions, weights) = _assignments(listed) // listed.grouping.top_k, terms
-    values[places[rows]] = sum_rows(values, positions[rows], None if weights is None else weights[rows])
-
-
-def send_listed(
-    x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
-    sources: Tensor | None = None, scales: Tensor | None = None,
-) -> None:  # fmt: skip
-    """`spread_to_peers` for the `listed` assignments, on `sms` SMs. `sent` is None if they stay on this rank.
-
-    Token `t` sends row `sources[t]` times `scales[t]` to its assignment's position. These default to `t`, 1 and `t`.
-    """
-    chosen = _assignments(listed)
-    tokens = chosen // listed.grouping.top_k
-    rows = x[tokens if sources is None else sources[tokens]]
-    rows = rows if scales is None else (rows * scales[tokens, None]).to(x.dtype)
-    write_to_peers(rows, tokens if positions is None else positions.flatten()[chosen], inbox, sent)
-
-
-def _assignments(listed: Listed) -> Tensor:
-    grouping, first, end = listed
-    return grouping.assignments[grouping.offsets[first] : grouping.offsets[end]]

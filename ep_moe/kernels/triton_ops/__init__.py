@@ -3,6 +3,7 @@
 from ep_moe.kernels.triton_ops.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
 from ep_moe.kernels.triton_ops.group import group_by_key
+from ep_moe.kernels.triton_ops.listed import send_listed, sum_listed
 from ep_moe.kernels.triton_ops.low_rank import expansion_backward, shrink
 from ep_moe.kernels.triton_ops.matmul import matmul
 from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
@@ -17,14 +18,7 @@ from ep_moe.kernels.triton_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.triton_ops.swiglu_backward_matmul import swiglu_backward_matmul
 from ep_moe.kernels.triton_ops.swiglu_matmul import swiglu_matmul
 from ep_moe.kernels.triton_ops.tiles import plan_tiles
-from ep_moe.kernels.triton_ops.waves import (
-    find_sections,
-    find_waves,
-    plan_returns,
-    reorder_rows,
-    send_listed,
-    sum_listed,
-)
+from ep_moe.kernels.triton_ops.waves import find_sections, find_waves, plan_returns, reorder_rows
 from ep_moe.kernels.triton_ops.weight_gradient import weight_gradient
 from ep_moe.kernels.triton_ops.wire import address_to_peers, address_tokens, dequantize_rows, quantize_rows
 
