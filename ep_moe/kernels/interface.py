@@ -31,8 +31,9 @@ class Kernels(Protocol):
 
     # Routing
     def route(
-        self, logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
+        self, logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int,
+        mask: Tensor | None = None, given: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
     def route_backward(
         self, logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, config: RouterConfig
     ) -> Tensor: ...

@@ -12,6 +12,7 @@ from ep_moe.config import MoEConfig, require_kind
 from ep_moe.experts.shared import SharedExpert
 from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend, require_backend
+from ep_moe.layer.inputs import flat_inputs, without_padding
 from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.placement.choice import PlacementChoice
@@ -114,19 +115,35 @@ class MoE(nn.Module):
         return list(range(self.config.num_experts)) if self.transport is None else self.transport.local_experts
 
     @overload
-    def forward(self, x: Tensor, *, return_routing: Literal[False] = False) -> Tensor: ...
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        ids: Tensor | None = None,
+        *,
+        return_routing: Literal[False] = False,
+    ) -> Tensor: ...
     @overload
-    def forward(self, x: Tensor, *, return_routing: Literal[True]) -> tuple[Tensor, Routing]: ...
-    def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
-        """With `return_routing`, also return the call's `Routing`, which has the auxiliary losses."""
-        config, transport, shared = self.config, self.transport, self.shared
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None, *, return_routing: Literal[True]
+    ) -> tuple[Tensor, Routing]: ...
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None, *, return_routing: bool = False
+    ) -> Tensor | tuple[Tensor, Routing]:
+        """Run the layer on `x [..., H]`.
+
+        Args:
+            x: The tokens.
+            mask: `[...]`, False or 0 on padding, which travels nowhere, counts in nothing, and gives zeros.
+            ids: `[..., K]`, recorded choices to take in place of the router's. It still gives their weights.
+            return_routing: Also return the call's `Routing`, which has the auxiliary losses.
+        """
+        transport, shared = self.transport, self.shared
         with nullcontext() if transport is None else transport.shared_errors(self.router.load.device):
-            require_kind("x", x, Tensor)
-            if x.shape[-1:] != (config.hidden_size,):
-                raise ValueError(f"x must be [..., {config.hidden_size}], not {tuple(x.shape)}")
-            tokens = x.reshape(-1, config.hidden_size)
-            routing = self.router(tokens)
-        out = self.experts(tokens, routing.ids, routing.weights, None if shared is None else lambda: shared(tokens))
+            tokens, mask, ids = flat_inputs(self.config, x, mask, ids)
+            routing = self.router(tokens) if mask is None and ids is None else self.router(tokens, mask, ids)
+        meanwhile = None if shared is None else lambda: without_padding(shared(tokens), mask)
+        out = self.experts(tokens, routing.ids, routing.weights, meanwhile)
         # As `matmul` reshapes: a write in place to a true view would lose FSDP2's hook on it.
         out = torch.ops.aten._unsafe_view(out, x.shape)
         return (out, routing) if return_routing else out

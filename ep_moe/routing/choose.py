@@ -1,5 +1,6 @@
 """From tokens to experts and weights, with the backward."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ def choose_experts(
     selection_bias: Tensor | None,
     config: RouterConfig,
     top_k: int,
+    mask: Tensor | None,
+    given: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`. Autocast does not apply."""
     with torch.autocast(x.device.type, enabled=False):
@@ -31,8 +34,8 @@ def choose_experts(
             logits = x.to(precise) @ weight.to(precise).T
     if bias is not None:
         logits = logits + bias.to(logits.dtype)
-    ids, weights, load = _TopK.apply(logits, selection_bias, backend, config, top_k)
-    return ids, weights, logits, load
+    ids, weights, load = _TopK.apply(logits, top_k, selection_bias, mask, given, backend, config)
+    return ids, weights, logits if mask is None else logits.masked_fill(~mask[:, None], -math.inf), load
 
 
 class _WideningLinear(torch.autograd.Function):
@@ -53,11 +56,11 @@ class _WideningLinear(torch.autograd.Function):
 class _TopK(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, selection_bias: Tensor | None, backend: Backend, config: RouterConfig, top_k: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ids, weights, load = operators.top_k(
-            logits.detach(), selection_bias, top_k, backend, *operators.settings(config)
-        )
+        ctx: Any, logits: Tensor, top_k: int, selection_bias: Tensor | None, mask: Tensor | None, given: Tensor | None,
+        backend: Backend, config: RouterConfig,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        settings = operators.settings(config)
+        ids, weights, load = operators.top_k(logits.detach(), top_k, selection_bias, mask, given, backend, *settings)
         ctx.save_for_backward(logits, ids, weights)
         ctx.backend, ctx.config = backend, config
         return ids, weights, load
@@ -67,4 +70,4 @@ class _TopK(torch.autograd.Function):
     def backward(ctx: Any, saved: Sequence[Tensor], _ids: Tensor, grad: Tensor, _load: Tensor) -> Gradients:
         logits, ids, weights = (tensor.detach() for tensor in saved)
         found = operators.top_k_backward(logits, ids, weights, grad, ctx.backend, *operators.settings(ctx.config))
-        return found, None, None, None, None
+        return found, *[None] * 6

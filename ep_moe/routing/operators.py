@@ -15,6 +15,7 @@ from ep_moe.kernels import Backend
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _PASS = ModuleTracker()
+_CHOICE = "(Tensor, Tensor, Tensor)"
 _CONFIG = "str score, bool normalize, float scale, int num_groups, int top_groups"
 
 
@@ -49,7 +50,7 @@ def _config(
     return RouterConfig(score, normalize, scale, num_groups=num_groups, top_groups=top_groups)
 
 
-def _empty_choice(logits: Tensor, bias: Tensor | None, k: int, *_: object) -> tuple[Tensor, ...]:
+def _empty_choice(logits: Tensor, k: int, *_: object) -> tuple[Tensor, ...]:
     ids = logits.new_empty(logits.shape[0], k, dtype=torch.int64)
     return ids, logits.new_empty(ids.shape), ids.new_empty(logits.shape[1])
 
@@ -58,9 +59,20 @@ def _empty_as_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-@_operator(f"(Tensor logits, Tensor? bias, int k, str backend, {_CONFIG}) -> (Tensor, Tensor, Tensor)", _empty_choice)
-def top_k(logits: Tensor, bias: Tensor | None, k: int, backend: Backend, *config: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return kernels.select(backend, logits.device, logits.dtype).route(logits, bias, _config(*config), k)
+@_operator(
+    f"(Tensor logits, int k, Tensor? bias, Tensor? mask, Tensor? given, str backend, {_CONFIG}) -> {_CHOICE}",
+    _empty_choice,
+)
+def top_k(
+    logits: Tensor,
+    k: int,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    given: Tensor | None,
+    backend: Backend,
+    *config: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return kernels.select(backend, logits.device, logits.dtype).route(logits, bias, _config(*config), k, mask, given)
 
 
 @_operator(
@@ -73,8 +85,8 @@ def top_k_backward(
     return ops.route_backward(logits, ids, weights, grad, _config(*config))
 
 
-@_operator("(Tensor ids, int num_experts, SymInt capacity, str backend) -> Tensor", _empty_as_first)
-def drop_latest(ids: Tensor, num_experts: int, capacity: int, backend: Backend) -> Tensor:
+@_operator("(Tensor ids, int num_experts, Tensor capacity, str backend) -> Tensor", _empty_as_first)
+def drop_latest(ids: Tensor, num_experts: int, capacity: Tensor, backend: Backend) -> Tensor:
     """Each expert keeps its earliest tokens, so that a token's fate does not depend on later ones."""
     grouping = kernels.select(backend, ids.device, ids.dtype).group_by_key(ids, num_experts)
     return ids.masked_fill(grouping.positions - grouping.offsets[ids] >= capacity, -1)

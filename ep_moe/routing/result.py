@@ -13,9 +13,9 @@ from ep_moe.config import require_kind
 class Routing(NamedTuple):
     """The routing of one rank's tokens in one call."""
 
-    ids: Tensor  # [T, K] -1 where a capacity dropped the assignment
+    ids: Tensor  # [T, K] -1 on padding, and where a capacity dropped the assignment
     weights: Tensor  # [T, K]
-    logits: Tensor  # [T, E]
+    logits: Tensor  # [T, E] -inf on padding
     load: Tensor  # [E] how often each expert was chosen, before any drop
     score: str  # as in `RouterConfig`
 
@@ -24,17 +24,23 @@ class Routing(NamedTuple):
 
         With a `group`, a collective: the mean of its ranks' results is then the loss of their joint batch.
         """
-        experts = self.logits.shape[1]
-        scores = self.logits if self.score == "softmax" else torch.nn.functional.logsigmoid(self.logits)
+        (logits, is_token), experts = self._finite_logits(), self.logits.shape[1]
+        scores = logits if self.score == "softmax" else torch.nn.functional.logsigmoid(logits)
         load, ranks = self.load.clone(), 1
         if group is not None:
             require_kind("group", group, ProcessGroup)
             dist.all_reduce(load, group=group)
             ranks = group.size()
         assignments = load.sum().clamp(min=1).to(scores.dtype)
-        mean_probability = scores.softmax(-1).sum(0) * (ranks * self.ids.shape[1] / assignments)
+        mean_probability = (scores.softmax(-1) * is_token).sum(0) * (ranks * self.ids.shape[1] / assignments)
         return experts * (load / assignments * mean_probability).sum()
 
     def z_loss(self) -> Tensor:
         """The mean over tokens of `logsumexp(logits) ** 2`."""
-        return self.logits.logsumexp(-1).square().sum() / max(len(self.logits), 1)
+        logits, is_token = self._finite_logits()
+        return (logits.logsumexp(-1, keepdim=True).square() * is_token).sum() / is_token.sum().clamp(min=1)
+
+    def _finite_logits(self) -> tuple[Tensor, Tensor]:
+        """With zeros on padding, whose gradient would otherwise be NaN; and `[T, 1]`, which is False there."""
+        is_token = ~self.logits.isneginf().all(1, keepdim=True)
+        return self.logits.where(is_token, 0), is_token

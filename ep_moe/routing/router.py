@@ -1,6 +1,5 @@
 """The router module: its weights, its counters and loss-free balancing."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -50,15 +49,16 @@ class Router(nn.Module):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         initialize([self.weight], (self.bias, *self.buffers()), generator)
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None) -> Routing:
+        """For `x [T, H]`. The contiguous `mask [T]` and int64 `ids [T, K]` are as `flat_inputs` makes them."""
         ids, weights, logits, load = choose_experts(
-            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k
+            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, ids
         )
         count(self.load, load)
         if self.training and self.selection_bias is not None:
             count(self._load_since_update, load)
         if self.config.capacity_factor is not None:
-            capacity = math.ceil(self.config.capacity_factor * ids.numel() / len(load))
+            capacity = (self.config.capacity_factor * load.sum().double() / len(load)).ceil().long()
             ids = drop_latest(ids, len(load), capacity, self.backend)
             count(self.dropped, (load - capacity).clamp(min=0))
         return Routing(ids, weights, logits, load, self.config.score)

@@ -88,6 +88,7 @@ def other_kernels(capability):
     for config in (ep_moe.RouterConfig(normalize=False), ep_moe.RouterConfig("sigmoid", num_groups=3, top_groups=2)):
         logits = torch.empty(5, 96)
         ids, weights, _ = triton_ops.route(logits, torch.empty(96), config, 3)
+        triton_ops.route(logits, None, config, 3, torch.ones(5, dtype=torch.bool), ids)
         triton_ops.route_backward(logits, ids, weights, weights, config)
     options = {name: torch.ones(1) for name in ("input_scale", "expected_scale", "actual_scale")}
     options |= {name: torch.ones(1, dtype=torch.int32) for name in ("row_count", "checksum")}

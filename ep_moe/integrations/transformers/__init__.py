@@ -11,8 +11,11 @@ if importlib.util.find_spec("transformers") is None:
 from ep_moe.integrations.transformers.exporting import export
 from ep_moe.integrations.transformers.generation import generate
 from ep_moe.integrations.transformers.loading import from_pretrained
+from ep_moe.integrations.transformers.padding import skip_padding
 from ep_moe.integrations.transformers.plugins import notice_peft, register
+from ep_moe.integrations.transformers.replay import record_routing, replay_routing
 from ep_moe.integrations.transformers.sharding import parallelize
+from ep_moe.integrations.transformers.streaming import whole_weights
 
 register()
 register_module_module_registration_hook(notice_peft)
@@ -26,4 +29,14 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["export", "from_pretrained", "generate", "parallelize", "register"]
+__all__ = [
+    "export",
+    "from_pretrained",
+    "generate",
+    "parallelize",
+    "record_routing",
+    "register",
+    "replay_routing",
+    "skip_padding",
+    "whole_weights",
+]

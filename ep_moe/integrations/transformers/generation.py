@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import TransportConfig, require_positive
 from ep_moe.integrations.transformers.decoding import Decoder, choose_decoder
 from ep_moe.integrations.transformers.lockstep import spread_group
+from ep_moe.integrations.transformers.steering import is_steered
 from ep_moe.training.ranks import Ranks
 
 _FIXED_OPTIONS = dict(num_beams=1, num_return_sequences=1, use_cache=True, cache_implementation=None)
@@ -67,6 +68,8 @@ def generate(
 
 def _check(model: Any, prompts: Any, settings: dict[str, Any], options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     require_positive(max_new_tokens=settings["max_new_tokens"], batch_size=settings["batch_size"])
+    if is_steered(model):  # this sorts the prompts into batches, and no hook runs in a graph's replay
+        raise NotImplementedError("within record_routing, replay_routing or skip_padding, call model.generate instead")
     for name, value in _FIXED_OPTIONS.items():
         if options.get(name, value) != value:
             raise ValueError(f"generate needs {name}={value}; call model.generate instead")

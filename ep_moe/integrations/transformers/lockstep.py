@@ -1,5 +1,6 @@
 """transformers' own `generate`, on ranks that need different numbers of forward passes."""
 
+import contextvars
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.distributed import ProcessGroup
 from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
+
+_is_filler = contextvars.ContextVar("is_filler", default=False)
+is_filler = _is_filler.get  # whether this forward only serves the other ranks, with a token that means nothing
 
 
 def spread_group(model: nn.Module) -> ProcessGroup | None:
@@ -40,10 +44,15 @@ class InLockstep:
             raise
         finally:
             self._is_generating = False
-        with torch.no_grad():
-            while any(turns.ranks.on_each(lambda: False)):
-                self(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
+        contextvars.copy_context().run(_serve_the_others, self, turns.ranks)
         return result
+
+
+@torch.no_grad()
+def _serve_the_others(model: Any, ranks: Ranks) -> None:
+    _is_filler.set(True)
+    while any(ranks.on_each(lambda: False)):
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
 
 
 class _Turns:

@@ -11,17 +11,18 @@ from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, laun
 
 
 def route(
-    logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int, mask: Tensor | None = None,
+    given: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     tokens, experts = logits.shape
     ids, weights = logits.new_empty(tokens, top_k, dtype=torch.int64), logits.new_empty(tokens, top_k)
     load = ids.new_zeros(experts)
     groups, size = config.num_groups, experts // config.num_groups
     block_t = max(2048 // (power_of_two(groups) * power_of_two(size)), 1)
     launch(
-        _route, logits.device, (cdiv(tokens, block_t),), logits.contiguous(), selection_bias, ids, weights, load,
-        tokens, config.score, config.normalize, float(config.scale), top_k, config.top_groups, groups, size, block_t,
-        power_of_two(groups), power_of_two(size),
+        _route, logits.device, (cdiv(tokens, block_t),), logits.contiguous(), selection_bias, mask, given, ids,
+        weights, load, tokens, config.score, config.normalize, float(config.scale), top_k, config.top_groups, groups,
+        size, block_t, power_of_two(groups), power_of_two(size),
     )  # fmt: skip
     return ids, weights, load
 
@@ -66,6 +67,8 @@ def _open_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr, SIZE: tl.constexpr)
 def _route(
     logits: tl.tensor,
     selection_bias: tl.tensor,
+    mask: tl.tensor,
+    given: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     load: tl.tensor,
@@ -105,21 +108,28 @@ def _route(
         merit = tl.where(is_open.reshape(merit.shape), merit, -float("inf"))
 
     k = padded_range(TOP_K)[None, :]
-    chosen = tl.zeros((BLOCK_T, k.shape[1]), tl.int32)
+    chosen = tl.zeros((BLOCK_T, k.shape[1]), tl.int32 if given is None else tl.int64)
     chosen_log_score = tl.full((BLOCK_T, k.shape[1]), -float("inf"), tl.float32)
-    taken = tl.zeros(merit.shape, tl.int1)
+    taken = tl.zeros(merit.shape, tl.int32)
     for step in tl.static_range(TOP_K):
-        best = _first_best(merit, tl.where(real, expert, 2**30), 1)
+        if given is None:
+            best = _first_best(merit, tl.where(real, expert, 2**30), 1)
+        else:
+            best = tl.load(given + token * TOP_K + step, token < tokens, -1)
+        if mask is not None:
+            best = tl.where(tl.load(mask + token, token < tokens, 0) != 0, best, -1)
         hit = real & (expert == best)
         chosen = tl.where(k == step, best, chosen)
         best_log_score = tl.sum(tl.where(hit, log_score, 0.0), 1, keep_dims=True)
         chosen_log_score = tl.where(k == step, best_log_score, chosen_log_score)
-        merit, taken = tl.where(hit, -float("inf"), merit), taken | hit
+        merit, taken = tl.where(hit, -float("inf"), merit), taken + hit.to(tl.int32)
+    is_expert = (chosen >= 0) & (chosen < GROUPS * SIZE)
     if NORMALIZE:
-        chosen_log_score = _log_softmax(chosen_log_score)
+        chosen_log_score = _log_softmax(tl.where(is_expert, chosen_log_score, -float("inf")))
+    weight = tl.where(is_expert, tl.exp(chosen_log_score) * SCALE, 0.0)
     tl.store(ids + token * TOP_K + k, chosen, (token < tokens) & (k < TOP_K))
-    tl.store(weights + token * TOP_K + k, tl.exp(chosen_log_score) * SCALE, (token < tokens) & (k < TOP_K))
-    count = tl.sum((taken & (token < tokens)).to(tl.int32), 0, keep_dims=True)
+    tl.store(weights + token * TOP_K + k, weight, (token < tokens) & (k < TOP_K))
+    count = tl.sum(tl.where(token < tokens, taken, 0), 0, keep_dims=True)
     tl.atomic_add(load + expert, count.to(tl.int64), real & (count > 0), sem="relaxed")
 
 
@@ -148,7 +158,8 @@ def _route_backward(
         assignment = token * TOP_K + k
         hit, weight = expert == tl.load(ids + assignment, present, 0), tl.load(weights + assignment, present, 0.0)
         term = weight * tl.load(grad + assignment, present, 0.0)
-        by_log_score, spread_weights = tl.where(hit, term, by_log_score), tl.where(hit, weight, spread_weights)
+        by_log_score += tl.where(hit, term, 0.0)
+        spread_weights += tl.where(hit, weight, 0.0)
         total += term
     if NORMALIZE:
         by_log_score -= spread_weights * (total / SCALE)

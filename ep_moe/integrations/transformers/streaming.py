@@ -1,0 +1,44 @@
+"""A sharded model's whole weights, a layer at a time, to refresh an inference engine with no files."""
+
+import re
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from ep_moe.integrations.transformers.exporting import peft_part, require_exportable
+from ep_moe.integrations.transformers.plain import Source, outline_of, plain_sources
+
+
+def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each weight under its name in transformers' checkpoints, with all experts, on every rank.
+
+    A collective: every rank runs it to the end. A rank holds one whole layer at a time, on the model's device. Tensors
+    may share the model's memory, so copy what must outlast the next optimizer step.
+    """
+    if peft_part(model) is not None:
+        raise NotImplementedError("these would be the weights without the adapter; merge it with merge_and_unload")
+    pretrained = require_exportable(model)
+    outline, layers = outline_of(pretrained), dict[str, dict[str, Source]]()
+    for name, source in plain_sources(pretrained, outline).items():
+        if name not in (pretrained._keys_to_ignore_on_save or ()):
+            layer = re.match(r".*?\.\d+\.", name)  # a checkpoint's tensor may join several of one layer
+            layers.setdefault(layer[0] if layer else name, {})[name] = source
+    for sources in layers.values():
+        yield from revert_weight_conversion(outline, {name: _whole(source) for name, source in sources.items()}).items()
+
+
+def _whole(source: Source) -> Tensor:
+    part, transport = source.read(), source.transport
+    if transport is None:
+        return part
+    whole = part.new_empty(transport.num_experts, *part.shape[1:])
+    for rank, experts in enumerate(transport.placement.experts):
+        if experts:
+            piece = (
+                part.contiguous() if rank == transport.group.rank() else part.new_empty(len(experts), *part.shape[1:])
+            )
+            dist.broadcast(piece, group=transport.group, group_src=rank)
+            whole[list(experts)] = piece
+    return whole
