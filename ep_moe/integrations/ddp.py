@@ -1,6 +1,7 @@
 """DDP for a model whose experts are spread over ranks."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -139,10 +140,11 @@ class _ExpertReducer:
 
     def attach(self) -> None:
         self.detach()
-        for weight in filter(lambda weight: weight.requires_grad, self.weights()):
+        for weight, shard in filter(lambda pair: pair[0].requires_grad, self.weights().items()):
             for handle in _hooks.get(weight, ()):
                 handle.remove()
-            _hooks[weight] = weight.register_hook(self.divide), weight.register_post_accumulate_grad_hook(self.average)
+            divide = functools.partial(self.divide, shard)
+            _hooks[weight] = weight.register_hook(divide), weight.register_post_accumulate_grad_hook(self.average)
             self.handles += _hooks[weight]
 
     def detach(self) -> None:
@@ -154,9 +156,9 @@ class _ExpertReducer:
             self.attach()
         _at_end_of_backward(lambda: _at_end_of_backward(self.finish_backward))  # behind torch's own reducer
 
-    def divide(self, gradient: Tensor) -> Tensor:
+    def divide(self, shard: ExpertShard, gradient: Tensor) -> Tensor:
         """Before it accumulates, so that earlier micro-batches are not divided again."""
-        return gradient / self.ep_group.size() if self.ep_group.size() > 1 else gradient
+        return gradient / (self.ep_group.size() / shard.ranks_per_loss) if self.ep_group.size() > 1 else gradient
 
     def average(self, weight: Any) -> None:
         if self.syncs and self.dp_group.size() > 1:

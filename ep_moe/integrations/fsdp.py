@@ -66,7 +66,7 @@ def _divide_gradients(ranks: int, shard: ExpertShard, _: object) -> None:
     for weight in expert_weights(shard).values():
         if weight.requires_grad and not hasattr(weight, "_ep_moe_divided"):
             vars(weight)["_ep_moe_divided"] = True
-            weight.register_hook(lambda grad: grad / ranks)
+            weight.register_hook(lambda grad: grad / (ranks / shard.ranks_per_loss))
 
 
 def _dense_children(shard: ExpertShard) -> list[nn.Module]:

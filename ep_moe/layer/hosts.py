@@ -1,5 +1,6 @@
 """Noticing a host that takes every parameter to be equal on all ranks, and so would mix different experts silently."""
 
+import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -16,6 +17,15 @@ def sharding_host(weight: object) -> str | None:
     if is_dtensor(weight):
         return "FSDP2"
     return "DeepSpeed's ZeRO" if hasattr(weight, "group_name") or hasattr(weight, "ds_id") else None
+
+
+def runs_in_pipeline() -> bool:
+    """A stage leaves no mark on its module, so this looks for one among the callers."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    stages = (
+        f.f_locals.get("self") for f in frames if f.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
+    )
+    return any(getattr(stage, "group_size", 1) > 1 for stage in stages)
 
 
 def refuse_deepspeed() -> NoReturn:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,18 @@ from ep_moe.transport.choice import TransportChoice, make_transport, require_cho
 
 def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _store_expert(weight: Any, number: int, whole: Tensor) -> None:
+    """As this rank's `number`-th expert. FSDP2 has cut them evenly over the first dimension of its mesh."""
+    if not is_dtensor(weight):
+        weight[number] = whole
+        return
+    local, mesh, dim = weight.to_local(), weight.device_mesh, weight.placements[0].dim
+    if dim:
+        local[number] = whole.chunk(mesh.size(0), dim - 1)[mesh.get_local_rank(0)]
+    elif number // len(local) == mesh.get_local_rank(0):
+        local[number % len(local)] = whole
 
 
 class RoutedExperts(ExpertShard):
@@ -51,14 +63,17 @@ class RoutedExperts(ExpertShard):
 
     def reset_parameters(self, seed: int | None = None) -> None:
         """Each expert has a random stream of its own, so it is the same on whichever rank holds it."""
-        if is_dtensor(self.w2):
-            raise RuntimeError("initialise the layer before FSDP shards it, or load a checkpoint afterwards")
         if self.w2.is_meta:
             return
         seed, generator = _draw_seed() if seed is None else seed, torch.Generator(self.w2.device)
         experts = range(len(self.w2)) if self.transport is None else self.transport.local_experts
-        for expert, *matrices in zip(experts, self.w13.detach(), self.w2.detach(), strict=True):
-            initialize(matrices, (), generator.manual_seed(seed + 1 + expert))
+        for number, expert in enumerate(experts):
+            generator.manual_seed(seed + 1 + expert)
+            for weight in (self.w13, self.w2):
+                initialize(
+                    [whole := torch.empty(weight.shape[1:], dtype=weight.dtype, device=weight.device)], (), generator
+                )
+                _store_expert(weight.detach(), number, whole)
         initialize((), (self.b13, self.b2), None)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
@@ -133,19 +148,28 @@ class MoE(nn.Module):
         """Run the layer on `x [..., H]`.
 
         Args:
-            x: The tokens.
+            x: The tokens. The ranks of a DTensor's mesh each take a part of them.
             mask: `[...]`, False or 0 on padding, which travels nowhere, counts in nothing, and gives zeros.
             ids: `[..., K]`, recorded choices to take in place of the router's. It still gives their weights.
             return_routing: Also return the call's `Routing`, which has the auxiliary losses.
         """
-        transport, shared = self.transport, self.shared
+        transport, split = self.transport, None
+        router: Callable[..., Routing] = self.router
+        shared: Callable[[Tensor], Tensor] | None = self.shared
         with nullcontext() if transport is None else transport.shared_errors(self.router.load.device):
+            if is_dtensor(x):
+                from ep_moe.layer.tensor_parallel import TokenSplit  # slow to import
+
+                split = TokenSplit(x, transport)
+                x, mask, ids = map(split.local, (x, mask, ids))
+                router, shared = split.replicated(self.router), self.shared and split.replicated(self.shared)
+                self.experts.ranks_per_loss = split.mesh.size()
             tokens, mask, ids = flat_inputs(self.config, x, mask, ids)
-            routing = self.router(tokens) if mask is None and ids is None else self.router(tokens, mask, ids)
+            routing = router(tokens) if mask is None and ids is None else router(tokens, mask, ids)
         meanwhile = None if shared is None else lambda: without_padding(shared(tokens), mask)
-        out = self.experts(tokens, routing.ids, routing.weights, meanwhile)
         # As `matmul` reshapes: a write in place to a true view would lose FSDP2's hook on it.
-        out = torch.ops.aten._unsafe_view(out, x.shape)
+        out = torch.ops.aten._unsafe_view(self.experts(tokens, routing.ids, routing.weights, meanwhile), x.shape)
+        out = out if split is None else split.whole(out)
         return (out, routing) if return_routing else out
 
     def update_selection_bias(self, rate: float = 1e-3, group: ProcessGroup | None = None) -> None:

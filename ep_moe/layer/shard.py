@@ -5,7 +5,9 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
+from ep_moe.config import require_kind
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
@@ -27,6 +29,8 @@ class ExpertShard(nn.Module):
     backend: Backend = "auto"
     dense_parts: tuple[str, ...] = ()
     wrapper: nn.Module | None = None  # set through `vars`, since it is no submodule
+    ranks_per_loss = 1  # under tensor parallelism, so many ranks' tokens make up one loss
+    is_in_pipeline: bool | None = None  # known from the first forward that trains
     _number: int
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,6 +65,8 @@ class ExpertShard(nn.Module):
 
         `meanwhile` runs while the results travel back, and what it returns is added to them.
         """
+        if not torch.compiler.is_compiling() and self.is_in_pipeline is None and torch.is_grad_enabled():
+            self.is_in_pipeline = hosts.runs_in_pipeline()
         if self.transport is None:
             out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
             return out if meanwhile is None else out + meanwhile()
@@ -114,6 +120,13 @@ def require_expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
     if not (shards := expert_shards(model)):
         raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
     return shards
+
+
+def require_pipeline_group(model: nn.Module, group: object) -> None:
+    if group is not None:
+        require_kind("pipeline_group", group, ProcessGroup)
+    elif any(shard.is_in_pipeline for shard in expert_shards(model).values()):
+        raise ValueError("the model is one stage of a pipeline, so pass the stages' ranks as pipeline_group")
 
 
 def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from ep_moe.config import require_kind
 from ep_moe.layer.ownership import is_dtensor
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.layer.shard import expert_parameters, require_pipeline_group
 from ep_moe.training import folder
 from ep_moe.training.ranks import Ranks
+from ep_moe.training.stages import join_stages, without_parameters
 from ep_moe.training.state import named_tensors
 from ep_moe.transport.base import Transport
 
@@ -30,12 +31,14 @@ def save_checkpoint(
     extra: Any = None,
     group: ProcessGroup | None = None,
     trainable_only: bool = False,
+    pipeline_group: ProcessGroup | None = None,
 ) -> None:
     """Write the folder `path`. A checkpoint that is already there stays valid until this one is whole.
 
     A collective over `group`, by default all ranks, which must see the same folder. `extra` is the first rank's, and
     may hold tensors, numbers, strings and containers of them: a step count, a scheduler's `state_dict()`.
-    `trainable_only` leaves out frozen parameters, such as the base of an adapter; load with it too.
+    `trainable_only` leaves out frozen parameters, such as the base of an adapter; load with it too. If `model` is a
+    stage of a pipeline, `pipeline_group` has one rank of each stage, and the stages must keep the whole model's names.
     """
     from ep_moe.training import shards  # slow to import
 
@@ -45,9 +48,13 @@ def save_checkpoint(
 
     def gather_state() -> None:
         ranks.require_experts(model)
+        require_pipeline_group(model, pipeline_group)
         objects["optimizer"] = None if optimizer is None else state.add_optimizer(optimizer)
 
     ranks.on_each(gather_state)
+    if pipeline_group is not None:
+        stages = Ranks(pipeline_group).on_each(lambda: (list(state.tensors), objects["optimizer"]))
+        ranks.on_each(lambda: objects.update(optimizer=join_stages(stages)))
     with ExitStack() as writing:
         subfolder = ranks.on_first(lambda: writing.enter_context(folder.new_subfolder(Path(path))))
         ranks.on_first(lambda: _write_objects(objects, subfolder))
@@ -66,6 +73,7 @@ def load_checkpoint(
     *,
     group: ProcessGroup | None = None,
     trainable_only: bool = False,
+    pipeline_group: ProcessGroup | None = None,
 ) -> Any:
     """Restore what `save_checkpoint` wrote, in place, and return its `extra`. A collective, as that is.
 
@@ -79,6 +87,13 @@ def load_checkpoint(
     ranks.on_each(lambda: folder.verify(manifest, ranks.share(list(manifest.sizes))))
     subfolder = manifest.subfolder
     found: dict[str, Any] = {}
+    elsewhere: set[str] = set()  # the other stages' weights
+    if pipeline_group is not None:
+        elsewhere = {
+            key for keys in Ranks(pipeline_group).on_each(lambda: [*state.tensors, *state.skipped]) for key in keys
+        }
+        elsewhere -= state.tensors.keys()
+        state.skipped |= elsewhere
 
     def plan() -> None:
         stored = shards.describe(subfolder, manifest.sizes)
@@ -89,7 +104,8 @@ def load_checkpoint(
         if optimizer is not None:
             if found["optimizer"] is None:
                 raise ValueError(f"{path} was saved without an optimizer")
-            found["optimizer"] = state.expect_optimizer(optimizer, found["optimizer"], stored, shapes)
+            saved = without_parameters(found["optimizer"], elsewhere)
+            found["optimizer"] = state.expect_optimizer(optimizer, saved, stored, shapes)
 
     ranks.on_each(plan)
     shards.read(subfolder, state.tensors, state.layouts, ranks.group)

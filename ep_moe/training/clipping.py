@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.layer.ownership import is_dtensor
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.layer.shard import expert_parameters, require_pipeline_group
 from ep_moe.transport.slots import Slots
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+def clip_grad_norm_(
+    model: nn.Module, max_norm: float, norm_type: float = 2.0, *, pipeline_group: ProcessGroup | None = None
+) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, with every expert counted once. Returns the norm before clipping.
 
-    A collective, with no host sync. Call it once the gradients are reduced over the data-parallel ranks.
+    A collective, with no host sync. Call it once the gradients are reduced over the data-parallel ranks. If
+    `model` is a stage of a pipeline, `pipeline_group` has one rank of each stage.
     """
     experts = expert_parameters(model)
+    require_pipeline_group(model, pipeline_group)
     if not (max_norm > 0 and norm_type > 0):
         raise ValueError(f"max_norm and norm_type must be positive, not {max_norm} and {norm_type}")
     spread: dict[tuple[ProcessGroup, ...], list[Tensor]] = defaultdict(list)
@@ -33,11 +37,13 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
             spread[(experts[parameter].group,) if parameter in experts else ()].append(parameter.grad)
             if parameter in experts and experts[parameter].slots.has_replicas:
                 counted[parameter.grad] = _first_copies(parameter.grad, experts[parameter].slots, norm_type)
-    if not spread:
-        return torch.zeros(())
+    if not spread:  # a frozen stage must still join the others
+        spread[()].append(torch.zeros(1, device=next(model.parameters(), torch.empty(0)).device))
 
     norms = [_norm([counted.get(g, g) for g in gradients], groups, norm_type) for groups, gradients in spread.items()]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0]) for norm in norms]), norm_type)
+    if pipeline_group is not None:
+        total = _norm([total], (pipeline_group,), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for gradients in spread.values():
         torch._foreach_mul_(gradients, factor.to(gradients[0].device))

@@ -1,7 +1,7 @@
 """Expert gradients under a host that averages over its data-parallel ranks.
 
-A rank's expert gradient is already the sum over the tokens of its whole expert group. Dividing it by that group's
-size, and then averaging it over the data-parallel ranks, gives the mean over all ranks, as for a dense weight.
+A rank's expert gradient is already the sum over the tokens of its whole expert group. Dividing it by the number
+of that group's losses, and averaging it over the data-parallel ranks, gives the mean of all, as for a dense weight.
 """
 
 import math

@@ -19,13 +19,17 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
         state |= shard.named_parameters(prefix)
     if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise NotImplementedError(f"{odd[0]} is module state that is not a tensor")
-    first_names = {tensor: _WRAPPERS.sub("", key) for key, tensor in reversed(state.items())}
+    first_names = {tensor: plain_name(key) for key, tensor in reversed(state.items())}
     return {name: tensor for tensor, name in reversed(first_names.items())}
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def named_shards(model: nn.Module) -> dict[str, ExpertShard]:
     shards = require_expert_shards(_unwrapped(model))
-    return {_WRAPPERS.sub("", name).replace(".base_layer", ""): shard for name, shard in shards.items()}
+    return {plain_name(name).replace(".base_layer", ""): shard for name, shard in shards.items()}
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

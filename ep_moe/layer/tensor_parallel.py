@@ -1,0 +1,49 @@
+"""`MoE` between tensor- or sequence-parallel layers: the ranks that share a batch each take a part of its tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ep_moe.transport.base import Transport
+
+
+class TokenSplit:
+    """How one call's DTensor is cut. A sequence-parallel input is cut already, and stays so."""
+
+    def __init__(self, x: Any, transport: Transport | None) -> None:
+        self.mesh, self.shape = x.device_mesh, x.shape
+        if self.mesh.ndim != 1 or x.dim() < 2:
+            raise ValueError(f"a DTensor x must be [..., T, H] on a one-dimensional mesh, not {x.shape} on {self.mesh}")
+        holders = [dist.get_rank()] if transport is None else dist.get_process_group_ranks(transport.group)
+        if not set(self.mesh.mesh.tolist()) <= set(holders):
+            raise ValueError("x is a DTensor, so build the layer on a group that includes all ranks of its mesh")
+        (given,) = x.placements
+        is_cut = type(given) is Shard and given.dim % x.dim() < x.dim() - 1
+        self.cut = Shard(given.dim % x.dim() if is_cut else x.dim() - 2)
+        self.returned = Replicate() if given.is_partial() else given
+
+    def local(self, tensor: Any) -> Any:
+        """This rank's tokens. A plain tensor is taken to be whole, and the same on all."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        whole = tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, self.mesh, [Replicate()])
+        return whole.redistribute(placements=[self.cut]).to_local()
+
+    def whole(self, out: Tensor) -> Tensor:
+        stride = torch.empty(self.shape, device="meta").stride()
+        cut = DTensor.from_local(out, self.mesh, [self.cut], shape=self.shape, stride=stride)
+        return cut.redistribute(placements=[self.returned])
+
+    def replicated(self, module: nn.Module) -> Callable[..., Any]:
+        """Each rank runs `module` on its own tokens, so its parameters' gradients are summed over the mesh."""
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            raise NotImplementedError("leave an MoE out of the tensor-parallel plan, and fully_shard it as a whole")
+        summed = {
+            name: DTensor.from_local(parameter, self.mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+            for name, parameter in module.named_parameters()
+        }
+        return lambda *args: torch.func.functional_call(module, summed, args)
