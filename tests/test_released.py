@@ -23,7 +23,7 @@ NAMES = json.loads((RELEASED / "names.json").read_text())
 
 @pytest.mark.parametrize("module_name", NAMES)
 def test_public_names_keep_their_parameters(module_name):
-    for host in {"transformers", "deepspeed"}.intersection(module_name.split(".")):
+    for host in {"transformers", "deepspeed", "megatron", "torchtitan"}.intersection(module_name.split(".")):
         pytest.importorskip(host)
     module = pkgutil.resolve_name(module_name)
     assert set(module.__all__) == set(NAMES[module_name]), "every export is kept for good, so list new ones"
