@@ -19,6 +19,7 @@ from ep_moe.simulation import simulate
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
+from ep_moe.transport.two_level import TwoLevelAllToAll
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "SwiGLU",
     "TokenReorderer",
     "TransportConfig",
+    "TwoLevelAllToAll",
     "expert_parallel",
     "fused_experts",
     "generate_permute_indices",

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ep_moe.config import require_positive
 from ep_moe.placement.layout import Placement, as_load, slot_counts
 
 _WORTH_MOVING = 0.01  # of a rank's mean load
@@ -10,7 +11,13 @@ _EMPTY, _NO_SLOT = -1, -2
 
 
 def plan_placement(
-    load: ArrayLike, world_size: int, spare_slots: int = 0, *, current: Placement | None = None
+    load: ArrayLike,
+    world_size: int,
+    spare_slots: int = 0,
+    *,
+    current: Placement | None = None,
+    ranks_per_node: int | None = None,
+    num_groups: int | None = None,
 ) -> Placement:
     """Spread the experts so that the ranks' loads are even, with replicas of the hot ones in `spare_slots` more slots.
 
@@ -20,11 +27,19 @@ def plan_placement(
         spare_slots: Of all ranks together.
         current: The placement in use, whose ranks keep their numbers of slots. Experts then stay where they are,
             unless moving them takes about 1% off the busiest rank.
+        ranks_per_node: Keep each group of experts, with its replicas, on as few nodes of this size as can hold it.
+        num_groups: Equal blocks of experts that are chosen together, as in `RouterConfig`. By default, one a node.
     """
     load = as_load(load, "load").double().cpu().numpy()
     sizes = slot_counts(len(load), world_size, spare_slots)
     load = load / load.max() if load.any() else np.ones_like(load)
     load *= world_size / load.sum()  # so that a rank's mean is 1
+    if ranks_per_node is not None:
+        if current is not None:
+            raise ValueError("a plan by nodes starts afresh; leave out current or ranks_per_node")
+        return _by_nodes(load, world_size, spare_slots, ranks_per_node, num_groups)
+    if num_groups is not None:
+        raise ValueError("num_groups needs ranks_per_node, which says where a group may lie")
     if current is None:
         return _arrange(load, [[_EMPTY] * size for size in sizes], enough=1)
     found = current.num_experts, current.world_size, current.spare_slots
@@ -36,6 +51,26 @@ def plan_placement(
         return current
     changed = _arrange(load, [list(mine) for mine in current.experts], enough)
     return changed if _peak(changed, load) < peak - _WORTH_MOVING / 2 else current
+
+
+def _by_nodes(load: np.ndarray, ranks: int, spare_slots: int, ranks_per_node: int, groups: int | None) -> Placement:
+    """Spread whole groups over zones, and then plan each zone. That is a node, or the nodes that one group needs."""
+    require_positive(ranks_per_node=ranks_per_node)
+    if ranks % ranks_per_node:
+        raise ValueError(f"ranks_per_node={ranks_per_node} splits {ranks} ranks into nodes of unequal size")
+    nodes = ranks // ranks_per_node
+    groups = nodes if groups is None else groups
+    require_positive(num_groups=groups)
+    if len(load) % groups or max(groups, nodes) % (zones := min(groups, nodes)):
+        raise ValueError(f"{len(load)} experts in {groups} groups do not spread evenly over {nodes} nodes")
+    if spare_slots % zones:
+        raise ValueError(f"spare_slots must be a multiple of {zones}, so that the nodes are alike, not {spare_slots}")
+    members, placed = np.arange(len(load)).reshape(groups, -1), []
+    for in_zone in plan_placement(load[members].sum(1), zones).experts:
+        experts = members[list(in_zone)].flatten()
+        plan = plan_placement(load[experts], ranks // zones, spare_slots // zones)
+        placed += [experts[list(mine)].tolist() for mine in plan.experts]
+    return Placement(placed)
 
 
 def _peak(placement: Placement, load: np.ndarray) -> float:

@@ -111,7 +111,7 @@ class AllToAll(Transport):
         return Plan(grouping, weights.new_empty(rows, top_k), tuple(extras))
 
     def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
-        return _ExactWaves(self, ops, plan, rows, count)
+        return ExactWaves(self, ops, plan, rows, count, *plan.extras[2:4])
 
     def spare_sms(self, device: torch.device, sms: int) -> int:
         return nccl_sms(self.group, device, sms)
@@ -143,17 +143,24 @@ class AllToAll(Transport):
         return start_all_to_all(self.group, items, send, receive, out, overlap)
 
 
-class _ExactWaves(CollectiveWaves):
+class ExactWaves(CollectiveWaves):
     """One piece for each wave and way, with just its rows: by rank, and then by token."""
 
-    def __init__(self, transport: AllToAll, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> None:
-        slots, device, (_, _, self.sections, counts, _) = transport.slots, rows.device, plan.extras
-        cuts, ranks = cut(slots.sections, count), slots.world_size
-        self.count, self.groups, self.keys = count, count * ranks, wave_keys(cuts, ranks, None, device)
-        self.bounds = handshake.constant(slots.starts_of(cuts), device)
-        by_wave = np.add.reduceat(counts.numpy().reshape(2, ranks, 2, SECTIONS), cuts[:-1], axis=3)
-        pieces = [[Piece(wave, *by_wave[:, :, way, wave].tolist()) for wave in range(count)] for way in (OUT, BACK)]
-        super().__init__(ops, plan, rows, pieces, transport._start, transport.spare_sms(device, ops.count_sms(device)))
+    def __init__(
+        self, transport: AllToAll, ops: Kernels, plan: Plan, rows: Tensor, count: int, sections: Tensor, counts: Tensor
+    ) -> None:
+        slots, device, self.sections = transport.slots, rows.device, sections
+        self.cuts, ranks = cut(slots.sections, count), slots.world_size
+        self.count, self.groups, self.keys = count, count * ranks, wave_keys(self.cuts, ranks, None, device)
+        self.bounds = handshake.constant(slots.starts_of(self.cuts), device)
+        sms = transport.spare_sms(device, ops.count_sms(device))
+        super().__init__(ops, plan, rows, self.cut_pieces(counts), transport._start, sms)
+
+    def cut_pieces(self, counts: Tensor) -> list[list[Piece]]:
+        """Those of each way, from `counts [of tokens or of experts, ranks, 2 * SECTIONS]`."""
+        by_wave = np.add.reduceat(counts.numpy().reshape(2, -1, 2, SECTIONS), self.cuts[:-1], axis=3)
+        waves = range(self.count)
+        return [[Piece(wave, *by_wave[:, :, way, wave].tolist()) for wave in waves] for way in (OUT, BACK)]
 
     def place_tokens(self, way: int) -> Tensor:
         return self.ops.group_by_key(self.keys[self.sections[way]], self.groups).positions

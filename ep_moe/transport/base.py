@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -42,12 +43,13 @@ class Traffic:
     assignments: int = 0  # (token, expert) pairs dispatched
     rows: int = 0  # the rows that carried them, those that stayed on this rank included
     bytes: int = 0  # to other ranks: rows and records, in dispatch, combine and their backward
+    cross_node_rows: int = 0  # that `TwoLevelAllToAll` dispatched to another node
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(self.assignments + other.assignments, self.rows + other.rows, self.bytes + other.bytes)
+        return Traffic(*map(operator.add, astuple(self), astuple(other)))
 
     def __sub__(self, other: "Traffic") -> "Traffic":
-        return Traffic(self.assignments - other.assignments, self.rows - other.rows, self.bytes - other.bytes)
+        return Traffic(*map(operator.sub, astuple(self), astuple(other)))
 
 
 class Transport(ABC):

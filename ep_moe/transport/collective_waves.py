@@ -50,11 +50,12 @@ class CollectiveWaves(Waves):
     ) -> None:
         """`pieces` has those of each way, in the order of its buffer."""
         self.ops, self.plan, self.exchange, self.spare_sms = ops, plan, exchange, sms
-        sent_sizes, arriving_sizes = _sizes(pieces[OUT])
+        sent_sizes, arriving_sizes = piece_sizes(pieces[OUT])
         sent = ops.spread_rows(rows, self.place_tokens(OUT), sum(sent_sizes))
         arrived = rows.new_empty(sum(arriving_sizes), rows.shape[1])
+        send = self.start_way(OUT, rows)
         self.arrivals = [
-            exchange(source, piece.of_tokens, piece.of_experts, target).then(lambda _: arrived)
+            send(source, piece.of_tokens, piece.of_experts, target).then(lambda _: arrived)
             for piece, source, target in zip(
                 pieces[OUT], sent.split(sent_sizes), arrived.split(arriving_sizes), strict=True
             )
@@ -73,13 +74,17 @@ class CollectiveWaves(Waves):
     def place_rows(self, way: int) -> Tensor:
         """`[R, 1]`: where the plan's rows lie in the experts' buffer of that way, or -1 if they are idle."""
 
+    def start_way(self, way: int, like: Tensor) -> Exchange:
+        """What moves the pieces of that way, whose rows are `like` these."""
+        return self.exchange
+
     def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
         if not self._sent_ahead:
             self._prepare_return(terms.rows)
         for piece, positions, weights, target in self._departures:
             if self._sent_ahead <= piece.wave < waves:
                 sums = self.ops.sum_rows(terms.rows, positions, None if terms.weights is None else weights, True)
-                self._returns.append(self.exchange(sums, piece.of_experts, piece.of_tokens, target))
+                self._returns.append(self._send_back(sums, piece.of_experts, piece.of_tokens, target))
         self._sent_ahead = waves
 
     def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
@@ -98,12 +103,13 @@ class CollectiveWaves(Waves):
 
     def _prepare_return(self, like: Tensor) -> None:
         """Left until the first wave's GEMMs are launched, so that the host does not hold them up."""
-        returning_sizes, sizes = _sizes(self._pieces)
+        returning_sizes, sizes = piece_sizes(self._pieces)
         grouping, weights = self.ops.reorder_rows(self.plan.grouping, self.plan.weights, self.place_rows(BACK))
         self._returned = like.new_empty(sum(returning_sizes), like.shape[1])
+        self._send_back = self.start_way(BACK, like)
         parts = grouping.positions.split(sizes), weights.split(sizes), self._returned.split(returning_sizes)
         self._departures = sorted(zip(self._pieces, *parts, strict=True), key=lambda departure: departure[0].wave)
 
 
-def _sizes(pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
+def piece_sizes(pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
     return [sum(piece.of_tokens) for piece in pieces], [sum(piece.of_experts) for piece in pieces]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import hosts
 
-from ep_moe import MoE, MoEConfig, Placement, RouterConfig, TransportConfig, plan_placement, training
+from ep_moe import MoE, MoEConfig, Placement, RouterConfig, TransportConfig, TwoLevelAllToAll, plan_placement, training
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -26,6 +26,10 @@ for tokens in (5, 12, 30):
 bounded = TransportConfig("static", 30, waves=2, max_imbalance=1.8)  # with top-1, fewer rows are kept than arrive
 layer = MoE(MoEConfig(32, 16, 8, 1, RouterConfig(normalize=False), transport=bounded), dist.group.WORLD)
 x, compiled = torch.randn(30, 32, requires_grad=True), torch.compile(layer, fullgraph=True, backend="aot_eager")
+torch.testing.assert_close(*[torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)])
+
+layer = MoE(MoEConfig(32, 16, 8, 2), transport=TwoLevelAllToAll(8, dist.group.WORLD, 1, waves=2))
+compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
 torch.testing.assert_close(*[torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)])
 
 for host in ("ddp", "fsdp"):
