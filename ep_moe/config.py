@@ -8,6 +8,8 @@ from ep_moe.activation import SwiGLU
 
 MOST_CHUNKS, MOST_EXPERTS, MOST_WAVES = 1024, 65536, 16
 WaveCount = int | Literal["auto"]
+EXACT_KINDS = "all_to_all", "two_level"  # the transports that sync with the host to learn their sizes
+FIXED_KINDS = "static", "peer_memory"
 
 
 def require_positive(**sizes: int) -> None:
@@ -97,17 +99,17 @@ class TransportConfig:
     """How tokens travel between ranks.
 
     Attributes:
-        kind: `AllToAll`, `StaticAllToAll` or `PeerMemory`.
-        max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the first ignores it.
+        kind: `AllToAll`, `TwoLevelAllToAll`, `StaticAllToAll` or `PeerMemory`.
+        max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the rest ignore it.
         chunks: Run each call's tokens in this many parts, one after another, to bound the memory.
         fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
         timeout: The seconds that `PeerMemory` waits for a rank. The other kinds have the process group's timeout.
         waves: Run a rank's experts in this many groups, and move rows while they work. It changes no result.
         max_imbalance: Keep room for only this multiple of an even share of the assignments, and raise if a rank gets
-            more. For the last two kinds, which otherwise keep room for the worst routing; the first ignores it.
+            more. For the last two kinds, which otherwise keep room for the worst routing; the rest ignore it.
     """
 
-    kind: Literal["all_to_all", "static", "peer_memory"] = "all_to_all"
+    kind: Literal["all_to_all", "two_level", "static", "peer_memory"] = "all_to_all"
     max_tokens: int | None = None
     chunks: int = 1
     fp8: bool = False
@@ -116,8 +118,8 @@ class TransportConfig:
     max_imbalance: float | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in ("all_to_all", "static", "peer_memory"):
-            raise ValueError(f"kind must be 'all_to_all', 'static' or 'peer_memory', not {self.kind!r}")
+        if self.kind not in (*EXACT_KINDS, *FIXED_KINDS):
+            raise ValueError(f"kind must be 'all_to_all', 'two_level', 'static' or 'peer_memory', not {self.kind!r}")
         require_at_most(MOST_CHUNKS, chunks=self.chunks)
         require_positive_number(timeout=self.timeout)
         require_waves(self.waves)

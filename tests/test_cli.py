@@ -26,6 +26,7 @@ def test_check_passes(ranks, tmp_path, capsys):
         ("kind = 'static'\nmax_tokens = 19", "", "20 tokens exceed the transport's max_tokens of 19"),
         ("kind = 'static'\nmax_tokens = 19", "--max-tokens=20", ""),
         ("kind = 'static'", "", ""),
+        ("kind = 'two_level'", "", ""),
         ("", "--transport=peer-memory", "StaticAllToAll works the same way"),
     ],
 )

@@ -61,6 +61,7 @@ def test_the_script_for_several_nodes():
         port = str(probe.getsockname()[1])
     variables = dict(os.environ, EP_MOE_ENV=sys.prefix, NODES="2", RANKS="1", HEAD="127.0.0.1", PORT=port)
     command = [PROGRAMS.parent.parent / "launch/nodes.sh", "check", "tiny", "--device=cpu", "--timeout=60"]
+    command.append("--transport=two_level")
     nodes = [subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     report = "".join(node.communicate(timeout=200)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0]

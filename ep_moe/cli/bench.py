@@ -18,7 +18,7 @@ from ep_moe.cli.config_file import load_config
 from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.timing import Clock, Stages
-from ep_moe.config import MoEConfig
+from ep_moe.config import FIXED_KINDS, MoEConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.transport.pending import Pending
 
@@ -93,7 +93,7 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
 
 
 def _can_be_captured(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> bool:
-    return rank.group.name() == "nccl" and choose_transport(args, config, args.tokens).kind != "all_to_all"
+    return rank.group.name() == "nccl" and choose_transport(args, config, args.tokens).kind in FIXED_KINDS
 
 
 def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:

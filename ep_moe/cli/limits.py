@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.cli import report
 from ep_moe.cli.ranks import Rank
-from ep_moe.config import MOST_CHUNKS, MoEConfig
+from ep_moe.config import FIXED_KINDS, MOST_CHUNKS, MoEConfig
 
 _MOST_TOKENS_A_STEP = 2**28
 _MOST = dict(
@@ -48,7 +48,7 @@ def weight_count(config: MoEConfig, shares: int) -> int:
 
 def activation_count(config: MoEConfig, tokens: int, ep: int) -> int:
     """The least that a layer keeps for the backward of `tokens`, on one of `ep` ranks."""
-    is_padded = config.transport.kind != "all_to_all"
+    is_padded = config.transport.kind in FIXED_KINDS
     rows = ep * (config.transport.max_tokens or tokens) if is_padded else tokens
     shared = config.shared_expert.intermediate_size if config.shared_expert else 0
     assignments = rows * config.top_k

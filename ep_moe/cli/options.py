@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ep_moe.config import MoEConfig, TransportConfig, WaveCount
+from ep_moe.config import EXACT_KINDS, FIXED_KINDS, MoEConfig, TransportConfig, WaveCount
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -61,7 +61,7 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         "--transport",
         dest="kind",
         type=lambda text: text.lower().replace("-", "_"),
-        choices=["all_to_all", "static", "peer_memory"],
+        choices=[*EXACT_KINDS, *FIXED_KINDS],
         help="how tokens travel between ranks (default: all_to_all; run decodes with one that has no host sync)",
     )
     flags.add_argument(

@@ -14,7 +14,7 @@ from ep_moe.cli import destinations, ranks, report
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
 from ep_moe.cli.pretrained import load_tokenizer, require_model
 from ep_moe.cli.ranks import Rank
-from ep_moe.config import TransportConfig
+from ep_moe.config import EXACT_KINDS, TransportConfig
 from ep_moe.files import read_text
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training.load import LoadMeter, write_record
@@ -160,7 +160,7 @@ def _generate(
 
         return generate(
             model, prompts, max_new_tokens=args.max_new_tokens, batch_size=args.batch_size,
-            graph=args.kind != "all_to_all", timeout=args.timeout or TransportConfig.timeout, do_sample=False,
+            graph=args.kind not in EXACT_KINDS, timeout=args.timeout or TransportConfig.timeout, do_sample=False,
             logits_processor=[count_step], **options,
         )  # fmt: skip
 

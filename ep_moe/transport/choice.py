@@ -12,6 +12,7 @@ from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport, require_group
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
+from ep_moe.transport.two_level import TwoLevelAllToAll
 
 TransportChoice = TransportConfig | Transport | Callable[..., Transport]
 
@@ -38,6 +39,8 @@ def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, place
         common: dict[str, Any] = dict(chunks=choice.chunks, fp8=choice.fp8, placement=placement, waves=choice.waves)
         if kind == "all_to_all":
             return AllToAll(num_experts, group, **common)
+        if kind == "two_level":
+            return TwoLevelAllToAll(num_experts, group, **common)
         if max_tokens is None:
             raise ValueError(f"the {kind} transport needs max_tokens, the most tokens a rank passes in one call")
         if kind == "static":
