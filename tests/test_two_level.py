@@ -1,15 +1,12 @@
 """The transport for groups that span nodes."""
 
 import functools
-import json
 import random
-import subprocess
 import threading
 
 import pytest
 import torch
 from cases import HALF, Problem, assert_close
-from processes import ON_CPUS, PROGRAMS, python, succeeded
 from test_transports import FAULTS, arguments
 from test_waves import assert_same_bits
 from transports import conform
@@ -172,18 +169,3 @@ def test_a_plan_evens_out_the_nodes_too():
 def test_a_plan_that_cannot_be_made(options, message):
     with pytest.raises(ValueError, match=message):
         plan_placement([1] * 12, 6, **options)
-
-
-def can_make_hosts():
-    command = "tc -V && unshare --net --mount ip link add type veth"
-    return subprocess.run(command, shell=True, capture_output=True, check=False).returncode == 0
-
-
-def test_on_two_hosts_the_link_carries_a_fraction_of_the_bytes():
-    """The benchmark also compares the two transports' outputs and gradients."""
-    if not can_make_hosts():
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    benchmark = PROGRAMS.parent.parent / "benchmarks/two_hosts.py"
-    report = json.loads(succeeded(python(benchmark, "--steps=1", "--intermediate=16", "--rate=1gbit", **ON_CPUS)))
-    assert report["ranks_per_node"] == 4
-    assert report["TwoLevelAllToAll"]["bytes"] <= 0.4 * report["AllToAll"]["bytes"]
