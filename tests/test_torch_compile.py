@@ -49,7 +49,7 @@ def test_fused_experts_with_a_changing_token_count(backend, form):
 @pytest.mark.parametrize("has_empty_plan", [True, False])
 def test_the_manuals_own_transport(has_empty_plan, tmp_path, monkeypatch):
     """Without `empty_plan` the graph breaks, and the result is right all the same."""
-    source = re.search(r"```python\n(import functools.*?)build =", PAGES["transports.md"], re.DOTALL)[1]
+    source = re.search(r"## A transport of your own.*?```python\n(.*?)build =", PAGES["transports.md"], re.DOTALL)[1]
     name = f"with_empty_plan_{has_empty_plan}"
     (tmp_path / f"{name}.py").write_text(source if has_empty_plan else source.replace("def empty_plan", "def unused"))
     monkeypatch.syspath_prepend(tmp_path)
