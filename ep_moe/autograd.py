@@ -1,4 +1,4 @@
-"""Refusing a second derivative through a backward that is made of kernels."""
+"""Noticing a backward, and refusing a second derivative through one that is made of kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,8 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 Gradients = tuple[Tensor | None, ...]
+_PASS = ModuleTracker()
+
+
+def in_backward() -> bool:
+    return _PASS.is_bw
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

@@ -104,6 +104,13 @@ def block(count: int, rank: int, world_size: int) -> range:
     return range(start, start + share + (rank < extra))
 
 
+def count_nodes(world_size: int, ranks_per_node: int) -> int:
+    require_positive(ranks_per_node=ranks_per_node)
+    if world_size % ranks_per_node:
+        raise ValueError(f"ranks_per_node={ranks_per_node} splits {world_size} ranks into nodes of unequal size")
+    return world_size // ranks_per_node
+
+
 def slot_counts(num_experts: int, world_size: int, spare_slots: int) -> list[int]:
     require_positive(num_experts=num_experts, world_size=world_size)
     most = num_experts * (world_size - 1)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ep_moe.config import require_positive
-from ep_moe.placement.layout import Placement, as_load, slot_counts
+from ep_moe.placement.layout import Placement, as_load, count_nodes, slot_counts
 
 _WORTH_MOVING = 0.01  # of a rank's mean load
 _EMPTY, _NO_SLOT = -1, -2
@@ -55,10 +55,7 @@ def plan_placement(
 
 def _by_nodes(load: np.ndarray, ranks: int, spare_slots: int, ranks_per_node: int, groups: int | None) -> Placement:
     """Spread whole groups over zones, and then plan each zone. That is a node, or the nodes that one group needs."""
-    require_positive(ranks_per_node=ranks_per_node)
-    if ranks % ranks_per_node:
-        raise ValueError(f"ranks_per_node={ranks_per_node} splits {ranks} ranks into nodes of unequal size")
-    nodes = ranks // ranks_per_node
+    nodes = count_nodes(ranks, ranks_per_node)
     groups = nodes if groups is None else groups
     require_positive(num_groups=groups)
     if len(load) % groups or max(groups, nodes) % (zones := min(groups, nodes)):

@@ -6,15 +6,14 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.module_tracker import ModuleTracker
 
 from ep_moe import kernels
+from ep_moe.autograd import in_backward
 from ep_moe.config import RouterConfig
 from ep_moe.kernels import Backend
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_PASS = ModuleTracker()
 _CHOICE = "(Tensor, Tensor, Tensor)"
 _CONFIG = "str score, bool normalize, float scale, int num_groups, int top_groups"
 
@@ -94,5 +93,5 @@ def drop_latest(ids: Tensor, num_experts: int, capacity: Tensor, backend: Backen
 
 @_operator("(Tensor(a!) counter, Tensor counts) -> ()", lambda *_: None, mutates=("counter",))
 def count(counter: Tensor, counts: Tensor) -> None:
-    if not _PASS.is_bw:  # activation checkpointing runs the forward again during the backward
+    if not in_backward():  # activation checkpointing runs the forward again during the backward
         counter.add_(counts)

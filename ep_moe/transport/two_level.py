@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.config import WaveCount, require_at_most
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import SECTIONS, UnreducedRows
-from ep_moe.placement.layout import Placement
+from ep_moe.placement.layout import Placement, count_nodes
 from ep_moe.transport import handshake
 from ep_moe.transport.all_to_all import AllToAll, ExactWaves
 from ep_moe.transport.base import Plan
@@ -32,9 +32,12 @@ _ACROSS, _WITHIN = _SEND, _RECEIVE = 0, 1
 class _Hop(NamedTuple):
     """One row for each token and each rank that it goes to."""
 
-    positions: Tensor  # [T, K], by rank and then by token
     sections: Tensor  # [2, T, K], as `find_sections` gives them
     counts: Tensor  # [ranks, 2, SECTIONS], likewise
+
+    def positions(self, ops: Kernels) -> Tensor:
+        """`[T, K]`, by rank and then by token."""
+        return ops.group_by_key(self.sections[0] // SECTIONS, len(self.counts), strict=False).positions
 
 
 class TwoLevelAllToAll(AllToAll):
@@ -57,9 +60,7 @@ class TwoLevelAllToAll(AllToAll):
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
         ranks_per_node = find_ranks_per_node(group) if ranks_per_node is None else ranks_per_node
         require_at_most(_MOST_RANKS_PER_NODE, ranks_per_node=ranks_per_node)
-        if group.size() % ranks_per_node:
-            raise ValueError(f"ranks_per_node={ranks_per_node} splits {group.size()} ranks into nodes of unequal size")
-        self.ranks_per_node, self.nodes = ranks_per_node, group.size() // ranks_per_node
+        self.ranks_per_node, self.nodes = ranks_per_node, count_nodes(group.size(), ranks_per_node)
         self._node, self._local = divmod(group.rank(), ranks_per_node)
         self._sections, self._section_size = SECTIONS, self.slots.section_size
         if ranks_per_node > _MOST_IN_WAVES:
@@ -73,6 +74,7 @@ class TwoLevelAllToAll(AllToAll):
         homes = self.slots.homes(ids.device)
         relays = torch.stack([homes[0] - homes[0] % self.ranks_per_node + self._local, homes[1]])
         across = self._address(ops, ids, relays)
+        to_relays = across.positions(ops)
         notices = self._notify(across.counts, self._address(ops, ids, homes).counts)
         notices = notices.to("cpu", non_blocking=True)  # the header's sync ends this copy too
         direct = super().plan(ops, ids, weights, signature)
@@ -81,12 +83,12 @@ class TwoLevelAllToAll(AllToAll):
         splits, arriving = counts[..., :SECTIONS].sum(-1), direct.extras[1][_RECEIVE].view(self.nodes, -1)
         splits[_WITHIN, _RECEIVE, self._neighbours] = arriving.sum(0)
         self._sent.cross_node_rows += int(splits[_ACROSS, _SEND].sum() - splits[_ACROSS, _SEND, self.slots.rank])
-        relayed = self._hop(ops, ids.int(), across.positions, *splits[_ACROSS].tolist())
+        relayed = self._hop(ops, ids.int(), to_relays, *splits[_ACROSS].tolist())
         start, stop = self.slots.on(self._neighbours.start).start, self.slots.on(self._neighbours.stop - 1).stop
         relayed = relayed.masked_fill((relayed < start) | (relayed >= stop), -1)
         within = self._address(ops, relayed, homes)
         grouping, weights = ops.reorder_rows(direct.grouping, direct.weights, _by_relay(arriving, ids.device))
-        extras = [across.positions, within.positions, splits]
+        extras = [to_relays, within.positions(ops), splits]
         if self.needs_sections(signature):
             *_, direct_counts, waves = direct.extras
             counts[_WITHIN, _RECEIVE, self._neighbours] = direct_counts[_RECEIVE].unflatten(0, arriving.shape).sum(0)
@@ -140,8 +142,7 @@ class TwoLevelAllToAll(AllToAll):
     def _address(self, ops: Kernels, ids: Tensor, homes: Tensor) -> _Hop:
         counts = homes.new_zeros(self.slots.world_size, 2 * SECTIONS)
         sections = ops.find_sections(ids, homes, self._section_size, counts)
-        positions = ops.group_by_key(sections[0] // SECTIONS, self.slots.world_size, strict=False).positions
-        return _Hop(positions, sections, counts.unflatten(1, (2, SECTIONS)))
+        return _Hop(sections, counts.unflatten(1, (2, SECTIONS)))
 
     def _hop(self, ops: Kernels, rows: Tensor, positions: Tensor, send: list[int], receive: list[int]) -> Tensor:
         return self._start(ops.spread_rows(rows, positions, sum(send)), send, receive, overlap=False).wait()

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
-from torch.utils.module_tracker import ModuleTracker
 
+from ep_moe.autograd import in_backward
 from ep_moe.config import require_kind
 from ep_moe.integrations.transformers.steering import Block, Forward, Steering, chosen_ids
-
-_PASS = ModuleTracker()
 
 
 class RoutingRecord(Steering):
@@ -45,7 +43,7 @@ class RoutingRecord(Steering):
 
     def hooks(self, block: Block) -> list[RemovableHandle]:
         def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if not _PASS.is_bw and (forward := self.current()) is not None:
+            if not in_backward() and (forward := self.current()) is not None:
                 ids, found = chosen_ids(block, forward, args, kwargs), self._forwards[-1][1]
                 if block.number in found:
                     raise NotImplementedError(f"{block.name} runs more than once in a forward")

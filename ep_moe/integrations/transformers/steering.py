@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from torch.utils.module_tracker import ModuleTracker
 from transformers import PreTrainedModel
 
+from ep_moe.autograd import in_backward
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.lockstep import is_filler
 
 _CHECKPOINT_FUNCTIONS = "_gradient_checkpointing_func", "checkpoint_fn"  # of transformers, and of `checkpoint_wrapper`
 _CHECKPOINTING = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
-_PASS = ModuleTracker()
 _steered: list[nn.Module] = []  # the decoders, while a `with` block lasts
 
 
@@ -67,7 +66,7 @@ class Steering(ABC):
         """The forward that a hook is called in. None if it is not this object's to steer."""
         if self._is_checkpointed:
             return self._latest
-        if _PASS.is_bw:  # the recomputation of a forward from outside the `with` block
+        if in_backward():  # the recomputation of a forward from outside the `with` block
             return None
         if any(frame.f_globals.get("__name__") in _CHECKPOINTING for frame, _ in traceback.walk_stack(None)):
             raise NotImplementedError(
