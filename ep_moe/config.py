@@ -8,7 +8,7 @@ from ep_moe.activation import SwiGLU
 
 MOST_CHUNKS, MOST_EXPERTS, MOST_WAVES = 1024, 65536, 16
 WaveCount = int | Literal["auto"]
-EXACT_KINDS = "all_to_all", "two_level"  # the transports that sync with the host to learn their sizes
+EXACT_KINDS = "auto", "all_to_all", "two_level"  # the transports that sync with the host to learn their sizes
 FIXED_KINDS = "static", "peer_memory"
 
 
@@ -39,6 +39,11 @@ def require_waves(waves: WaveCount) -> None:
 def require_imbalance(bound: float | None) -> None:
     if bound is not None and not (isinstance(bound, (int, float)) and 1 <= bound < math.inf):
         raise ValueError(f"max_imbalance must be a number of at least 1, not {bound!r}")
+
+
+def require_unrounded_wire(invariant: bool, fp8: bool) -> None:
+    if invariant and fp8:
+        raise ValueError("invariant=True takes no transport with fp8=True, since one device does not round its tokens")
 
 
 def require_kind(name: str, value: object, kind: type) -> None:
@@ -99,7 +104,8 @@ class TransportConfig:
     """How tokens travel between ranks.
 
     Attributes:
-        kind: `AllToAll`, `TwoLevelAllToAll`, `StaticAllToAll` or `PeerMemory`.
+        kind: `AllToAll`, `TwoLevelAllToAll`, `StaticAllToAll` or `PeerMemory`. "auto" is the second if the group
+            spans machines and it would send less, and otherwise the first.
         max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the rest ignore it.
         chunks: Run each call's tokens in this many parts, one after another, to bound the memory.
         fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
@@ -109,7 +115,7 @@ class TransportConfig:
             more. For the last two kinds, which otherwise keep room for the worst routing; the rest ignore it.
     """
 
-    kind: Literal["all_to_all", "two_level", "static", "peer_memory"] = "all_to_all"
+    kind: Literal["auto", "all_to_all", "two_level", "static", "peer_memory"] = "auto"
     max_tokens: int | None = None
     chunks: int = 1
     fp8: bool = False
@@ -118,8 +124,8 @@ class TransportConfig:
     max_imbalance: float | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in (*EXACT_KINDS, *FIXED_KINDS):
-            raise ValueError(f"kind must be 'all_to_all', 'two_level', 'static' or 'peer_memory', not {self.kind!r}")
+        if self.kind not in (kinds := (*EXACT_KINDS, *FIXED_KINDS)):
+            raise ValueError(f"kind must be one of {', '.join(kinds)}, not {self.kind!r}")
         require_at_most(MOST_CHUNKS, chunks=self.chunks)
         require_positive_number(timeout=self.timeout)
         require_waves(self.waves)
@@ -130,7 +136,7 @@ class TransportConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """An `MoE` layer. `activation` and `interleaved` mean what they do in `fused_experts`."""
+    """An `MoE` layer. `activation`, `interleaved` and `invariant` mean what they do in `fused_experts`."""
 
     hidden_size: int
     intermediate_size: int
@@ -142,6 +148,7 @@ class MoEConfig:
     expert_bias: bool = False
     shared_expert: SharedExpertConfig | None = None
     transport: TransportConfig = TransportConfig()
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         require_positive(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, top_k=self.top_k)
@@ -150,9 +157,16 @@ class MoEConfig:
             require_kind(name, getattr(self, name), kind)
         if self.shared_expert is not None:
             require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
+        if self.invariant and self.router.capacity_factor is not None:
+            raise ValueError("invariant=True takes no capacity_factor, since the batch decides which tokens that drops")
         group_size, left_over = divmod(self.num_experts, self.router.num_groups)
         if left_over:
             raise ValueError(f"num_groups ({self.router.num_groups}) must divide num_experts ({self.num_experts})")
         eligible = group_size * self.router.top_groups
         if self.top_k > eligible:
             raise ValueError(f"top_k ({self.top_k}) exceeds the {eligible} experts that a token can choose from")
+
+    @property
+    def experts_per_row(self) -> int:
+        """The most experts that one row on the wire may serve."""
+        return 1 if self.invariant else self.top_k

@@ -73,7 +73,7 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
         ),
         (SIZES + "interleaved = 1", "interleaved must be of type bool"),
         (SIZES + "router = 'sigmoid'", "router must be a table"),
-        (SIZES + "version = 3", "this release reads versions 1 to 2"),
+        (SIZES + "version = 4", "this release reads versions 1 to 3"),
         (SIZES + "[transport]\nwaves = 'many'", "waves must be 'auto' or a count"),
         (SIZES + "[transport]\nmax_imbalance = 0.5", "max_imbalance must be a number of at least 1"),
         ("top_k = 2", "missing hidden_size, intermediate_size, num_experts"),

@@ -35,12 +35,17 @@ def test_public_names_keep_their_parameters(module_name):
             assert set(keywords) <= set(today), name
 
 
-@pytest.mark.parametrize(("version", "added"), [("v1", {}), ("v2", dict(max_imbalance=1.5))])
-def test_a_config(version, added):
+@pytest.mark.parametrize(
+    ("version", "transport", "added"),
+    [
+        ("v1", TransportConfig("static", 16, 2), {}),
+        ("v2", TransportConfig("static", 16, 2, max_imbalance=1.5), {}),
+        ("v3", TransportConfig("auto", 16, 2, max_imbalance=1.5), dict(invariant=True)),
+    ],
+)
+def test_a_config(version, transport, added):
     router, shared = RouterConfig("sigmoid", selection_bias=True), SharedExpertConfig(2, gated=True)
-    options = dict(
-        activation=SwiGLU(1.702, 7.0, 1.0), transport=TransportConfig("static", 16, 2, **added), expert_bias=True
-    )
+    options = dict(activation=SwiGLU(1.702, 7.0, 1.0), transport=transport, expert_bias=True, **added)
     assert load_config(str(RELEASED / version / "config.toml")) == MoEConfig(
         4, 2, 3, 2, router, shared_expert=shared, **options
     )

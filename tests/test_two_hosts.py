@@ -67,7 +67,7 @@ def train_on_hosts(options, log, fault=None):
         for host, address in zip(hosts, network["ADDRESSES"], strict=True):
             rename = f'hostname {address}; exec "$@"'
             named = ["ip", "netns", "exec", host, "unshare", "--uts", "sh", "-c", rename, "sh"]
-            command = [*named, ROOT / "launch/nodes.sh", *options, "--transport=two_level", f"--timeout={TIMEOUT}"]
+            command = [*named, ROOT / "launch/nodes.sh", *options, f"--timeout={TIMEOUT}"]
             node = subprocess.Popen(command, env=os.environ | ON_CPUS | variables, stdout=output, stderr=output)
             nodes.append(stack.enter_context(node))
             stack.callback(kill, host)

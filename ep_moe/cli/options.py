@@ -62,7 +62,7 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         dest="kind",
         type=lambda text: text.lower().replace("-", "_"),
         choices=[*EXACT_KINDS, *FIXED_KINDS],
-        help="how tokens travel between ranks (default: all_to_all; run decodes with one that has no host sync)",
+        help="how tokens travel between ranks (default: auto; run decodes with one that has no host sync)",
     )
     flags.add_argument(
         "--max-tokens",

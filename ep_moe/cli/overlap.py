@@ -42,7 +42,8 @@ def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step
     found = {ALONE: step(functools.partial(fused_experts, backend=backend), rows, same_work)}
     sizes = Sizes(len(x) // settings.chunks, config.top_k, w2.shape[1], w2.shape[2], x.itemsize, settings.fp8)
     for waves in dict.fromkeys((settings.waves, *COUNTS)):
-        transport = make_transport(dataclasses.replace(settings, waves=waves), config.num_experts, rank.group)
+        choice = dataclasses.replace(settings, waves=waves)
+        transport = make_transport(choice, config.num_experts, config.experts_per_row, rank.group)
         name = f"waves={transport.count_waves(sizes, x.device)}"
         name += CHOSEN * (waves == settings.waves)
         if name + CHOSEN not in found:

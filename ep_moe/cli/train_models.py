@@ -101,7 +101,7 @@ class _ByteTransformer(nn.Module):
         width = config.hidden_size
         self.embedding, self.position = nn.Embedding(256, width), nn.Embedding(args.length, width)
         names = {f"blocks.{number}.moe.experts": config.num_experts for number in range(args.layers)}
-        transports = make_transports(config.transport, names, experts, args.placement).values()
+        transports = make_transports(config.transport, names, config.experts_per_row, experts, args.placement).values()
         self.blocks = nn.ModuleList(_Block(MoE(config, transport=t, backend=args.backend), ranks) for t in transports)
         self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
 

@@ -66,7 +66,8 @@ class _Experts(MegatronModule):
         _require_support(config)
         self.ep_group, self.dp_group = pg_collection.ep, pg_collection.expt_dp
         is_split = self.ep_group.size() > 1
-        self.transport = make_transport(transport, config.num_moe_experts, self.ep_group) if is_split else None
+        sizes = config.num_moe_experts, config.moe_router_topk
+        self.transport = make_transport(transport, *sizes, self.ep_group) if is_split else None
         self.activation = SwiGLU(
             _SLOPES[config.activation_func], config.activation_func_clamp_value, config.glu_linear_offset
         )

@@ -82,5 +82,5 @@ class _RoutedExperts(RoutedExperts):
         if (mesh := spmd_sparse_mesh()) is None:
             return fused_experts(*arguments, activation=self._swiglu, post_expert=post_expert).type_as(x)
         if self._transport is None:  # the mesh is known only while the model runs
-            self._transport = make_transport(self._settings, self.w13.group_size, mesh.get_group("ep"))
+            self._transport = make_transport(self._settings, self.w13.group_size, ids.shape[1], mesh.get_group("ep"))
         return expert_parallel(*arguments, self._transport, activation=self._swiglu, post_expert=post_expert).type_as(x)

@@ -30,6 +30,7 @@ class Kernels(Protocol):
     def __hash__(self) -> int: ...
 
     # Routing
+    def invariant_linear(self, x: Tensor, w: Tensor) -> Tensor: ...
     def route(
         self, logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int,
         mask: Tensor | None = None, given: Tensor | None = None,
@@ -52,8 +53,9 @@ class Kernels(Protocol):
     # The experts
     def count_sms(self, device: torch.device) -> int: ...
     def plan_tiles(
-        self, grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0
-    ) -> TilePlan: ...
+        self, grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0,
+        invariant_for: Weight | None = None,
+    ) -> TilePlan: ...  # fmt: skip
     def swiglu_matmul(
         self, plan: TilePlan, x: Rows, w13: Sequence[Weight], bias: Tensor | None, activation: SwiGLU,
         interleaved: bool, keep_pre: bool, low_rank: LowRank | None = None, pre: Tensor | None = None,

@@ -74,6 +74,7 @@ class TilePlan(NamedTuple):
     row_programs: int  # the number of row tiles, unless the grouping's headroom is in use
     table: Tensor  # where each tile is, in the backend's own form
     spare_sms: int = 0  # that the GEMMs leave to a transfer
+    invariant: bool = False  # whether a row's bits must be the same in every batch
 
 
 class Listed(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import MoEConfig, require_kind
-from ep_moe.experts.shared import SharedExpert
+from ep_moe.config import MoEConfig, require_kind, require_unrounded_wire
 from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend, require_backend
 from ep_moe.layer.inputs import flat_inputs, without_padding
 from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
+from ep_moe.layer.shared import SharedExpert
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
@@ -50,7 +50,7 @@ class RoutedExperts(ExpertShard):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.config, self.transport, self.backend = config, transport, backend
+        self.config, self.transport, self.backend, self.invariant = config, transport, backend, config.invariant
         count = config.num_experts if transport is None else len(transport.local_experts)
 
         def per_expert(*shape: int) -> nn.Parameter:
@@ -106,16 +106,17 @@ class MoE(nn.Module):
         require_kind("config", config, MoEConfig)
         require_backend(backend)
         self.config = config
-        hidden, shared = config.hidden_size, config.shared_expert
         if group is None and isinstance(transport, Transport):
             group = transport.group
         if group is None and placement is not None:
             raise ValueError("a placement needs a group")
         require_choice(transport := transport or config.transport)
-        built = None if group is None else make_transport(transport, config.num_experts, group, placement)
+        sizes = config.num_experts, config.experts_per_row
+        built = None if group is None else make_transport(transport, *sizes, group, placement)
+        require_unrounded_wire(config.invariant, built is not None and built.fp8)
         self.router = Router(config, backend, device, dtype)
         self.experts = RoutedExperts(config, built, backend, device, dtype)
-        self.shared = None if shared is None else SharedExpert(hidden, shared, config.activation, device, dtype)
+        self.shared = None if config.shared_expert is None else SharedExpert(config, backend, device, dtype)
         self.reset_parameters()
 
     @property

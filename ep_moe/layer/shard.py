@@ -27,6 +27,7 @@ class ExpertShard(nn.Module):
 
     transport: Transport | None = None
     backend: Backend = "auto"
+    invariant = False
     dense_parts: tuple[str, ...] = ()
     wrapper: nn.Module | None = None  # set through `vars`, since it is no submodule
     ranks_per_loss = 1  # under tensor parallelism, so many ranks' tokens make up one loss
@@ -68,12 +69,12 @@ class ExpertShard(nn.Module):
         if not torch.compiler.is_compiling() and self.is_in_pipeline is None and torch.is_grad_enabled():
             self.is_in_pipeline = hosts.runs_in_pipeline()
         if self.transport is None:
-            out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, **options)
+            out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, invariant=self.invariant, **options)
             return out if meanwhile is None else out + meanwhile()
         if self.is_split:
             hosts.refuse_unaware_wrappers(self)
         with shared_errors(self.transport, x):
-            call = check_call(x, w13, w2, ids, weights, backend=self.backend, **options)
+            call = check_call(x, w13, w2, ids, weights, backend=self.backend, invariant=self.invariant, **options)
         # Compiled code that read the number could serve only this layer.
         pending = start(call if torch.compiler.is_compiling() else call._replace(layer=self._number), self.transport)
         return pending.wait() if meanwhile is None else meanwhile() + pending.wait()

@@ -22,7 +22,8 @@ from ep_moe.transport.pending import Pending, Ready
 def start(call: Call, transport: Transport) -> Pending[Tensor]:
     """The whole call, with its last combine in flight."""
     ops, compute = admit(call, transport), call.compute
-    if type(transport) is LocalTransport and isinstance(compute, FusedSwiGLU) and not any(call.needs):  # noqa: SIM102
+    may_skip_sort = type(transport) is LocalTransport and not (any(call.needs) or call.invariant)
+    if may_skip_sort and isinstance(compute, FusedSwiGLU):  # noqa: SIM102
         if (out := compute.unsorted(ops, call.experts, call.x, call.ids, call.weights)) is not None:
             return Ready(out)
     return run(plan(ops, call, transport), call)
@@ -49,7 +50,7 @@ class _Layer(torch.autograd.Function):
         link, first = x.new_empty(0), chunks[0]  # `x` is not saved, so `first_order` reaches it through this output
         ctx.save_for_backward(*experts, link, *flatten([chunk.plan for chunk in chunks], saved))
         ctx.settings = first.ops, first.transport, first.plan.grouping.headroom, first.call, first.waves
-        ctx.compute = compute
+        ctx.compute, ctx.top_k = compute, weights.shape[1]
         return out.wait(), link
 
     @staticmethod
@@ -57,5 +58,6 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Tensor) -> Gradients:
         experts = ExpertWeights.from_tensors(tensors)
         chunks, saved = unflatten(tensors[TRAINABLE + SCALES + 1 :], experts, *ctx.settings)
-        grads = passes.backward(chunks, ctx.compute, experts, saved, grad, Needs._make(ctx.needs_input_grad[4:-SCALES]))
+        needs = Needs._make(ctx.needs_input_grad[4:-SCALES])
+        grads = passes.backward(chunks, ctx.compute, experts, saved, grad, needs, ctx.top_k)
         return *[None] * 4, *grads, *[None] * SCALES

@@ -40,6 +40,7 @@ class Call(NamedTuple):
     backend: Backend
     needs: Needs
     layer: int = 0  # which of the layers that share the transport makes the call
+    invariant: bool = False
 
 
 def check_call(
@@ -54,6 +55,7 @@ def check_call(
     b2: Tensor | None = None,
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
+    invariant: bool = False,
 ) -> Call:
     if not callable(activation) or isinstance(activation, type):
         raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
@@ -64,9 +66,11 @@ def check_call(
     compute: ExpertCompute
     if isinstance(activation, SwiGLU) and post_expert is None:
         compute = fused_compute(experts, activation, interleaved)
+    elif invariant:
+        raise ValueError("invariant=True needs a SwiGLU activation and no post_expert, whose rounding it cannot fix")
     else:
         compute = CustomActivation(activation, interleaved, post_expert)
-    return Call(x, ids, weights, experts, compute, backend, needed_gradients(x, weights, experts))
+    return Call(x, ids, weights, experts, compute, backend, needed_gradients(x, weights, experts), 0, invariant)
 
 
 def fused_compute(experts: ExpertWeights, activation: SwiGLU, interleaved: bool) -> FusedSwiGLU:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ep_moe import kernels
+from ep_moe.config import require_unrounded_wire
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
-from ep_moe.kernels.types import Fp8Rows, Grouping, TilePlan, UnreducedRows
+from ep_moe.kernels.types import Fp8Rows, Grouping, TilePlan, UnreducedRows, Weight
 from ep_moe.pipeline.checks import Call
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Refusal, Signature
@@ -56,10 +57,13 @@ class Dispatcher:
             ]
         return waves
 
-    def plan_tiles(self, waves: Waves, dtype: torch.dtype, first: int, end: int, spare: bool = True) -> TilePlan:
+    def plan_tiles(
+        self, waves: Waves, dtype: torch.dtype, first: int, end: int, spare: bool = True,
+        invariant_for: Weight | None = None,
+    ) -> TilePlan:  # fmt: skip
         """For the waves from `first` up to `end`. Unless `spare`, no rows will travel while their GEMMs run."""
         bounds = None if waves.bounds is None else waves.bounds[first : end + 1]
-        return self.ops.plan_tiles(waves.grouping, dtype, bounds, waves.spare_sms if spare else 0)
+        return self.ops.plan_tiles(waves.grouping, dtype, bounds, waves.spare_sms if spare else 0, invariant_for)
 
     @property
     def compacts(self) -> bool:
@@ -106,6 +110,9 @@ def admit(call: Call, transport: Transport) -> Kernels:
         return ops
     with transport.shared_errors(x.device):
         transport.check(ids, call.experts.w2.shape[0])
+        if call.invariant:
+            require_unrounded_wire(call.invariant, transport.fp8)
+            transport.check_assignments(ids)
         return kernels.select(call.backend, x.device, x.dtype)
 
 
@@ -121,16 +128,19 @@ def count_waves(call: Call, transport: Transport) -> int:
 
 def plan(ops: Kernels, call: Call, transport: Transport, in_waves: bool = True) -> list[Dispatcher]:
     """Agree with the other ranks on the call, and learn what will arrive."""
-    x, ids, weights, experts, compute, _, needs, layer = call
+    x, ids, weights, experts, compute, _, needs, layer, invariant = call
     if type(transport) is LocalTransport:
         return [Dispatcher(ops, transport, transport.plan(ops, ids, weights, None))]
     order, trained, waves = transport.call_order, 0, count_waves(call, transport) if in_waves else 1
     if transport.slots.has_replicas:
         trained = sum(w.shape[1:].numel() for w in compress(experts.tensors(), needs[2:]) if w is not None)
+    top_k = ids.shape[1]
+    if invariant:  # as `assignments` explains
+        ids, weights = ids.reshape(-1, 1), weights.reshape(-1, 1)
     signature = Signature(
-        transport.num_experts, x.shape[1], ids.shape[1], x.dtype, needs.x, needs.weights, any(needs),
+        transport.num_experts, x.shape[1], top_k, x.dtype, needs.x, needs.weights, any(needs),
         transport.max_tokens or 0, transport.chunks, transport.fp8 or compute.takes_fp8(experts),
-        transport.slots.digest, trained % 2**31, round(100 * (transport.max_imbalance or 0)), waves,
+        transport.slots.digest, trained % 2**31, round(100 * (transport.max_imbalance or 0)), invariant, waves,
         order.next_call(transport.serial_number + 97 * layer, x.device),
     )  # fmt: skip
     try:

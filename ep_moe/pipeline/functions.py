@@ -30,6 +30,7 @@ def fused_experts(
     b2: Tensor | None = None,
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
+    invariant: bool = False,
 ) -> Tensor:
     """Run each token through its experts and return the weighted sums, `[T, H]`.
 
@@ -50,8 +51,10 @@ def fused_experts(
         post_expert: A function of the experts' outputs `[A, H]` and each row's index into `w2`, `[A]`, applied
             before the routing weight. With it, nothing is fused.
         backend: "triton", "torch", or "auto" for Triton on a GPU.
+        invariant: Give a token the same output bits in any batch, at any number of ranks, and in training as in
+            decoding. Across ranks, a row then travels for each assignment.
     """
-    call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+    call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
     return start(call, None).wait()
 
 
@@ -69,6 +72,7 @@ def expert_parallel(
     b2: Tensor | None = None,
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
+    invariant: bool = False,
 ) -> Tensor:
     """`fused_experts` across ranks, with its options: this rank's tokens, global `ids`, and this rank's experts.
 
@@ -76,7 +80,7 @@ def expert_parallel(
     all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
     """
     with shared_errors(transport, x):
-        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
     return start(call, transport).wait()
 
 
@@ -94,10 +98,11 @@ def start_expert_parallel(
     b2: Tensor | None = None,
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
+    invariant: bool = False,
 ) -> Pending[Tensor]:
     """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that."""
     with shared_errors(transport, x):
-        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend)
+        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
     return start(call, transport)
 
 
@@ -115,6 +120,8 @@ def start(call: Call, transport: Transport | None) -> Pending[Tensor]:
         torch._dynamo.graph_break(msg="ep_moe runs an activation that is no SwiGLU, or a post_expert, eagerly")
     elif transport is not None and any(call.needs) and not transport.has_empty_plan:
         torch._dynamo.graph_break(msg="ep_moe runs a transport that has no empty_plan method eagerly")
+    elif transport is not None and any(call.needs) and call.invariant and transport.max_tokens:
+        torch._dynamo.graph_break(msg="ep_moe trains with invariant=True and a max_tokens eagerly")
     else:
         return Ready(operator.run(call, call.compute, transport))
     return torch.compiler.disable(_start_unnamed)(call, transport)

@@ -16,7 +16,7 @@ from ep_moe.experts.compute import Saved
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.kernels.types import accumulator_dtype
-from ep_moe.pipeline import autograd, passes
+from ep_moe.pipeline import assignments, autograd, passes
 from ep_moe.pipeline.checks import Call, fused_compute
 from ep_moe.pipeline.dispatcher import Dispatcher, admit, count_waves, flatten, plan, unflatten
 from ep_moe.transport import registry
@@ -28,24 +28,24 @@ _TENSORS = (
     *("Tensor? lora_a13", "Tensor? lora_b13", "Tensor? lora_a2", "Tensor? lora_b2"),  # so far, as Needs
     *("Tensor? w13_scale", "Tensor? up_scale", "Tensor? w2_scale", "Tensor ids"),
 )
-_OPTIONS = "bool[] needs, float alpha, float? limit, float up_offset, bool interleaved, str backend, str? transport"
-_ARGUMENTS = ", ".join((*_TENSORS, _OPTIONS))
+_OPTIONS = "bool[] needs, float alpha, float? limit, float up_offset, bool interleaved, str backend, bool invariant"
+_ARGUMENTS = ", ".join((*_TENSORS, _OPTIONS, "str? transport"))
 
 
 def run(call: Call, compute: FusedSwiGLU, transport: Transport | None) -> Tensor:
     swiglu, key = compute.activation, None if transport is None else transport.key
-    options = list(call.needs), swiglu.alpha, swiglu.limit, swiglu.up_offset, compute.interleaved, call.backend, key
-    return _forward(call.x, call.weights, *call.experts.tensors(), call.ids, *options)[0]
+    options = list(call.needs), swiglu.alpha, swiglu.limit, swiglu.up_offset, compute.interleaved, call.backend
+    return _forward(call.x, call.weights, *call.experts.tensors(), call.ids, *options, call.invariant, key)[0]
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Call, FusedSwiGLU, Transport]:
-    x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, key = arguments
+    x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, invariant, key = arguments
     experts = ExpertWeights.from_tensors(tensors)
     compute = fused_compute(experts, SwiGLU(alpha, limit, up_offset), interleaved)
     transport = local_transport(int(experts.w2.shape[0])) if key is None else registry.find(key)
     if key is not None:  # layers with equal settings share this code, so it cannot say which one is running
         transport.call_order.is_hidden = True
-    return Call(x, ids, weights, experts, compute, backend, Needs(*needs)), compute, transport
+    return Call(x, ids, weights, experts, compute, backend, Needs(*needs), 0, invariant), compute, transport
 
 
 @torch.library.custom_op("ep_moe::expert_parallel", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
@@ -64,8 +64,9 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 @_forward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    (x, ids, _, experts, _, _, needs, _), _, transport = _parse(arguments)
-    plans, saved = [], []
+    call, _, transport = _parse(arguments)
+    x, experts, needs, plans, saved = call.x, call.experts, call.needs, [], []
+    ids = call.ids.reshape(-1, 1) if assignments.travel_apart(call, transport) else call.ids
     for part in in_chunks(ids, transport.chunks) if any(needs) else ():
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
         length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
@@ -112,7 +113,7 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
     )
     if type(transport) is LocalTransport:
         chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
-    grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs)
+    grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs, call.ids.shape[1])
     return [found.to(tensor.dtype) for found, tensor in zip(grads, arguments, strict=False) if found is not None]
 
 

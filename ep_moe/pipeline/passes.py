@@ -10,6 +10,7 @@ from torch import Tensor
 from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
+from ep_moe.pipeline import assignments
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
@@ -38,26 +39,33 @@ def _collective(run: Pass[Arguments, Result]) -> Pass[Arguments, Result]:
 def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
     outputs: list[Pending[Tensor]] = []
-    saved = []
-    for chunk, x in zip(chunks, in_chunks(call.x, len(chunks)), strict=True):
+    saved, apart = [], assignments.travel_apart(call, chunks[0].transport)
+    tokens = assignments.repeated(call.x, call.ids.shape[1]) if apart else call.x
+    for chunk, x in zip(chunks, in_chunks(tokens, len(chunks)), strict=True):
         if outputs:
             outputs[-1].wait()  # which frees the previous chunk's memory
-        out, kept = _forward_chunk(chunk, call, x)
+        out, kept = _forward_chunk(chunk, call, x, weighted=not apart)
         outputs.append(out)
         if kept is not None:
             saved.append(kept)
-    return _concatenated(outputs), saved
+    out = _concatenated(outputs)
+    if apart:
+        out = out.then(functools.partial(assignments.weighted_sum, chunks[0].ops, call.ids, call.weights))
+    return out, saved
 
 
-def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor) -> tuple[Pending[Tensor], Saved | None]:
+def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor, weighted: bool) -> tuple[Pending[Tensor], Saved | None]:
     compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep = save and experts.needs_rows
+    keep, invariant_for = save and experts.needs_rows, experts.w2 if call.invariant else None
     waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
-    by_wave = [chunk.plan_tiles(waves, x.dtype, wave, wave + 1) for wave in range(chunk.waves)]  # while rows travel
+    plan_tiles = functools.partial(chunk.plan_tiles, waves, x.dtype, invariant_for=invariant_for)
+    by_wave = [plan_tiles(wave, wave + 1) for wave in range(chunk.waves)]  # while rows travel
     for wave, tiles in enumerate(by_wave):
         if isinstance(results.outputs, UnreducedRows):
             waves.send_ahead(results.outputs, wave)
         results = compute.forward(chunk.ops, experts, tiles, waves.arrivals[wave].wait(), waves.weights, save, results)
+        if not weighted and isinstance(results.outputs, UnreducedRows):
+            results = results._replace(outputs=results.outputs._replace(weights=None))
     outputs = results.outputs
     out = waves.combine(outputs) if isinstance(outputs, UnreducedRows) else chunk.combine(cast(Tensor, outputs))
     if results.pre is None:
@@ -73,9 +81,12 @@ def backward(
     saved: Sequence[Saved],
     grad: Tensor,
     needs: Needs,
+    top_k: int,
 ) -> list[Tensor | None]:
     """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
     chunks[0].note_backward()
+    if apart := chunks[0].plan.grouping.top_k < top_k:
+        grad = assignments.repeated(grad, top_k)
     of_x: list[Pending[Tensor]] = []
     of_weights: list[Pending[Tensor]] = []
     of_experts: list[Tensor | None] = []
@@ -87,7 +98,11 @@ def backward(
         of_weights += [its_weights] if its_weights else []
         of_experts = list(map(_added, of_experts, terms)) if of_experts else terms
     chunks[0].sum_replicas(of_experts)
-    return [*(_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights)), *of_experts]
+    grad_x, grad_weights = (_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights))
+    if apart:
+        grad_x = None if grad_x is None else grad_x.unflatten(0, (-1, top_k)).sum(1)
+        grad_weights = None if grad_weights is None else grad_weights.view(-1, top_k)
+    return [grad_x, grad_weights, *of_experts]
 
 
 def _backward_chunk(

@@ -24,33 +24,34 @@ def choose_experts(
     top_k: int,
     mask: Tensor | None,
     given: Tensor | None,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`. Autocast does not apply."""
     with torch.autocast(x.device.type, enabled=False):
-        if x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype:
-            logits = _WideningLinear.apply(x, weight)
-        else:
-            precise = accumulator_dtype(x.dtype)
-            logits = x.to(precise) @ weight.to(precise).T
+        if not (x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype):
+            x, weight = (tensor.to(accumulator_dtype(x.dtype)) for tensor in (x, weight))
+        logits = _Logits.apply(x, weight, backend, invariant) if invariant or x.itemsize == 2 else x @ weight.T
     if bias is not None:
         logits = logits + bias.to(logits.dtype)
     ids, weights, load = _TopK.apply(logits, top_k, selection_bias, mask, given, backend, config)
     return ids, weights, logits if mask is None else logits.masked_fill(~mask[:, None], -math.inf), load
 
 
-class _WideningLinear(torch.autograd.Function):
-    """16-bit operands and an fp32 result, on tensor cores. torch has no backward for that GEMM."""
+class _Logits(torch.autograd.Function):
+    """The GEMMs for which torch has no backward: an invariant one, and one from 16-bit operands to an fp32 result."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, backend: Backend, invariant: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
+        if invariant:
+            return operators.invariant_linear(x.detach(), weight.detach(), backend)
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (x, weight), (needs_x, needs_weight, _, _) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.to(x.dtype)
-        return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None
+        return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None, None, None
 
 
 class _TopK(torch.autograd.Function):

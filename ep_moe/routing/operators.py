@@ -11,6 +11,7 @@ from ep_moe import kernels
 from ep_moe.autograd import in_backward
 from ep_moe.config import RouterConfig
 from ep_moe.kernels import Backend
+from ep_moe.kernels.types import accumulator_dtype
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -56,6 +57,15 @@ def _empty_choice(logits: Tensor, k: int, *_: object) -> tuple[Tensor, ...]:
 
 def _empty_as_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
+
+
+def _empty_logits(x: Tensor, weight: Tensor, _: str) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=accumulator_dtype(x.dtype))
+
+
+@_operator("(Tensor x, Tensor weight, str backend) -> Tensor", _empty_logits)
+def invariant_linear(x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
+    return kernels.select(backend, x.device, x.dtype).invariant_linear(x, weight)
 
 
 @_operator(

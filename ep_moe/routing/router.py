@@ -36,6 +36,7 @@ class Router(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.top_k, self.backend = config.router, config.top_k, backend
+        self.invariant = config.invariant
         if self.top_k == 1 and self.config.normalize:
             message = "with top_k=1 and normalize=True every routing weight is equal, so the output trains no router"
             warnings.warn(f"{message}; to train it, set RouterConfig(normalize=False)", stacklevel=3)
@@ -52,8 +53,9 @@ class Router(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None) -> Routing:
         """For `x [T, H]`. The contiguous `mask [T]` and int64 `ids [T, K]` are as `flat_inputs` makes them."""
         ids, weights, logits, load = choose_experts(
-            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, ids
-        )
+            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, ids,
+            self.invariant,
+        )  # fmt: skip
         count(self.load, load)
         if self.training and self.selection_bias is not None:
             count(self._load_since_update, load)

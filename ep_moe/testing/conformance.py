@@ -77,7 +77,7 @@ def check_transport(
     """
     results = {}
     for seed, case in enumerate(_CASES):
-        built = make_transport(transport, case.experts(group.size()), group, placement)
+        built = make_transport(transport, case.experts(group.size()), _TOP_K, group, placement)
         by_rank: list[dict[str, float]] = [{}] * group.size()
         dist.all_gather_object(by_rank, dict(_errors(case, seed, built, backend, device, dtype)), group=group)
         errors = [(e, name, rank) for rank, found in enumerate(by_rank) for name, e in found.items()]

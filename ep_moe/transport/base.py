@@ -201,6 +201,14 @@ class Transport(ABC):
         if not self.finds_bad_ids(ids.device):
             check_ids(ids, self.num_experts)
 
+    def check_assignments(self, ids: Tensor) -> None:
+        """Raise unless each of them can travel as a token of its own."""
+        if self.max_tokens is not None and ids.numel() > self.max_tokens:
+            raise ValueError(
+                f"with invariant=True each of the {ids.numel()} assignments travels as a token, which exceeds "
+                f"{type(self).__name__}'s max_tokens of {self.max_tokens}; multiply that by top_k"
+            )
+
     def finds_bad_ids(self, device: torch.device) -> bool:
         """Whether `plan` refuses an id that names no expert. If not, `check` does, at the cost of a host sync."""
         return False

@@ -10,34 +10,41 @@ from ep_moe.placement.choice import PlacementChoice, choose_placements
 from ep_moe.placement.layout import Placement
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport, require_group
+from ep_moe.transport.nodes import launched_ranks_per_node
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
-from ep_moe.transport.two_level import TwoLevelAllToAll
+from ep_moe.transport.two_level import TwoLevelAllToAll, pays_off
 
 TransportChoice = TransportConfig | Transport | Callable[..., Transport]
 
 
 def make_transports(
-    choice: TransportChoice, layers: Mapping[str, int], group: ProcessGroup, placement: PlacementChoice | None
-) -> dict[str, Transport]:
+    choice: TransportChoice, layers: Mapping[str, int], top_k: int, group: ProcessGroup,
+    placement: PlacementChoice | None,
+) -> dict[str, Transport]:  # fmt: skip
     """One for each of `layers`, which maps names to numbers of experts."""
     require_group(group)
     placements = {} if placement is None else choose_placements(placement, layers, group.size())
-    return {name: _build(choice, count, group, placements.get(name)) for name, count in layers.items()}
+    return {name: _build(choice, count, top_k, group, placements.get(name)) for name, count in layers.items()}
 
 
 def make_transport(
-    choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: PlacementChoice | None = None
+    choice: TransportChoice, num_experts: int, top_k: int, group: ProcessGroup, placement: PlacementChoice | None = None
 ) -> Transport:
-    return make_transports(choice, {"": num_experts}, group, placement)[""]
+    return make_transports(choice, {"": num_experts}, top_k, group, placement)[""]
 
 
-def _build(choice: TransportChoice, num_experts: int, group: ProcessGroup, placement: Placement | None) -> Transport:
+def _build(
+    choice: TransportChoice, num_experts: int, top_k: int, group: ProcessGroup, placement: Placement | None
+) -> Transport:
     """From a config, from a function of `(num_experts, group)`, or as it stands."""
     if isinstance(choice, TransportConfig):
         kind, max_tokens, bound = choice.kind, choice.max_tokens, choice.max_imbalance
         common: dict[str, Any] = dict(chunks=choice.chunks, fp8=choice.fp8, placement=placement, waves=choice.waves)
-        if kind == "all_to_all":
+        node = launched_ranks_per_node(group) if kind == "auto" else None
+        if node and pays_off(group.size(), node, top_k, choice.waves):
+            return TwoLevelAllToAll(num_experts, group, node, **common)
+        if kind in ("auto", "all_to_all"):
             return AllToAll(num_experts, group, **common)
         if kind == "two_level":
             return TwoLevelAllToAll(num_experts, group, **common)

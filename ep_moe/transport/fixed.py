@@ -52,11 +52,17 @@ class FixedLayout(Transport):
     ) -> tuple[Tensor, Tensor]:
         """Agree on the signature. Returns the positions from `address_tokens`, and the records `[2, R, K]` received."""
 
+    def share_for(self, signature: Signature) -> int:
+        return self.share * signature.top_k if signature.invariant else self.share
+
+    def share_of(self, plan: Plan) -> int:
+        return plan.weights.shape[0] // self.slots.world_size
+
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
         positions, (weight_bits, local_ids) = self.exchange_records(ops, ids, weights, signature)
         grouping = ops.group_by_key(local_ids, self.slots.local_count)._replace(headroom=self.headroom)
         if self.max_imbalance is not None:
-            capacity = self._capacity(ids.shape[1])
+            capacity = self._capacity(signature.top_k)
             self._require_balance(ops, grouping.offsets[-1:], capacity)
             grouping = grouping._replace(slots=grouping.assignments[:capacity].clone())
         extras = [positions]
@@ -92,6 +98,9 @@ class FixedLayout(Transport):
             raise ValueError(
                 f"ranks * max_tokens * top_k / chunks is {self.room * ids.shape[1]}, over the limit of 2**29"
             )
+
+    def check_assignments(self, ids: Tensor) -> None:
+        """`share_for` makes room for them."""
 
     def finds_bad_ids(self, device: torch.device) -> bool:
         return not self.syncs_anyway(device)  # every rank's sort asserts it

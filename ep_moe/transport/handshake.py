@@ -20,7 +20,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 STEPS = 1021  # the values that a signature's `step` can take
 ANY = -1  # a word that agrees with every other
 _REFUSED, _OUT_OF_MEMORY = 1, 2  # the failure flag
-_STRIDE = 16  # words from one step's header to the next, which keeps them all equally aligned
+_STRIDE = 32  # words from one step's header to the next, which keeps them all equally aligned
 
 
 class Refusal(ValueError):
@@ -47,6 +47,7 @@ class Signature(NamedTuple):
     placement: int  # a digest
     replica_gradient_size: int  # of one expert, if there are replicas
     max_imbalance_percent: int = 0  # 0 for no bound
+    invariant: bool = False  # each assignment is then planned as a token of its own
     waves: int = 1  # by this rank's sizes
     step: int = ANY  # a digest of which layer this is, and of the backwards since the last call
 

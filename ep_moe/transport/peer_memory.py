@@ -69,19 +69,19 @@ class PeerMemory(FixedLayout):
         header = handshake.fixed_words(signature, device)
         if signature[:-1] not in space.agreed:  # the ranks must not allocate buffers of different sizes
             self.agree(signature, device)
-        inbox = space.inbox("records", self.share, ids.shape[1], as_integers(weights).dtype, planes=2)
+        inbox = space.inbox("records", self.share_for(signature), ids.shape[1], as_integers(weights).dtype, planes=2)
         space.catch_up()
         self._before_writing(space, "records")
         homes, tally = self.slots.homes(device), self.tally(device)
         positions = space.ops.address_to_peers(ids, weights, homes, inbox, tally)
         space.barrier(self.timeout, header, handshake.COMPLAINTS)
-        records = inbox.rows.unflatten(0, (2, self.room))
+        records = inbox.rows.unflatten(0, (2, -1))
         outlives_the_next_plan = signature.output_requires_grad or self.chunks > 1
         return positions, records.clone() if outlives_the_next_plan else records
 
     def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         space = self._workspace(rows.device)
-        inbox = space.inbox("dispatch", self.share, rows.shape[1], rows.dtype)
+        inbox = space.inbox("dispatch", self.share_of(plan), rows.shape[1], rows.dtype)
 
         def transfer() -> Tensor:
             self.before_dispatch(space)
@@ -93,7 +93,7 @@ class PeerMemory(FixedLayout):
 
     def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         space, (_, width), dtype = self._workspace(terms.rows.device), terms.rows.shape, terms.rows.dtype
-        inbox = space.inbox("combine", self.share, width, dtype)
+        inbox = space.inbox("combine", self.share_of(plan), width, dtype)
 
         def transfer() -> Tensor:
             self._before_writing(space, ("combine", width, dtype))

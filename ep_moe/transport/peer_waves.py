@@ -27,7 +27,7 @@ class PeerWaves(Waves):
     def __init__(self, transport: "PeerMemory", space: Workspace, plan: Plan, rows: Tensor, count: int) -> None:
         (self.grouping, self.weights, (positions, sections)), slots, device = plan, transport.slots, rows.device
         self.transport, self.space, self.positions = transport, space, positions
-        ops, ranks, cuts, share = space.ops, slots.world_size, cut(slots.sections, count), transport.share
+        ops, ranks, cuts, share = space.ops, slots.world_size, cut(slots.sections, count), transport.share_of(plan)
         self.spare_sms = transport.spare_sms(device, sms := ops.count_sms(device))
         self.sent, self.own = transport.tally(device)[2:], slice(slots.rank * share, (slots.rank + 1) * share)
         self.inbox = inbox = space.inbox("dispatch", share, rows.shape[1], rows.dtype)
@@ -53,7 +53,7 @@ class PeerWaves(Waves):
 
     def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
         space, (_, width), dtype = self.space, terms.rows.shape, terms.rows.dtype
-        inbox = space.inbox("combine", self.transport.share, width, dtype)
+        inbox = space.inbox("combine", self.inbox.share, width, dtype)
         first, self.sent_ahead, space.last_written = self.sent_ahead, waves, ("combine", width, dtype)
         # Here, with every SM: those of the link could not read several terms a row fast enough.
         space.ops.sum_listed(terms, Listed(self.returning, self.count + first, self.count + waves), self.sources)
@@ -64,7 +64,7 @@ class PeerWaves(Waves):
     def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
         self.send_ahead(terms, self.count)
         space, timeout, (rows, positions, weights), own = self.space, self.transport.timeout, terms, self.own
-        arrived, places = space.inbox("combine", self.transport.share, rows.shape[1], rows.dtype).rows, self.positions
+        arrived, places = space.inbox("combine", self.inbox.share, rows.shape[1], rows.dtype).rows, self.positions
         space.ops.sum_rows(rows, positions[own], None if weights is None else weights[own], True, arrived[own])
 
         def finish(_in_flight: list[Pending[None]]) -> Tensor:  # held, or the current stream would wait for them now

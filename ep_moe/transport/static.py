@@ -32,7 +32,7 @@ class StaticAllToAll(FixedLayout):
         ranks, device = self.group.size(), ids.device
         self.agree(signature, device)
         homes, tally = self.slots.homes(device), self.tally(device)
-        positions, records = ops.address_tokens(ids, weights, homes, ranks, self.share, tally)
+        positions, records = ops.address_tokens(ids, weights, homes, ranks, self.share_for(signature), tally)
         return positions, self._start(records).wait().transpose(0, 1).contiguous().flatten(1, 2)
 
     def agree(self, signature: Signature, device: torch.device) -> None:
@@ -44,7 +44,7 @@ class StaticAllToAll(FixedLayout):
             ops.assert_agreement(mine, handshake.exchange(self.group, mine), handshake.COMPLAINTS)
 
     def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        return self._start(ops.spread_rows(rows, plan.extras[0], self.room))
+        return self._start(ops.spread_rows(rows, plan.extras[0], plan.weights.shape[0]))
 
     def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         positions = plan.extras[0]
@@ -79,7 +79,7 @@ class _StaticWaves(CollectiveWaves):
 
     def __init__(self, transport: StaticAllToAll, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> None:
         slots, device = transport.slots, rows.device
-        self.ranks, self.share = slots.world_size, transport.share
+        self.ranks, self.share = slots.world_size, transport.share_of(plan)
         self.cuts = _doubling(self.share, count // 2 + 1), _doubling(self.share, count - count // 2)
         pieces = [
             [Piece(count - 1 - i if way == BACK else i, *[[size] * self.ranks] * 2) for i, size in enumerate(sizes)]

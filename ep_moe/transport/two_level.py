@@ -171,6 +171,12 @@ class TwoLevelAllToAll(AllToAll):
         return counts.flatten(3)
 
 
+def pays_off(ranks: int, ranks_per_node: int, top_k: int, waves: WaveCount) -> bool:
+    """Whether it can run, and would send less over the network than `AllToAll`."""
+    most = _MOST_RANKS_PER_NODE if waves in ("auto", 1) else _MOST_IN_WAVES
+    return top_k > 1 and 1 < ranks_per_node < ranks and ranks_per_node <= most
+
+
 class _RelayedWaves(ExactWaves):
     """A row crosses with the wave of its first expert on the node, and returns after that of its last."""
 

@@ -115,6 +115,7 @@ def transport_kernels():
     cuts = triton_ops.cut_groups(tables, grouping.offsets.repeat(8, 1), 3)
     triton_ops.choose_slots(tables, positions, grouping.positions, cuts)
     inbox = Inbox(positions, (positions,) * 8, words, 100, 3)
+    triton_ops.invariant_linear(x, x)
     triton_ops.copy_busy_rows(x, positions)
     triton_ops.spread_to_peers(x, positions, inbox, words)
     triton_ops.sum_to_peers(x, positions, positions.float(), inbox, words)

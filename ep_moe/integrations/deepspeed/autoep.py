@@ -34,7 +34,8 @@ def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), b
         _check_servable(layer, name)
     for layer in layers.values():
         if not isinstance(layer, _AcceleratedLayer):
-            built = make_transport(transport, layer.num_experts, layer.ep_group) if layer.ep_size > 1 else None
+            sizes = layer.num_experts, layer.top_k
+            built = make_transport(transport, *sizes, layer.ep_group) if layer.ep_size > 1 else None
             require_default_placement(built, "DeepSpeed")
             experts = extend_class(layer.experts, _AcceleratedExperts)
             experts.transport, experts.backend = built, backend

@@ -55,8 +55,11 @@ def parallelize(
 def transports_for(
     model: nn.Module, group: ProcessGroup, transport: TransportChoice, placement: PlacementChoice | None
 ) -> dict[str, Transport]:
-    layers = {name: len(module.down_proj) for name, module in _servable_experts(model).items()}
-    return make_transports(transport, layers, group, placement)
+    modules = _servable_experts(model)
+    layers = {name: len(module.down_proj) for name, module in modules.items()}
+    # It matters only whether a token has several experts. A family that names the count otherwise is taken to.
+    top_k = getattr(getattr(next(iter(modules.values())), "config", None), "num_experts_per_tok", None) or 2
+    return make_transports(transport, layers, top_k, group, placement)
 
 
 def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Backend) -> None:

@@ -50,11 +50,12 @@ def swiglu_matmul(
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre = rows.new_empty(plan.length, 2 * inter) if keep_pre and pre is None else pre
     (values, act_scales), term = fp8_gemm.split_rows(act), describe_low_rank(low_rank, weights[2])
+    rough = x.dtype == torch.bfloat16 and not plan.invariant  # the shorter tiles take the exact sigmoid
     launch_persistent(
         _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
         scales[-1], *term, bias, describe_sorted(values), act_scales, values.stride()[0],
         None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
-        constants(activation, rough=x.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1], inter,
+        constants(activation, rough), interleaved, plan.grouping.top_k, rows.shape[1], inter,
     )  # fmt: skip
     return act, pre
 

@@ -1,5 +1,6 @@
 """The plain torch twin of every kernel, for CPUs and fp64. It syncs with the host and loops over experts."""
 
+from ep_moe.kernels.torch_ops.exact import invariant_linear
 from ep_moe.kernels.torch_ops.indices import group_by_key, group_presorted, permute_indices
 from ep_moe.kernels.torch_ops.listed import send_listed, sum_listed
 from ep_moe.kernels.torch_ops.matmul import (

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.formats import Transposed
+from ep_moe.kernels.torch_ops.exact import invariant_linear
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
 from ep_moe.kernels.types import Fp8Rows, Grouping, LowRank, Rows, TilePlan, Weight, accumulator_dtype, split_gate_up
@@ -25,20 +26,31 @@ class _Tile(NamedTuple):
     rows: slice
     assignments: Tensor
     tokens: Tensor
+    invariant: bool
+
+    def linear(self, x: Tensor, w: Tensor, onto: Tensor | None = None) -> Tensor:
+        """`onto + x @ w.T`."""
+        if self.invariant:
+            return invariant_linear(x, w) if onto is None else onto + invariant_linear(x, w)
+        return x @ w.T if onto is None else onto.addmm(x.to(onto.dtype), w.T.to(onto.dtype))
 
 
 def count_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
+def plan_tiles(
+    grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0,
+    invariant_for: Weight | None = None,
+) -> TilePlan:  # fmt: skip
     """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert.
 
-    `bounds` limit them to the experts from its first entry up to its last.
+    `bounds` limit them to the experts from its first entry up to its last. With `invariant_for`, the forward GEMMs give
+    a row the same bits in every batch, if their weights are in that one's format.
     """
     length, experts, offsets = len(grouping.assignments), len(grouping.offsets) - 1, grouping.offsets
     offsets = offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])
-    return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms)
+    return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms, invariant_for is not None)
 
 
 def _tiles(plan: TilePlan) -> Iterator[_Tile]:
@@ -46,7 +58,7 @@ def _tiles(plan: TilePlan) -> Iterator[_Tile]:
     tokens = assignments // plan.grouping.top_k
     for expert, (start, end) in enumerate(pairwise(plan.table.tolist())):
         if end > start:
-            yield _Tile(expert, slice(start, end), assignments[start:end], tokens[start:end])
+            yield _Tile(expert, slice(start, end), assignments[start:end], tokens[start:end], plan.invariant)
 
 
 def swiglu_matmul(
@@ -69,11 +81,12 @@ def swiglu_matmul(
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
     for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
-        projected = torch.cat([inputs @ _matrix(part, tile.expert, rows.dtype).T for part in w13], dim=1)
+        projected = torch.cat([tile.linear(inputs, _matrix(part, tile.expert, rows.dtype)) for part in w13], dim=1)
         projected = _expanded(projected.to(accumulator_dtype(x.dtype)), low_rank, tile)
         if bias is not None:
             projected += bias[tile.expert]
-        act[tile.rows] = activation(*split_gate_up(projected, interleaved))
+        gate, up = split_gate_up(projected, interleaved)
+        act[tile.rows] = swiglu_slopes(gate, up, activation)[0] if plan.invariant else activation(gate, up)
         if pre is not None:
             pre[tile.rows] = projected
     return quantize_rows(act)._replace(dtype=x.dtype) if isinstance(x, Fp8Rows) else act, pre
@@ -90,7 +103,7 @@ def matmul(
         # The bias joins before the result is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
-            total = total.addmm(inputs, _matrix(part, tile.expert, rows.dtype).T)
+            total = tile.linear(inputs, _matrix(part, tile.expert, rows.dtype), total)
         out[tile.rows] = _expanded(total, low_rank, tile)
     return out
 
@@ -99,7 +112,7 @@ def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | 
     """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
     out = rows.new_empty(plan.length, w.shape[1]) if out is None else out
     for tile in _tiles(plan):
-        out[tile.rows] = (rows.index_select(0, tile.tokens) if gather else rows[tile.rows]) @ w[tile.expert].T
+        out[tile.rows] = tile.linear(rows.index_select(0, tile.tokens) if gather else rows[tile.rows], w[tile.expert])
     return out
 
 
@@ -175,9 +188,7 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
 
 
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:
-    if term is None:
-        return total
-    return total.addmm(term.shrunk[tile.rows].to(total.dtype), term.expansion[tile.expert].T.to(total.dtype))
+    return total if term is None else tile.linear(term.shrunk[tile.rows], term.expansion[tile.expert], total)
 
 
 def _values(rows: Rows) -> Tensor:

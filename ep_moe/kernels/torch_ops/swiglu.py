@@ -13,7 +13,7 @@ def swiglu_slopes(gate: Tensor, up: Tensor, activation: SwiGLU) -> tuple[Tensor,
     """The activation, and its derivatives by the gate and by the up part."""
     limit = activation.limit or math.inf
     g, u = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.up_offset
-    sigmoid = torch.sigmoid(activation.alpha * g)
+    sigmoid = 1 / (1 + (-activation.alpha * g).exp())  # a CPU's torch.sigmoid rounds a tensor's last values otherwise
     swish = g * sigmoid
     by_gate = u * (sigmoid + activation.alpha * swish * (1 - sigmoid))
     return swish * u, by_gate.masked_fill(gate > limit, 0), swish.masked_fill(up.abs() > limit, 0)

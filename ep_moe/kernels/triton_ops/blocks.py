@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops.runtime import COMPILED
 
 
 def suits_tma(base: Tensor, strides: tuple[int, ...]) -> bool:
@@ -61,6 +62,16 @@ def load_columns(
 def store_columns(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, block: tl.tensor) -> None:
     column = first + tl.arange(0, block.shape[1])[None, :]
     tl.store(rows + column, block, present[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right`, without TF32. The interpreter's fp32 BLAS would round a row by its place in the tile."""
+    if COMPILED:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    else:
+        total += tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    return total
 
 
 @triton.jit

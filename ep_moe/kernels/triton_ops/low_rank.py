@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.blocks import dot, load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, power_of_two
 from ep_moe.kernels.triton_ops.tiles import Tiling, locate_tile, locate_weight_tile, narrow_tiling
 from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, TilePlan
@@ -49,7 +49,7 @@ def _shrink(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, DEPTH, BLOCK_K):
             block = load_columns(weights, n < RANK, k, DEPTH, BLOCK_K)
-            total = tl.dot(load_columns(inputs, row < end, k, DEPTH, BLOCK_K), block.T, total, input_precision="ieee")
+            total = dot(load_columns(inputs, row < end, k, DEPTH, BLOCK_K), block.T, total)
         store_columns(row_pointers(out, row, RANK), row < end, column_tile * BLOCK_N, RANK, total)
 
 
@@ -111,7 +111,7 @@ def _expansion_backward(
             weight = tl.load(weights + assignment, row < end, 0.0).to(tl.float32)
             source, narrow = assignment // TOP_K, (narrow * weight[:, None]).to(narrow.dtype)
         wide = load_columns(row_pointers(grad, source, WIDTH), row < end, n, WIDTH, BLOCK_N)
-        total = tl.dot(wide.T, narrow, total, input_precision="ieee")
+        total = dot(wide.T, narrow, total)
         if shares is not None:
             share = tl.dot(wide, block, input_precision="ieee")
             store_columns(
@@ -158,5 +158,5 @@ def expand(
         inputs, weights = row_pointers(shrunk, row, RANK), row_pointers(expansion, offset + n, RANK)
         for k in range(0, RANK, _STEP):
             block = load_columns(weights, n < END, k, RANK, _STEP)
-            total = tl.dot(load_columns(inputs, present, k, RANK, _STEP), block.T, total, input_precision="ieee")
+            total = dot(load_columns(inputs, present, k, RANK, _STEP), block.T, total)
     return total

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.triton_ops import fp8, mxfp4
-from ep_moe.kernels.triton_ops.blocks import describe, load_columns
+from ep_moe.kernels.triton_ops.blocks import describe, dot, load_columns
 from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
@@ -116,12 +116,12 @@ def accumulate(total: tl.tensor, inputs: tl.tensor, weights: tl.tensor, LAYOUT: 
         partial = tl.dot(weights[0].T, inputs[0].T).T if total.shape[0] < 64 else tl.dot(inputs[0], weights[0])
         total += partial * (inputs[1] * weights[1])
     elif LAYOUT.format == "mxfp4" and not LAYOUT.transposed:
-        total = tl.dot(weights.to(inputs.dtype).T, inputs.T, total.T, input_precision="ieee").T
+        total = dot(weights.to(inputs.dtype).T, inputs.T, total.T).T
         if COMPILED and cuda_capability_geq(9):
             # Waits for the MMA. Left in flight, it would read registers that the next step has begun to overwrite.
             total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     else:
-        total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")
+        total = dot(inputs, weights.to(inputs.dtype), total)
     return total
 
 

@@ -51,11 +51,16 @@ class Tiling(NamedTuple):
         launch(kernel, device, (programs,), *args, num_warps=self.warps, num_stages=self.stages)
 
 
-def plan_tiles(grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0) -> TilePlan:
+def plan_tiles(
+    grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0,
+    invariant_for: Weight | None = None,
+) -> TilePlan:  # fmt: skip
     length, experts, device = grouping.assignments.shape[0], grouping.offsets.shape[0] - 1, grouping.offsets.device
     # Only three heights, so that a new token count seldom compiles anything.
     usual = math.ceil(length / grouping.headroom)
     block_m = 16 if usual <= 12 * experts else 64 if usual <= 56 * experts else 128
+    if invariant_for is not None and not _heights_agree(invariant_for, device):
+        block_m = 128
     if block_m == 128 and (dtype.itemsize > 2 or runtime.hardware(device).is_amd):
         block_m = 64  # a taller tile's epilogue alone would fill an MI300's 64 KiB of shared memory
     most_tiles = length // block_m + min(experts, length) if experts else 0
@@ -63,7 +68,12 @@ def plan_tiles(grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = N
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
     waves = bounds, 0 if bounds is None else bounds.shape[0] - 1, spare_sms
     launch(_fill_table, device, (experts,), grouping.offsets, *waves, table, experts, block_m, num_warps=1)
-    return TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms)
+    return TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant_for is not None)
+
+
+def _heights_agree(w: Weight, device: torch.device) -> bool:
+    """Hopper's 16-bit MMAs round alike whatever their shape, and every tile takes the depth in order."""
+    return isinstance(w, Tensor) and w.itemsize == 2 and runtime.runs_hopper_kernels(device)
 
 
 def choose_tiling(plan: TilePlan, rows: Rows, w: Weight, width: int, gated: bool = False) -> Tiling:

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.blocks import halves, load_columns, row_pointers, store_columns, suits_tma
+from ep_moe.kernels.triton_ops.blocks import dot, halves, load_columns, row_pointers, store_columns, suits_tma
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import NARROW, Tiling, locate_weight_tile, narrow_tiling
 from ep_moe.kernels.types import TilePlan
@@ -68,7 +68,7 @@ def _weight_gradient(
         else:
             left = load_columns(row_pointers(sorted_rows, row, ROW_STRIDE), row < end, m, M, BLOCK_M)
         tokens = row_pointers(token_rows, tl.load(assignments + row, row < end, 0) // TOP_K, N)
-        total = tl.dot(left.T, load_columns(tokens, row < end, n, N, BLOCK_N), total, input_precision="ieee")
+        total = dot(left.T, load_columns(tokens, row < end, n, N, BLOCK_N), total)
 
     out += expert.to(tl.int64) * OUT_STRIDES[0]
     pieces = halves(total.to(out.dtype.element_ty))
