@@ -1,8 +1,10 @@
 """Running programs in processes of their own."""
 
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -25,6 +27,19 @@ def torchrun(ranks, *arguments, **options):
         "--local-addr=127.0.0.1",
     ]
     return python(*launcher, f"--nproc-per-node={ranks}", *arguments, **options)
+
+
+def on_nodes(sizes, *arguments, **options):
+    """A torchrun for each of `sizes`, all on this machine."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = f"--nnodes={len(sizes)}", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+
+    def node(number, ranks):
+        mine = f"--node-rank={number}", f"--nproc-per-node={ranks}"
+        return python("-m", "torch.distributed.run", *job, *mine, *arguments, **options)
+
+    with ThreadPoolExecutor(len(sizes)) as pool:
+        return list(pool.map(node, range(len(sizes)), sizes))
 
 
 def succeeded(result):

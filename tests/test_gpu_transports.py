@@ -1,7 +1,7 @@
 """The all-to-alls over real NCCL, and `PeerMemory` on real symmetric memory."""
 
 import pytest
-from processes import PROGRAMS, python, succeeded, torchrun
+from processes import PROGRAMS, on_nodes, python, succeeded, torchrun
 
 pytestmark = pytest.mark.gpu
 kinds = pytest.mark.parametrize("kind", ["static", "peer_memory"])
@@ -13,7 +13,7 @@ PROGRAM = PROGRAMS / "gpu_transports.py"
     ("ranks", "checks"),
     [
         (4, "waves no_sync graph conformance rebalanced_graph"),
-        (2, "waves no_sync graph overlap conformance compiled"),
+        (2, "waves no_sync graph overlap conformance compiled invariance"),
         (2, "graph_trees"),
         (2, "rebalanced_graph rebalanced_training"),
         (2, "endurance"),
@@ -25,9 +25,16 @@ def test_on_real_ranks(kind, ranks, checks):
     assert output.count(" passed ") == ranks * len(checks.split())
 
 
-@pytest.mark.parametrize(("ranks", "check"), [(2, "waves"), (4, "waves"), (4, "rebalanced_training")])
+@pytest.mark.parametrize(
+    ("ranks", "check"), [(2, "waves"), (2, "invariance"), (4, "waves"), (4, "rebalanced_training")]
+)
 def test_exact_all_to_alls(ranks, check):
     assert succeeded(torchrun(ranks, PROGRAM, "all_to_all", check)).count(" passed ") == ranks
+
+
+def test_two_nodes_of_two_ranks():
+    checks = "two_nodes", "waves", "one_sync", "conformance", "invariance"
+    assert "".join(map(succeeded, on_nodes([2, 2], PROGRAM, "two_level", *checks))).count(" passed ") == 4 * len(checks)
 
 
 def test_eight_ranks_at_the_same_time():

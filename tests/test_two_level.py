@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from cases import HALF, Problem, assert_close
+from processes import ON_CPUS, PROGRAMS, on_nodes, succeeded
 from test_transports import FAULTS, arguments
 from test_waves import assert_same_bits
 from transports import conform
@@ -169,3 +170,9 @@ def test_a_plan_evens_out_the_nodes_too():
 def test_a_plan_that_cannot_be_made(options, message):
     with pytest.raises(ValueError, match=message):
         plan_placement([1] * 12, 6, **options)
+
+
+@pytest.mark.parametrize(("sizes", "chosen"), [([2, 2], '["default"]'), ([3, 1], "[]")])
+def test_it_is_the_default_where_it_sends_less(sizes, chosen):
+    nodes = on_nodes(sizes, PROGRAMS / "default_transport.py", **ON_CPUS)
+    assert [line for node in nodes for line in succeeded(node).splitlines() if "Gloo" not in line] == [chosen] * 4

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from ep_moe.layer.shard import ExpertShard, expert_shards
-from ep_moe.transport import handshake
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
+from ep_moe.transport.collective import uses_nccl
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
 from ep_moe.transport.two_level import TwoLevelAllToAll
@@ -23,7 +23,7 @@ def capture_unsupported_reason(shards: Iterable[ExpertShard]) -> str | None:
             continue
         if type(transport) not in (AllToAll, TwoLevelAllToAll, StaticAllToAll, PeerMemory):
             return f"its transport, {type(transport).__name__}, may sync with the host"
-        if not handshake.uses_nccl(transport.group, torch.device("cuda")):
+        if not uses_nccl(transport.group, torch.device("cuda")):
             return "its ranks do not use NCCL; start them with torchrun"
     return None
 

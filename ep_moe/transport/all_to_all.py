@@ -9,7 +9,6 @@ import contextlib
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -20,6 +19,7 @@ from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.collective import all_to_all, usable_device
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
 from ep_moe.transport.handshake import ANY, FIXED_WORDS, WORDS, Signature
 from ep_moe.transport.pending import Pending, start_all_to_all
@@ -69,7 +69,7 @@ class AllToAll(Transport):
             sections = ops.find_sections(
                 ids, slots.homes(device), slots.section_size, sent[:, _SECTION_COUNTS:].zero_()
             )
-        dist.all_to_all_single(received, sent, group=self.group)
+        all_to_all(self.group, received, sent)
 
         words = headers.cpu().numpy()  # the only host sync
         if words[0, 0, 0] or words[1, :, :FIXED_WORDS].tobytes() != words[0, :, :FIXED_WORDS].tobytes():
@@ -132,7 +132,7 @@ class AllToAll(Transport):
         _verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
 
     def refuse(self, error: Exception, device: torch.device) -> None:
-        handshake.exchange(self.group, handshake.refusal(error, handshake.usable_device(self.group, device)))
+        handshake.exchange(self.group, handshake.refusal(error, usable_device(self.group, device)))
         handshake.explain(self.group, error, device)
 
     def _start(

@@ -16,8 +16,8 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import UnreducedRows
-from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
+from ep_moe.transport.collective import uses_nccl
 from ep_moe.transport.pending import Pending
 from ep_moe.transport.waves import Waves
 
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
     """NCCL's programs cannot share an SM with a GEMM's, and whichever found none would wait for the other to end."""
-    if not handshake.uses_nccl(group, device):
+    if not uses_nccl(group, device):
         return 0
     if group not in _ctas:
         caps = [os.environ.get(name, "") for name in ("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")]

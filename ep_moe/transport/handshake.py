@@ -9,12 +9,12 @@ import struct
 from typing import NamedTuple, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import SECTIONS
+from ep_moe.transport.collective import all_to_all, usable_device
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 STEPS = 1021  # the values that a signature's `step` can take
@@ -101,7 +101,7 @@ def refusal(error: Exception | None, device: torch.device) -> Tensor:
 def exchange(group: ProcessGroup, sent: Tensor) -> Tensor:
     """Send all ranks one header `[WORDS]`, or each its own, and return theirs."""
     received = sent.new_empty(group.size(), WORDS)
-    dist.all_to_all_single(received, sent.expand_as(received).contiguous(), group=group)
+    all_to_all(group, received, sent.expand_as(received).contiguous())
     return received
 
 
@@ -123,23 +123,7 @@ def explain(group: ProcessGroup, error: Exception | None, device: torch.device) 
     raise _refusals(exchange(group, refusal(error, usable_device(group, device))).tolist()) from error
 
 
-def uses_nccl(group: ProcessGroup, device: torch.device) -> bool:
-    return device.type == "cuda" and (group.name() == "nccl" or "cuda:nccl" in _backends(group))
-
-
-def usable_device(group: ProcessGroup, device: torch.device) -> torch.device:
-    """Where a rank whose input is on `device` can still reach its peers."""
-    return torch.device("cuda") if group.name() == "nccl" and device.type != "cuda" else device
-
-
 def _refusals(headers: list[list[int]]) -> Refusal:
     texts = {rank: _TEXT.pack(*words[FIXED_WORDS:]).strip() for rank, words in enumerate(headers) if words[0]}
     kind = PeerOutOfMemory if any(flag == _OUT_OF_MEMORY for flag, *_ in headers) else Refusal
     return kind("; ".join(f"rank {r}: {text.decode(errors='replace')}" for r, text in texts.items() if text))
-
-
-def _backends(group: ProcessGroup) -> str:
-    try:
-        return dist.get_backend_config(group)
-    except ValueError:  # a group that torch.distributed did not make
-        return ""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ep_moe.transport import handshake
+from ep_moe.transport.collective import usable_device
 
 _LAUNCHERS = (  # the count of nodes, this one's number, its count of ranks, and this rank's number on it
     ("GROUP_WORLD_SIZE", "GROUP_RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),  # torchrun
@@ -26,7 +27,7 @@ def find_ranks_per_node(group: ProcessGroup) -> int:
     # Containers on two machines may have one host name, but not one of torchrun's node ranks too.
     name = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
     digest = struct.unpack("<2i", hashlib.blake2b(name.encode(), digest_size=8).digest())
-    device = handshake.usable_device(group, torch.device("cpu"))
+    device = usable_device(group, torch.device("cpu"))
     words = torch.tensor([*digest, *[0] * (handshake.WORDS - 2)], dtype=torch.int32, device=device)
     nodes = [tuple(header[:2]) for header in handshake.exchange(group, words).tolist()]
     return _equal_size(nodes)

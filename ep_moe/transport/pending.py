@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from ep_moe.transport.collective import all_to_all
 
 Result = TypeVar("Result", covariant=True)
 Next = TypeVar("Next")
@@ -42,17 +43,9 @@ def start_all_to_all(
     out: Tensor | None = None,
     overlap: bool = True,
 ) -> Pending[Tensor]:
-    """Send each rank its number of `items`, or an equal share.
-
-    Unless later work is to `overlap` it, NCCL runs it on the current stream, which costs the host less.
-    """
+    """Send each rank its number of `items`, or an equal share."""
     length, *shape = items.shape
     received = items.new_empty(length if receive is None else sum(receive), *shape) if out is None else out
-    work = dist.all_to_all_single(received, items.contiguous(), receive, send, group=group, async_op=overlap)
-
-    def finish() -> Tensor:
-        if work is not None:
-            work.wait()
-        return received
-
-    return Pending(finish)
+    if (work := all_to_all(group, received, items.contiguous(), receive, send, overlap)) is None:
+        return Ready(received)
+    return Pending(work.wait).then(lambda _: received)

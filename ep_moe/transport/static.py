@@ -11,6 +11,7 @@ from ep_moe.kernels import Kernels, select
 from ep_moe.kernels.types import SECTIONS, UnreducedRows
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
+from ep_moe.transport.collective import uses_nccl
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import Signature
@@ -61,7 +62,7 @@ class StaticAllToAll(FixedLayout):
         return super().count_waves(sizes._replace(tokens=self.share), device)
 
     def syncs_anyway(self, device: torch.device) -> bool:
-        return not handshake.uses_nccl(self.group, device)
+        return not uses_nccl(self.group, device)
 
     def _start(
         self, items: Tensor, send: list[int] | None = None, receive: list[int] | None = None, out: Tensor | None = None

@@ -18,6 +18,7 @@ from ep_moe.placement.layout import Placement, count_nodes
 from ep_moe.transport import handshake
 from ep_moe.transport.all_to_all import AllToAll, ExactWaves
 from ep_moe.transport.base import Plan
+from ep_moe.transport.collective import usable_device
 from ep_moe.transport.collective_waves import Exchange
 from ep_moe.transport.handshake import WORDS, Refusal, Signature
 from ep_moe.transport.nodes import find_ranks_per_node
@@ -128,7 +129,7 @@ class TwoLevelAllToAll(AllToAll):
         super().agree(signature, device)
 
     def refuse(self, error: Exception, device: torch.device) -> None:
-        self._notify_of_nothing(handshake.usable_device(self.group, device))
+        self._notify_of_nothing(usable_device(self.group, device))
         super().refuse(error, device)
 
     @property

@@ -1,6 +1,6 @@
-"""The transports with no host sync, on real NCCL and symmetric memory, with all ranks on one GPU if need be.
+"""The transports on real NCCL and symmetric memory, with all ranks on one GPU if need be.
 
-usage: torchrun ... gpu_transports.py all_to_all|static|peer_memory CHECK...
+usage: torchrun ... gpu_transports.py all_to_all|two_level|static|peer_memory CHECK...
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -59,6 +60,40 @@ def waves():
     for options in (dict(max_tokens=1000), dict(fp8=True, chunks=2, **bound)):
         want, *others = (step([build(waves=count, **options)] * 2, x) for count in (1, 2, 4))
         assert all(torch.equal(a, b) for got in others for a, b in zip(got, want, strict=True))
+
+
+def one_sync():
+    """In a forward and backward, whatever the count of waves."""
+    for layers in ([build(waves=1)], [build(waves=4, fp8=True)]):
+        step(layers, x := torch.randn(200, 512, **BF16))
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            step(layers, x[: 150 - 9 * RANK])
+        torch.cuda.set_sync_debug_mode("default")
+        syncs = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
+        assert len(syncs) == 1, syncs
+
+
+def two_nodes():
+    """The default sends each token across at most once."""
+    layer = build(kind="auto")
+    layer(torch.randn(200, 512, **BF16))
+    assert 150 < layer.transport.traffic.cross_node_rows <= 200
+
+
+def invariance():
+    """Each rank's tokens get the bits that one device gives them within a larger batch."""
+    config, x = dataclasses.replace(CONFIG, invariant=True), torch.randn(3000, 512, **BF16)
+    layers = []
+    for group in (None, dist.group.WORLD):
+        torch.manual_seed(0)
+        layers.append(MoE(config, group, transport=TransportConfig(KIND, 600, waves=2), **BF16))
+    want = step(layers[:1], x)
+    for tokens in (1, 600 - 100 * RANK):
+        got = step(layers[1:], x[:tokens])
+        assert torch.equal(got[0], want[0][:tokens])
+        assert (got[1] - want[1][:tokens]).norm() <= 2e-2 * got[1].norm()
 
 
 def no_sync():
