@@ -28,6 +28,7 @@ from ep_moe.transport.waves import Waves, wave_keys
 
 _ROWS, _RECORDS, _COUNTS = range(FIXED_WORDS, FIXED_WORDS + 3)  # where `write_records` puts them in a message
 _WAVES, _SECTION_COUNTS = 1 + Signature._fields.index("waves"), WORDS - 2 * SECTIONS
+_FEW_ROWS = 256  # whose transfer is shorter than the host's work of moving it to another stream
 
 
 class _Refused(Exception):
@@ -71,10 +72,12 @@ class AllToAll(Transport):
             )
         all_to_all(self.group, received, sent)
 
-        words = headers.cpu().numpy()  # the only host sync
+        words = headers.to("cpu", non_blocking=headers.is_cuda).numpy()  # pinned, which arrives sooner
+        if headers.is_cuda:
+            torch.cuda.current_stream(device).synchronize()  # the only host sync
         if words[0, 0, 0] or words[1, :, :FIXED_WORDS].tobytes() != words[0, :, :FIXED_WORDS].tobytes():
             _verify(words[1].tolist())
-        splits, (send, receive) = words[:, :, _ROWS].astype("int64"), words[:, :, _RECORDS].tolist()
+        splits, (send, receive) = torch.from_numpy(words[:, :, _ROWS].astype("int64")), words[:, :, _RECORDS].tolist()
         assignments, (rows_sent, rows) = sum(send), map(sum, splits.tolist())
         self._sent.assignments += assignments
         self._sent.rows += rows_sent
@@ -83,13 +86,9 @@ class AllToAll(Transport):
         records = self._start(records[:assignments], send, receive, overlap=False).wait()
         grouping, weights = ops.read_records(records, received, FIXED_WORDS, slots.local_count, rows, ids.shape[1])
         if sections is None:
-            return Plan(grouping, weights, (positions, torch.from_numpy(splits)))
+            return Plan(grouping, weights, (positions, splits))
         counts, waves = torch.tensor(words[:, :, _SECTION_COUNTS:], device="cpu"), words[1, :, _WAVES].min()
-        return Plan(
-            grouping,
-            weights,
-            (positions, torch.from_numpy(splits), sections, counts, torch.tensor(waves, device="cpu")),
-        )
+        return Plan(grouping, weights, (positions, splits, sections, counts, torch.tensor(waves, device="cpu")))
 
     def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
         positions, (send, receive) = plan.extras[0], plan.extras[1].tolist()
@@ -97,7 +96,9 @@ class AllToAll(Transport):
 
     def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
         positions, (receive, send) = plan.extras[0], plan.extras[1].tolist()
-        return self._start(ops.sum_rows(*terms), send, receive).then(lambda rows: ops.sum_rows(rows, positions))
+        is_long = sum(send) > _FEW_ROWS or not terms.rows.is_cuda
+        returning = self._start(ops.sum_rows(*terms), send, receive, overlap=is_long)
+        return returning.then(lambda rows: ops.sum_rows(rows, positions))
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
         rows, records = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))

@@ -57,7 +57,7 @@ def transports_for(
 ) -> dict[str, Transport]:
     modules = _servable_experts(model)
     layers = {name: len(module.down_proj) for name, module in modules.items()}
-    # It matters only whether a token has several experts. A family that names the count otherwise is taken to.
+    # All that matters is whether it exceeds 1, which is assumed of a family that has another name for it.
     top_k = getattr(getattr(next(iter(modules.values())), "config", None), "num_experts_per_tok", None) or 2
     return make_transports(transport, layers, top_k, group, placement)
 

@@ -39,8 +39,10 @@ def route_backward(logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, c
 
 @triton.jit
 def _log_softmax(x: tl.tensor) -> tl.tensor:
+    """Multiples of 2**-36 add up exactly in fp64, so the layout that the compiler picks cannot change the sum."""
     x -= tl.max(x, 1, keep_dims=True)
-    return x - tl.log(tl.sum(tl.exp(x), 1, keep_dims=True))
+    terms = tl.exp(x).to(tl.float64) + 65536.0 - 65536.0
+    return x - tl.log(tl.sum(terms, 1, keep_dims=True).to(tl.float32))
 
 
 @triton.jit
