@@ -49,7 +49,7 @@ class Link:
     def __init__(self, name: str) -> None:
         self.name, self.is_scaled, self.stream = name, name == "scaled", torch.cuda.Stream(priority=-1)
         self.sms, self.count = 1 if self.is_scaled else 8, torch.arange(2**20, dtype=torch.int32, device=DEVICE)
-        self.rounds = 3 if self.is_scaled else 9  # at full size, the power limit makes times wander
+        self.rounds = 3 if self.is_scaled else 21  # at full size, the power limit makes times wander
         rows = torch.randn(2**15, 2048, device=DEVICE).bfloat16()
         self.far, self.began = self.allocate(2**29), torch.zeros(1, dtype=torch.int64, device=DEVICE)
         triton_ops.send_listed = send_listed if self.is_scaled else self.send_paced

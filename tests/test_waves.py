@@ -24,7 +24,7 @@ from ep_moe import (
 )
 from ep_moe.kernels import torch_ops
 from ep_moe.kernels.types import SECTIONS, Inbox, Listed, UnreducedRows
-from ep_moe.transport.wave_count import Sizes, cut
+from ep_moe.transport.wave_count import Sizes, cut, early_count
 
 # The interpreter is slow, so most cases move their rows with the torch kernels.
 QUICK_KINDS = KINDS | dict(peer_memory=functools.partial(PeerThreadsOnTorch, max_tokens=12))
@@ -114,8 +114,9 @@ def test_rows_travel_while_the_experts_work(monkeypatch, kind):
     monkeypatch.setattr(dist, "all_to_all_single", transfer)
     solve(problem, kind, [12], waves=3)
     forward = "send send send up send up send up send" if kind is AllToAll else "send send up up send up send"
-    backward = "send send send back send back back" if kind is AllToAll else "send send back back back"
-    assert " ".join(order) == f"{forward} {backward} w send send w"
+    # One rank's rows take no time to arrive, so `AllToAll` has one early wave.
+    backward = "send send send back back w send" if kind is AllToAll else "send send back back back w"
+    assert " ".join(order) == f"{forward} {backward} send send w"
 
 
 @pytest.mark.parametrize("sections", range(1, SECTIONS + 1))
@@ -233,3 +234,12 @@ def test_at_a_bound_of_one_and_a_half_the_memory_kept_is_near_that_of_exact_size
     bounded = functools.partial(StaticAllToAll, max_tokens=128, max_imbalance=1.5)
     ours, exact = (sum(simulate(functools.partial(kept, kind), 8)) for kind in (bounded, AllToAll))
     assert 1.4 * exact < ours < 1.6 * exact
+
+
+@quick_kinds
+def test_longer_gemms_hide_a_backwards_dispatch_in_fewer_waves(kind):
+    counts = [early_count(Sizes(1, 8, 4096, inter, 2, False), 8, 16, 7) for inter in (64, 768, 1536, 14336)]
+    assert counts == [4, 4, 3, 2]
+    problem = Problem(12, 8, 512, 16, 4)
+    got, want = (solve(problem, kind, [7, 5], waves=count) for count in (7, 1))
+    assert_same_bits(got, want)

@@ -15,6 +15,7 @@ from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.pending import Pending
+from ep_moe.transport.wave_count import Sizes
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -114,7 +115,11 @@ def _backward_chunk(
     """
     ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch(grad, keep=False)
     is_covered = needs.w13 or needs.up
-    early = min(count - 1, (count + 1) // 2) if is_covered else count - 1
+    early = count - 1
+    if early and is_covered:  # by one token's sizes, which are the same on all ranks
+        _, hidden, intermediate = experts.w2.shape
+        sizes = Sizes(1, waves.grouping.top_k, hidden, intermediate, grad.itemsize, fp8=False)
+        early = min(early, chunk.transport.early_waves(sizes, count))
     plan_tiles = functools.partial(chunk.plan_tiles, waves, grad.dtype)
     by_wave, rest = [plan_tiles(wave, wave + 1) for wave in range(early)], plan_tiles(early, count, not is_covered)
     down, up = (plan_tiles(0, count, not is_covered), plan_tiles(0, count)) if early else (rest, rest)

@@ -165,6 +165,10 @@ class Transport(ABC):
         costs = self.spare_sms(device, wave_count.SMS), self.seconds_a_wave
         return wave_count.best_count(sizes, self.slots.world_size, self.slots.sections, *costs)
 
+    def early_waves(self, sizes: wave_count.Sizes, count: int) -> int:
+        """How many of a backward's `count` waves hide its dispatch. The ranks must agree on it."""
+        return wave_count.early_count(sizes, self.slots.world_size, self.slots.sections, count)
+
     def agreed_waves(self, plan: Plan, proposed: int) -> int:
         """The count to run, given the one in this rank's signature."""
         return proposed

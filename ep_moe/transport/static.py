@@ -61,6 +61,10 @@ class StaticAllToAll(FixedLayout):
         """By the size of the transfers, which is the same on every rank."""
         return super().count_waves(sizes._replace(tokens=self.share), device)
 
+    def early_waves(self, sizes: Sizes, count: int) -> int:
+        """Its pieces have sizes of their own, and half of the waves wait for one."""
+        return (count + 1) // 2
+
     def syncs_anyway(self, device: torch.device) -> bool:
         return not uses_nccl(self.group, device)
 

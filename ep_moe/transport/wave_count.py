@@ -4,6 +4,7 @@ The rule is a model of an H100 node. Other GPUs have about the same ratio of ari
 a wrong choice costs little either way.
 """
 
+import bisect
 import functools
 from itertools import accumulate
 from typing import NamedTuple
@@ -39,20 +40,35 @@ def cut(sections: int, waves: int) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=1024)
 def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_a_wave: float) -> int:
     """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
-    tokens, top_k, hidden, intermediate, itemsize, fp8 = sizes
-    gemms = 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
-    rate = _NVLINK if ranks <= _RANKS_A_NODE else _NETWORK
-
-    def transfers(share: float) -> float:
-        """The seconds there and back of the rows that want this share of a rank's experts."""
-        rows = tokens * (ranks - 1) * (1 - (1 - share / ranks) ** top_k)
-        return rows * hidden * ((1 if fp8 else itemsize) + itemsize) / rate
+    gemms, there_and_back = _gemm_seconds(sizes), (1 if sizes.fp8 else sizes.itemsize) + sizes.itemsize
 
     def seconds(waves: int) -> float:
+        transfers = _link_seconds(sizes, ranks, there_and_back)
         if waves == 1:
-            return gemms + transfers(1)
+            return gemms + transfers
         slowed, first = gemms * SMS / (SMS - spare_sms), cut(sections, waves)[1] / sections
-        on_device = max(slowed + transfers(first), slowed * first + transfers(1)) + waves * seconds_a_wave
+        exposed = _link_seconds(sizes, ranks, there_and_back, first)
+        on_device = max(slowed + exposed, slowed * first + transfers) + waves * seconds_a_wave
         return max(on_device, waves * _HOST_SECONDS_A_WAVE)
 
     return min((min(count, sections) for count in COUNTS), key=seconds)
+
+
+@functools.lru_cache(maxsize=1024)
+def early_count(sizes: Sizes, ranks: int, sections: int, waves: int) -> int:
+    """The first waves of a backward, whose GEMMs last until all of its rows have arrived. At most half, rounded up."""
+    cuts = cut(sections, waves)
+    needed = cuts[1] + sections * _link_seconds(sizes, ranks, sizes.itemsize) / _gemm_seconds(sizes)
+    return min(bisect.bisect_left(cuts, needed), (waves + 1) // 2)
+
+
+def _gemm_seconds(sizes: Sizes) -> float:
+    """Of a forward, or of the two that lead to the input's gradient."""
+    tokens, top_k, hidden, intermediate, itemsize, _ = sizes
+    return 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
+
+
+def _link_seconds(sizes: Sizes, ranks: int, bytes_a_value: int, share: float = 1) -> float:
+    """Of the rows that want this `share` of a rank's experts."""
+    rows = sizes.tokens * (ranks - 1) * (1 - (1 - share / ranks) ** sizes.top_k)
+    return rows * sizes.hidden * bytes_a_value / (_NVLINK if ranks <= _RANKS_A_NODE else _NETWORK)
