@@ -15,6 +15,7 @@ from ep_moe import (
     MoE,
     MoEConfig,
     Mxfp4Weight,
+    Phases,
     Placement,
     RouterConfig,
     SharedExpertConfig,
@@ -170,6 +171,8 @@ def test_what_cannot_be_invariant_is_refused():
         simulate(lambda group: MoE(layer_config(), group, transport=TransportConfig(fp8=True)), 2)
     with pytest.raises(ValueError, match="no transport with fp8"):
         problem.solve_on_ranks([2, 2], "torch", functools.partial(AllToAll, fp8=True), invariant=True)
+    with pytest.raises(ValueError, match="cannot be invariant"):
+        simulate(lambda group: problem.solve(Phases, transport=AllToAll(4, group), invariant=True), 1)
     with pytest.raises(ValueError, match="needs a SwiGLU"):
         problem.solve(fused_experts, post_expert=lambda rows, _: rows, invariant=True)
 

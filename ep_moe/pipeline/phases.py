@@ -39,6 +39,8 @@ class Phases:
             if transport.chunks > 1:
                 raise ValueError("Phases runs one chunk; give each part of the tokens a Phases of its own")
             call = check_call(x, w13, w2, ids, weights, backend=backend, **options)
+            if call.invariant:
+                raise ValueError("Phases sums a row's experts before it returns, so it cannot be invariant")
         (self._chunk,), self._call = recorded(plan(admit(call, transport), call, transport, in_waves=False), call)
 
     def dispatch(self) -> Pending[Tensor]:

@@ -72,9 +72,7 @@ class AllToAll(Transport):
             )
         all_to_all(self.group, received, sent)
 
-        words = headers.to("cpu", non_blocking=headers.is_cuda).numpy()  # pinned, which arrives sooner
-        if headers.is_cuda:
-            torch.cuda.current_stream(device).synchronize()  # the only host sync
+        words = headers.cpu().numpy()  # the only host sync
         if words[0, 0, 0] or words[1, :, :FIXED_WORDS].tobytes() != words[0, :, :FIXED_WORDS].tobytes():
             _verify(words[1].tolist())
         splits, (send, receive) = torch.from_numpy(words[:, :, _ROWS].astype("int64")), words[:, :, _RECORDS].tolist()

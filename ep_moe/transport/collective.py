@@ -17,7 +17,7 @@ def all_to_all(
     """Unless later work is to `overlap` it, NCCL runs it on the current stream, which costs the host less."""
     if not uses_nccl(group, device := sent.device):
         return dist.all_to_all_single(received, sent, receive, send, group=group, async_op=overlap)
-    # Straight to the backend: the layers above it add half again to the host's time.
+    # Straight to the backend: the layers above it cost the host as much as a kernel launch.
     options, backend = _OVERLAPPED if overlap else _IN_LINE, group._get_backend(device)
     work = backend.alltoall_base(received, sent, receive or [], send or [], options)  # type: ignore[attr-defined]
     return work if overlap else None
