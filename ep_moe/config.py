@@ -8,6 +8,7 @@ from ep_moe.activation import SwiGLU
 
 MOST_CHUNKS, MOST_EXPERTS, MOST_WAVES = 1024, 65536, 16
 WaveCount = int | Literal["auto"]
+Precision = Literal["full", "fp8"]
 EXACT_KINDS = "auto", "all_to_all", "two_level"  # the transports that sync with the host to learn their sizes
 FIXED_KINDS = "static", "peer_memory"
 
@@ -34,6 +35,11 @@ def require_at_most(limit: int, **sizes: int) -> None:
 def require_waves(waves: WaveCount) -> None:
     if waves != "auto" and not (type(waves) is int and 1 <= waves <= MOST_WAVES):
         raise ValueError(f"waves must be 'auto' or a count from 1 to {MOST_WAVES}, not {waves!r}")
+
+
+def require_precision(precision: Precision) -> None:
+    if precision not in ("full", "fp8"):
+        raise ValueError(f"precision must be 'full' or 'fp8', not {precision!r}")
 
 
 def require_imbalance(bound: float | None) -> None:
@@ -136,7 +142,7 @@ class TransportConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """An `MoE` layer. `activation`, `interleaved` and `invariant` mean what they do in `fused_experts`."""
+    """An `MoE` layer. `activation`, `interleaved`, `invariant` and `precision` are as in `fused_experts`."""
 
     hidden_size: int
     intermediate_size: int
@@ -149,6 +155,7 @@ class MoEConfig:
     shared_expert: SharedExpertConfig | None = None
     transport: TransportConfig = TransportConfig()
     invariant: bool = False
+    precision: Precision = "full"
 
     def __post_init__(self) -> None:
         require_positive(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, top_k=self.top_k)
@@ -157,6 +164,7 @@ class MoEConfig:
             require_kind(name, getattr(self, name), kind)
         if self.shared_expert is not None:
             require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
+        require_precision(self.precision)
         if self.invariant and self.router.capacity_factor is not None:
             raise ValueError("invariant=True takes no capacity_factor, since the batch decides which tokens that drops")
         group_size, left_over = divmod(self.num_experts, self.router.num_groups)

@@ -35,7 +35,8 @@ class PackedWeight(ABC):
             )
         # One expert at a time, since the steps in between are several times the weight's size.
         experts = [cls._encode(expert.float()) for expert in weight.detach().split(1)]
-        return cls(*map(torch.cat, zip(*experts, strict=True)))
+        with torch.autocast(weight.device.type, enabled=False):  # under which `cat` refuses fp8
+            return cls(*map(torch.cat, zip(*experts, strict=True)))
 
     @staticmethod
     @abstractmethod

@@ -102,7 +102,7 @@ def through_fp8(x: Tensor) -> Tensor:
     """`x [T, H]` as it is after the fp8 wire. The gradient passes unchanged."""
     blocks = []
     for block in x.detach().float().split(128, dim=1):
-        scale = block.abs().amax(1, keepdim=True).clamp(min=1e-4) * (1 / 448)
+        scale = block.abs().amax(1, keepdim=True).clamp(min=2.0**-96) * (1 / 448)
         blocks.append((block * scale.reciprocal()).to(torch.float8_e4m3fn).float() * scale)
     return x.double() + (torch.cat(blocks, dim=1).double() - x.detach().double())
 

@@ -17,6 +17,7 @@ from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 
 _NEAR_TIES = 0.01  # the share of tokens whose experts may differ between fp32 and fp64 scores
+_IN_FP8 = 0.1  # the oracle does not round
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +33,10 @@ def _check(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     if rank.is_first:
         print(f"Checking {args.config} with {args.tokens} tokens a rank on {rank.setting}", flush=True)
     by_rank = rank.gather(_errors(layers.random_layer(config, rank, args), args.tokens, rank))
-    rows = []
+    rows, tolerance = [], _IN_FP8 if config.precision == "fp8" else reference.TOLERANCE[rank.dtype]
     for name in by_rank[0]:
         error, worst_rank = max((errors[name], -number) for number, errors in enumerate(by_rank))
-        limit = _NEAR_TIES if name == "tokens routed otherwise" else reference.TOLERANCE[rank.dtype]
+        limit = _NEAR_TIES if name == "tokens routed otherwise" else tolerance
         rows.append([name, f"{error:.1e}", f"{limit:.0e}", -worst_rank, "ok" if error <= limit else "FAILED"])
     passed = all(row[-1] == "ok" for row in rows)
     if rank.is_first:

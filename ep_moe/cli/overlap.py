@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,7 +40,8 @@ def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step
 
     same_work = _assignments_here(layer, routing.ids, rank)
     rows = x.new_empty(len(same_work), x.shape[1]).normal_()
-    found = {ALONE: step(functools.partial(fused_experts, backend=backend), rows, same_work)}
+    options: dict[str, Any] = dict(backend=backend, invariant=config.invariant, precision=config.precision)
+    found = {ALONE: step(functools.partial(fused_experts, **options), rows, same_work)}
     sizes = Sizes(len(x) // settings.chunks, config.top_k, w2.shape[1], w2.shape[2], x.itemsize, settings.fp8)
     for waves in dict.fromkeys((settings.waves, *COUNTS)):
         choice = dataclasses.replace(settings, waves=waves)
@@ -47,7 +49,7 @@ def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step
         name = f"waves={transport.count_waves(sizes, x.device)}"
         name += CHOSEN * (waves == settings.waves)
         if name + CHOSEN not in found:
-            found[name] = step(functools.partial(expert_parallel, transport=transport, backend=backend))
+            found[name] = step(functools.partial(expert_parallel, transport=transport, **options))
     is_aligned = not (config.hidden_size % 8 or config.intermediate_size % 8)
     if is_aligned and config.num_experts % rank.group.size() == 0:
         found[USUAL] = step(functools.partial(usual_recipe, group=rank.group), ids=routing.ids.clamp(min=0))

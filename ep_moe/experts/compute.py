@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ep_moe.config import Precision
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
@@ -13,7 +14,7 @@ from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 class Saved(NamedTuple):
     """What a fused forward saves for its backward: never the gathered input, or the experts' outputs."""
 
-    rows: Tensor  # [R, H] the input, for the weights' gradient; no rows unless `ExpertWeights.needs_rows`
+    rows: Tensor  # [R, H] the input, or its bytes in fp8; no rows unless `ExpertWeights.needs_rows`
     pre: Tensor  # [A, 2I] the pre-activation
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
     shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's
@@ -35,6 +36,12 @@ class Results(NamedTuple):
 class ExpertCompute(ABC):
     """Autograd differentiates this forward, which is then one wave, unless the part is a `FusedCompute`."""
 
+    precision: Precision = "full"  # with "fp8", its backward takes the outputs' gradient in fp8
+
+    def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
+        """The weights as `forward` takes them, made once for all waves."""
+        return experts
+
     def takes_fp8(self, experts: ExpertWeights) -> bool:
         """Whether `forward` wants its rows in fp8."""
         return False
@@ -51,7 +58,7 @@ class Backward(ABC):
     """One chunk's backward, in steps, between which the pipeline moves rows."""
 
     @abstractmethod
-    def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
+    def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
         """For some waves: from the outputs' gradient `[R, H]` to that of the pre-activation."""
 
     @abstractmethod

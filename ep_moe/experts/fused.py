@@ -8,7 +8,7 @@ from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import LowRank, Rows, TilePlan, UnreducedRows, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, UnreducedRows, Weight
 
 
 class FusedSwiGLU(FusedCompute):
@@ -44,19 +44,21 @@ class FusedSwiGLU(FusedCompute):
 class SwiGLUBackward(Backward):
     down_term: LowRank | None = None  # what adapters add to the GEMMs through `w2` and `w13`
     up_term: LowRank | None = None
+    rounded: Fp8Rows | None = None  # room for the pre-activation's gradient in fp8
 
     def __init__(
         self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
     ) -> None:
         self.part, self.ops, self.experts = part, ops, experts
         self.saved, self.weights, self.needs = saved, weights, needs
+        self.down_weight: Weight = experts.w2
         self.gradients: dict[str, Tensor] = {}  # by their names in `Needs`
         self._filled: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
+    def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
         self._filled = self.grad_pre, self.weighted_act, self._shares = self.ops.swiglu_backward_matmul(
-            tiles, grad, self.experts.w2, self.saved.pre, self.weights, self.part.activation, self.part.interleaved,
-            self.down_term, self._filled,
+            tiles, grad, self.down_weight, self.saved.pre, self.weights, self.part.activation, self.part.interleaved,
+            self.down_term, self._filled, self.rounded,
         )  # fmt: skip
 
     def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:

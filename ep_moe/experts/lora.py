@@ -41,7 +41,8 @@ class _LoraBackward(SwiGLUBackward):
     _of_down: LowRank | None = None  # the gradients of each adapter's term
     _of_up: LowRank | None = None
 
-    def through_activation(self, tiles: TilePlan, grad: Tensor) -> None:
+    def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
+        assert isinstance(grad, Tensor)
         ops, (*_, lora13, lora2), (*_, shrunk, shrunk_act) = self.ops, self.experts, self.saved
         if lora2 and shrunk_act is not None:
             self._of_down = ops.expansion_backward(

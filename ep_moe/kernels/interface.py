@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import RouterConfig
+from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.types import (
     Flexpoint,
     Fp8Rows,
@@ -69,11 +70,13 @@ class Kernels(Protocol):
         self, plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None
     ) -> LowRank: ...
     def swiglu_backward_matmul(
-        self, plan: TilePlan, grad: Tensor, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
+        self, plan: TilePlan, grad: Rows, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
         interleaved: bool, low_rank: LowRank | None = None, out: tuple[Tensor, Tensor, Tensor] | None = None,
+        rounded: Fp8Rows | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
     def weight_gradient(self, plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None: ...
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...
+    def quantize_weight(self, w: Tensor) -> Fp8Weight: ...
     def swiglu_matvec(
         self, x: Tensor, ids: Tensor, w13: Sequence[Tensor], bias: Tensor | None, activation: SwiGLU, interleaved: bool
     ) -> Tensor: ...

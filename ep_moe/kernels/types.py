@@ -10,7 +10,9 @@ from ep_moe.formats import FP8_BLOCK, PackedWeight, Transposed
 
 # fp16's is one step below its largest value, as in the flexpoint convention.
 DTYPE_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.float16: 65472.0}
-FP8_MIN_PEAK = 1e-4  # a block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`
+# A block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`. That is below any gradient that matters, and its
+# product with a weight's scale is still a normal fp32.
+FP8_MIN_PEAK = 2.0**-96
 RANK_MULTIPLE = 16  # of an adapter, for the kernels: the least depth of an MMA
 BYTE_COUNTERS = 128  # several, so that the programs that add to them seldom collide
 SECTIONS = 16  # the most that a rank's experts are cut into; a wave is a run of them

@@ -78,8 +78,10 @@ class RoutedExperts(ExpertShard):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
         w13, w2, b13, b2 = [local_weight(self, name) for name in ("w13", "w2", "b13", "b2")]
-        swiglu, interleaved = self.config.activation, self.config.interleaved
-        return self.run(x, ids, weights, w13, w2, meanwhile, activation=swiglu, interleaved=interleaved, b13=b13, b2=b2)
+        return self.run(
+            x, ids, weights, w13, w2, meanwhile, activation=self.config.activation, interleaved=self.config.interleaved,
+            b13=b13, b2=b2, precision=self.config.precision,
+        )  # fmt: skip
 
 
 class MoE(nn.Module):

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.config import Precision, require_precision
 from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.custom import CustomActivation
+from ep_moe.experts.fp8 import FusedFp8
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.lora import FusedLora
 from ep_moe.experts.weights import TRAINABLE, Activation, ExpertWeights, GateUp, Needs, PostExpert
@@ -27,6 +29,7 @@ class ExpertOptions(TypedDict, total=False):
     b13: Tensor | None
     b2: Tensor | None
     post_expert: PostExpert | None
+    precision: Precision
 
 
 class Call(NamedTuple):
@@ -56,7 +59,9 @@ def check_call(
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
     invariant: bool = False,
+    precision: Precision = "full",
 ) -> Call:
+    require_precision(precision)
     if not callable(activation) or isinstance(activation, type):
         raise TypeError(f"activation must be a SwiGLU or a function of the first projection, not {activation!r}")
     if not (post_expert is None or callable(post_expert)):
@@ -65,16 +70,25 @@ def check_call(
     _check_routing(x, ids, weights)
     compute: ExpertCompute
     if isinstance(activation, SwiGLU) and post_expert is None:
-        compute = fused_compute(experts, activation, interleaved)
+        compute = fused_compute(experts, activation, interleaved, precision)
     elif invariant:
         raise ValueError("invariant=True needs a SwiGLU activation and no post_expert, whose rounding it cannot fix")
+    elif precision == "fp8":
+        raise ValueError("precision='fp8' needs a SwiGLU activation and no post_expert")
     else:
         compute = CustomActivation(activation, interleaved, post_expert)
     return Call(x, ids, weights, experts, compute, backend, needed_gradients(x, weights, experts), 0, invariant)
 
 
-def fused_compute(experts: ExpertWeights, activation: SwiGLU, interleaved: bool) -> FusedSwiGLU:
-    return (FusedSwiGLU if experts.lora13 is None and experts.lora2 is None else FusedLora)(activation, interleaved)
+def fused_compute(
+    experts: ExpertWeights, activation: SwiGLU, interleaved: bool, precision: Precision = "full"
+) -> FusedSwiGLU:
+    has_lora = experts.lora13 is not None or experts.lora2 is not None
+    if precision == "full":
+        return (FusedLora if has_lora else FusedSwiGLU)(activation, interleaved)
+    if has_lora or experts.is_packed:
+        raise ValueError("precision='fp8' needs plain weights, neither packed nor with LoRA")
+    return FusedFp8(activation, interleaved)
 
 
 def needed_gradients(x: Tensor, weights: Tensor, experts: ExpertWeights) -> Needs:

@@ -44,7 +44,7 @@ class Dispatcher:
         if not (self.transport.fp8 or as_fp8):
             return self.dispatch(x, keep)
         ops, (packed, width, dtype) = self.ops, self.ops.quantize_rows(x)
-        waves = self.dispatch(packed, keep=False)
+        waves = self.dispatch(packed, keep and as_fp8)
         waves.arrivals = [arrival.then(lambda rows: Fp8Rows(rows, width, dtype)) for arrival in waves.arrivals]
         if not as_fp8:
             out, new_rows = x.new_empty(waves.weights.shape[0], width), [waves.grouping.positions]
@@ -56,6 +56,9 @@ class Dispatcher:
                 for arrival, positions in zip(waves.arrivals, new_rows, strict=True)
             ]
         return waves
+
+    def dispatch_gradient(self, grad: Tensor, as_fp8: bool) -> Waves:
+        return self.dispatch_tokens(grad, False, as_fp8) if as_fp8 else self.dispatch(grad.contiguous(), keep=False)
 
     def plan_tiles(
         self, waves: Waves, dtype: torch.dtype, first: int, end: int, spare: bool = True,
@@ -75,7 +78,7 @@ class Dispatcher:
     def keep(self, waves: Waves) -> Tensor:
         """The rows that arrived, for the backward."""
         rows, (assignments, positions, _, _) = waves.arrivals[-1].wait(), waves.grouping
-        self.kept_positions = positions
+        rows, self.kept_positions = rows.packed if isinstance(rows, Fp8Rows) else rows, positions
         if self.compacts:
             return self.ops.spread_rows(rows, positions.amax(1, keepdim=True), assignments.shape[0])
         return waves.lasting(rows)
@@ -140,8 +143,8 @@ def plan(ops: Kernels, call: Call, transport: Transport, in_waves: bool = True) 
     signature = Signature(
         transport.num_experts, x.shape[1], top_k, x.dtype, needs.x, needs.weights, any(needs),
         transport.max_tokens or 0, transport.chunks, transport.fp8 or compute.takes_fp8(experts),
-        transport.slots.digest, trained % 2**31, round(100 * (transport.max_imbalance or 0)), invariant, waves,
-        order.next_call(transport.serial_number + 97 * layer, x.device),
+        transport.slots.digest, trained % 2**31, round(100 * (transport.max_imbalance or 0)), invariant,
+        compute.precision == "fp8", waves, order.next_call(transport.serial_number + 97 * layer, x.device),
     )  # fmt: skip
     try:
         plans = transport.plan_chunks(ops, ids, weights, signature)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.config import Precision
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import Activation, GateUp, PostExpert
@@ -31,6 +32,7 @@ def fused_experts(
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
     invariant: bool = False,
+    precision: Precision = "full",
 ) -> Tensor:
     """Run each token through its experts and return the weighted sums, `[T, H]`.
 
@@ -53,8 +55,10 @@ def fused_experts(
         backend: "triton", "torch", or "auto" for Triton on a GPU.
         invariant: Give a token the same output bits in any batch, at any number of ranks, and in training as in
             decoding. Across ranks, a row then travels for each assignment.
+        precision: "fp8" runs the GEMMs of trainable weights in block fp8, but for the weights' own gradients.
     """
-    call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
+    options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
+    call = check_call(x, w13, w2, ids, weights, *options)
     return start(call, None).wait()
 
 
@@ -73,6 +77,7 @@ def expert_parallel(
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
     invariant: bool = False,
+    precision: Precision = "full",
 ) -> Tensor:
     """`fused_experts` across ranks, with its options: this rank's tokens, global `ids`, and this rank's experts.
 
@@ -80,7 +85,8 @@ def expert_parallel(
     all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
     """
     with shared_errors(transport, x):
-        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
+        options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
+        call = check_call(x, w13, w2, ids, weights, *options)
     return start(call, transport).wait()
 
 
@@ -99,10 +105,12 @@ def start_expert_parallel(
     post_expert: PostExpert | None = None,
     backend: Backend = "auto",
     invariant: bool = False,
+    precision: Precision = "full",
 ) -> Pending[Tensor]:
     """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that."""
     with shared_errors(transport, x):
-        call = check_call(x, w13, w2, ids, weights, activation, interleaved, b13, b2, post_expert, backend, invariant)
+        options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
+        call = check_call(x, w13, w2, ids, weights, *options)
     return start(call, transport)
 
 

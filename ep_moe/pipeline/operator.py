@@ -15,7 +15,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import Saved
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
-from ep_moe.kernels.types import accumulator_dtype
+from ep_moe.kernels.types import Fp8Rows, accumulator_dtype
 from ep_moe.pipeline import assignments, autograd, passes
 from ep_moe.pipeline.checks import Call, fused_compute
 from ep_moe.pipeline.dispatcher import Dispatcher, admit, count_waves, flatten, plan, unflatten
@@ -29,19 +29,21 @@ _TENSORS = (
     *("Tensor? w13_scale", "Tensor? up_scale", "Tensor? w2_scale", "Tensor ids"),
 )
 _OPTIONS = "bool[] needs, float alpha, float? limit, float up_offset, bool interleaved, str backend, bool invariant"
-_ARGUMENTS = ", ".join((*_TENSORS, _OPTIONS, "str? transport"))
+_ARGUMENTS = ", ".join((*_TENSORS, _OPTIONS, "str precision", "str? transport"))
 
 
 def run(call: Call, compute: FusedSwiGLU, transport: Transport | None) -> Tensor:
     swiglu, key = compute.activation, None if transport is None else transport.key
     options = list(call.needs), swiglu.alpha, swiglu.limit, swiglu.up_offset, compute.interleaved, call.backend
-    return _forward(call.x, call.weights, *call.experts.tensors(), call.ids, *options, call.invariant, key)[0]
+    tensors = call.x, call.weights, *call.experts.tensors(), call.ids
+    return _forward(*tensors, *options, call.invariant, compute.precision, key)[0]
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Call, FusedSwiGLU, Transport]:
-    x, weights, *tensors, ids, needs, alpha, limit, up_offset, interleaved, backend, invariant, key = arguments
+    x, weights, *tensors, ids = arguments[: len(_TENSORS)]
+    needs, alpha, limit, up_offset, interleaved, backend, invariant, precision, key = arguments[len(_TENSORS) :]
     experts = ExpertWeights.from_tensors(tensors)
-    compute = fused_compute(experts, SwiGLU(alpha, limit, up_offset), interleaved)
+    compute = fused_compute(experts, SwiGLU(alpha, limit, up_offset), interleaved, precision)
     transport = local_transport(int(experts.w2.shape[0])) if key is None else registry.find(key)
     if key is not None:  # layers with equal settings share this code, so it cannot say which one is running
         transport.call_order.is_hidden = True
@@ -72,15 +74,17 @@ def _(*arguments: Any) -> list[Tensor]:
         length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
         rows = 0 if not experts.needs_rows else rows if transport.max_imbalance is None else min(rows, length)
         shrunk = [lora and x.new_empty(length, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
-        saved.append(Saved(x.new_empty(rows, x.shape[1]), x.new_empty(length, 2 * experts.w2.shape[2]), *shrunk))
+        width, in_fp8 = x.shape[1], call.compute.precision == "fp8"
+        kept = Fp8Rows.empty(x, rows, int(width), x.dtype).packed if in_fp8 else x.new_empty(rows, width)
+        saved.append(Saved(kept, x.new_empty(length, 2 * experts.w2.shape[2]), *shrunk))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 
 def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> list[Tensor]:
-    """An operator may not return its inputs, which is what the local transport's rows and routing weights are."""
+    """An operator may not return its inputs, which is what the local transport's weights and unrounded rows are."""
     if type(transport) is LocalTransport:
         plans = [plan._replace(weights=kept.pre.new_empty(0)) for plan, kept in zip(plans, saved, strict=True)]
-        saved = [kept._replace(rows=kept.pre.new_empty(0)) for kept in saved]
+        saved = [kept._replace(rows=kept.pre.new_empty(0)) if kept.rows.is_floating_point() else kept for kept in saved]
     return flatten(plans, saved)
 
 
@@ -112,7 +116,8 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
         tensors, call.experts, ops, transport, transport.headroom, 0, count_waves(call, transport)
     )
     if type(transport) is LocalTransport:
-        chunks[0].plan, saved[0] = chunks[0].plan._replace(weights=call.weights), saved[0]._replace(rows=call.x)
+        chunks[0].plan = chunks[0].plan._replace(weights=call.weights)
+        saved[0] = saved[0]._replace(rows=call.x) if saved[0].rows.is_floating_point() else saved[0]
     grads = passes.backward(chunks, compute, call.experts, saved, grad, call.needs, call.ids.shape[1])
     return [found.to(tensor.dtype) for found, tensor in zip(grads, arguments, strict=False) if found is not None]
 

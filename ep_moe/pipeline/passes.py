@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
+from ep_moe.kernels.types import Fp8Rows, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
@@ -57,10 +57,11 @@ def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], 
 
 def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor, weighted: bool) -> tuple[Pending[Tensor], Saved | None]:
     compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep, invariant_for = save and experts.needs_rows, experts.w2 if call.invariant else None
+    keep = save and experts.needs_rows
     waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
-    plan_tiles = functools.partial(chunk.plan_tiles, waves, x.dtype, invariant_for=invariant_for)
-    by_wave = [plan_tiles(wave, wave + 1) for wave in range(chunk.waves)]  # while rows travel
+    experts = compute.for_forward(chunk.ops, experts)  # this and the tiles are made while rows travel
+    invariant_for = experts.w2 if call.invariant else None
+    by_wave = [chunk.plan_tiles(waves, x.dtype, wave, wave + 1, True, invariant_for) for wave in range(chunk.waves)]
     for wave, tiles in enumerate(by_wave):
         if isinstance(results.outputs, UnreducedRows):
             waves.send_ahead(results.outputs, wave)
@@ -113,7 +114,7 @@ def _backward_chunk(
 
     The up projection's weight gradient then covers the combine. Without one, all waves but the last are early.
     """
-    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch(grad, keep=False)
+    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch_gradient(grad, compute.precision == "fp8")
     is_covered = needs.w13 or needs.up
     early = count - 1
     if early and is_covered:  # by one token's sizes, which are the same on all ranks
@@ -132,8 +133,10 @@ def _backward_chunk(
             terms = steps.input_gradient(tiles, terms)
             if not is_covered or wave + 1 < early:  # the next wave spares the SMs for it
                 waves.send_ahead(terms, wave + 1)
-    *_, arrived = (arrival.wait().contiguous() for arrival in waves.arrivals[early:])
+    *_, arrived = (arrival.wait() for arrival in waves.arrivals[early:])
     steps.through_activation(rest, arrived)
+    if isinstance(arrived, Fp8Rows):
+        arrived = ops.dequantize_rows(arrived, waves.grouping.positions)
     grad_weights = steps.down_gradients(down, arrived)
     terms = steps.input_gradient(rest, terms) if needs.x else None
     of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))

@@ -48,6 +48,7 @@ class Signature(NamedTuple):
     replica_gradient_size: int  # of one expert, if there are replicas
     max_imbalance_percent: int = 0  # 0 for no bound
     invariant: bool = False  # each assignment is then planned as a token of its own
+    fp8_precision: bool = False
     waves: int = 1  # by this rank's sizes
     step: int = ANY  # a digest of which layer this is, and of the backwards since the last call
 

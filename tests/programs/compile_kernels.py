@@ -50,7 +50,7 @@ def compile_instead_of_launching(architecture, report):
     triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
 
 
-def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False, rank=0):
+def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False, rank=0, precision="full"):
     """A forward, and a backward for the tensors that `trained` names."""
 
     def tensor(name, *shape):
@@ -69,7 +69,7 @@ def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss
     if rank:
         w13 = ep_moe.LoraWeight(w13, tensor("a", 4, rank, hidden), tensor("b", 4, 2 * inter, rank))
         w2 = ep_moe.LoraWeight(w2, tensor("a", 4, rank, inter), tensor("b", 4, hidden, rank))
-    out = ep_moe.fused_experts(tensor("x", tokens, hidden), w13, w2, *routing, **form)
+    out = ep_moe.fused_experts(tensor("x", tokens, hidden), w13, w2, *routing, **form, precision=precision)
     if trained:
         out.sum().backward()
 
@@ -163,6 +163,7 @@ def main(architecture, hopper):
     if hopper:  # packed weights have no Hopper kernel for the backward
         packed_forward(ep_moe.Fp8Weight, 512)
         packed_forward(ep_moe.Mxfp4Weight, 8, trained=False)
+        step(512, torch.bfloat16, "x", inter=384, precision="fp8")
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()
     packed_forward(ep_moe.Mxfp4Weight, 8).backward()

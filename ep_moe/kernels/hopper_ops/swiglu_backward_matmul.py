@@ -26,12 +26,12 @@ from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
 from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.types import LowRank, TilePlan, Weight
+from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def swiglu_backward_matmul(
     plan: TilePlan,
-    grad: Tensor,
+    grad: Rows,
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
@@ -39,11 +39,13 @@ def swiglu_backward_matmul(
     interleaved: bool,
     low_rank: LowRank | None = None,
     out: tuple[Tensor, Tensor, Tensor] | None = None,
+    rounded: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, (_, hidden, inter) = grad.contiguous(), w2.shape
+    grad, (_, hidden, inter) = grad.contiguous() if isinstance(grad, Tensor) else grad, w2.shape
     described = describe_weights([w2]) if plan.block_m == BLOCK_M.value else None
-    if described is None or grad.data_ptr() % 16 or pre.data_ptr() % 16:
-        return triton_ops.swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved, low_rank, out)
+    if described is None or not isinstance(grad, Tensor) or grad.data_ptr() % 16 or pre.data_ptr() % 16:
+        arguments = plan, grad, w2, pre, weights, activation, interleaved, low_rank, out, rounded
+        return triton_ops.swiglu_backward_matmul(*arguments)
     block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
     grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(inter, block_n))
     term = describe_low_rank(low_rank, not described[2])

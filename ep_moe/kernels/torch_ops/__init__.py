@@ -9,6 +9,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     expansion_backward,
     matmul,
     plan_tiles,
+    quantize_weight,
     shrink,
     swiglu_backward_matmul,
     swiglu_matmul,

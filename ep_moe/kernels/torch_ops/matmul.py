@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
-from ep_moe.formats import Transposed
+from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.torch_ops.exact import invariant_linear
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
@@ -32,7 +32,8 @@ class _Tile(NamedTuple):
         """`onto + x @ w.T`."""
         if self.invariant:
             return invariant_linear(x, w) if onto is None else onto + invariant_linear(x, w)
-        return x @ w.T if onto is None else onto.addmm(x.to(onto.dtype), w.T.to(onto.dtype))
+        with torch.autocast(x.device.type, enabled=False):  # which would round decoded fp8 again
+            return x @ w.T if onto is None else onto.addmm(x.to(onto.dtype), w.T.to(onto.dtype))
 
 
 def count_sms(device: torch.device) -> int:
@@ -134,7 +135,7 @@ def expansion_backward(
 
 def swiglu_backward_matmul(
     plan: TilePlan,
-    grad: Tensor,
+    grad: Rows,
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
@@ -142,24 +143,28 @@ def swiglu_backward_matmul(
     interleaved: bool,
     low_rank: LowRank | None = None,
     out: tuple[Tensor, Tensor, Tensor] | None = None,
+    rounded: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
     Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and shares
-    `[any, T, K]` whose sum is the gradient of `weights`, less the down bias's part.
+    `[any, T, K]` whose sum is the gradient of `weights`, less the down bias's part. If `grad` is in fp8,
+    the gradient of `pre` also goes into `rounded`.
     """
-    precise = accumulator_dtype(grad.dtype)
+    precise, rows = accumulator_dtype(grad.dtype), _values(grad)
     grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, 1)
     flat_weights = weights.flatten().to(precise)
     for tile in _tiles(plan):
-        grad_act = (grad.index_select(0, tile.tokens) @ _matrix(w2, tile.expert, grad.dtype)).to(precise)
-        grad_act = _expanded(grad_act, low_rank, tile)
+        grad_act = tile.linear(rows.index_select(0, tile.tokens), _matrix(w2, tile.expert, rows.dtype).T)
+        grad_act = _expanded(grad_act.to(precise), low_rank, tile)
         weight = flat_weights[tile.assignments, None]
         act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
         shares.view(-1)[tile.assignments] = (grad_act * act).sum(1)
         weighted_act[tile.rows] = act * weight
         for target, slope in zip(split_gate_up(grad_pre[tile.rows], interleaved), slopes, strict=True):
             target.copy_(grad_act * weight * slope)
+        if rounded is not None:
+            rounded.packed[tile.rows] = quantize_rows(grad_pre[tile.rows]).packed
     return grad_pre, weighted_act, shares
 
 
@@ -185,6 +190,11 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
             out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
         else:
             out[tile.expert] = weights.flatten()[tile.assignments].to(precise) @ rows[tile.tokens].to(precise)
+
+
+def quantize_weight(w: Tensor) -> Fp8Weight:
+    """`w [E, N, K]`, of any strides. The blocks are square, so `w.mT` gets the same values."""
+    return Fp8Weight.quantize(w)
 
 
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:

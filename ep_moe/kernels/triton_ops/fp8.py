@@ -36,7 +36,7 @@ def as_values(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if COMPILED and cuda_capability_geq(8, 9):
         tl.store(pointers.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.float8e4nv), mask)
     else:  # adding a number 2**20 times as large rounds off all but three bits of the fraction
@@ -65,9 +65,14 @@ def load_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.
 
 
 @triton.jit
+def scale_for(peak: tl.tensor) -> tl.tensor:
+    return tl.maximum(peak, _MIN_PEAK) * (1 / _MAX)
+
+
+@triton.jit
 def split_scale(exact: tl.tensor) -> tl.tuple:
     """`exact [M, 128]` as values within e4m3's range, and scales `[M, 1]`."""
-    scale = tl.maximum(tl.max(tl.abs(exact), 1), _MIN_PEAK)[:, None] * (1 / _MAX)
+    scale = scale_for(tl.max(tl.abs(exact), 1)[:, None])
     return exact * tl.div_rn(1.0, scale), scale
 
 
@@ -76,5 +81,5 @@ def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl
     """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
     column = first + tl.arange(0, BLOCK)[None, :]
     values, scale = split_scale(exact)
-    _store_values(rows + column, values, present & (column < WIDTH))
+    store_values(rows + column, values, present & (column < WIDTH))
     tl.store(_scales(rows, first, WIDTH), scale, present)

@@ -1,0 +1,65 @@
+"""Training in fp8 by DeepSeek-V3's recipe: a scale for each 128 by 128 weights, and for each 128 values of a row.
+
+The forward's two GEMMs and the two that lead to the input's gradient run in fp8. The weights' gradients stay in the
+tokens' dtype: they sum over rows, so fp8 would need both operands transposed and rounded again. Each pass rounds the
+weights anew, so no copy can be stale.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ep_moe.experts.compute import Backward, Saved
+from ep_moe.experts.fused import FusedSwiGLU, SwiGLUBackward
+from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.formats import Fp8Weight, Matrices
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.types import Fp8Rows, TilePlan, UnreducedRows
+
+
+class FusedFp8(FusedSwiGLU):
+    precision = "fp8"
+
+    def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
+        return experts._replace(w13=(_rounded(ops, experts.w13),), w2=_rounded(ops, [experts.w2]))
+
+    def takes_fp8(self, experts: ExpertWeights) -> bool:
+        return True
+
+    def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
+        return _Fp8Backward(self, ops, experts, saved, weights, needs)
+
+    def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+        return None
+
+
+class _Fp8Backward(SwiGLUBackward):
+    """The fp8 tensor cores cannot transpose an operand, so the weights are rounded into their transposes."""
+
+    def __init__(
+        self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
+    ) -> None:
+        super().__init__(part, ops, experts, saved, weights, needs)
+        self.down_weight, (length, width) = _rounded(ops, [experts.w2], transposed=True).mT, saved.pre.shape
+        if needs.x:
+            self.up_weight = _rounded(ops, experts.w13, transposed=True)
+            self.rounded = Fp8Rows.empty(saved.pre, length, width, saved.pre.dtype)
+
+    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
+        assert self.rounded is not None
+        rows = self.ops.matmul(tiles, self.rounded, (self.up_weight,), None, None, earlier.rows if earlier else None)
+        return UnreducedRows(rows, tiles.grouping.positions)
+
+    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+        if self.needs.w13 or self.needs.up:
+            rows = Fp8Rows(self.saved.rows, grad.shape[1], grad.dtype)
+            self.saved = self.saved._replace(rows=self.ops.dequantize_rows(rows, tiles.grouping.positions))
+        return super().up_gradients(tiles, grad)
+
+
+def _rounded(ops: Kernels, parts: Sequence[Matrices], transposed: bool = False) -> Fp8Weight:
+    """A `(gate, up)` pair becomes one weight."""
+    plain = [part for part in parts if isinstance(part, Tensor)]
+    w = plain[0] if len(plain) == 1 else torch.cat(plain, dim=1)
+    return ops.quantize_weight(w.detach().mT if transposed else w.detach())
