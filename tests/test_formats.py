@@ -102,6 +102,28 @@ def test_with_the_gpu_full(kind, tokens):
     assert all(torch.equal(first, out) for out in again)
 
 
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [
+        (FORMS["biased"], (1, 136, 140, 3, 2)),
+        (FORMS["paired"], (2, 36, 72, 16, 1)),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (1, 32, 136, 33, 33)),
+        pytest.param({}, (1, 7168, 2048, 4, 2), marks=pytest.mark.gpu),
+        pytest.param({}, (2, 2048, 768, 128, 8), marks=pytest.mark.gpu),
+    ],
+)
+def test_fp8_decoding_rounds_as_a_batch_does(form, sizes, backend):
+    problem = Packed(Fp8Weight, *sizes, HALF, **form)
+    problem["ids"][0, 2:-1] = -1
+    run = functools.partial(problem.packing(fused_experts), **problem.arguments(problem.tensors))
+    with torch.no_grad():
+        got, sorted_by_expert = run(backend=backend), run(backend="torch", invariant=True)
+    assert got.dtype == HALF
+    assert reference.relative_error(got, sorted_by_expert) < TOLERANCE[HALF]
+    assert 0.01 < reference.relative_error(got, problem.exact()["out"]) < 0.06
+
+
 @pytest.mark.triton
 def test_both_backends_round_the_activations_alike():
     """Much closer than either is to the oracle, whose activations are exact."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
-from ep_moe.formats import Fp8Weight
+from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, UnreducedRows, Weight
 
@@ -33,12 +33,11 @@ class FusedSwiGLU(FusedCompute):
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         """The whole inference forward in two launches, if so few tokens share an expert that sorting would not pay."""
         w13, w2, b13, b2, _, _ = experts
-        if not isinstance(w2, Tensor) or (x.shape[0] != 1 and 8 * ids.numel() > w2.shape[0]):
+        if isinstance(w2, Mxfp4Weight) or (x.shape[0] != 1 and 8 * ids.numel() > w2.shape[0]):
             return None
-        ids, parts = ids.contiguous(), [part for part in w13 if isinstance(part, Tensor)]
-        weights = weights.contiguous()  # before the first launch, since the second reads it without waiting
-        act = ops.swiglu_matvec(x, ids, parts, b13, self.activation, self.interleaved)
-        return ops.matvec_sum(act, ids, weights, w2, b2)
+        ids, weights = ids.contiguous(), weights.contiguous()  # now, since the second launch reads them without waiting
+        act = ops.swiglu_matvec(x, ids, w13, b13, self.activation, self.interleaved)
+        return ops.matvec_sum(act, ids, weights, w2, b2, x.dtype)
 
 
 class SwiGLUBackward(Backward):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import RouterConfig
-from ep_moe.formats import Fp8Weight
+from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels.types import (
     Flexpoint,
     Fp8Rows,
@@ -78,9 +78,12 @@ class Kernels(Protocol):
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...
     def quantize_weight(self, w: Tensor) -> Fp8Weight: ...
     def swiglu_matvec(
-        self, x: Tensor, ids: Tensor, w13: Sequence[Tensor], bias: Tensor | None, activation: SwiGLU, interleaved: bool
+        self, x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU,
+        interleaved: bool,
+    ) -> Tensor: ...  # fmt: skip
+    def matvec_sum(
+        self, act: Tensor, ids: Tensor, weights: Tensor, w2: Matrices, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor: ...
-    def matvec_sum(self, act: Tensor, ids: Tensor, weights: Tensor, w2: Tensor, bias: Tensor | None) -> Tensor: ...
     def swiglu(self, a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None: ...
     def swiglu_backward(
         self, a: Tensor, grad: Tensor, activation: SwiGLU, flex: Flexpoint, out_dtype: torch.dtype

@@ -166,6 +166,7 @@ def main(architecture, hopper):
         step(512, torch.bfloat16, "x", inter=384, precision="fp8")
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()
+    packed_forward(ep_moe.Fp8Weight, 1, trained=False)
     packed_forward(ep_moe.Mxfp4Weight, 8).backward()
     step(64, torch.bfloat16, "x", paired=True)
     step(1, torch.bfloat16, "x")

@@ -36,16 +36,24 @@ def as_values(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def rounded(values: tl.tensor) -> tl.tensor:
+    """The nearest e4m3, in the type that `as_loaded` has."""
     if COMPILED and cuda_capability_geq(8, 9):
-        tl.store(pointers.to(tl.pointer_type(tl.float8e4nv)), values.to(tl.float8e4nv), mask)
+        codes = values.to(tl.float8e4nv)
     else:  # adding a number 2**20 times as large rounds off all but three bits of the fraction
         size = tl.abs(values)
         exponent = tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
         large = exponent.to(tl.float32, bitcast=True) * 2.0**20
         half = ((size + large - large) * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
         sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
-        tl.store(pointers, tl.where(values == values, half >> 7 | sign, 0x7F).to(tl.uint8), mask)
+        codes = tl.where(values == values, half >> 7 | sign, 0x7F).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    codes = rounded(values)
+    tl.store(pointers.to(tl.pointer_type(codes.dtype)), codes, mask)
 
 
 @triton.jit

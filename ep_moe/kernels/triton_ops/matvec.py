@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.formats import Matrices
+from ep_moe.kernels.triton_ops import fp8_matvec
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import within
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, cdiv, follow_previous_kernel, launch, power_of_two
@@ -17,12 +20,15 @@ _MAX_REGISTERS = 128  # uncapped, Triton 3.9 decodes a token 4 to 9% slower on a
 
 
 def swiglu_matvec(
-    x: Tensor, ids: Tensor, w13: Sequence[Tensor], bias: Tensor | None, activation: SwiGLU, interleaved: bool
+    x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU, interleaved: bool
 ) -> Tensor:
-    experts, height, hidden = w13[0].shape
+    gate, up = w13[0], w13[-1]
+    if not (isinstance(gate, Tensor) and isinstance(up, Tensor)):
+        return fp8_matvec.swiglu_matvec(x, ids, w13, bias, activation, interleaved)
+    experts, height, hidden = gate.shape
     inter = height * len(w13) // 2
     act = x.new_empty(*ids.shape, inter)
-    gate, up = w13[0], w13[-1] if len(w13) == 2 or interleaved else w13[0][:, inter:]
+    up = up if len(w13) == 2 or interleaved else up[:, inter:]
     block_n = 2 if gate.stride(2) == 1 else _WHOLE_SECTORS
     block_k = min(2048 // block_n, power_of_two(hidden))
     launch(
@@ -33,7 +39,11 @@ def swiglu_matvec(
     return act
 
 
-def matvec_sum(act: Tensor, ids: Tensor, weights: Tensor, w2: Tensor, bias: Tensor | None) -> Tensor:
+def matvec_sum(
+    act: Tensor, ids: Tensor, weights: Tensor, w2: Matrices, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if not isinstance(w2, Tensor):
+        return fp8_matvec.matvec_sum(act, ids, weights, w2, bias, dtype)
     (experts, hidden, inter), (tokens, top_k) = w2.shape, ids.shape
     out = w2.new_empty(tokens, hidden)
     block_n = 8 if w2.stride(2) == 1 else _WHOLE_SECTORS
