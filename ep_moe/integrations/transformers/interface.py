@@ -29,6 +29,11 @@ def is_peft_imported() -> bool:
     return hasattr(sys.modules.get("peft.tuners.lora"), "ParamWrapper")
 
 
+def top_k_of(experts: nn.Module) -> int:
+    """For choosing a transport, which asks only whether it exceeds 1. A family with another name for it gets 2."""
+    return getattr(getattr(experts, "config", None), "num_experts_per_tok", None) or 2
+
+
 def expert_modules(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
 

@@ -1,7 +1,7 @@
 """Our entries in transformers' registries, where transformers keeps the parameters and decides the sharding."""
 
-import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.transformers.interface import NAME, Factors, arguments, is_peft_imported
+from ep_moe.integrations.transformers.interface import NAME, Factors, arguments, is_peft_imported, top_k_of
 from ep_moe.layer.shard import local_weight
 from ep_moe.pipeline.functions import expert_parallel, fused_experts
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
@@ -24,8 +24,8 @@ def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -
         base, registry = parallel.EPImplementation, parallel.EPImplementationInterface
     except (ImportError, AttributeError):  # before 5.23
         return
-    build = staticmethod(functools.partial(make_transport, transport))
-    registry.register(name, type("EpMoeImplementation", (_AcrossRanks, base), {"build_transport": build}))
+    members = {"choice": staticmethod(lambda: transport)}  # a function of the user's must not become a method
+    registry.register(name, type("EpMoeImplementation", (_AcrossRanks, base), members))
 
 
 def notice_peft(module: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -46,12 +46,13 @@ def _experts_forward(
 class _AcrossRanks:
     """`ep_implementation="ep_moe"`. The ranks of `tp_mesh` hold one batch, so each sends only a slice of it."""
 
-    build_transport: Any
+    choice: Callable[[], TransportChoice]
 
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)  # type: ignore[call-arg]
         self.experts, self.tp_mesh = experts, tp_mesh
-        self.transport = self.build_transport(experts.num_experts * ep_mesh.size(), ep_mesh.get_group())
+        num_experts = experts.num_experts * ep_mesh.size()
+        self.transport = make_transport(self.choice(), num_experts, top_k_of(experts), ep_mesh.get_group())
         require_default_placement(self.transport, "transformers' own expert parallelism")
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ep_moe.integrations.transformers.interface import (
     expert_modules,
     is_peft_imported,
     probe_activation,
+    top_k_of,
 )
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
 from ep_moe.kernels import Backend
@@ -57,9 +58,7 @@ def transports_for(
 ) -> dict[str, Transport]:
     modules = _servable_experts(model)
     layers = {name: len(module.down_proj) for name, module in modules.items()}
-    # All that matters is whether it exceeds 1, which is assumed of a family that has another name for it.
-    top_k = getattr(getattr(next(iter(modules.values())), "config", None), "num_experts_per_tok", None) or 2
-    return make_transports(transport, layers, top_k, group, placement)
+    return make_transports(transport, layers, top_k_of(next(iter(modules.values()))), group, placement)
 
 
 def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Backend) -> None:
