@@ -1,5 +1,7 @@
 """Time fp8 and MXFP4 experts beside the same experts in bf16, and beside the peers that `fetch_peers.sh` installs."""
 
+import argparse
+import statistics
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -96,25 +98,36 @@ class Contest(NamedTuple):
     peer: Callable[[Inputs, Tensor], Call]
     gpt_oss: bool = False
 
+    @property
+    def form(self) -> dict[str, object]:
+        return dict(activation=GPT_OSS, interleaved=True) if self.gpt_oss else {}
+
+    def pack(self, plain: Inputs) -> Inputs:
+        return plain._replace(w13=self.format.quantize(plain.w13), w2=self.format.quantize(plain.w2))
+
 
 CONTESTS = {
     "dsv3-ep8": Contest(SHAPES["dsv3-ep8"], Fp8Weight, vllm_fp8),
     "gpt-oss-20b": Contest(Shape(8192, 2880, 2880, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
+    "3072": Contest(Shape(8192, 3072, 3072, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
 }
 
 
-def checked_calls(contest: Contest, tokens: int) -> dict[str, tuple[Call, float]]:
+def checked_calls(contest: Contest, tokens: int, with_peer: bool) -> dict[str, tuple[Call, float]]:
     """Each way to run the layer, and its error against fp32 on the values that its weights stand for."""
     plain, logits = random_inputs(contest.shape._replace(tokens=tokens))
-    packed = plain._replace(w13=contest.format.quantize(plain.w13), w2=contest.format.quantize(plain.w2))
-    form = dict(activation=GPT_OSS, interleaved=True) if contest.gpt_oss else {}
+    packed = contest.pack(plain)
+    form = contest.form
     activation = (lambda pre: GPT_OSS(pre[:, ::2], pre[:, 1::2])) if contest.gpt_oss else halves_swiglu
     decoded = packed._replace(**{name: Decoded(getattr(packed, name)) for name in ("w13", "w2")})
     calls = {
         "bf16": (lambda: fused_experts(*plain, **form), plain),
         contest.format.__name__: (lambda: fused_experts(*packed, **form), decoded),
-        contest.peer.__name__: (contest.peer(packed, logits), decoded),
     }
+    if contest.format is Mxfp4Weight:
+        calls["precision=fp8"] = lambda: fused_experts(*packed, **form, precision="fp8"), decoded
+    if with_peer:
+        calls[contest.peer.__name__] = contest.peer(packed, logits), decoded
     return {name: (call, relative_error(call(), in_fp32(inputs, activation))) for name, (call, inputs) in calls.items()}
 
 
@@ -127,8 +140,8 @@ class Decoded:
 
 
 @torch.no_grad()
-def report(name: str, tokens: int) -> None:
-    calls = checked_calls(CONTESTS[name], tokens)
+def report(name: str, tokens: int, with_peer: bool) -> None:
+    calls = checked_calls(CONTESTS[name], tokens, with_peer)
     runs = {way: call if tokens > 512 else graphed(call) for way, (call, _) in calls.items()}
     rounds = [{way: median_ms(run, 100 if tokens > 512 else 20) for way, run in runs.items()} for _ in range(ROUNDS)]
     times = {way: sorted(found[way] for found in rounds)[ROUNDS // 2] for way in runs}
@@ -136,8 +149,30 @@ def report(name: str, tokens: int) -> None:
         print(f"{name}, {tokens} tokens, {way}: {ms:.4f} ms, {times['bf16'] / ms:.3f} x, error {calls[way][1]:.4f}")
 
 
+def report_input_gradient(name: str) -> None:
+    """The backward alone, through frozen weights."""
+    contest = CONTESTS[name]
+    plain, _ = random_inputs(contest.shape)
+    plain = plain._replace(w13=plain.w13.detach(), w2=plain.w2.detach())
+
+    def backward(inputs: Inputs) -> Callable[[], object]:
+        out = fused_experts(*inputs, **contest.form)
+        return lambda: torch.autograd.grad(out, inputs.x, out, retain_graph=True)
+
+    runs = backward(plain), backward(contest.pack(plain))
+    rounds = [[median_ms(run, 100) for run in runs] for _ in range(ROUNDS)]
+    bf16, packed = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{name}, the input's gradient: {packed:.3f} ms, {packed / bf16:.3f} of bf16's time")
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048], help="and each shape's own")
+    parser.add_argument("--no-peers", action="store_true")
+    args = parser.parse_args()
     sys.path.append(str(SITE))
-    for name, contest in CONTESTS.items():
-        for tokens in (1, 16, 128, contest.shape.tokens):
-            report(name, tokens)
+    for name in args.shapes:
+        for tokens in (*args.tokens, CONTESTS[name].shape.tokens):
+            report(name, tokens, not args.no_peers)
+        report_input_gradient(name)

@@ -2,7 +2,7 @@ import os
 import sys
 
 import pytest
-from processes import PROGRAMS, python, succeeded
+from processes import ON_CPUS, PROGRAMS, python, succeeded
 
 GEMMS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gradient"}
 
@@ -35,6 +35,16 @@ def test_hopper_kernels_compile_without_a_gpu():
     kernels = compiled(90, "hopper")
     assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS
     assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 2
+
+
+@pytest.mark.triton
+def test_hopper_kernels_are_right_in_an_emulator():
+    path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
+    result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
+    *trained, frozen = (set(line.split()) for line in succeeded(result).splitlines())
+    assert trained == [GEMMS] * 3
+    assert frozen == GEMMS - {"_weight_gradient"}
+    assert "plain Triton takes over" not in result.stderr
 
 
 @pytest.mark.triton

@@ -39,10 +39,10 @@ class Packed(Problem):
         weights = self.arguments({name: weight[experts] for name, weight in self.packed.items()})
         return lambda **arguments: function(**arguments | weights)
 
-    def assert_right(self, got):
+    def assert_right(self, got, in_fp8=False):
         want = self.exact(frozen=MATRICES)
         errors = {name: reference.relative_error(got[name], want[name]) for name in want}
-        assert max(errors.values()) <= (0.06 if self.kind is Fp8Weight else TOLERANCE[self.dtype]), errors
+        assert max(errors.values()) <= (0.06 if in_fp8 or self.kind is Fp8Weight else TOLERANCE[self.dtype]), errors
 
 
 @pytest.mark.usefixtures("poisoned_memory")
@@ -62,6 +62,43 @@ def test_outputs_and_gradients(kind, form, sizes, backend):
     problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, backend=backend))
 
 
+@pytest.mark.triton
+@pytest.mark.usefixtures("poisoned_memory")
+@formats
+@pytest.mark.parametrize("form", [FORMS["paired"], dict(interleaved=True, biased=True)], ids=["paired", "interleaved"])
+def test_long_groups_unpack_the_weights_and_idle_experts_do_no_harm(kind, form):
+    problem = Packed(kind, 768, 160, 32, 2, 1, HALF, **form)
+    problem["ids"][:40], problem["ids"][40:] = 1, -1
+    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, backend="triton"))
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("tokens", [20, 384], ids=["short", "long"])
+def test_mxfp4_with_activations_in_fp8(tokens, backend):
+    problem = Packed(Mxfp4Weight, tokens, 160, 160, 2, 1, interleaved=True, biased=True, activation=GPT_OSS)
+    problem["ids"][20:] = -1
+    layer = functools.partial(problem.packing(fused_experts), precision="fp8")
+    problem.assert_right(got := problem.solve(layer, frozen=MATRICES, backend=backend), in_fp8=True)
+
+    def activation(pre):
+        return reference.through_fp8(GPT_OSS(pre[:, ::2], pre[:, 1::2]))
+
+    call = problem.arguments(problem.tensors) | dict(x=reference.through_fp8(problem["x"]), interleaved=False)
+    want = reference.experts(**call | dict(activation=activation))
+    assert reference.relative_error(got["out"], want) < (1e-2 if GPU else 1e-3)
+
+
+@pytest.mark.triton
+def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE)
+    w = Mxfp4Weight(codes.repeat(15).view(1, 240, 1, 16), (100 + codes[:240] // 16).view(1, 240, 1))
+    ops, rows = kernels.select("triton", codes.device, torch.float32), 448 * torch.eye(32, device=DEVICE).repeat(6, 1)
+    plan = ops.plan_tiles(ops.group_by_key(torch.zeros(192, 1, dtype=torch.int64, device=DEVICE), 1), rows.dtype)
+    torch.testing.assert_close(
+        ops.matmul(plan, ops.quantize_rows(rows), [w]), rows @ w.decode()[0].T, rtol=1e-6, atol=0
+    )
+
+
 @pytest.mark.gpu
 @formats
 @pytest.mark.usefixtures("poisoned_memory")
@@ -77,6 +114,7 @@ def test_outputs_and_gradients(kind, form, sizes, backend):
         (FORMS["paired"], (900, 672, 512), torch.float16),
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (900, 1024, 640), torch.bfloat16),
         ({}, (900, 512, 416), torch.bfloat16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (2000, 704, 448), torch.bfloat16),
     ],
 )
 def test_many_tiles(kind, form, sizes, dtype):
@@ -87,6 +125,7 @@ def test_many_tiles(kind, form, sizes, dtype):
     with torch.no_grad():
         results["out"] = problem.packing(fused_experts)(**problem.arguments(problem.tensors))
     problem.assert_right(results)
+    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, precision="fp8"), in_fp8=True)
 
 
 @pytest.mark.gpu
@@ -147,11 +186,11 @@ def test_both_backends_round_the_activations_alike():
 def test_across_ranks(kind, transport):
     problem = Packed(kind, 12, 160, 32, 3, 2, biased=True)
 
-    def solve(fp8):
+    def solve(fp8, **options):
         def on_rank(group):
             tensors, built = problem.share(group, [5, 7])[0], transport(3, group, fp8=fp8)
             layer = problem.packing(expert_parallel, built.local_experts)
-            return problem.solve(layer, tensors, MATRICES, transport=built, backend="torch")
+            return problem.solve(layer, tensors, MATRICES, transport=built, backend="torch", **options)
 
         first, second = simulate(on_rank, 2)
         return {name: torch.cat([first[name], second[name]]) for name in first}
@@ -159,13 +198,16 @@ def test_across_ranks(kind, transport):
     problem.assert_right(plain := solve(fp8=False))
     if kind is Fp8Weight:  # rows that arrive in fp8 are not rounded again
         assert all(map(torch.equal, solve(fp8=True).values(), plain.values()))
+    else:
+        problem.assert_right(solve(fp8=False, precision="fp8"), in_fp8=True)
 
 
 @formats
-def test_under_torch_compile_and_autocast(kind):
+@pytest.mark.parametrize("precision", ["full", "fp8"])
+def test_under_torch_compile_and_autocast(kind, precision):
     problem = Packed(kind, 9, 64, 32, 3, 2, paired=True)
     compiled = torch.compile(problem.packing(fused_experts), fullgraph=True, backend="inductor" if GPU else "aot_eager")
-    problem.assert_right(problem.solve(compiled, frozen=MATRICES))
+    problem.assert_right(problem.solve(compiled, frozen=MATRICES, precision=precision), precision == "fp8")
     with torch.autocast(DEVICE, torch.bfloat16):
         assert problem.packing(fused_experts)(**problem.arguments(problem.tensors)).dtype == torch.bfloat16
 

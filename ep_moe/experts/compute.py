@@ -36,7 +36,8 @@ class Results(NamedTuple):
 class ExpertCompute(ABC):
     """Autograd differentiates this forward, which is then one wave, unless the part is a `FusedCompute`."""
 
-    precision: Precision = "full"  # with "fp8", its backward takes the outputs' gradient in fp8
+    precision: Precision = "full"
+    takes_fp8_gradient = False  # whether its backward wants the outputs' gradient in fp8, and the rows that it saved
 
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
         """The weights as `forward` takes them, made once for all waves."""

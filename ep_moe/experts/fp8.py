@@ -18,14 +18,20 @@ from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Fp8Rows, TilePlan, UnreducedRows
 
 
-class FusedFp8(FusedSwiGLU):
-    precision = "fp8"
+class FrozenFp8(FusedSwiGLU):
+    """For packed weights, which stay as they are. Only the forward's activations are rounded."""
 
-    def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
-        return experts._replace(w13=(_rounded(ops, experts.w13),), w2=_rounded(ops, [experts.w2]))
+    precision = "fp8"
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:
         return True
+
+
+class FusedFp8(FrozenFp8):
+    takes_fp8_gradient = True
+
+    def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
+        return experts._replace(w13=(_rounded(ops, experts.w13),), w2=_rounded(ops, [experts.w2]))
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return _Fp8Backward(self, ops, experts, saved, weights, needs)

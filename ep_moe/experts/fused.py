@@ -24,6 +24,8 @@ class FusedSwiGLU(FusedCompute):
     ) -> Results:  # fmt: skip
         w13, w2, b13, b2, _, _ = experts
         act, pre = ops.swiglu_matmul(tiles, rows, w13, b13, self.activation, self.interleaved, save, None, earlier.pre)
+        if isinstance(rows, Fp8Rows) and isinstance(act, Tensor):
+            act = ops.quantize_rows(act)
         outputs = ops.matmul(tiles, act, (w2,), b2, None, earlier.unreduced)
         return Results(UnreducedRows(outputs, tiles.grouping.positions, weights), pre)
 

@@ -34,7 +34,7 @@ TRAINABLE, SCALES = len(Needs._fields) - 2, 3  # how many of `ExpertWeights.tens
 
 
 class ExpertWeights(NamedTuple):
-    """Borrowed for one call: never repacked or cached, since hosts swap storage between calls."""
+    """Borrowed for one call: never cached, since hosts swap storage between calls."""
 
     w13: tuple[Matrices, ...]  # one [E, 2I, H], or gate and up [E, I, H]
     w2: Matrices  # all tensors, or all packed in one format

@@ -10,7 +10,7 @@ from ep_moe.config import Precision, require_precision
 from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.custom import CustomActivation
-from ep_moe.experts.fp8 import FusedFp8
+from ep_moe.experts.fp8 import FrozenFp8, FusedFp8
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.lora import FusedLora
 from ep_moe.experts.weights import TRAINABLE, Activation, ExpertWeights, GateUp, Needs, PostExpert
@@ -86,9 +86,9 @@ def fused_compute(
     has_lora = experts.lora13 is not None or experts.lora2 is not None
     if precision == "full":
         return (FusedLora if has_lora else FusedSwiGLU)(activation, interleaved)
-    if has_lora or experts.is_packed:
-        raise ValueError("precision='fp8' needs plain weights, neither packed nor with LoRA")
-    return FusedFp8(activation, interleaved)
+    if has_lora:
+        raise ValueError("precision='fp8' takes no LoRA; an Fp8Weight as the base gives fp8 GEMMs")
+    return (FrozenFp8 if experts.is_packed else FusedFp8)(activation, interleaved)
 
 
 def needed_gradients(x: Tensor, weights: Tensor, experts: ExpertWeights) -> Needs:

@@ -55,7 +55,8 @@ def fused_experts(
         backend: "triton", "torch", or "auto" for Triton on a GPU.
         invariant: Give a token the same output bits in any batch, at any number of ranks, and in training as in
             decoding. Across ranks, a row then travels for each assignment.
-        precision: "fp8" runs the GEMMs of trainable weights in block fp8, but for the weights' own gradients.
+        precision: "fp8" runs the GEMMs in block fp8, but for the weights' own gradients. With packed weights, it rounds
+            only the forward's activations.
     """
     options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
     call = check_call(x, w13, w2, ids, weights, *options)

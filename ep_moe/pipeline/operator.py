@@ -74,7 +74,7 @@ def _(*arguments: Any) -> list[Tensor]:
         length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
         rows = 0 if not experts.needs_rows else rows if transport.max_imbalance is None else min(rows, length)
         shrunk = [lora and x.new_empty(length, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
-        width, in_fp8 = x.shape[1], call.compute.precision == "fp8"
+        width, in_fp8 = x.shape[1], call.compute.takes_fp8_gradient
         kept = Fp8Rows.empty(x, rows, int(width), x.dtype).packed if in_fp8 else x.new_empty(rows, width)
         saved.append(Saved(kept, x.new_empty(length, 2 * experts.w2.shape[2]), *shrunk))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]

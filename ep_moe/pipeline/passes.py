@@ -114,7 +114,7 @@ def _backward_chunk(
 
     The up projection's weight gradient then covers the combine. Without one, all waves but the last are early.
     """
-    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch_gradient(grad, compute.precision == "fp8")
+    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch_gradient(grad, compute.takes_fp8_gradient)
     is_covered = needs.w13 or needs.up
     early = count - 1
     if early and is_covered:  # by one token's sizes, which are the same on all ranks

@@ -74,11 +74,11 @@ def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss
         out.sum().backward()
 
 
-def packed_forward(kind, tokens, trained=True):
+def packed_forward(kind, tokens, trained=True, **options):
     w13, w2 = kind.quantize(torch.ones(4, 768, 512)), kind.quantize(torch.ones(4, 512, 384))
     x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
     ids = torch.zeros(tokens, 2, dtype=torch.int64)
-    return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight).sum()
+    return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight, **options).sum()
 
 
 def other_kernels(capability):
@@ -160,9 +160,10 @@ def main(architecture, hopper):
     if architecture == 90:
         step(512, torch.bfloat16, "x", rank=16)
     step(512, torch.bfloat16)
-    if hopper:  # packed weights have no Hopper kernel for the backward
+    if hopper:
         packed_forward(ep_moe.Fp8Weight, 512)
         packed_forward(ep_moe.Mxfp4Weight, 8, trained=False)
+        packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")
         step(512, torch.bfloat16, "x", inter=384, precision="fp8")
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()

@@ -1,4 +1,4 @@
-"""The mainloop of `ring` in block fp8, for the two forward GEMMs.
+"""The mainloop of `ring` in block fp8, for every GEMM but the weights' gradient.
 
 Tile       As in bf16, but 128 deep a stage, which is one block of scales: the producer copies two e4m3 values as one
            16-bit value.
@@ -17,6 +17,8 @@ from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.hopper_ops.boxes import BOX, span, store_values
 from ep_moe.kernels.hopper_ops.consumer import receive, release
 from ep_moe.kernels.hopper_ops.ring import Ring
+from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops.blocks import side_by_side
 from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
@@ -46,6 +48,15 @@ def my_rows(first: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def scales_of_halves(
+    scales: gl.tensor, expert: gl.tensor, n: gl.tensor, HEIGHT: gl.constexpr, STEPS: gl.constexpr
+) -> gl.tuple:
+    """For an expert's 256 weight rows from `n` on. Past the last block, where the values are zero, it repeats."""
+    BLOCKS: gl.constexpr = (HEIGHT + BLOCK - 1) // BLOCK
+    return [scales + (expert * BLOCKS + gl.minimum(n // BLOCK + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
+
+
+@gluon.jit
 def multiply_fp8(
     ring: Ring, first_step: gl.tensor, STEPS: gl.constexpr, row_scales: gl.tensor, weight_scales: gl.tuple
 ) -> gl.tuple:
@@ -68,7 +79,8 @@ def multiply_fp8(
         partial = _mma(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), partial)
         release(ring, first_step + i)
         second += partial * for_second[:, None]
-    return first, second
+    # Opaque copies. Without them the epilogue's needs reach into the loop, which then spills and serialises its MMAs.
+    return [gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1) for x in (first, second)]
 
 
 @gluon.jit
@@ -84,3 +96,15 @@ def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -
     tma.store_wait(0)  # both outgoing boxes may still be in flight
     store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
     return scale
+
+
+@gluon.jit
+def round_boxes(
+    left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, target: gl.tensor, STRIDE: gl.constexpr,
+    count: gl.tensor, first: gl.tensor, WIDTH: gl.constexpr,
+) -> None:  # fmt: skip
+    """Consumer: round two boxes side by side into the block at column `first` of `count` fp8 rows."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])  # a thread stores 16 bytes at once
+    exact = gl.convert_layout(side_by_side(left.load(LAYOUT), right.load(LAYOUT)), LAYOUT, True).to(gl.float32)
+    row, lane = gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
+    fp8.store_block(target + row * STRIDE, row < count, first, WIDTH, exact, lane)

@@ -19,6 +19,7 @@ from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -26,6 +27,7 @@ def matmul(
     plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
+    a, w = prepare(plan, a, w, gathered=False)
     if low_rank is None and (done := mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)) is not None:
         return done
     _, width, depth = w[0].shape
@@ -121,13 +123,12 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
 @gluon.jit
 def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX
-    BLOCKS: gl.constexpr = (op.WIDTH + 127) // 128
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 256
         of_rows = op.a_scales + fp8_gemm.my_rows(row, end).to(gl.int64) * (op.A_STRIDE // 2)
-        of_halves = [op.w_scales + (expert * BLOCKS + gl.minimum(n // 128 + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
+        of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, n, op.WIDTH, STEPS)
         first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, of_rows, of_halves)
         pieces = finish(add_bias(first, op.bias, expert * op.WIDTH, n, op.WIDTH), op.out.dtype)
         pieces += finish(add_bias(second, op.bias, expert * op.WIDTH, n + 128, op.WIDTH), op.out.dtype)

@@ -4,7 +4,8 @@ Tile       128 sorted rows by 256 columns of the activation (128 if it is no wid
 Producer   Loads the weights by TMA, and gathers the output's gradient by `cp.async`. After a tile's operands it loads
            the tile's pre-activation through the same ring, 64 columns a stage. A low-rank term comes in between.
 Consumers  Overwrite each such stage with the pre-activation's gradient and the weighted activation, and store both from
-           there by TMA. Each column tile also writes its share of the routing weights' gradient.
+           there by TMA. Each column tile also writes its share of the routing weights' gradient. In fp8,
+           they read the gradient back from those stages, and round a copy for the next GEMM.
 """
 
 import torch
@@ -14,18 +15,31 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
 from ep_moe.activation import SwiGLU
+from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels import triton_ops
+from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
-from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.hopper_ops.ring import (
+    BLOCK_M,
+    STAGES,
+    Ring,
+    count_tiles,
+    launch_persistent,
+    locate,
+    operands_of,
+    run,
+)
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
+from ep_moe.kernels.triton_ops.operands import of_rows
 from ep_moe.kernels.triton_ops.runtime import cdiv
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -41,20 +55,23 @@ def swiglu_backward_matmul(
     out: tuple[Tensor, Tensor, Tensor] | None = None,
     rounded: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, (_, hidden, inter) = grad.contiguous() if isinstance(grad, Tensor) else grad, w2.shape
-    described = describe_weights([w2]) if plan.block_m == BLOCK_M.value else None
-    if described is None or not isinstance(grad, Tensor) or grad.data_ptr() % 16 or pre.data_ptr() % 16:
+    grad, (w2,) = prepare(plan, grad, (w2,), gathered=True)
+    inter, in_fp8, (rows, row_scales) = w2.shape[2], isinstance(grad, Fp8Rows), fp8_gemm.split_rows(grad)
+    w, scales = fp8_gemm.split_weights(grad, [w2.mT])
+    described = describe_weights(w) if plan.block_m == BLOCK_M.value else None
+    straddles = rounded and not interleaved and inter % FP8_BLOCK  # a block of scales would span two tiles
+    if described is None or straddles or rows.data_ptr() % 16 or pre.data_ptr() % 16:
         arguments = plan, grad, w2, pre, weights, activation, interleaved, low_rank, out, rounded
         return triton_ops.swiglu_backward_matmul(*arguments)
-    block_n, parts = 256 if inter > 128 else 128, 1 if interleaved else 2
+    block_n, parts = 256 if inter > 128 or in_fp8 else 128, 1 if interleaved else 2
     grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(inter, block_n))
-    term = describe_low_rank(low_rank, not described[2])
     launch_persistent(
-        _swiglu_backward_matmul, plan, plan.grouping.assignments, grad, described[0], not described[2], *term,
-        describe_sorted(pre, parts), weights.contiguous(), describe_sorted(grad_pre, parts),
+        _swiglu_backward_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], described[0],
+        described[2], scales[0], *describe_low_rank(low_rank, described[2]), describe_sorted(pre, parts),
+        weights.contiguous(), describe_sorted(grad_pre, parts), *(of_rows(rounded) if rounded else (None, 0)),
         describe_sorted(weighted_act), shares, weights.numel(),
-        constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, hidden, inter,
-        block_n,
+        constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1],
+        inter, block_n,
     )  # fmt: skip
     return grad_pre, weighted_act, shares
 
@@ -66,14 +83,19 @@ def _swiglu_backward_matmul(
     EXPERTS: gl.constexpr,
     assignments: gl.tensor,
     grad: gl.tensor,  # [T, H]
+    grad_scales: gl.tensor,  # None, unless in fp8
+    GRAD_STRIDE: gl.constexpr,
     w: gl.tensor,  # [E, I, H], by TMA
     TRANSPOSED: gl.constexpr,  # as it is stored
+    w_scales: gl.tensor,
     shrunk: gl.tensor,  # [A, RANK]
     expansion: gl.tensor,  # [E, I, RANK], by TMA
     RANK: gl.constexpr,
     pre: gl.tensor,  # [A, 2I], by TMA, like its gradient
     weights: gl.tensor,  # [T, K]
     grad_pre: gl.tensor,
+    rounded: gl.tensor,  # its copy in fp8, if one is wanted
+    ROUNDED_STRIDE: gl.constexpr,
     weighted_act: gl.tensor,  # [A, I], by TMA
     shares: gl.tensor,  # [column tiles, num_assignments]
     num_assignments: gl.tensor,
@@ -86,8 +108,9 @@ def _swiglu_backward_matmul(
 ) -> None:
     run(
         preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
-        _Operands(assignments, grad, w, TRANSPOSED, shrunk, expansion, RANK, pre, weights, grad_pre, weighted_act,
-                  shares, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
+        _Operands(assignments, grad, grad_scales, GRAD_STRIDE, w, TRANSPOSED, w_scales, shrunk, expansion, RANK, pre,
+                  weights, grad_pre, rounded, ROUNDED_STRIDE, weighted_act, shares, num_assignments, ACTIVATION,
+                  INTERLEAVED, TOP_K, H, I, BLOCK_N),
     )  # fmt: skip
 
 
@@ -99,7 +122,7 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
-        pointers, present = token_pointers(op.grad, op.assignments, start, end, op.TOP_K, op.H)
+        pointers, present = token_pointers(op.grad, op.assignments, start, end, op.TOP_K, op.GRAD_STRIDE)
         for k in range(0, op.H, BOX):
             stage = acquire(ring, step, op.BLOCK_N // BOX)[0]
             load_weights(ring, stage, op.w, op.TRANSPOSED, expert, column_tile * op.BLOCK_N, k, 0, op.BLOCK_N // BOX)
@@ -128,12 +151,18 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
-        _, start, end, column_tile = locate(ring, tile)
+        expert, start, end, column_tile = locate(ring, tile)
         first_row = start + ring.HALF * BOX
-        row = first_row + gl.arange(0, BOX, ROWS)
-        assignment = gl.load(op.assignments + row, row < end, 0)
-        weight = gl.load(op.weights + assignment)
-        pieces = cut_into_boxes(multiply(ring, step, STEPS, op.BLOCK_N, (False, not op.TRANSPOSED), None, (), ()))
+        if op.grad_scales is None:
+            row, assignment, weight = _load_routing(op, first_row, end, ROWS)
+            pieces = cut_into_boxes(multiply(ring, step, STEPS, op.BLOCK_N, (False, not op.TRANSPOSED), None, (), ()))
+        else:
+            token = gl.load(op.assignments + fp8_gemm.my_rows(first_row, end)) // op.TOP_K
+            row_scales = op.grad_scales + token.to(gl.int64) * (op.GRAD_STRIDE // 2)
+            of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, op.I, STEPS)
+            first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, row_scales, of_halves)
+            pieces = cut_into_boxes(first) + cut_into_boxes(second)
+            row, assignment, weight = _load_routing(op, first_row, end, ROWS)  # that mainloop has no spare registers
         share = gl.zeros([BOX], gl.float32, ROWS)
         for i in gl.static_range(PIECES):
             stage, n = receive(ring, step + STEPS + i), column_tile * op.BLOCK_N + i * BOX
@@ -146,6 +175,8 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
                     op.grad_pre, pre_at(first_row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box)
                 )
             store_box(op.weighted_act, sorted_at(first_row, end, 0, n), act_box)
+            if op.rounded is not None:
+                _round_finished_blocks(ring, op, first_box, (first_row, end, n), i)
             if i > 0:
                 tma.store_wait(3)
                 release(ring, step + STEPS + i - 1)
@@ -153,6 +184,13 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
         tma.store_wait(0)
         release(ring, step + STEPS + PIECES - 1)
         step += STEPS + PIECES
+
+
+@gluon.jit
+def _load_routing(op: gl.tuple, first_row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+    row = first_row + gl.arange(0, BOX, ROWS)
+    assignment = gl.load(op.assignments + row, row < end, 0)
+    return row, assignment, gl.load(op.weights + assignment)
 
 
 @gluon.jit
@@ -185,3 +223,17 @@ def _differentiate(
         boxes.index(first_box).store(grad_gate)
         boxes.index(first_box + 1).store(grad_up)
     return share
+
+
+@gluon.jit
+def _round_finished_blocks(ring: Ring, op: gl.tuple, box: gl.tensor, at: gl.tuple, PIECE: gl.constexpr) -> None:
+    """A block is two boxes: this stage's if gate and up alternate, or else one each of this and the previous stage."""
+    row, end, n = at
+    target, boxes = gl.multiple_of(op.rounded + row.to(gl.int64) * op.ROUNDED_STRIDE, 16), ring.right
+    count = gl.where(n < op.I, end - row, 0)
+    if op.INTERLEAVED:
+        fp8_gemm.round_boxes(boxes.index(box), boxes.index(box + 1), target, op.ROUNDED_STRIDE, count, 2 * n, 2 * op.I)
+    elif PIECE % 2 == 1:
+        for part in gl.static_range(2):
+            left, right = boxes.index((box + part - 4) & (4 * STAGES - 1)), boxes.index(box + part)
+            fp8_gemm.round_boxes(left, right, target, op.ROUNDED_STRIDE, count, part * op.I + n - BOX, 2 * op.I)

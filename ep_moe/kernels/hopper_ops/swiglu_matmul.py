@@ -24,6 +24,7 @@ from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weig
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -38,6 +39,7 @@ def swiglu_matmul(
     low_rank: LowRank | None = None,
     pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
+    x, w13 = prepare(plan, x, w13, gathered=True)
     if not (keep_pre or low_rank) and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
         return out, None
     if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):
@@ -45,7 +47,8 @@ def swiglu_matmul(
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
     (rows, row_scales), (parts, scales) = fp8_gemm.split_rows(x), fp8_gemm.split_weights(x, w13)
     weights = describe_weights(parts)
-    if weights is None or inter % (FP8_BLOCK if in_fp8 else 8) or rows.data_ptr() % 16:
+    multiple = (16 if interleaved else FP8_BLOCK) if in_fp8 else 8  # each half of an fp8 tile has one scale a step
+    if weights is None or inter % multiple or rows.data_ptr() % 16:
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
     act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
     pre = rows.new_empty(plan.length, 2 * inter) if keep_pre and pre is None else pre
@@ -174,9 +177,12 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
         first_n, second_n = (2 * n, 2 * n + 128) if op.INTERLEAVED else (n, op.I + n)
         token = gl.load(op.assignments + fp8_gemm.my_rows(row, end)) // op.TOP_K
         of_rows = op.x_scales + token.to(gl.int64) * (op.X_STRIDE // 2)
-        of_expert = expert * (2 if op.up_w is None else 1) * ring.COLUMN_TILES * STEPS
-        of_first = op.w_scales + of_expert + first_n // 128 * STEPS
-        of_second = op.up_scales + of_expert + (second_n if op.up_w is None else n) // 128 * STEPS
+        if op.INTERLEAVED:
+            of_first, of_second = fp8_gemm.scales_of_halves(op.w_scales, expert, first_n, 2 * op.I, STEPS)
+        else:
+            of_expert = expert * (2 if op.up_w is None else 1) * ring.COLUMN_TILES * STEPS
+            of_first = op.w_scales + of_expert + first_n // 128 * STEPS
+            of_second = op.up_scales + of_expert + (second_n if op.up_w is None else n) // 128 * STEPS
         first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, of_rows, (of_first, of_second))
 
         first = add_bias(first, op.bias, expert * 2 * op.I, first_n, 2 * op.I)

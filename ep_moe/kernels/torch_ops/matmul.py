@@ -75,7 +75,7 @@ def swiglu_matmul(
 ) -> tuple[Rows, Tensor | None]:
     """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`.
 
-    If `x` is in fp8, so is `act`.
+    If `x` is in fp8, so is `act`. With MXFP4 weights, a backend may leave that rounding to the caller.
     """
     width, rows = sum(part.shape[1] for part in w13), _values(x)
     act = rows.new_empty(plan.length, width // 2)

@@ -85,9 +85,14 @@ def split_scale(exact: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor) -> None:
-    """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
-    column = first + tl.arange(0, BLOCK)[None, :]
+def store_block(
+    rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor, lane: tl.tensor = None
+) -> None:
+    """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads.
+
+    Gluon passes `lane`, the numbers up to 128, since it must choose their layout.
+    """
+    column = first + (tl.arange(0, BLOCK) if lane is None else lane)[None, :]
     values, scale = split_scale(exact)
     store_values(rows + column, values, present & (column < WIDTH))
     tl.store(_scales(rows, first, WIDTH), scale, present)

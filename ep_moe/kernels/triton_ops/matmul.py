@@ -12,6 +12,7 @@ from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -19,6 +20,7 @@ def matmul(
     plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
+    a, w = prepare(plan, a, w, gathered=False)
     (_, width, depth), (rows, stride), in_fp8 = w[0].shape, operands.of_rows(a), isinstance(a, Fp8Rows)
     out = rows.new_empty(plan.length, width, dtype=a.dtype) if out is None else out
     tiling = choose_tiling(plan, a, w[0], width)

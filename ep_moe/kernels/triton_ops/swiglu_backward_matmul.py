@@ -14,6 +14,7 @@ from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import accumulate, load_inputs, load_weights, of_rows, of_weight
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.triton_ops.wire import quantize_rows
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
@@ -30,6 +31,7 @@ def swiglu_backward_matmul(
     out: tuple[Tensor, Tensor, Tensor] | None = None,
     rounded: Fp8Rows | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    grad, (w2,) = prepare(plan, grad, (w2,), gathered=True)
     _, hidden, width = w2.shape
     tiling = choose_tiling(plan, grad, w2, width)
     # One share for each column tile, since atomic adds would have no fixed order.

@@ -14,6 +14,7 @@ from ep_moe.kernels.triton_ops.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.operands import Layout, accumulate, load_inputs, load_weights, steps_at_once
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import Tiling, choose_tiling, locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -28,6 +29,7 @@ def swiglu_matmul(
     low_rank: LowRank | None = None,
     pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
+    x, w13 = prepare(plan, x, w13, gathered=True)
     (_, height, hidden), (rows, stride), in_fp8 = w13[0].shape, operands.of_rows(x), isinstance(x, Fp8Rows)
     inter = height * len(w13) // 2
     tiling = choose_tiling(plan, x, w13[0], 2 * inter, gated=True)

@@ -1,0 +1,51 @@
+"""Run the Hopper kernels in `emulated_gluon`, against the oracle. Prints those that each case launched."""
+
+import functools
+
+import emulated_gluon  # noqa: F401
+import haste
+import torch
+from cases import FORMS, GPT_OSS, Problem, assert_close
+from test_formats import MATRICES, Packed
+
+from ep_moe import Mxfp4Weight, fused_experts, reference
+from ep_moe.kernels import hopper_ops
+from ep_moe.kernels.hopper_ops import ring
+
+launched = []
+on_hopper = functools.partial(fused_experts, backend=hopper_ops)
+
+
+def launch(kernel, *args, plain=ring.runtime.launch):
+    plain(kernel, *args)
+    launched.append(kernel.fn.__name__)
+
+
+def in_16_bits():
+    problem = Problem(140, 264, 136, 2, 1, torch.bfloat16, **FORMS["gpt-oss"])
+    assert_close(problem.solve(on_hopper), problem.exact(), problem.dtype)
+
+
+def in_fp8(inter, form):
+    problem = Problem(70, 528, inter, 1, 1, torch.float16, **FORMS[form])
+    got, want = (problem.solve(fused_experts, backend=backend, precision="fp8") for backend in (hopper_ops, "torch"))
+    errors = {name: reference.relative_error(got[name], want[name]) for name in want}
+    assert max(errors.values()) < 0.01, errors
+
+
+def unpacked():
+    problem = Packed(Mxfp4Weight, 384, 288, 160, 1, 1, torch.bfloat16, interleaved=True, activation=GPT_OSS)
+    problem["ids"][70:] = -1
+    problem.assert_right(problem.solve(problem.packing(on_hopper), frozen=MATRICES, precision="fp8"), in_fp8=True)
+
+
+if __name__ == "__main__":
+    haste.trim_the_interpreter()
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
+    ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
+    ring.runtime.launch = launch
+    for case, *arguments in [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 304, "gpt-oss"), (unpacked,)]:
+        case(*arguments)
+        print(*sorted(set(launched)))
+        launched.clear()
