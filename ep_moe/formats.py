@@ -35,7 +35,7 @@ class PackedWeight(ABC):
             )
         # One expert at a time, since the steps in between are several times the weight's size.
         experts = [cls._encode(expert.float()) for expert in weight.detach().split(1)]
-        with torch.autocast(weight.device.type, enabled=False):  # under which `cat` refuses fp8
+        with torch.autocast("cpu", enabled=False):  # under that of the CPU, `cat` refuses fp8
             return cls(*map(torch.cat, zip(*experts, strict=True)))
 
     @staticmethod

@@ -220,6 +220,9 @@ def test_size_and_rounding(kind, share, error):
     assert packed.nbytes <= share * weight.nbytes
     assert reference.relative_error(packed.decode(), weight) < error
     assert kind.quantize(weight[:0]).shape == (0, 200, 288)
+    assert kind.quantize(weight.to("meta")).shape == weight.shape
+    with torch.autocast("cpu", torch.bfloat16):
+        assert all(map(torch.equal, kind.quantize(weight).tensors, packed.tensors))
     assert torch.equal(kind.quantize(weight.mT.contiguous().mT).decode(), packed.decode())
 
 
