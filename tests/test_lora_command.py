@@ -121,7 +121,7 @@ def test_only_replies_are_learned(record, learned, tmp_path):
         ("model --text=chats.jsonl --quantize=fp8", "--quantize needs --lora"),
         ("tiny --text=chats.jsonl --lora=2", "--lora needs a pretrained model"),
         ("model --text=chats.jsonl --lora=2 --train-last=1", "leave out --train-last"),
-        ("model --text=chats.jsonl --lora=2 --export=model", "already holds a model"),
+        ("model --text=chats.jsonl --lora=2 --export=model", "model already holds model.safetensors"),
         ("model --text=questions.jsonl --lora=2", "no text or reply to learn from"),
     ],
 )
@@ -129,3 +129,12 @@ def test_refusals(options, message, train, tmp_path, capsys):
     (tmp_path / "questions.jsonl").write_text(json.dumps(chat("w10")))
     assert main(["train", *options.split()]) != 0
     assert message in capsys.readouterr().err
+
+
+def test_a_folder_that_the_export_would_refuse_is_refused_before_training(train, tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/generation_config.json").write_text("{}")
+    assert main(["train", "model", "--text=chats.jsonl", "--lora=2", "--export=out", "--steps=1"]) == 1
+    out, err = capsys.readouterr()
+    assert "out already holds generation_config.json" in err
+    assert "loss" not in out

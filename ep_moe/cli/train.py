@@ -133,9 +133,10 @@ def _require_destinations(args: argparse.Namespace) -> None:
     destinations.require_folder("--checkpoint", args.checkpoint)
     destinations.require_folder("--export", args.export)
     destinations.require_file("--record-load", args.record_load, args.placement, *args.text)
-    written = "model*.safetensors*", "pytorch_model*", "adapter_model*", "config.json"
-    if args.export and any(any(args.export.glob(pattern)) for pattern in written):
-        raise FileExistsError(f"{args.export} already holds a model; --export to another folder")
+    if args.export:
+        from ep_moe.integrations.transformers.staging import require_no_model
+
+        require_no_model(args.export)
     if args.checkpoint:
         resuming.require_start(args.checkpoint, args.resume)
 
