@@ -18,6 +18,7 @@ from ep_moe.cli.usual_recipe import usual_recipe
 def test_check_over_gloo():
     report = succeeded(torchrun(3, "-m", "ep_moe", "check", "tiny", "--device=cpu"))
     assert "3 ranks (gloo)" in report
+    assert "The transport is AllToAll" in report
     assert report.endswith("PASSED\n")
 
 
@@ -66,6 +67,7 @@ def test_the_script_for_several_nodes():
     report = "".join(node.communicate(timeout=200)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0]
     assert "2 ranks (gloo)" in report
+    assert "The transport is TwoLevelAllToAll" in report
     assert "PASSED" in report
 
 

@@ -1,6 +1,7 @@
 """The transport for groups that span nodes."""
 
 import functools
+import json
 import random
 import threading
 
@@ -13,6 +14,7 @@ from test_waves import assert_same_bits
 from transports import conform
 
 from ep_moe import Placement, TwoLevelAllToAll, expert_parallel, plan_placement, simulate
+from ep_moe.cli import main
 
 IN_PAIRS = functools.partial(TwoLevelAllToAll, ranks_per_node=2)
 WITH_REPLICAS = functools.partial(Placement.contiguous, spare_slots=3)
@@ -150,6 +152,17 @@ def test_a_plan_keeps_each_group_on_the_fewest_nodes(nodes, spare_slots):
     assert len(pairs) == max(nodes, 8)
     counts = (load * 1e6).long()
     assert plan.rank_loads(counts).max() < Placement.contiguous(128, 4 * nodes).rank_loads(counts).max()
+
+
+def test_the_command_plans_by_nodes(tmp_path, capsys):
+    (tmp_path / "load.json").write_text(json.dumps(dict(version=1, load=dict(layer=[9, 8, 7, 6, 1, 2, 3, 4]))))
+    command = f"balance {tmp_path}/load.json --ranks=4 --groups=4 --output={tmp_path}/plan.json".split()
+    assert main([*command, "--node-size=2"]) == 0
+    ranks = json.loads((tmp_path / "plan.json").read_text())["layers"]["layer"]
+    assert sorted(sorted(a + b) for a, b in (ranks[:2], ranks[2:])) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    for options, message in [([], "--groups needs"), (["--node-size=2", "--current=a"], "leave out --current")]:
+        assert main(command + options) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_a_plan_evens_out_the_nodes_too():

@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--spare-slots", type=natural, metavar="N", help="for replicas, on all ranks together (default: 0, or as now)"
     )
     parser.add_argument("--current", type=Path, metavar="FILE", help="the placement in use, to change it little")
+    parser.add_argument("--node-size", type=positive, metavar="N", help="ranks a node, to keep each group on one")
+    parser.add_argument("--groups", type=positive, metavar="N", help="the router's groups (default: one a node)")
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the placement")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loads, as .png, .svg or .pdf")
 
@@ -43,6 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     plots.require_plot(args.plot)
     destinations.require_file("--output", args.output, args.record)
+    if args.groups and not args.node_size:
+        raise ValueError("--groups needs --node-size")
+    if args.node_size and args.current:
+        raise ValueError("a plan by nodes starts afresh; leave out --current or --node-size")
     loads = read_record(args.record)
     if not any(load.any() for load in loads.values()):
         raise ValueError(f"{args.record} counts no tokens")
@@ -51,7 +57,9 @@ def main(args: argparse.Namespace) -> int:
     for name, load in loads.items():
         spare = old[name].spare_slots if args.spare_slots is None else args.spare_slots
         current = old[name] if args.current and spare == old[name].spare_slots else None
-        new[name] = plan_placement(load, args.ranks, spare, current=current)
+        new[name] = plan_placement(
+            load, args.ranks, spare, current=current, ranks_per_node=args.node_size, num_groups=args.groups
+        )
         layers[name] = _compare(load, old[name], new[name])
     if args.output:
         write_placements(args.output, new)

@@ -32,7 +32,10 @@ def main(args: argparse.Namespace) -> int:
 def _check(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     if rank.is_first:
         print(f"Checking {args.config} with {args.tokens} tokens a rank on {rank.setting}", flush=True)
-    by_rank = rank.gather(_errors(layers.random_layer(config, rank, args), args.tokens, rank))
+    layer = layers.random_layer(config, rank, args)
+    if rank.is_first:
+        print(f"The transport is {type(layer.transport).__name__}", flush=True)
+    by_rank = rank.gather(_errors(layer, args.tokens, rank))
     rows, tolerance = [], _IN_FP8 if config.precision == "fp8" else reference.TOLERANCE[rank.dtype]
     for name in by_rank[0]:
         error, worst_rank = max((errors[name], -number) for number, errors in enumerate(by_rank))
