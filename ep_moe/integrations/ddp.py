@@ -15,8 +15,9 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.hosts import refuse_ddp
-from ep_moe.layer.ownership import adapter_weights, expert_weights, is_dtensor
+from ep_moe.layer.ownership import adapter_weights, expert_weights
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.routing.router import Router
 from ep_moe.training.ranks import Ranks

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.dtensors import is_dtensor
+from ep_moe.layer.ownership import expert_weights
 
 if TYPE_CHECKING:
     from ep_moe.layer.shard import ExpertShard

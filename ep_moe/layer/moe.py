@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import MoEConfig, require_kind, require_unrounded_wire
+from ep_moe.dtensors import is_dtensor
 from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend, require_backend
 from ep_moe.layer.inputs import flat_inputs, without_padding
-from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.layer.shared import SharedExpert
 from ep_moe.placement.choice import PlacementChoice

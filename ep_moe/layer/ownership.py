@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from ep_moe.dtensors import is_dtensor
+
 if TYPE_CHECKING:
     from ep_moe.layer.shard import ExpertShard
-
-
-def is_dtensor(value: object) -> bool:
-    """By duck typing, since importing DTensor takes a second."""
-    return hasattr(type(value), "to_local")
 
 
 def expert_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:

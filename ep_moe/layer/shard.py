@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import require_kind
+from ep_moe.dtensors import is_dtensor
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
 from ep_moe.layer import hosts
-from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.pipeline.checks import ExpertOptions, check_call
 from ep_moe.pipeline.functions import fused_experts, shared_errors, start
 from ep_moe.transport.base import Transport

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe.config import require_kind
-from ep_moe.layer.ownership import is_dtensor
+from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.shard import expert_parameters, require_pipeline_group
 from ep_moe.training import folder
 from ep_moe.training.ranks import Ranks

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.layer.ownership import is_dtensor
+from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.shard import expert_parameters, require_pipeline_group
 from ep_moe.transport.slots import Slots
 

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import nn
 
-from ep_moe.initialization import plain_like, store
+from ep_moe.dtensors import plain_like, store
 from ep_moe.layer.moe import MoE
 from ep_moe.training.state import plain_name
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from ep_moe.layer.ownership import is_dtensor
+from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
 

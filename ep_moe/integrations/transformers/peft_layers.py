@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.utils.versions import require_version
 
+from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.integrations.transformers.interface import NAME, Factors, expert_modules
 from ep_moe.integrations.transformers.packing import is_packed, matrix_names, matrix_shape, unpack_experts
 from ep_moe.integrations.transformers.peft_saving import save_adapter
 from ep_moe.integrations.transformers.plain import own_experts
 from ep_moe.layer.hosts import sharding_host
-from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import ExpertShard, local_weight
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations.accelerate import load_offloaded_parameter
 
+from ep_moe.dtensors import is_dtensor
 from ep_moe.formats import PackedWeight
-from ep_moe.layer.ownership import is_dtensor
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training.state import named_tensors
 from ep_moe.transport.base import Transport

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from transformers import GenerationMixin, PreTrainedModel
 
 from ep_moe.config import TransportConfig
+from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
 from ep_moe.integrations.transformers.interface import (
     Factors,
@@ -21,7 +22,7 @@ from ep_moe.integrations.transformers.interface import (
 )
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
 from ep_moe.kernels import Backend
-from ep_moe.layer.ownership import expert_weights, is_dtensor
+from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
