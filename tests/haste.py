@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,11 @@ def share_the_cores(worker, workers):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[worker % len(cores) :: workers])
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def start_processes_sooner():
+    paths = str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def trim_the_interpreter():
