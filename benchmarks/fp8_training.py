@@ -1,6 +1,7 @@
 """`precision="fp8"` beside bf16: one rank's experts by device time, and the held-out loss of a small language model.
 
-The model reads the bytes of Python's own standard library, so it needs no download.
+The model reads the bytes of Python's own standard library, so it needs no download. A last run leaves the
+experts untrained, which shows how much of the loss depends on their gradients.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from ep_moe.config import Precision
 # One rank of eight with 8,192 tokens a rank: its 65,536 assignments, on about as many rows as reach it.
 SHAPES = {"qwen3-235b": Shape(32768, 4096, 1536, 16, 2), "deepseek-v3": Shape(32768, 7168, 2048, 32, 2)}
 PRECISIONS: tuple[Precision, ...] = "full", "fp8"
-LENGTH, HEAD, REPORTS = 256, 64, 10
+LENGTH, CONTEXT, HEAD, REPORTS = 256, 4, 64, 10
 
 
 def report_speed(name: str) -> None:
@@ -59,13 +60,15 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self, width: int, layers: int, precision: Precision) -> None:
         super().__init__()
-        self.embedding, self.position = nn.Embedding(256, width), nn.Parameter(torch.randn(LENGTH, width))
+        self.embedding = nn.Embedding(256, width)
+        # With position embeddings instead, a short run learns only pairs of bytes, for which it needs no experts.
+        self.context = nn.Conv1d(width, width, CONTEXT, padding=CONTEXT - 1, groups=width)
         self.blocks = nn.ModuleList(Block(width, precision) for _ in range(layers))
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each next byte, and the routers' own."""
-        x, balance = self.embedding(text[:, :-1]) + self.position, []
+        x, balance = self.context(self.embedding(text).mT).mT[:, :LENGTH], []
         with torch.autocast(text.device.type, torch.bfloat16, enabled=text.is_cuda):
             for block in self.blocks:
                 x, loss = block(x)
@@ -73,9 +76,13 @@ class Model(nn.Module):
             return cross_entropy(self.head(x).flatten(0, 1).float(), text[:, 1:].flatten()), sum(balance)
 
 
-def held_out_losses(sequences: Tensor, precision: Precision, seed: int, args: argparse.Namespace) -> list[float]:
+def held_out_losses(
+    sequences: Tensor, precision: Precision, seed: int, args: argparse.Namespace, trains_experts: bool = True
+) -> list[float]:
     torch.manual_seed(seed)
     model, curve = Model(args.width, args.layers, precision).to(sequences.device), []
+    for block in model.blocks:
+        block.moe.experts.requires_grad_(trains_experts)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, args.steps, pct_start=0.1)
     is_held_out = torch.arange(len(sequences)) % 200 == 0
@@ -101,6 +108,8 @@ def report_training(args: argparse.Namespace) -> None:
             ends[precision].append(curve[-1])
             print(f"seed {seed}, {precision}:", *(f"{loss:.4f}" for loss in curve), flush=True)
     print(f"fp8 ends at {sum(ends['fp8']) / sum(ends['full']) - 1:+.2%} of the held-out loss")
+    control = held_out_losses(sequences, "full", 0, args, trains_experts=False)
+    print("seed 0, untrained experts:", *(f"{loss:.4f}" for loss in control))
 
 
 if __name__ == "__main__":
