@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
 def pytest_sessionstart():
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         haste.share_the_cores(int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
-        haste.start_processes_sooner()
+        haste.collect_garbage_less_often()
     with contextlib.suppress(ImportError, AttributeError):  # no Triton, or one with other internals
         haste.trim_the_interpreter()
 

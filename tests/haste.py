@@ -1,8 +1,8 @@
 """What makes the suite faster on a small machine, and changes no result."""
 
 import dataclasses
-import gc
 import os
+import runpy
 from pathlib import Path
 
 import torch
@@ -10,7 +10,6 @@ import torch
 
 def share_the_cores(worker, workers):
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
-    gc.set_threshold(50_000)  # a full collection visits all of torch and transformers
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
         # gloo's threads spin while they wait for one another, which on few cores slows a collective severalfold.
         cores = sorted(os.sched_getaffinity(0))
@@ -18,9 +17,11 @@ def share_the_cores(worker, workers):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def start_processes_sooner():
-    paths = str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+def collect_garbage_less_often():
+    """In this process, and in each that it starts."""
+    startup = Path(__file__).parent / "startup"
+    runpy.run_path(str(startup / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
 
 
 def trim_the_interpreter():

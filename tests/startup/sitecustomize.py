@@ -2,4 +2,4 @@
 
 import gc
 
-gc.set_threshold(50_000)  # by default, collecting takes a quarter of torch's import
+gc.set_threshold(50_000)  # a full collection visits all of torch and transformers
