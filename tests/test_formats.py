@@ -114,6 +114,7 @@ def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
         (FORMS["paired"], (900, 672, 512), torch.float16),
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (900, 1024, 640), torch.bfloat16),
         ({}, (900, 512, 416), torch.bfloat16),
+        (FORMS["paired"] | dict(biased=True), (150, 704, 448), torch.bfloat16),
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (2000, 704, 448), torch.bfloat16),
     ],
 )

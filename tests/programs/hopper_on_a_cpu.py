@@ -39,13 +39,23 @@ def unpacked():
     problem.assert_right(problem.solve(problem.packing(on_hopper), frozen=MATRICES, precision="fp8"), in_fp8=True)
 
 
+def packed_inference(tokens, form):
+    problem = Packed(Mxfp4Weight, tokens, 192, 192, 1, 1, torch.bfloat16, **form)
+    with torch.no_grad():
+        out = problem.packing(on_hopper)(**problem.arguments(problem.tensors))
+    assert_close(dict(out=out), dict(out=problem.exact()["out"]), problem.dtype)
+
+
 if __name__ == "__main__":
     haste.trim_the_interpreter()
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
-    for case, *arguments in [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 304, "gpt-oss"), (unpacked,)]:
+    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
+    cases += [(packed_inference, 20, FORMS["paired"])]
+    cases += [(packed_inference, 140, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    for case, *arguments in cases:
         case(*arguments)
         print(*sorted(set(launched)))
         launched.clear()

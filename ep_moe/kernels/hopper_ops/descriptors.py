@@ -12,6 +12,7 @@ from ep_moe.kernels.types import LowRank, Weight
 
 _FAR = gl.constexpr(2**30)
 _LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
+_CODES_LAYOUT = gl.NVMMASharedLayout(64, 8, 3)
 
 
 class _Descriptor(TensorDescriptor):
@@ -33,6 +34,12 @@ def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorD
         return first, None, transposed
     second = describe_weights(parts[1:])
     return (first, second[0], transposed) if second and second[2] == transposed else None
+
+
+def describe_codes(blocks: Tensor) -> TensorDescriptor:
+    """Of some rows of an MXFP4 weight, in strips of 64 rows by 64 bytes."""
+    experts, rows, count, size = blocks.shape
+    return _Descriptor(blocks, (experts, rows, count * size), (*blocks.stride()[:2], 1), [1, 64, 64], _CODES_LAYOUT)
 
 
 def describe_low_rank(
