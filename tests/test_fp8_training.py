@@ -39,9 +39,13 @@ def by_the_recipe(problem):
     x, ids, weights, grad, w13, w2 = (problem[name] for name in ("x", "ids", "weights", "grad", "w13", "w2"))
     rounded = reference.through_fp8
     x, grad = rounded(x.double()), rounded(grad.double())
+
+    def in_blocks(*matrices):
+        return [Fp8Weight.quantize(matrix[None]).decode()[0].double() for matrix in matrices]
+
     found = {name: torch.zeros_like(problem[name]).double() for name in ("x", "weights", "w13", "w2")}
     found["out"] = torch.zeros_like(x)
-    for e, (up, down) in enumerate(zip(*(Fp8Weight.quantize(w).decode().double() for w in (w13, w2)), strict=True)):
+    for e, (up, down) in enumerate(map(in_blocks, w13, w2)):
         tokens, k = (ids == e).nonzero(as_tuple=True)
         pre, weight = (x[tokens] @ up.T).requires_grad_(), weights[tokens, k, None].double()
         gate, linear = pre.chunk(2, 1)
@@ -50,7 +54,8 @@ def by_the_recipe(problem):
         found["out"][tokens] += weight * (rounded(act) @ down.T)
         found["x"][tokens] += rounded(grad_pre) @ up
         found["weights"][tokens, k] = (grad_act * act).sum(1)
-        found["w13"][e], found["w2"][e] = grad_pre.T @ x[tokens], grad[tokens].T @ (weight * act)
+        found["w13"][e] = torch.mm(*in_blocks(grad_pre.T, x[tokens]))
+        found["w2"][e] = torch.mm(*in_blocks(grad[tokens].T, weight * act))
     return found
 
 

@@ -63,7 +63,7 @@ class Backward(ABC):
         """For some waves: from the outputs' gradient `[R, H]` to that of the pre-activation."""
 
     @abstractmethod
-    def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
+    def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         """After all of those: the down projection's gradients. Returns that of the routing weights, if needed."""
 
     @abstractmethod
@@ -71,7 +71,7 @@ class Backward(ABC):
         """For the waves of an earlier `through_activation`, if it is needed."""
 
     @abstractmethod
-    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+    def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         """Last: the remaining gradients. Returns one for each trainable tensor of `ExpertWeights`."""
 
 

@@ -1,8 +1,6 @@
 """Training in fp8 by DeepSeek-V3's recipe: a scale for each 128 by 128 weights, and for each 128 values of a row.
 
-The forward's two GEMMs and the two that lead to the input's gradient run in fp8. The weights' gradients stay in the
-tokens' dtype: they sum over rows, so fp8 would need both operands transposed and rounded again. Each pass rounds the
-weights anew, so no copy can be stale.
+All six GEMMs run in fp8. Each pass rounds the weights anew, so no copy can be stale.
 """
 
 from collections.abc import Sequence
@@ -48,6 +46,7 @@ class _Fp8Backward(SwiGLUBackward):
     ) -> None:
         super().__init__(part, ops, experts, saved, weights, needs)
         self.down_weight, (length, width) = _rounded(ops, [experts.w2], transposed=True).mT, saved.pre.shape
+        self.inputs = Fp8Rows(saved.rows, experts.w2.shape[1], saved.pre.dtype)
         if needs.x:
             self.up_weight = _rounded(ops, experts.w13, transposed=True)
             self.rounded = Fp8Rows.empty(saved.pre, length, width, saved.pre.dtype)
@@ -56,12 +55,6 @@ class _Fp8Backward(SwiGLUBackward):
         assert self.rounded is not None
         rows = self.ops.matmul(tiles, self.rounded, (self.up_weight,), None, None, earlier.rows if earlier else None)
         return UnreducedRows(rows, tiles.grouping.positions)
-
-    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
-        if self.needs.w13 or self.needs.up:
-            rows = Fp8Rows(self.saved.rows, grad.shape[1], grad.dtype)
-            self.saved = self.saved._replace(rows=self.ops.dequantize_rows(rows, tiles.grouping.positions))
-        return super().up_gradients(tiles, grad)
 
 
 def _rounded(ops: Kernels, parts: Sequence[Matrices], transposed: bool = False) -> Fp8Weight:

@@ -53,6 +53,7 @@ class SwiGLUBackward(Backward):
         self.part, self.ops, self.experts = part, ops, experts
         self.saved, self.weights, self.needs = saved, weights, needs
         self.down_weight: Weight = experts.w2
+        self.inputs: Rows = saved.rows
         self.gradients: dict[str, Tensor] = {}  # by their names in `Needs`
         self._filled: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -62,7 +63,7 @@ class SwiGLUBackward(Backward):
             self.down_term, self._filled, self.rounded,
         )  # fmt: skip
 
-    def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
+    def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         if self.needs.w2:
             self.gradients["w2"] = weight_gradient(self.ops, tiles, self.experts.w2.mT, self.weighted_act, grad).mT
         del self._filled, self.weighted_act
@@ -71,7 +72,7 @@ class SwiGLUBackward(Backward):
         total, b2, (_, positions, offsets, _) = self._shares.sum(0), self.experts.b2, tiles.grouping
         if b2 is not None and len(b2):  # a routing weight multiplies this bias too
             expert = torch.bucketize(positions, offsets[1:], right=True)
-            total += (grad @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
+            total += (self._decoded(tiles, grad) @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
         return total.to(self.weights.dtype)
 
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
@@ -80,21 +81,24 @@ class SwiGLUBackward(Backward):
             self.ops.matmul(tiles, self.grad_pre, w13, None, self.up_term, out), tiles.grouping.positions
         )
 
-    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+    def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         ops, (w13, _, b13, b2, _, _), needs, found = self.ops, self.experts, self.needs, self.gradients
         parts = self.grad_pre.chunk(2, dim=1) if len(w13) == 2 else (self.grad_pre,)
         if needs.w13:
-            found["w13"] = weight_gradient(ops, tiles, w13[0], parts[0], self.saved.rows)
+            found["w13"] = weight_gradient(ops, tiles, w13[0], parts[0], self.inputs)
         if needs.up:
-            found["up"] = weight_gradient(ops, tiles, w13[1], parts[1], self.saved.rows)
+            found["up"] = weight_gradient(ops, tiles, w13[1], parts[1], self.inputs)
         if b13 is not None and needs.b13:
             found["b13"] = _bias_gradient(ops, tiles, b13, self.grad_pre, None)
         if b2 is not None and needs.b2:
-            found["b2"] = _bias_gradient(ops, tiles, b2, grad, self.weights)
+            found["b2"] = _bias_gradient(ops, tiles, b2, self._decoded(tiles, grad), self.weights)
         return [found.get(name) for name in Needs._fields[2:]]
 
+    def _decoded(self, tiles: TilePlan, grad: Rows) -> Tensor:
+        return self.ops.dequantize_rows(grad, tiles.grouping.positions) if isinstance(grad, Fp8Rows) else grad
 
-def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tensor, token_rows: Tensor) -> Tensor:
+
+def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tensor, token_rows: Rows) -> Tensor:
     assert isinstance(w, Tensor), "packed weights are frozen"
     ops.weight_gradient(tiles, sorted_rows, token_rows, out := gradient_buffer(w))
     return out

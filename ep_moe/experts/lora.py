@@ -54,7 +54,7 @@ class _LoraBackward(SwiGLUBackward):
             self._of_up = ops.expansion_backward(tiles, self.grad_pre, LowRank(shrunk, lora13.b), None, self._of_up)
             self.up_term = LowRank(self._of_up.shrunk, lora13.a.mT)
 
-    def down_gradients(self, tiles: TilePlan, grad: Tensor) -> Tensor | None:
+    def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         lora2, of_down = self.experts.lora2, self._of_down
         if lora2 and of_down and self.needs.lora_a2:
             ungathered = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
@@ -65,7 +65,7 @@ class _LoraBackward(SwiGLUBackward):
             self.gradients["lora_b2"] = of_down.expansion
         return super().down_gradients(tiles, grad)
 
-    def up_gradients(self, tiles: TilePlan, grad: Tensor) -> list[Tensor | None]:
+    def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         lora13, of_up = self.experts.lora13, self._of_up
         if lora13 and of_up and self.needs.lora_a13:
             self.gradients["lora_a13"] = weight_gradient(self.ops, tiles, lora13.a, of_up.shrunk, self.saved.rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.kernels.types import Fp8Rows, UnreducedRows, accumulator_dtype
+from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
@@ -135,8 +135,6 @@ def _backward_chunk(
                 waves.send_ahead(terms, wave + 1)
     *_, arrived = (arrival.wait() for arrival in waves.arrivals[early:])
     steps.through_activation(rest, arrived)
-    if isinstance(arrived, Fp8Rows):
-        arrived = ops.dequantize_rows(arrived, waves.grouping.positions)
     grad_weights = steps.down_gradients(down, arrived)
     terms = steps.input_gradient(rest, terms) if needs.x else None
     of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))

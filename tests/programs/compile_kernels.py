@@ -165,7 +165,7 @@ def main(architecture, hopper):
         packed_forward(ep_moe.Mxfp4Weight, 8, trained=False)
         packed_forward(ep_moe.Mxfp4Weight, 64, trained=False)
         packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")
-        step(512, torch.bfloat16, "x", inter=384, precision="fp8")
+        step(512, torch.bfloat16, "x w2", inter=384, precision="fp8")
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()
     packed_forward(ep_moe.Fp8Weight, 1, trained=False)

@@ -248,6 +248,7 @@ module(
     arange=lambda first, end, layout: tl.arange(first, end), convert_layout=lambda values, *_, **__: values,
     zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
     NVMMASharedLayout=lambda width, *_: SimpleNamespace(width=width),
+    SwizzledSharedLayout=lambda *_: SimpleNamespace(width=0),
     **dict.fromkeys(["BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout"], nothing),
 )  # fmt: skip
 module(f"{GLUON}.language.nvidia")
@@ -264,7 +265,7 @@ module(
         store_wait=lambda left: finish(mine.stores, left),
     ),
     async_copy=SimpleNamespace(
-        async_load=lambda box, pointers, present: box.store(tl.load(pointers, present)),
+        async_load=lambda box, pointers, present=None: box.store(tl.load(pointers, present)),
         mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(128),
     ),
 )  # fmt: skip

@@ -36,6 +36,11 @@ def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorD
     return (first, second[0], transposed) if second and second[2] == transposed else None
 
 
+def describe_blocks(blocks: Tensor) -> TensorDescriptor:
+    """Of a fresh `[blocks, rows, 64]`."""
+    return _Descriptor(blocks, blocks.shape, blocks.stride(), [1, 64, 64], _LAYOUTS[3])
+
+
 def describe_codes(blocks: Tensor) -> TensorDescriptor:
     """Of some rows of an MXFP4 weight, in strips of 64 rows by 64 bytes."""
     experts, rows, count, size = blocks.shape

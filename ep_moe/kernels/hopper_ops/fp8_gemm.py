@@ -1,7 +1,8 @@
-"""The mainloop of `ring` in block fp8, for every GEMM but the weights' gradient.
+"""The mainloop of `ring` in block fp8, for all four GEMMs.
 
 Tile       As in bf16, but 128 deep a stage, which is one block of scales: the producer copies two e4m3 values as one
            16-bit value.
+Producer   Also copies each stage's scales, by `cp.async`.
 Consumers  Wait for each stage's MMA, scale it, and add it to fp32 sums. That leaves no registers to keep a finished
            tile in, so they store it at once. While one consumer scales or stores, the other has the tensor cores.
 """
@@ -11,18 +12,27 @@ from collections.abc import Sequence
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.hopper_ops.boxes import BOX, span, store_values
+from ep_moe.kernels.hopper_ops.compat import async_load
 from ep_moe.kernels.hopper_ops.consumer import receive, release
-from ep_moe.kernels.hopper_ops.ring import Ring
+from ep_moe.kernels.hopper_ops.ring import BLOCK_M, STAGES, Ring
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import side_by_side
-from ep_moe.kernels.triton_ops.fp8 import BLOCK, split_scale
+from ep_moe.kernels.triton_ops.fp8 import BLOCK
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_ROWS = gl.constexpr(gl.SliceLayout(1, _ACCUMULATOR.value))
+ONE_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 def split_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
@@ -37,65 +47,90 @@ def split_weights(rows: Rows, parts: Sequence[Weight]) -> tuple[Sequence[Weight]
     if isinstance(rows, Fp8Rows) and rows.width % 16 == 0:
         aligned = [part for part in parts if isinstance(part, Fp8Weight) and part.data.data_ptr() % 16 == 0]
         if len(aligned) == len(parts):
-            return [part.data.view(rows.dtype) for part in aligned], [part.scale for part in aligned]
+            return [part.data.view(rows.dtype) for part in aligned], [part.scale.float() for part in aligned]
     return parts, (None,)
 
 
 @gluon.jit
-def my_rows(first: gl.tensor, end: gl.tensor) -> gl.tensor:
-    """The rows of a consumer's accumulator. Past the group's end, where the values are zero, the last repeats."""
-    return gl.minimum(first + gl.arange(0, BOX, gl.SliceLayout(1, _ACCUMULATOR)), end - 1)
+def scales_of_rows(
+    scales: gl.tensor, STRIDE: gl.constexpr, assignments: gl.tensor, TOP_K: gl.constexpr, start: gl.tensor,
+    end: gl.tensor,
+) -> gl.tensor:  # fmt: skip
+    """For a tile's tokens, or its sorted rows if there are no `assignments`. Past the group's end the last repeats."""
+    row = gl.minimum(start + gl.arange(0, BLOCK_M, ONE_A_THREAD), end - 1)
+    return scales + (row if assignments is None else gl.load(assignments + row) // TOP_K).to(gl.int64) * (STRIDE // 2)
 
 
 @gluon.jit
 def scales_of_halves(
-    scales: gl.tensor, expert: gl.tensor, n: gl.tensor, HEIGHT: gl.constexpr, STEPS: gl.constexpr
+    scales: gl.tensor, expert: gl.tensor, n: gl.tensor, HEIGHT: gl.constexpr, steps: gl.tensor
 ) -> gl.tuple:
     """For an expert's 256 weight rows from `n` on. Past the last block, where the values are zero, it repeats."""
     BLOCKS: gl.constexpr = (HEIGHT + BLOCK - 1) // BLOCK
-    return [scales + (expert * BLOCKS + gl.minimum(n // BLOCK + i, BLOCKS - 1)) * STEPS for i in (0, 1)]
+    return [scales + (expert * BLOCKS + gl.minimum(n // BLOCK + i, BLOCKS - 1)) * steps for i in (0, 1)]
 
 
 @gluon.jit
-def multiply_fp8(
-    ring: Ring, first_step: gl.tensor, STEPS: gl.constexpr, row_scales: gl.tensor, weight_scales: gl.tuple
-) -> gl.tuple:
-    """Consumer: a tile's two halves, each `[64, 128]`. The rows' and each half's scales point to one for each step."""
-    first_scales, second_scales = weight_scales
+def load_scales(ring: Ring, step: gl.tensor, of_rows: gl.tensor, of_halves: gl.tuple, index: gl.tensor) -> None:
+    """Producer: add the scales at `index` to a stage that it has acquired, before that stage's other `cp.async`."""
+    stage = step & (STAGES - 1)
+    async_load(ring.left_scales.index(stage), of_rows + index)
+    for i in gl.static_range(2):
+        async_load(ring.right_scales.index(2 * stage + i), of_halves[i] + index + gl.arange(0, 1, ONE_A_THREAD))
+    if not ring.GATHERS:
+        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def multiply_fp8(ring: Ring, first_step: gl.tensor, steps: gl.tensor) -> gl.tuple:
+    """Consumer: a tile's two halves, each `[64, 128]`. All but the scaling is done while an MMA runs."""
     partial = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
-    first, second = partial, partial
-    of_rows, of_first, of_second = gl.load(row_scales), gl.load(first_scales), gl.load(second_scales)
-    for i in range(STEPS):
-        stage = receive(ring, first_step + i)
-        if ring.GATHERS:
-            fence_async_shared()
-        for_first, for_second = of_rows * of_first.to(gl.float32), of_rows * of_second.to(gl.float32)
-        ahead = gl.minimum(i + 1, STEPS - 1)  # loaded after the fence, which would wait for them
-        of_rows = gl.load(row_scales + ahead)
-        of_first, of_second = gl.load(first_scales + ahead), gl.load(second_scales + ahead)
-        left = span(ring.left, 2 * stage + ring.HALF, BOX, BLOCK, IN_FP8=True)
-        partial = _mma(left, span(ring.right, 4 * stage, BLOCK, BLOCK, IN_FP8=True), partial)
-        first += partial * for_first[:, None]
-        partial = _mma(left, span(ring.right, 4 * stage + 2, BLOCK, BLOCK, IN_FP8=True), partial)
-        release(ring, first_step + i)
+    first, second, last = partial, partial, first_step + steps - 1
+    _receive(ring, first_step)
+    for i in range(steps):
+        step = first_step + i
+        stage = step & (STAGES - 1)
+        started = _start_mma(ring, stage, 0, partial)
+        of_rows = ring.left_scales.index(stage).slice(ring.HALF * BOX, BOX).load(_ROWS)
+        for_first, for_second = [of_rows * ring.right_scales.index(2 * stage + j).load(_ROWS) for j in (0, 1)]
+        partial = warpgroup_mma_wait(0, [started])
+        first = _computed_here(first + partial * for_first[:, None])
+        started = _start_mma(ring, stage, 1, partial)
+        _receive(ring, gl.minimum(step + 1, last))
+        partial = warpgroup_mma_wait(0, [started])
+        release(ring, step)
         second += partial * for_second[:, None]
-    # Opaque copies. Without them the epilogue's needs reach into the loop, which then spills and serialises its MMAs.
-    return [gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1) for x in (first, second)]
+    return _computed_here(first), _computed_here(second)
 
 
 @gluon.jit
-def _mma(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, registers: gl.tensor) -> gl.tensor:
-    started = warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
-    return warpgroup_mma_wait(0, [started])
+def _computed_here(sums: gl.tensor) -> gl.tensor:
+    """An opaque copy. Without it the compiler moves the additions towards their next use, and the loop spills."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], gl.float32, False, 1)
+
+
+@gluon.jit
+def _receive(ring: Ring, step: gl.tensor) -> None:
+    receive(ring, step)
+    if ring.GATHERS:
+        fence_async_shared()
+
+
+@gluon.jit
+def _start_mma(ring: Ring, stage: gl.tensor, HALF: gl.constexpr, registers: gl.tensor) -> gl.tensor:
+    left = span(ring.left, 2 * stage + ring.HALF, BOX, BLOCK, IN_FP8=True)
+    right = span(ring.right, 4 * stage + 2 * HALF, BLOCK, BLOCK, IN_FP8=True)
+    return warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
-    """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales, `[64, 1]`."""
-    values, scale = split_scale(exact)
+    """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales."""
+    scales = fp8.scale_for(gl.max(gl.abs(exact), 1))
+    values = (exact * gl.div_rn(1.0, scales)[:, None]).to(gl.float8e4nv)
     tma.store_wait(0)  # both outgoing boxes may still be in flight
-    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
-    return scale
+    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values)
+    return scales
 
 
 @gluon.jit

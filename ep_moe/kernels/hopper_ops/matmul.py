@@ -75,6 +75,7 @@ def _matmul(
         a.dtype, False,
         _Operands(a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, shrunk, expansion, RANK, bias, out, WIDTH,
                   DEPTH),
+        a_scales is not None,
     )  # fmt: skip
 
 
@@ -86,9 +87,14 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         at = locate(ring, tile)
+        if op.a_scales is not None:
+            of_rows = fp8_gemm.scales_of_rows(op.a_scales, op.A_STRIDE, None, 1, at[1], at[2])
+            of_halves = fp8_gemm.scales_of_halves(op.w_scales, at[0], at[3] * 256, op.WIDTH, gl.cdiv(op.DEPTH, BOX))
         for part in gl.static_range(1 if op.second_w is None else 2):
             for k in range(0, op.DEPTH, BOX):
                 _load(ring, step, op.a, op.second_w if part else op.w, op.TRANSPOSED, at, part, k)
+                if op.a_scales is not None:
+                    fp8_gemm.load_scales(ring, step, of_rows, of_halves, k // BOX)
                 step += 1
         if op.shrunk is not None:
             for k in range(0, op.RANK, BOX):
@@ -130,9 +136,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 256
-        of_rows = op.a_scales + fp8_gemm.my_rows(row, end).to(gl.int64) * (op.A_STRIDE // 2)
-        of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, n, op.WIDTH, STEPS)
-        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, of_rows, of_halves)
+        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
         pieces = finish(add_bias(first, op.bias, expert * op.WIDTH, n, op.WIDTH), op.out.dtype)
         pieces += finish(add_bias(second, op.bias, expert * op.WIDTH, n + 128, op.WIDTH), op.out.dtype)
         store_all(ring, op.out, pieces, _places(row, end, n))

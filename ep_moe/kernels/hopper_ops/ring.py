@@ -29,6 +29,7 @@ from ep_moe.kernels.types import TilePlan
 
 STAGES = gl.constexpr(4)
 BLOCK_M = gl.constexpr(128)
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
@@ -39,6 +40,8 @@ class Ring(NamedTuple):
     left: gl.shared_memory_descriptor  # two boxes a stage: one for each consumer
     right: gl.shared_memory_descriptor  # four boxes a stage, which both consumers read
     outgoing: gl.shared_memory_descriptor  # two boxes a consumer
+    left_scales: gl.shared_memory_descriptor  # in fp8, a stage has one for each row on the left
+    right_scales: gl.shared_memory_descriptor  # and one for each half of the right
     full: gl.shared_memory_descriptor  # a barrier a stage
     empty: gl.shared_memory_descriptor
     EXPERTS: gl.constexpr
@@ -70,6 +73,7 @@ def run(
     DTYPE: gl.constexpr,
     GATHERS: gl.constexpr,
     operands: gl.tuple,
+    IN_FP8: gl.constexpr = False,
 ) -> None:
     """Call `PRODUCE(ring, operands)` on one warp group and `CONSUME(ring, operands)` on two.
 
@@ -80,13 +84,15 @@ def run(
     left = gl.allocate_shared_memory(DTYPE, [2 * STAGES, BOX, BOX], BOX_LAYOUT)
     right = gl.allocate_shared_memory(DTYPE, [4 * STAGES, BOX, BOX], BOX_LAYOUT)
     outgoing = gl.allocate_shared_memory(DTYPE, [4, BOX, BOX], BOX_LAYOUT)
+    left_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], _PLAIN)
+    right_scales = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], _PLAIN)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1 + 128 * GATHERS)  # TMA, and each gathering thread
+        mbarrier.init(full.index(stage), count=1 + 128 * (GATHERS or IN_FP8))  # TMA, and each thread's `cp.async`
         mbarrier.init(empty.index(stage), count=2)
     fence_async_shared()
-    shared = table, program, left, right, outgoing, full, empty
+    shared = table, program, left, right, outgoing, left_scales, right_scales, full, empty
     gl.warp_specialize(
         [
             (_take_role, (PRODUCE, Ring(*shared, EXPERTS, COLUMN_TILES, GATHERS, None), operands)),

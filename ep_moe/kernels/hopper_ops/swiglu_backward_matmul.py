@@ -123,9 +123,14 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         pointers, present = token_pointers(op.grad, op.assignments, start, end, op.TOP_K, op.GRAD_STRIDE)
+        if op.grad_scales is not None:
+            of_rows = fp8_gemm.scales_of_rows(op.grad_scales, op.GRAD_STRIDE, op.assignments, op.TOP_K, start, end)
+            of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, op.I, gl.cdiv(op.H, BOX))
         for k in range(0, op.H, BOX):
             stage = acquire(ring, step, op.BLOCK_N // BOX)[0]
             load_weights(ring, stage, op.w, op.TRANSPOSED, expert, column_tile * op.BLOCK_N, k, 0, op.BLOCK_N // BOX)
+            if op.grad_scales is not None:
+                fp8_gemm.load_scales(ring, step, of_rows, of_halves, k // BOX)
             gather_tokens(ring, stage, pointers, present, k, op.H)
             step += 1
         if op.shrunk is not None:
@@ -151,16 +156,13 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
-        expert, start, end, column_tile = locate(ring, tile)
+        _, start, end, column_tile = locate(ring, tile)
         first_row = start + ring.HALF * BOX
         if op.grad_scales is None:
             row, assignment, weight = _load_routing(op, first_row, end, ROWS)
             pieces = cut_into_boxes(multiply(ring, step, STEPS, op.BLOCK_N, (False, not op.TRANSPOSED), None, (), ()))
         else:
-            token = gl.load(op.assignments + fp8_gemm.my_rows(first_row, end)) // op.TOP_K
-            row_scales = op.grad_scales + token.to(gl.int64) * (op.GRAD_STRIDE // 2)
-            of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, op.I, STEPS)
-            first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, row_scales, of_halves)
+            first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
             pieces = cut_into_boxes(first) + cut_into_boxes(second)
             row, assignment, weight = _load_routing(op, first_row, end, ROWS)  # that mainloop has no spare registers
         share = gl.zeros([BOX], gl.float32, ROWS)

@@ -112,9 +112,14 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
         expert, start, end, column_tile = locate(ring, tile)
         pointers, present = token_pointers(op.x, op.assignments, start, end, op.TOP_K, op.X_STRIDE)
         n = column_tile * 128
+        if op.x_scales is not None:
+            of_rows = fp8_gemm.scales_of_rows(op.x_scales, op.X_STRIDE, op.assignments, op.TOP_K, start, end)
+            of_halves = _scales_of_gate_up(ring, op, expert, column_tile)
         for k in range(0, op.H, BOX):
             stage = acquire(ring, step, 4)[0]
             _load_gate_up(ring, op, stage, op.w, op.up_w, expert, n, k)
+            if op.x_scales is not None:
+                fp8_gemm.load_scales(ring, step, of_rows, of_halves, k // BOX)
             gather_tokens(ring, stage, pointers, present, k, op.H)
             step += 1
         if op.shrunk is not None:
@@ -139,6 +144,18 @@ def _load_gate_up(
             load_weights(ring, stage, w, op.TRANSPOSED, expert, op.I + n, k, 2, 2)
         else:
             load_weights(ring, stage, up_w, op.TRANSPOSED, expert, n, k, 2, 2)
+
+
+@gluon.jit
+def _scales_of_gate_up(ring: Ring, op: gl.tuple, expert: gl.tensor, column_tile: gl.tensor) -> gl.tuple:
+    STEPS: gl.constexpr = (op.H + BOX - 1) // BOX
+    if op.INTERLEAVED:
+        of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, 2 * op.I, STEPS)
+    else:
+        UP: gl.constexpr = ring.COLUMN_TILES if op.up_w is None else 0
+        gate = expert * (ring.COLUMN_TILES + UP) + column_tile
+        of_halves = op.w_scales + gate * STEPS, op.up_scales + (gate + UP) * STEPS
+    return of_halves
 
 
 @gluon.jit
@@ -178,16 +195,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 128
         first_n, second_n = (2 * n, 2 * n + 128) if op.INTERLEAVED else (n, op.I + n)
-        token = gl.load(op.assignments + fp8_gemm.my_rows(row, end)) // op.TOP_K
-        of_rows = op.x_scales + token.to(gl.int64) * (op.X_STRIDE // 2)
-        if op.INTERLEAVED:
-            of_first, of_second = fp8_gemm.scales_of_halves(op.w_scales, expert, first_n, 2 * op.I, STEPS)
-        else:
-            of_expert = expert * (2 if op.up_w is None else 1) * ring.COLUMN_TILES * STEPS
-            of_first = op.w_scales + of_expert + first_n // 128 * STEPS
-            of_second = op.up_scales + of_expert + (second_n if op.up_w is None else n) // 128 * STEPS
-        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS, of_rows, (of_first, of_second))
-
+        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
         first = add_bias(first, op.bias, expert * 2 * op.I, first_n, 2 * op.I)
         second = add_bias(second, op.bias, expert * 2 * op.I, second_n, 2 * op.I)
         if op.pre is not None:
@@ -196,7 +204,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
             store_all(ring, op.pre, pieces, _places(row, end, n, op.INTERLEAVED))
         gate, up = deinterleave(side_by_side(first, second)) if op.INTERLEAVED else (first, second)
         scale = fp8_gemm.store_block(ring, op.act, sorted_at(row, end, 0, n // 2), activate(gate, up, op.ACTIVATION))
-        rows = (row + gl.arange(0, BOX, gl.SliceLayout(1, scale.type.layout)))[:, None]
+        rows = row + gl.arange(0, BOX, scale.type.layout)
         gl.store(op.act_scales + rows.to(gl.int64) * (op.ACT_STRIDE // 2) + column_tile, scale, rows < end)
         step += STEPS
 

@@ -3,7 +3,7 @@
 Tile       128 columns of the tokens by 256 of the sorted rows (128 if they are no wider), 64 rows a stage, as in
            `ring`. The busiest experts come first, since their sums are the longest.
 Producer   Loads the sorted rows by TMA, and gathers the tokens by `cp.async`. Gathering costs more, so the tokens are
-           the narrow, left operand.
+           the narrow, left operand. In fp8, a pass before has gathered and transposed both, and TMA loads them.
 Consumers  Store each tile during the next one's mainloop, transposed if the weights are.
 """
 
@@ -12,48 +12,62 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
+from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_sorted, describe_weights, sorted_at
-from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, gather
+from ep_moe.kernels.hopper_ops.descriptors import describe_blocks, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, gather, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, launch_persistent, operands_of, run
 from ep_moe.kernels.triton_ops.blocks import suits_tma
+from ep_moe.kernels.triton_ops.fp8_weight_gradient import first_block, quantize_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import NARROW, locate_weight_tile
-from ep_moe.kernels.types import TilePlan
+from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
-    token_rows, (_, width, hidden) = token_rows.contiguous(), out.shape
+def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None:
+    (_, width, hidden), tokens = out.shape, fp8_gemm.split_rows(token_rows)[0]
     described = describe_weights([out]) if width > NARROW else None
-    if described is None or not suits_tma(sorted_rows, sorted_rows.stride()) or token_rows.data_ptr() % 16:
+    if described is None or not suits_tma(sorted_rows, sorted_rows.stride()) or tokens.data_ptr() % 16:
         return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
-    grouping, block_n = plan.grouping, 256 if width > 128 else 128
+    if isinstance(token_rows, Fp8Rows):
+        left, right = quantize_columns(plan, token_rows), quantize_columns(plan, sorted_rows)
+        codes = [describe_blocks(columns.codes.view(out.dtype)) for columns in (left, right)]
+        operands, block_n = (*codes, left.scales, right.scales, len(left.codes)), 256
+    else:
+        operands, block_n = (tokens, describe_sorted(sorted_rows), None, None, 0), 256 if width > 128 else 128
     launch_persistent(
-        _weight_gradient, plan, grouping.assignments, token_rows, describe_sorted(sorted_rows), described[0],
-        not described[2], grouping.top_k, hidden, cdiv(hidden, BLOCK_M.value), cdiv(width, block_n), block_n,
+        _weight_gradient, plan, plan.grouping.assignments, *operands, described[0], not described[2],
+        plan.grouping.top_k, hidden, width, cdiv(hidden, BLOCK_M.value), block_n,
     )  # fmt: skip
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["blocks"])
 def _weight_gradient(
     preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
     assignments: gl.tensor,
     tokens: gl.tensor,  # [T, H]
-    sorted_rows: gl.tensor,  # [A, width], by TMA
-    out: gl.tensor,  # [E, H, width], by TMA
+    sorted_rows: gl.tensor,  # [A, WIDTH], by TMA
+    token_scales: gl.tensor,  # None, unless both are `Fp8Columns`
+    sorted_scales: gl.tensor,
+    blocks: gl.tensor,
+    out: gl.tensor,  # [E, H, WIDTH], by TMA
     TRANSPOSED: gl.constexpr,  # as it is stored
     TOP_K: gl.constexpr,
     H: gl.constexpr,
+    WIDTH: gl.constexpr,
     ROW_TILES: gl.constexpr,
-    COLUMN_TILES: gl.constexpr,
     BLOCK_N: gl.constexpr,
 ) -> None:
+    IN_FP8: gl.constexpr = token_scales is not None
     run(
-        preferred, table, EXPERTS, COLUMN_TILES, _produce, _consume, out.dtype, True,
-        _Operands(assignments, tokens, sorted_rows, out, TRANSPOSED, TOP_K, H, ROW_TILES, COLUMN_TILES, BLOCK_N),
+        preferred, table, EXPERTS, (WIDTH + BLOCK_N - 1) // BLOCK_N, _produce_fp8 if IN_FP8 else _produce,
+        _consume_fp8 if IN_FP8 else _consume, out.dtype, not IN_FP8,
+        _Operands(assignments, tokens, sorted_rows, token_scales, sorted_scales, blocks, out, TRANSPOSED, TOP_K, H,
+                  WIDTH, ROW_TILES, BLOCK_N),
+        IN_FP8,
     )  # fmt: skip
 
 
@@ -79,7 +93,8 @@ def _locate(ring: Ring, op: gl.tuple, turn: gl.tensor) -> gl.tuple:
     """The expert, its rows, the steps they take (an idle expert sums zeros), and the tile's corner."""
     tile = _my_tile(ring, turn)
     expert, start, end, row_tile, column_tile = locate_weight_tile(ring.table, tile, op.ROW_TILES, ring.COLUMN_TILES)
-    return expert, start, end, gl.maximum(gl.cdiv(end - start, BOX), 1), row_tile * BLOCK_M, column_tile * op.BLOCK_N
+    steps = gl.maximum(gl.cdiv(end - start, BOX if op.token_scales is None else 2 * BOX), 1)
+    return expert, start, end, steps, row_tile * BLOCK_M, column_tile * op.BLOCK_N
 
 
 @gluon.jit
@@ -112,6 +127,33 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
         done, done_expert, done_m, done_n = finish(total, op.out.dtype), expert, m + ring.HALF * BOX, n
         step += steps
     store_all(ring, op.out, done, _places(done_expert, done_m, done_n, op.TRANSPOSED), op.TRANSPOSED)
+
+
+@gluon.jit
+def _produce_fp8(ring: Ring, op: gl.tuple) -> None:
+    step = 0
+    for turn in range(_my_turns(ring, op)):
+        expert, start, _, steps, m, n = _locate(ring, op, turn)
+        of_tokens = op.token_scales + (m + gl.arange(0, BLOCK_M, fp8_gemm.ONE_A_THREAD)) // BLOCK_M * op.blocks
+        of_halves = fp8_gemm.scales_of_halves(op.sorted_scales, 0, n, op.WIDTH, op.blocks)
+        for block in range(first_block(expert, start), first_block(expert, start) + steps):
+            stage, full = acquire(ring, step, 6)
+            load_weights(ring, stage, op.sorted_rows, False, block, n, 0, 0, 4)
+            for half in gl.static_range(2):
+                load_box(op.tokens, (block, m + half * BOX, 0), ring.left.index(2 * stage + half), full)
+            fp8_gemm.load_scales(ring, step, of_tokens, of_halves, block)
+            step += 1
+
+
+@gluon.jit
+def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
+    step = 0
+    for turn in range(_my_turns(ring, op)):
+        expert, _, _, steps, m, n = _locate(ring, op, turn)
+        first, second = fp8_gemm.multiply_fp8(ring, step, steps)
+        pieces = finish(first, op.out.dtype) + finish(second, op.out.dtype)
+        store_all(ring, op.out, pieces, _places(expert, m + ring.HALF * BOX, n, op.TRANSPOSED), op.TRANSPOSED)
+        step += steps
 
 
 @gluon.jit

@@ -174,11 +174,18 @@ def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> tuple[Tensor,
     return torch.empty_like(pre), pre.new_empty(pre.shape[0], pre.shape[1] // 2), zeros
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Tensor, out: Tensor) -> None:
-    """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`."""
+def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None:
+    """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`.
+
+    If the tokens are in fp8, both are first rounded as weights are, in blocks of 128 of an expert's rows.
+    """
     out.zero_()
+    tokens = _values(token_rows)
     for tile in _tiles(plan):
-        out[tile.expert] = sorted_rows[tile.rows].T @ token_rows.index_select(0, tile.tokens)
+        left, right = sorted_rows[tile.rows].T, tokens.index_select(0, tile.tokens).T
+        if isinstance(token_rows, Fp8Rows):
+            left, right = (_matrix(quantize_weight(x[None]), 0, tokens.dtype) for x in (left, right))
+        out[tile.expert] = tile.linear(left, right)
 
 
 def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:

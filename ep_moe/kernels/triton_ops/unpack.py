@@ -4,6 +4,7 @@ A GEMM on packed weights decodes each of them again for every tile of rows. With
 once, into a copy that lasts for that GEMM alone and that its fastest kernel takes.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK, Fp8Weight, Mxfp4Weight, PackedWeight, Transposed
-from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops import fp8, mxfp4
+from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.operands import load_weights, of_weight
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
@@ -37,41 +39,64 @@ def prepare(plan: TilePlan, rows: Rows, parts: Sequence[Weight], gathered: bool)
 
 
 def _unpacked(plan: TilePlan, w: Weight, dtype: torch.dtype) -> Weight:
-    """Undefined for the experts that have no rows in `plan`."""
+    """Undefined for the experts that have no rows in `plan`. A program has one block."""
     if isinstance(w, Transposed):
         return _unpacked(plan, w.mT, dtype).mT
     assert isinstance(w, PackedWeight)
-    (experts, height, width), in_fp8 = w.shape, dtype.itemsize == 1
-    blocks = experts, cdiv(height, FP8_BLOCK), cdiv(width, FP8_BLOCK)
-    out = plan.table.new_empty(w.shape, dtype=torch.uint8 if in_fp8 else dtype)
-    scales = out.new_empty(blocks, dtype=torch.float32) if in_fp8 else None
-    launch(
-        _unpack, out.device, (experts * blocks[1] * blocks[2],), plan.table, *of_weight(w, FP8_BLOCK, FP8_BLOCK), out,
-        scales, height, width, num_warps=8,
-    )  # fmt: skip
-    return out if scales is None else Fp8Weight(out.view(dtype), scales)
+    experts, height, width = w.shape
+    blocks, out = (experts, cdiv(height, FP8_BLOCK), cdiv(width, FP8_BLOCK)), plan.table.new_empty(w.shape, dtype=dtype)
+    grid = (math.prod(blocks),)
+    if dtype.itemsize > 1:
+        weights = of_weight(w, FP8_BLOCK, FP8_BLOCK)
+        launch(_unpack, out.device, grid, plan.table, *weights, out, height, width, num_warps=8)
+        return out
+    scales = out.new_empty(blocks, dtype=torch.float32)
+    launch(_mxfp4_to_fp8, out.device, grid, plan.table, *w.tensors, out.view(torch.uint8), scales, height, width)
+    return Fp8Weight(out, scales)
+
+
+@triton.jit
+def _my_block(table: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Whether its expert has rows, and the expert, first row and first column of this program's block."""
+    ROW_BLOCKS: tl.constexpr = (HEIGHT + fp8.BLOCK - 1) // fp8.BLOCK
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
+    follow_previous_kernel()
+    expert, start, end, tile, _ = locate_weight_tile(table, tl.program_id(0), ROW_BLOCKS * COLUMN_BLOCKS, 1)
+    return start < end, expert, tile // COLUMN_BLOCKS * fp8.BLOCK, tile % COLUMN_BLOCKS * fp8.BLOCK
 
 
 @triton.jit
 def _unpack(
-    table: tl.tensor, w: tl.tensor, scales: tl.tensor, LAYOUT: tl.constexpr, out: tl.tensor, out_scales: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    table: tl.tensor, w: tl.tensor, scales: tl.tensor, LAYOUT: tl.constexpr, out: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has one block. In fp8, MXFP4 stays exact where the block's scales are within 2**14 of one another."""
-    ROW_BLOCKS: tl.constexpr = (HEIGHT + fp8.BLOCK - 1) // fp8.BLOCK
-    COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
-    follow_previous_kernel()
-    expert, start, end, row_block, column_block = locate_weight_tile(table, tl.program_id(0), ROW_BLOCKS, COLUMN_BLOCKS)
-    if start < end:
-        n, k, lane = row_block * fp8.BLOCK, column_block * fp8.BLOCK, tl.arange(0, fp8.BLOCK)
+    is_busy, expert, n, k = _my_block(table, HEIGHT, WIDTH)
+    if is_busy:
         values = load_weights(w, scales, LAYOUT, (expert, n, k), fp8.BLOCK, fp8.BLOCK).T
-        row, column = n + lane[:, None], k + lane[None, :]
-        target, inside = out + (expert.to(tl.int64) * HEIGHT + row) * WIDTH + column, (row < HEIGHT) & (column < WIDTH)
-        if out_scales is None:
-            tl.store(target, values, inside)
-        else:  # a power of two, which moves the peak to 256 or 384
-            exact = values.to(tl.float32)
-            exponent = tl.maximum(tl.max(tl.abs(exact)).to(tl.int32, bitcast=True) & 0x7F800000, 9 << 23)
-            scale = exponent.to(tl.float32, bitcast=True) * 2.0**-8
-            fp8.store_values(target, exact * tl.div_rn(1.0, scale), inside)
-            tl.store(out_scales + (expert * ROW_BLOCKS + row_block) * COLUMN_BLOCKS + column_block, scale)
+        row = n + tl.arange(0, fp8.BLOCK)
+        store_columns(row_pointers(out, expert * HEIGHT + row, WIDTH), row < HEIGHT, k, WIDTH, values)
+
+
+@triton.jit
+def _mxfp4_to_fp8(
+    table: tl.tensor, codes: tl.tensor, exponents: tl.tensor, out: tl.tensor, scales: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The block's largest scale becomes 2**6, so codes stay exact under scales within 2**14 of that one."""
+    GROUPS: tl.constexpr = fp8.BLOCK // mxfp4.BLOCK
+    is_busy, expert, n, k = _my_block(table, HEIGHT, WIDTH)
+    if is_busy:
+        row = n + tl.arange(0, fp8.BLOCK)
+        line, present = expert * HEIGHT + row, row < HEIGHT
+        first_byte = tl.multiple_of(k // 2, fp8.BLOCK // 2)
+        pairs = load_columns(row_pointers(codes, line, WIDTH // 2), present, first_byte, WIDTH // 2, fp8.BLOCK // 2)
+        of_rows = row_pointers(exponents, line, WIDTH // mxfp4.BLOCK)
+        powers = load_columns(of_rows, present, k // mxfp4.BLOCK, WIDTH // mxfp4.BLOCK, GROUPS).to(tl.int32)
+        # A group of zeros may have any scale.
+        powers = tl.where(tl.max((pairs & 0x77).reshape(fp8.BLOCK, GROUPS, mxfp4.BLOCK // 2), 2) > 0, powers, 0)
+        shift = tl.maximum(tl.max(powers) - 6, 1)
+        values = mxfp4.decode(pairs, tl.maximum(powers - shift + 127, 0)).to(tl.float32)
+        column = k + tl.arange(0, fp8.BLOCK)[None, :]
+        fp8.store_values(row_pointers(out, line, WIDTH) + column, values, present[:, None] & (column < WIDTH))
+        block = (expert * tl.cdiv(HEIGHT, fp8.BLOCK) + n // fp8.BLOCK) * tl.cdiv(WIDTH, fp8.BLOCK) + k // fp8.BLOCK
+        tl.store(scales + block, (shift << 23).to(tl.float32, bitcast=True))

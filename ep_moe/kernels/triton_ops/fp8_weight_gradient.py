@@ -1,0 +1,112 @@
+"""The weights' gradient in fp8.
+
+It sums over rows, and the fp8 tensor cores cannot transpose an operand. So a first pass rounds each operand in blocks of
+128 of an expert's rows by 128 columns, and stores each block transposed. A scale for each column would add nothing:
+the tokens' columns already share theirs, and the largest rows decide the sum.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.formats import FP8_BLOCK
+from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops.blocks import load_columns, padded_range, row_pointers
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
+from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
+from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
+
+
+class Fp8Columns(NamedTuple):
+    """An expert's blocks begin at its `first_block`, and hold zeros past its last row."""
+
+    codes: Tensor  # [blocks, width, 128] uint8
+    scales: Tensor  # [ceil(width / 128), blocks]
+
+
+def fp8_weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Fp8Rows, out: Tensor) -> None:
+    (experts, height, width), left, right = out.shape, *(quantize_columns(plan, x) for x in (sorted_rows, token_rows))
+    launch(
+        _fp8_weight_gradient, out.device, (experts * cdiv(height, FP8_BLOCK) * cdiv(width, FP8_BLOCK),), plan.table,
+        fp8.as_loaded(left.codes.view(torch.float8_e4m3fn)), left.scales,
+        fp8.as_loaded(right.codes.view(torch.float8_e4m3fn)), right.scales, len(left.codes), out, out.stride(), height,
+        width, num_warps=8,
+    )  # fmt: skip
+
+
+def quantize_columns(plan: TilePlan, rows: Rows) -> Fp8Columns:
+    """Of token rows in fp8, or of sorted rows that are not."""
+    grouping, blocks = plan.grouping, plan.length // FP8_BLOCK + plan.experts
+    if isinstance(rows, Fp8Rows):
+        source, assignments, width = rows.packed, grouping.assignments, rows.width
+    else:
+        source, assignments, width = rows, None, rows.shape[1]
+    codes = source.new_empty(blocks, width, FP8_BLOCK, dtype=torch.uint8)
+    scales = source.new_empty(cdiv(width, FP8_BLOCK), blocks, dtype=torch.float32)
+    usual_blocks = int(plan.length / grouping.headroom) // FP8_BLOCK + plan.experts
+    launch(
+        _quantize_columns, source.device, (usual_blocks * len(scales),), source, source.stride(0),
+        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, blocks, width,
+    )  # fmt: skip
+    return Fp8Columns(codes, scales)
+
+
+@triton.jit
+def first_block(expert: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """This leaves each expert room to fill up its last block, and at least one block."""
+    return start // fp8.BLOCK + expert
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _quantize_columns(
+    source: tl.tensor, STRIDE: tl.constexpr, assignments: tl.tensor, TOP_K: tl.constexpr, offsets: tl.tensor,
+    EXPERTS: tl.constexpr, codes: tl.tensor, scales: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
+    follow_previous_kernel()
+    lane, following = tl.arange(0, fp8.BLOCK), tl.minimum(padded_range(EXPERTS) + 1, EXPERTS)
+    first, ends = tl.program_id(0) % COLUMN_BLOCKS * fp8.BLOCK, first_block(following, tl.load(offsets + following))
+    column = (first + lane)[None, :]
+    for block in range(tl.program_id(0) // COLUMN_BLOCKS, tl.max(ends), tl.num_programs(0) // COLUMN_BLOCKS):
+        expert = tl.sum((ends <= block).to(tl.int32))
+        start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+        row = start + (block - first_block(expert, start)) * fp8.BLOCK + lane
+        if assignments is None:
+            exact = load_columns(row_pointers(source, row, STRIDE), row < end, first, WIDTH, fp8.BLOCK).to(tl.float32)
+            scale = fp8.scale_for(tl.max(tl.abs(exact)))
+            values = exact * tl.div_rn(1.0, scale)
+        else:
+            tokens = row_pointers(source, tl.load(assignments + row, row < end, 0) // TOP_K, STRIDE)
+            values, of_rows = fp8.load_block(tokens, (row < end)[:, None], first, WIDTH)
+            scale = tl.maximum(tl.max(of_rows), fp8.scale_for(0.0))
+            values = values.to(tl.float32) * (of_rows * tl.div_rn(1.0, scale))
+        tl.store(scales + first // fp8.BLOCK * blocks + block, scale)
+        # Any order of the rows gives the same sum. In this one, those that a thread has loaded lie side by side.
+        values = values.reshape(8, 16, fp8.BLOCK).permute(1, 0, 2).reshape(fp8.BLOCK, fp8.BLOCK)
+        target = codes + tl.full((), WIDTH * fp8.BLOCK, tl.int64) * block + column * fp8.BLOCK + lane[:, None]
+        fp8.store_values(target, values, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _fp8_weight_gradient(
+    table: tl.tensor, left: tl.tensor, left_scales: tl.tensor, right: tl.tensor, right_scales: tl.tensor,
+    blocks: tl.tensor, out: tl.tensor, OUT_STRIDES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    ROW_TILES: tl.constexpr = (M + fp8.BLOCK - 1) // fp8.BLOCK
+    COLUMN_TILES: tl.constexpr = (N + fp8.BLOCK - 1) // fp8.BLOCK
+    follow_previous_kernel()
+    expert, start, end, row_tile, column_tile = locate_weight_tile(table, tl.program_id(0), ROW_TILES, COLUMN_TILES)
+    lane, first = tl.arange(0, fp8.BLOCK), first_block(expert, start).to(tl.int64)
+    m, n = (row_tile * fp8.BLOCK + lane)[:, None], (column_tile * fp8.BLOCK + lane)[None, :]
+    total = tl.zeros((fp8.BLOCK, fp8.BLOCK), tl.float32)
+    for step in range(tl.cdiv(end - start, fp8.BLOCK)):
+        block = first + step
+        a = tl.load(left + (block * M + m) * fp8.BLOCK + lane[None, :], m < M, 0.0)
+        b = tl.load(right + (block * N + n) * fp8.BLOCK + lane[:, None], n < N, 0.0)
+        scale = tl.load(left_scales + row_tile * blocks + block) * tl.load(right_scales + column_tile * blocks + block)
+        total += tl.dot(fp8.as_values(a), fp8.as_values(b)) * scale
+    out += expert.to(tl.int64) * OUT_STRIDES[0]
+    tl.store(out + m * OUT_STRIDES[1] + n * OUT_STRIDES[2], total, (m < M) & (n < N))
