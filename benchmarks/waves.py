@@ -52,6 +52,7 @@ class Link:
         self.rounds = 3 if self.is_scaled else 21  # at full size, the power limit makes times wander
         rows = torch.randn(2**15, 2048, device=DEVICE).bfloat16()
         self.far, self.began = self.allocate(2**29), torch.zeros(1, dtype=torch.int64, device=DEVICE)
+        self.sent = torch.zeros_like(self.began)
         triton_ops.send_listed = send_listed if self.is_scaled else self.send_paced
         self.rate = rows.nbytes / median_ms(lambda: self.copy(rows, self.far)) / 1e6
         assert self.rate <= FASTEST_LINK, f"the link moves {self.rate:.0f} GB/s, which would flatter the layer"
@@ -75,7 +76,8 @@ class Link:
 
     def copy(self, rows: Tensor, target: Tensor) -> None:
         listed = Listed(Grouping(self.count, self.count[:, None], self.count), 0, len(rows))
-        triton_ops.send_listed(rows, listed, Inbox(target, (), _address(target.data_ptr()), 2**20, 0), None, self.sms)
+        inbox = Inbox(target, (), _address(target.data_ptr()), 2**20, 0)
+        triton_ops.send_listed(rows, listed, inbox, self.sent, self.sms)
 
     def all_to_all(
         self, received: Tensor, items: Tensor, _: object = None, send: list[int] | None = None, *,

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import row_pointers
 from ep_moe.kernels.triton_ops.rows import sum_piece
-from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, launch, power_of_two
+from ep_moe.kernels.triton_ops.runtime import (
+    await_previous_kernel,
+    await_stores,
+    cdiv,
+    follow_previous_kernel,
+    launch,
+    power_of_two,
+)
 from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
 
 _PROGRAMS_OF_A_SUM = 8192  # enough to fill the GPU several times over, whatever the list's length
@@ -110,6 +117,8 @@ def _send_listed(
         if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
             block = tl.multiple_of(block, 16)
         scale = None if scales is None else tl.load(scales + assignment // TOP_K, real)[:, None]
+        if sent is not None:  # stores that pile up before a slower link would stall the GEMMs' own traffic
+            await_stores()
         for run in tl.static_range(RUNS):
             target = row_pointers(block[:, None], position % SHARE, WIDTH) + column + run * BLOCK
             values = runs[run] if scale is None else runs[run] * scale

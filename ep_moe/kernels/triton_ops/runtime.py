@@ -153,6 +153,14 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise(ALL if len(pointers.shape) else ONE, "=&r,l", [pointers], tl.int32, False, 1)
 
 
+@triton.jit
+def await_stores() -> None:
+    """Wait until this thread's earlier stores have been taken."""
+    if COMPILED and cuda_capability_geq(7):
+        ORDER: tl.constexpr = "release" if cuda_capability_geq(9) else "acq_rel"  # which also empties L1
+        tl.inline_asm_elementwise("fence." + ORDER + ".gpu; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
 # Triton's own two helpers cost microseconds a call on the host.
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
