@@ -33,18 +33,16 @@ def test_the_tiles_fit_blackwell_and_mi300(architecture, instructions):
 @pytest.mark.triton
 def test_hopper_kernels_compile_without_a_gpu():
     kernels = compiled(90, "hopper")
-    assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS | {"_mxfp4_ring"}
-    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 2
+    assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS
+    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 4
 
 
 @pytest.mark.triton
 def test_hopper_kernels_are_right_in_an_emulator():
     path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
     result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
-    *trained, frozen, short, long = (set(line.split()) for line in succeeded(result).splitlines())
-    assert trained == [GEMMS] * 3
-    assert frozen == GEMMS - {"_weight_gradient"}
-    assert short == long == {"_mxfp4_ring"}
+    launched = [set(line.split()) for line in succeeded(result).splitlines()]
+    assert launched == [GEMMS] * 3 + [GEMMS - {"_weight_gradient"}] + [{"_reorder", "_mxfp4_gemm"}] * 3
     assert "plain Triton takes over" not in result.stderr
 
 

@@ -76,6 +76,21 @@ def test_every_gradient_is_within_a_tenth(backend, form):
     assert 0.01 < max(found.values()) < 0.1, found
 
 
+@pytest.mark.usefixtures("poisoned_memory")
+def test_the_weights_gradients_over_several_blocks_of_rows(backend):
+    """Groups of 128 rows, none, 129 and 3, with rows and columns of very different sizes."""
+    ids = torch.tensor([0, 2, 3], device=DEVICE).repeat_interleave(torch.tensor([128, 129, 3], device=DEVICE))
+    sizes = torch.logspace(0, -3, 136, device=DEVICE) * torch.logspace(-4, 4, 260, device=DEVICE)[:, None]
+    rows, tokens = (torch.randn(260, 136, device=DEVICE) * sizes for _ in range(2))
+    ops, got = kernels.select(backend, ids.device, rows.dtype), rows.new_empty(4, 136, 136)
+    plan = ops.plan_tiles(ops.group_by_key(ids[:, None], 4), rows.dtype)
+    ops.weight_gradient(plan, rows, ops.quantize_rows(tokens), got)
+    for expert, found in enumerate(got):
+        want = rows[ids == expert].double().T @ tokens[ids == expert].double()
+        assert max(map(reference.relative_error, found, want)) < 0.15
+        assert max(map(reference.relative_error, found.T, want.T)) < 0.15
+
+
 @pytest.mark.parametrize("scale", [2.0**-80, 2.0**-24, 2.0**40])
 def test_the_gradients_scale_changes_nothing_else(backend, scale):
     problem = Problem(8, 128, 128, 2, 2)
@@ -124,7 +139,12 @@ def test_less_is_kept_for_the_backward():
 def test_ranks_equal_one_device(kind, options):
     problem = Problem(14, 136, 40, 4, 3, biased=True)
     got = problem.solve_on_ranks([9, 5], "torch", with_room(kind, 9, **options), precision="fp8")
-    assert max(errors(got, problem.solve(in_fp8, backend="torch")).values()) < 2e-3
+    found = errors(got, problem.solve(in_fp8, backend="torch"))
+    if options:  # a chunk or a redundant expert has only some of the rows, which then share other scales
+        exact = errors(got, problem.exact())
+        assert max(exact[name] for name in ("w13", "w2")) < 0.1
+        del found["w13"], found["w2"]
+    assert max(found.values()) < 2e-3
 
 
 @quick_kinds

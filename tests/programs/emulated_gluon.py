@@ -19,6 +19,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 changed, mine = threading.Condition(), threading.local()
+mine.mmas = []
 
 
 def number(value):
@@ -192,9 +193,9 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
         return block(np.tanh(data[0]), dtype)
     if code.startswith("lop3"):
         return block((data[0].view("u4") & 0x88008800 | data[1].view("u4") & 0x77FF77FF).view("i4"), dtype)
-    assert "fma.rn.bf16x2" in code, code
+    assert "mul.bf16x2" in code, code
     fields, scales = (floats(np.ascontiguousarray(x).view("u2"), tl.bfloat16) for x in np.broadcast_arrays(*data))
-    return block(rounded(fields * 2.0**126 * scales, tl.bfloat16).view("i4"), dtype)
+    return block(rounded(fields * scales, tl.bfloat16).view("i4"), dtype)
 
 
 def cast(source, dtype, *_, plain=interpreter_builder.cast_impl):
@@ -249,10 +250,10 @@ module(
     zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
     NVMMASharedLayout=lambda width, *_: SimpleNamespace(width=width),
     SwizzledSharedLayout=lambda *_: SimpleNamespace(width=0),
-    **dict.fromkeys(["BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout"], nothing),
+    **dict.fromkeys(["BlockedLayout", "SliceLayout", "DotOperandLayout"], nothing),
+    **dict.fromkeys(["DistributedLinearLayout", "NVMMADistributedLayout"], nothing),
 )  # fmt: skip
 module(f"{GLUON}.language.nvidia")
-module(f"{GLUON}.language.nvidia.ampere", mma_v2=None)
 module(
     f"{GLUON}.language.nvidia.hopper", fence_async_shared=nothing, warpgroup_mma=warpgroup_mma,
     warpgroup_mma_wait=warpgroup_mma_wait,

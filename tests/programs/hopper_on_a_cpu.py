@@ -16,8 +16,8 @@ launched = []
 on_hopper = functools.partial(fused_experts, backend=hopper_ops)
 
 
-def launch(kernel, *args, plain=ring.runtime.launch):
-    plain(kernel, *args)
+def launch(kernel, *args, plain=ring.runtime.launch, **options):
+    plain(kernel, *args, **options)
     launched.append(kernel.fn.__name__)
 
 
@@ -40,7 +40,7 @@ def unpacked():
 
 
 def packed_inference(tokens, form):
-    problem = Packed(Mxfp4Weight, tokens, 192, 192, 1, 1, torch.bfloat16, **form)
+    problem = Packed(Mxfp4Weight, tokens, 544, 96, 2, 1, torch.bfloat16, **form)
     with torch.no_grad():
         out = problem.packing(on_hopper)(**problem.arguments(problem.tensors))
     assert_close(dict(out=out), dict(out=problem.exact()["out"]), problem.dtype)
@@ -53,8 +53,8 @@ if __name__ == "__main__":
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
     cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
-    cases += [(packed_inference, 20, FORMS["paired"])]
-    cases += [(packed_inference, 140, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    cases += [(packed_inference, 20, FORMS["paired"]), (packed_inference, 46, FORMS["biased"])]
+    cases += [(packed_inference, 280, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     for case, *arguments in cases:
         case(*arguments)
         print(*sorted(set(launched)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +13,7 @@ from ep_moe.kernels.types import LowRank, Weight
 
 _FAR = gl.constexpr(2**30)
 _LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
-_CODES_LAYOUT = gl.NVMMASharedLayout(64, 8, 3)
+_CODES_LAYOUT = gl.NVMMASharedLayout(64, 32, 3)
 
 
 class _Descriptor(TensorDescriptor):
@@ -41,10 +42,14 @@ def describe_blocks(blocks: Tensor) -> TensorDescriptor:
     return _Descriptor(blocks, blocks.shape, blocks.stride(), [1, 64, 64], _LAYOUTS[3])
 
 
-def describe_codes(blocks: Tensor) -> TensorDescriptor:
-    """Of some rows of an MXFP4 weight, in strips of 64 rows by 64 bytes."""
-    experts, rows, count, size = blocks.shape
-    return _Descriptor(blocks, (experts, rows, count * size), (*blocks.stride()[:2], 1), [1, 64, 64], _CODES_LAYOUT)
+def describe_codes(blocks: Tensor, first: int, step: int, rows: int) -> TensorDescriptor:
+    """Of every `step`-th row of an MXFP4 weight from its `first` on, in strips of 64 rows by 16 words."""
+    experts, height, count, _ = blocks.shape
+    base, strides = (
+        (blocks[:, first:] if first else blocks).view(torch.int32),
+        (4 * count * height, 4 * count * step, 1),
+    )
+    return _Descriptor(base, (experts, rows, 4 * count), strides, [1, 64, 16], _CODES_LAYOUT)
 
 
 def describe_low_rank(
@@ -58,7 +63,7 @@ def describe_low_rank(
     return describe_sorted(term.shrunk) if rows_by_tma else term.shrunk, described[0], term.shrunk.shape[1]
 
 
-def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
+def describe_sorted(rows: Tensor, parts: int = 1, box: tuple[int, int] = (64, 64)) -> TensorDescriptor:
     """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end.
 
     TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
@@ -66,7 +71,7 @@ def describe_sorted(rows: Tensor, parts: int = 1) -> TensorDescriptor:
     """
     stride, width = rows.stride()[0], rows.shape[1] // parts
     shape, strides = (2**31 - 1, 2**31 - 1, parts, 2**30, width), (2**34 - stride, stride, width, stride, 1)
-    return _Descriptor(rows, shape, strides, [1, 1, 1, 64, 64], _LAYOUTS[5])
+    return _Descriptor(rows, shape, strides, [1, 1, 1, *box], _LAYOUTS[5])
 
 
 @gluon.jit

@@ -83,24 +83,37 @@ def load_scales(ring: Ring, step: gl.tensor, of_rows: gl.tensor, of_halves: gl.t
 
 @gluon.jit
 def multiply_fp8(ring: Ring, first_step: gl.tensor, steps: gl.tensor) -> gl.tuple:
-    """Consumer: a tile's two halves, each `[64, 128]`. All but the scaling is done while an MMA runs."""
-    partial = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
-    first, second, last = partial, partial, first_step + steps - 1
+    """Consumer: a tile's two halves, each `[64, 128]`.
+
+    Two consumers fill the tensor cores only if little but the scaling comes between one's MMAs. So the loop branches,
+    and loads the scales, while an MMA runs.
+    """
+    first = gl.zeros([BOX, BLOCK], gl.float32, _ACCUMULATOR)
     _receive(ring, first_step)
-    for i in range(steps):
-        step = first_step + i
-        stage = step & (STAGES - 1)
-        started = _start_mma(ring, stage, 0, partial)
-        of_rows = ring.left_scales.index(stage).slice(ring.HALF * BOX, BOX).load(_ROWS)
-        for_first, for_second = [of_rows * ring.right_scales.index(2 * stage + j).load(_ROWS) for j in (0, 1)]
-        partial = warpgroup_mma_wait(0, [started])
-        first = _computed_here(first + partial * for_first[:, None])
-        started = _start_mma(ring, stage, 1, partial)
-        _receive(ring, gl.minimum(step + 1, last))
-        partial = warpgroup_mma_wait(0, [started])
-        release(ring, step)
-        second += partial * for_second[:, None]
-    return _computed_here(first), _computed_here(second)
+    second, started = first, _start_mma(ring, first_step, 0, first)
+    for i in range(steps - 1):
+        first, second, started = _step(ring, first_step + i, first, second, started, True)
+    return _step(ring, first_step + steps - 1, first, second, started, False)[:2]
+
+
+@gluon.jit
+def _step(
+    ring: Ring, step: gl.tensor, first: gl.tensor, second: gl.tensor, started: gl.tensor, CONTINUES: gl.constexpr
+) -> gl.tuple:
+    """Finish the stage whose first MMA has `started`, and start the next one's."""
+    stage = step & (STAGES - 1)
+    of_rows = ring.left_scales.index(stage).slice(ring.HALF * BOX, BOX).load(_ROWS)
+    for_first, for_second = [of_rows * ring.right_scales.index(2 * stage + i).load(_ROWS) for i in (0, 1)]
+    partial = warpgroup_mma_wait(0, [started])
+    first = _computed_here(first + partial * for_first[:, None])
+    started = _start_mma(ring, step, 1, partial)
+    partial = warpgroup_mma_wait(0, [started])
+    release(ring, step)
+    second = _computed_here(second + partial * for_second[:, None])
+    if CONTINUES:
+        _receive(ring, step + 1)
+        started = _start_mma(ring, step + 1, 0, partial)
+    return first, second, started
 
 
 @gluon.jit
@@ -117,7 +130,8 @@ def _receive(ring: Ring, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def _start_mma(ring: Ring, stage: gl.tensor, HALF: gl.constexpr, registers: gl.tensor) -> gl.tensor:
+def _start_mma(ring: Ring, step: gl.tensor, HALF: gl.constexpr, registers: gl.tensor) -> gl.tensor:
+    stage = step & (STAGES - 1)
     left = span(ring.left, 2 * stage + ring.HALF, BOX, BLOCK, IN_FP8=True)
     right = span(ring.right, 4 * stage + 2 * HALF, BLOCK, BLOCK, IN_FP8=True)
     return warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
@@ -126,10 +140,9 @@ def _start_mma(ring: Ring, stage: gl.tensor, HALF: gl.constexpr, registers: gl.t
 @gluon.jit
 def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
     """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales."""
-    scales = fp8.scale_for(gl.max(gl.abs(exact), 1))
-    values = (exact * gl.div_rn(1.0, scales)[:, None]).to(gl.float8e4nv)
+    values, scales = _split_scales(exact)
     tma.store_wait(0)  # both outgoing boxes may still be in flight
-    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values)
+    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
     return scales
 
 
@@ -141,5 +154,15 @@ def round_boxes(
     """Consumer: round two boxes side by side into the block at column `first` of `count` fp8 rows."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])  # a thread stores 16 bytes at once
     exact = gl.convert_layout(side_by_side(left.load(LAYOUT), right.load(LAYOUT)), LAYOUT, True).to(gl.float32)
-    row, lane = gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
-    fp8.store_block(target + row * STRIDE, row < count, first, WIDTH, exact, lane)
+    row, lane = gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT)), gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
+    values, scales = _split_scales(exact)
+    rows, column = target + row * STRIDE, (first + lane)[None, :]
+    fp8.store_values(rows[:, None] + column, values, (row < count)[:, None] & (column < WIDTH))
+    gl.store(fp8.scale_pointers(rows, first, WIDTH), scales, row < count)
+
+
+@gluon.jit
+def _split_scales(exact: gl.tensor) -> gl.tuple:
+    """`fp8.split_scale`, with the scales in one dimension. In two, Triton 3.6 stores each of them many times."""
+    scales = fp8.scale_for(gl.max(gl.abs(exact), 1))
+    return exact * gl.div_rn(1.0, scales)[:, None], scales

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm, mxfp4_ring
+from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
@@ -27,10 +27,7 @@ def matmul(
     plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    if not mxfp4_ring.suits(plan, a, w) or low_rank:
-        a, w = prepare(plan, a, w, gathered=False)
-    if low_rank is None and mxfp4_ring.suits(plan, a, w):
-        return mxfp4_ring.gemm(plan, a, w, bias, None, False, out)
+    a, w = prepare(plan, a, w, gathered=False)
     if low_rank is None and (done := mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)) is not None:
         return done
     _, width, depth = w[0].shape

@@ -30,11 +30,10 @@ def gather(ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor
 
 @gluon.jit
 def token_pointers(
-    x: gl.tensor, assignments: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, STRIDE: gl.constexpr,
-    ROWS: gl.constexpr = BLOCK_M,
-) -> gl.tuple:  # fmt: skip
+    x: gl.tensor, assignments: gl.tensor, start: gl.tensor, end: gl.tensor, TOP_K: gl.constexpr, STRIDE: gl.constexpr
+) -> gl.tuple:
     """The first box's width of a tile's tokens, and which of them exist. With no `assignments`, `x` is sorted."""
-    row = start + gl.arange(0, ROWS, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
+    row = start + gl.arange(0, BLOCK_M, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD))
     token = gl.where(row < end, row, 0) if assignments is None else gl.load(assignments + row, row < end, 0) // TOP_K
     column = gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
     return x + token.to(gl.int64)[:, None] * STRIDE + column[None, :], (row < end)[:, None]

@@ -166,26 +166,37 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
             pieces = cut_into_boxes(first) + cut_into_boxes(second)
             row, assignment, weight = _load_routing(op, first_row, end, ROWS)  # that mainloop has no spare registers
         share = gl.zeros([BOX], gl.float32, ROWS)
-        for i in gl.static_range(PIECES):
-            stage, n = receive(ring, step + STEPS + i), column_tile * op.BLOCK_N + i * BOX
-            first_box, act_box = 4 * stage + 2 * ring.HALF, ring.left.index(2 * stage + ring.HALF)
-            share += _differentiate(op, pieces[i], weight, ring.right, first_box, act_box)
-            fence_async_shared()
-            barrier()
-            for box in gl.static_range(2):
-                store_box(
-                    op.grad_pre, pre_at(first_row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box)
-                )
-            store_box(op.weighted_act, sorted_at(first_row, end, 0, n), act_box)
-            if op.rounded is not None:
-                _round_finished_blocks(ring, op, first_box, (first_row, end, n), i)
-            if i > 0:
-                tma.store_wait(3)
-                release(ring, step + STEPS + i - 1)
+        for i in range(PIECES):  # unrolled, the code for fp8 would outgrow the instruction cache
+            at = first_row, end, column_tile * op.BLOCK_N + i * BOX
+            share += _finish_piece(ring, op, step + STEPS, i, pieces[0], weight, at)
+            pieces = pieces[1:] + pieces[:1]
         gl.store(op.shares + column_tile.to(gl.int64) * op.num_assignments + assignment, share, row < end)
         tma.store_wait(0)
         release(ring, step + STEPS + PIECES - 1)
         step += STEPS + PIECES
+
+
+@gluon.jit
+def _finish_piece(
+    ring: Ring, op: gl.tuple, first_step: gl.tensor, piece: gl.tensor, grad_act: gl.tensor, weight: gl.tensor,
+    at: gl.tuple,
+) -> gl.tensor:  # fmt: skip
+    """Store all that follows from 64 columns of the activation's gradient. Returns their share of the weight's."""
+    row, end, n = at
+    stage = receive(ring, first_step + piece)
+    first_box, act_box = 4 * stage + 2 * ring.HALF, ring.left.index(2 * stage + ring.HALF)
+    share = _differentiate(op, grad_act, weight, ring.right, first_box, act_box)
+    fence_async_shared()
+    barrier()
+    for box in gl.static_range(2):
+        store_box(op.grad_pre, pre_at(row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box))
+    store_box(op.weighted_act, sorted_at(row, end, 0, n), act_box)
+    if op.rounded is not None:
+        _round_finished_blocks(ring, op, first_box, at, piece)
+    if piece > 0:
+        tma.store_wait(3)
+        release(ring, first_step + piece - 1)
+    return share
 
 
 @gluon.jit
@@ -228,14 +239,14 @@ def _differentiate(
 
 
 @gluon.jit
-def _round_finished_blocks(ring: Ring, op: gl.tuple, box: gl.tensor, at: gl.tuple, PIECE: gl.constexpr) -> None:
+def _round_finished_blocks(ring: Ring, op: gl.tuple, box: gl.tensor, at: gl.tuple, piece: gl.tensor) -> None:
     """A block is two boxes: this stage's if gate and up alternate, or else one each of this and the previous stage."""
     row, end, n = at
     target, boxes = gl.multiple_of(op.rounded + row.to(gl.int64) * op.ROUNDED_STRIDE, 16), ring.right
     count = gl.where(n < op.I, end - row, 0)
     if op.INTERLEAVED:
         fp8_gemm.round_boxes(boxes.index(box), boxes.index(box + 1), target, op.ROUNDED_STRIDE, count, 2 * n, 2 * op.I)
-    elif PIECE % 2 == 1:
-        for part in gl.static_range(2):
+    elif piece % 2 == 1:
+        for part in range(2):
             left, right = boxes.index((box + part - 4) & (4 * STAGES - 1)), boxes.index(box + part)
             fp8_gemm.round_boxes(left, right, target, op.ROUNDED_STRIDE, count, part * op.I + n - BOX, 2 * op.I)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from ep_moe.activation import SwiGLU
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels import triton_ops
-from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm, mxfp4_ring
+from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
@@ -39,10 +39,7 @@ def swiglu_matmul(
     low_rank: LowRank | None = None,
     pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
-    if not mxfp4_ring.suits(plan, x, w13) or keep_pre or low_rank:
-        x, w13 = prepare(plan, x, w13, gathered=True)
-    if not (keep_pre or low_rank) and mxfp4_ring.suits(plan, x, w13):
-        return mxfp4_ring.gemm(plan, x, w13, bias, activation, interleaved), None
+    x, w13 = prepare(plan, x, w13, gathered=True)
     if not (keep_pre or low_rank) and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
         return out, None
     if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):

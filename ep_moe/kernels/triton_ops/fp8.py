@@ -57,7 +57,7 @@ def store_values(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
-def _scales(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def scale_pointers(rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return (rows + (WIDTH + 15) // 16 * 16).to(tl.pointer_type(tl.float32)) + first // BLOCK
 
 
@@ -69,7 +69,7 @@ def load_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.
     if COMPILED and cuda_capability_geq(8, 9):
         pointers = pointers.to(tl.pointer_type(tl.float8e4nv))
     values = as_values(tl.load(pointers, present & (column < WIDTH), 0.0))
-    return values, tl.load(_scales(rows, first, WIDTH), present, 0.0)
+    return values, tl.load(scale_pointers(rows, first, WIDTH), present, 0.0)
 
 
 @triton.jit
@@ -85,14 +85,9 @@ def split_scale(exact: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_block(
-    rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor, lane: tl.tensor = None
-) -> None:
-    """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads.
-
-    Gluon passes `lane`, the numbers up to 128, since it must choose their layout.
-    """
-    column = first + (tl.arange(0, BLOCK) if lane is None else lane)[None, :]
+def store_block(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, exact: tl.tensor) -> None:
+    """Round `exact [M, 128]`, which is zero past `WIDTH`, into the block that `load_block` reads."""
+    column = first + tl.arange(0, BLOCK)[None, :]
     values, scale = split_scale(exact)
     store_values(rows + column, values, present & (column < WIDTH))
-    tl.store(_scales(rows, first, WIDTH), scale, present)
+    tl.store(scale_pointers(rows, first, WIDTH), scale, present)

@@ -1,7 +1,7 @@
 """The weights' gradient in fp8.
 
-It sums over rows, and the fp8 tensor cores cannot transpose an operand. So a first pass rounds each operand in blocks of
-128 of an expert's rows by 128 columns, and stores each block transposed. A scale for each column would add nothing:
+It sums over rows, and the fp8 tensor cores cannot transpose an operand. So a first pass rounds each operand in blocks
+of 128 of an expert's rows by 128 columns, and stores each block transposed. A scale for each column would add little:
 the tokens' columns already share theirs, and the largest rows decide the sum.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import load_columns, padded_range, row_pointers
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, prefetch
 from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
 from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
 
@@ -41,15 +41,15 @@ def quantize_columns(plan: TilePlan, rows: Rows) -> Fp8Columns:
     """Of token rows in fp8, or of sorted rows that are not."""
     grouping, blocks = plan.grouping, plan.length // FP8_BLOCK + plan.experts
     if isinstance(rows, Fp8Rows):
-        source, assignments, width = rows.packed, grouping.assignments, rows.width
+        source, assignments, width, run = rows.packed, grouping.assignments, rows.width, 2
     else:
-        source, assignments, width = rows, None, rows.shape[1]
+        source, assignments, width, run = rows, None, rows.shape[1], 1
     codes = source.new_empty(blocks, width, FP8_BLOCK, dtype=torch.uint8)
     scales = source.new_empty(cdiv(width, FP8_BLOCK), blocks, dtype=torch.float32)
     usual_blocks = int(plan.length / grouping.headroom) // FP8_BLOCK + plan.experts
     launch(
-        _quantize_columns, source.device, (usual_blocks * len(scales),), source, source.stride(0),
-        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, blocks, width,
+        _quantize_columns, source.device, (usual_blocks * cdiv(len(scales), run),), source, source.stride(0),
+        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, blocks, width, run,
     )  # fmt: skip
     return Fp8Columns(codes, scales)
 
@@ -64,30 +64,43 @@ def first_block(expert: tl.tensor, start: tl.tensor) -> tl.tensor:
 def _quantize_columns(
     source: tl.tensor, STRIDE: tl.constexpr, assignments: tl.tensor, TOP_K: tl.constexpr, offsets: tl.tensor,
     EXPERTS: tl.constexpr, codes: tl.tensor, scales: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
+    """A program has `RUN` blocks side by side, which share the look-ups of their rows."""
+    RUNS: tl.constexpr = (WIDTH + RUN * fp8.BLOCK - 1) // (RUN * fp8.BLOCK)
     follow_previous_kernel()
     lane, following = tl.arange(0, fp8.BLOCK), tl.minimum(padded_range(EXPERTS) + 1, EXPERTS)
-    first, ends = tl.program_id(0) % COLUMN_BLOCKS * fp8.BLOCK, first_block(following, tl.load(offsets + following))
-    column = (first + lane)[None, :]
-    for block in range(tl.program_id(0) // COLUMN_BLOCKS, tl.max(ends), tl.num_programs(0) // COLUMN_BLOCKS):
+    left, ends = tl.program_id(0) % RUNS * RUN, first_block(following, tl.load(offsets + following))
+    for block in range(tl.program_id(0) // RUNS, tl.max(ends), tl.num_programs(0) // RUNS):
         expert = tl.sum((ends <= block).to(tl.int32))
         start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
         row = start + (block - first_block(expert, start)) * fp8.BLOCK + lane
-        if assignments is None:
-            exact = load_columns(row_pointers(source, row, STRIDE), row < end, first, WIDTH, fp8.BLOCK).to(tl.float32)
-            scale = fp8.scale_for(tl.max(tl.abs(exact)))
-            values = exact * tl.div_rn(1.0, scale)
-        else:
-            tokens = row_pointers(source, tl.load(assignments + row, row < end, 0) // TOP_K, STRIDE)
-            values, of_rows = fp8.load_block(tokens, (row < end)[:, None], first, WIDTH)
-            scale = tl.maximum(tl.max(of_rows), fp8.scale_for(0.0))
-            values = values.to(tl.float32) * (of_rows * tl.div_rn(1.0, scale))
-        tl.store(scales + first // fp8.BLOCK * blocks + block, scale)
-        # Any order of the rows gives the same sum. In this one, those that a thread has loaded lie side by side.
-        values = values.reshape(8, 16, fp8.BLOCK).permute(1, 0, 2).reshape(fp8.BLOCK, fp8.BLOCK)
-        target = codes + tl.full((), WIDTH * fp8.BLOCK, tl.int64) * block + column * fp8.BLOCK + lane[:, None]
-        fp8.store_values(target, values, column < WIDTH)
+        line = tl.where(row < end, row, 0) if assignments is None else tl.load(assignments + row, row < end, 0) // TOP_K
+        rows, target = row_pointers(source, line, STRIDE), codes + tl.full((), WIDTH * fp8.BLOCK, tl.int64) * block
+        if RUN > 1:
+            prefetch(rows + tl.minimum((left + tl.arange(0, RUN)) * fp8.BLOCK, WIDTH - 1)[None, :])
+        for i in range(tl.minimum(RUN, tl.cdiv(WIDTH, fp8.BLOCK) - left)):
+            first = (left + i) * fp8.BLOCK
+            values, scale = _load_scaled(rows, row < end, first, WIDTH)
+            tl.store(scales + (left + i) * blocks + block, scale)
+            # Any order of the rows gives the same sum. In this one, those that a thread has loaded lie side by side.
+            values = values.reshape(8, 16, fp8.BLOCK).permute(1, 0, 2).reshape(fp8.BLOCK, fp8.BLOCK)
+            column = (first + lane)[None, :]
+            fp8.store_values(target + column * fp8.BLOCK + lane[:, None], values, column < WIDTH)
+
+
+@triton.jit
+def _load_scaled(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """A block as values within e4m3's range, and their one scale."""
+    if rows.dtype.element_ty == tl.uint8:
+        values, of_rows = fp8.load_block(rows, present[:, None], first, WIDTH)
+        scale = tl.maximum(tl.max(of_rows), fp8.scale_for(0.0))
+        values = values.to(tl.float32) * (of_rows * tl.div_rn(1.0, scale))
+    else:
+        values = load_columns(rows, present, first, WIDTH, fp8.BLOCK).to(tl.float32)
+        scale = fp8.scale_for(tl.max(tl.abs(values)))
+        values *= tl.div_rn(1.0, scale)
+    return values, scale
 
 
 @triton.jit(do_not_specialize=["blocks"])

@@ -31,20 +31,14 @@ def decode(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
     GROUPS: tl.constexpr = exponents.shape[1]
     if COMPILED and cuda_capability_geq(8):
         scales = scale_pairs(exponents)[:, :, None].broadcast_to(ROWS, GROUPS, BLOCK // 2).reshape(codes.shape)
-        values = decode_bytes(codes, scales)
+        # The first multiplication puts a code in each half of the word, and the second copies it onto both fields.
+        values = as_halves(scaled((codes.to(tl.int32) * 0x1001 & 0x000F000F) * 0x1040 & FIELDS, scales))
     else:
         nibbles = tl.join(codes, codes >> 4).to(tl.uint16).reshape(ROWS, GROUPS, BLOCK)
         halves = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
         scales = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
         values = halves.to(tl.float32) * 2.0**14 * scales[:, :, None]
     return values.reshape(ROWS, GROUPS * BLOCK)
-
-
-@triton.jit
-def decode_bytes(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Each byte's two values in bf16, along a new last axis, given its `scale_pairs`."""
-    # The first multiplication puts a code in each half of the word, and the second copies it onto both fields.
-    return as_halves(scaled((codes.to(tl.int32) * 0x1001 & 0x000F000F) * 0x1040 & FIELDS, scales))
 
 
 @triton.jit
