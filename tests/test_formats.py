@@ -106,7 +106,10 @@ def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
     ("form", "sizes", "dtype"),
     [
         ({}, (1, 1024, 512), torch.bfloat16),
+        (FORMS["paired"] | dict(biased=True), (3, 288, 1056), torch.bfloat16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (2, 1120, 416), torch.bfloat16),
         (FORMS["biased"], (44, 1184, 96), torch.bfloat16),
+        (FORMS["biased"], (90, 1184, 96), torch.bfloat16),
         (FORMS["paired"] | dict(biased=True), (40, 288, 1056), torch.bfloat16),
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (30, 1120, 416), torch.bfloat16),
         ({}, (100, 1024, 512), torch.float16),
@@ -115,12 +118,13 @@ def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (900, 1024, 640), torch.bfloat16),
         ({}, (900, 512, 416), torch.bfloat16),
         (FORMS["paired"] | dict(biased=True), (150, 704, 448), torch.bfloat16),
-        (dict(interleaved=True, biased=True, activation=GPT_OSS), (2000, 704, 448), torch.bfloat16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (5200, 704, 448), torch.bfloat16),
     ],
 )
 def test_many_tiles(kind, form, sizes, dtype):
     """Inference has kernels of its own."""
     problem = Packed(kind, *sizes, 16, 4, dtype, **form)
+    problem["ids"][1::2, 0] = 3  # a busy expert, whose rows take several passes or tiles
     results = problem.solve(problem.packing(fused_experts), frozen=MATRICES)
     problem.assert_right(results)
     with torch.no_grad():

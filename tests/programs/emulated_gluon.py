@@ -19,7 +19,6 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 changed, mine = threading.Condition(), threading.local()
-mine.mmas = []
 
 
 def number(value):
@@ -254,6 +253,7 @@ module(
     **dict.fromkeys(["DistributedLinearLayout", "NVMMADistributedLayout"], nothing),
 )  # fmt: skip
 module(f"{GLUON}.language.nvidia")
+module(f"{GLUON}.language.nvidia.ampere", mma_v2=None)
 module(
     f"{GLUON}.language.nvidia.hopper", fence_async_shared=nothing, warpgroup_mma=warpgroup_mma,
     warpgroup_mma_wait=warpgroup_mma_wait,

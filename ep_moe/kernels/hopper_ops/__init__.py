@@ -1,7 +1,7 @@
 """`triton_ops`, with the four large GEMMs as warp-specialised Gluon kernels for Hopper.
 
 Each hands the call to its plain Triton form when the groups are short, or an operand does not suit TMA.
-`ring` explains the mainloop that they share, and `fp8_gemm` extends it. `mxfp4_gemm` serves inference in that format.
+`ring` explains the mainloop that they share, and `fp8_gemm` extends it. MXFP4 has two kernels of its own.
 """
 
 from ep_moe.kernels import triton_ops

@@ -27,9 +27,10 @@ def matmul(
     plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    a, w = prepare(plan, a, w, gathered=False)
-    if low_rank is None and (done := mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)) is not None:
-        return done
+    if low_rank or not mxfp4_gemm.suits(plan, a, w):
+        a, w = prepare(plan, a, w, gathered=False)
+    if not low_rank and mxfp4_gemm.suits(plan, a, w):  # which it may now, if `a` was in fp8
+        return mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)
     _, width, depth = w[0].shape
     # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
     if plan.block_m != BLOCK_M.value or depth * len(w) <= 256 or (low_rank and isinstance(a, Fp8Rows)):

@@ -3,14 +3,15 @@
 Only the left operand of `wgmma` can come from registers, so the weights go there, and the result is transposed.
 
 Tile      Two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
-Warps     One warp group, which loads, decodes and multiplies. Up to four programs share an SM.
-Pipeline  A few stages in shared memory, filled by TMA. The scales come straight from global memory, a stage ahead.
+Warps     One warp loads, and one warp group decodes and multiplies. Two or three programs share an SM.
+Pipeline  Two to four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
 The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
 cheapest, and a first pass puts the rows' columns in that same order.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 import triton
@@ -26,16 +27,18 @@ from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorted, sorted_at
+from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
-from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, FIELDS, as_halves
-from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_kernel, cdiv, follow_previous_kernel
+from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, as_halves, pairs_of
+from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, prefetch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _STEP, _REORDERED_ROWS = gl.constexpr(128), gl.constexpr(16)
-_SHRUNK_BY = gl.constexpr(64)  # a power of two, by which the decoded weights are too small
+_SHRUNK_BY = gl.constexpr(64)  # the decoded weights are 2**64 too small, so scales must lie within 2**-61 and 2**65
+_MOST_ROWS = 1280  # an expert, on average. From there on it is faster to unpack the weights
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
@@ -46,33 +49,62 @@ _WORDS = gl.constexpr(
 )
 
 
+class _Sizes(NamedTuple):
+    experts: int
+    height: int  # of each weight
+    width: int  # of the output
+    depth: int
+    stride: int  # from a gate row to the next
+    gap: int  # from a gate row to its up row
+    apart: int  # from the first strip's output columns to the second's
+    column_tiles: int
+    block_m: int
+
+
+class _Ring(NamedTuple):
+    strips: gl.shared_memory_descriptor  # two a stage
+    boxes: gl.shared_memory_descriptor  # of the sorted rows
+    full: gl.shared_memory_descriptor  # a barrier a stage
+    empty: gl.shared_memory_descriptor
+
+
+def suits(plan: TilePlan, rows: Rows, w: Sequence[Weight]) -> bool:
+    """An invariant call must round as its training forward does, which these kernels cannot serve."""
+    return (
+        all(isinstance(part, Mxfp4Weight) and part.blocks.data_ptr() % 16 == 0 for part in w)
+        and isinstance(rows, Tensor)
+        and rows.dtype == torch.bfloat16
+        and not plan.invariant
+        and plan.length < _MOST_ROWS * plan.experts * plan.grouping.headroom
+    )
+
+
 def gemm(
     plan: TilePlan, rows: Rows, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None, interleaved: bool,
     out: Tensor | None = None,
-) -> Tensor | None:  # fmt: skip
-    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`. None if the operands do not suit this kernel."""
-    first, second, grouping = w[0], w[-1], plan.grouping
-    if not (isinstance(first, Mxfp4Weight) and isinstance(second, Mxfp4Weight) and isinstance(rows, Tensor)):
-        return None
-    # An invariant call must round as its training forward does.
-    if plan.invariant or rows.dtype != torch.bfloat16 or first.blocks.data_ptr() % 16 or second.blocks.data_ptr() % 16:
-        return None
-    (_, height, depth), step = first.shape, 2 if interleaved else 1
-    width, columns = (height * len(w) // 2, BOX.value) if swiglu else (height, 2 * BOX.value)
+) -> Tensor:  # fmt: skip
+    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, for operands that it `suits`."""
+    rows, first, second = cast(Tensor, rows).contiguous(), cast(Mxfp4Weight, w[0]), cast(Mxfp4Weight, w[-1])
+    (_, height, depth), step, grouping = first.shape, 2 if interleaved else 1, plan.grouping
+    width, apart = (height * len(w) // 2, 0) if swiglu else (height, 64)
     gap, out = 1 if interleaved else height - width, rows.new_empty(plan.length, width) if out is None else out
+    usual_rows = plan.length / plan.experts / grouping.headroom
+    if usual_rows < 1 and rows.data_ptr() % 16 == 0:
+        return matvec(plan, rows, first, second, bias, swiglu, interleaved, out)
     reordered = rows.new_empty(plan.length, cdiv(depth, _STEP.value) * _STEP.value)
     runtime.launch(
         _reorder, out.device, (cdiv(plan.length, _REORDERED_ROWS.value) * cdiv(depth, 4 * _STEP.value),),
-        rows.contiguous(), grouping.assignments if swiglu else None, grouping.top_k, grouping.offsets, plan.experts,
+        rows, grouping.assignments if swiglu else None, grouping.top_k, grouping.offsets, plan.experts,
         reordered, depth,
     )  # fmt: skip
-    at_once = min(plan.block_m, 32) if plan.length <= 24 * plan.experts * grouping.headroom else plan.block_m
+    at_once = min(plan.block_m, 32) if usual_rows <= 24 else plan.block_m
+    stages = {64: 4, 128: 2}.get(at_once, 3)  # as many as leave room for a second program
+    sizes = _Sizes(plan.experts, height, width, depth, step, gap, apart, cdiv(width, 64 + apart), plan.block_m)
     runtime.launch(
-        _mxfp4_gemm, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts,
+        _mxfp4_gemm, out.device, (plan.row_programs * sizes.column_tiles,), plan.table,
         describe_sorted(reordered, box=(at_once, _STEP.value)), describe_codes(first.blocks, 0, step, width),
         describe_codes(second.blocks, gap, step, width), first.scales, second.scales, bias, out,
-        swiglu and constants(swiglu), step, gap, height, width, depth, plan.block_m, at_once, 2 if at_once > 64 else 3,
-        maxnreg=128 if at_once <= 32 else 168 if at_once == 64 else 255,
+        swiglu and constants(swiglu), sizes, at_once, stages, maxnreg=80 if at_once <= 32 else 128,
     )  # fmt: skip
     return out
 
@@ -99,139 +131,149 @@ def _reorder(
 @gluon.jit
 def _mxfp4_gemm(
     table: gl.tensor,
-    EXPERTS: gl.constexpr,
     rows: gl.tensor,  # from `_reorder`, by TMA
-    first_codes: gl.tensor,  # [E, WIDTH, DEPTH / 8] words, by TMA
+    first_codes: gl.tensor,  # [E, width, depth / 8] words, by TMA
     second_codes: gl.tensor,
-    first_scales: gl.tensor,  # [E, HEIGHT, DEPTH / 32]
+    first_scales: gl.tensor,  # [E, height, depth / 32]
     second_scales: gl.tensor,
     bias: gl.tensor,
-    out: gl.tensor,  # [A, WIDTH]
+    out: gl.tensor,  # [A, width]
     ACTIVATION: gl.constexpr,  # with one, the strips are gate and up rows; otherwise one follows the other
-    STRIDE: gl.constexpr,  # from a gate row to the next
-    GAP: gl.constexpr,  # from a gate row to its up row
-    HEIGHT: gl.constexpr,
-    WIDTH: gl.constexpr,
-    DEPTH: gl.constexpr,
-    BLOCK_M: gl.constexpr,
+    SIZES: gl.constexpr,
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """`_reorder` has waited for all earlier kernels, so only its own rows need waiting for."""
-    APART: gl.constexpr = BOX if ACTIVATION is None else 0
-    COLUMN_TILES: gl.constexpr = (WIDTH + BOX + APART - 1) // (BOX + APART)
     strips = gl.allocate_shared_memory(gl.int32, [2 * STAGES, BOX, 16], _CODES)
     boxes = gl.allocate_shared_memory(rows.dtype, [STAGES, ROWS, _STEP], BOX_LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         hopper.mbarrier.init(full.index(stage), count=1)
+        hopper.mbarrier.init(empty.index(stage), count=1)
     hopper.fence_async_shared()
+    ring = _Ring(strips, boxes, full, empty)
+    gl.warp_specialize(
+        [
+            (_consume, (ring, table, (first_scales, second_scales), bias, out, ACTIVATION, SIZES)),
+            (_produce, (ring, table, (first_codes, second_codes), rows, SIZES)),
+        ],
+        [1],
+        [24],  # registers a thread
+    )
+
+
+@gluon.jit
+def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SIZES: gl.constexpr) -> None:
+    """`_reorder` has waited for all earlier kernels, so only its own rows need waiting for."""
+    STAGES: gl.constexpr = ring.boxes.shape[0]
+    ROWS: gl.constexpr = ring.boxes.shape[1]
     step = 0
-    for tile in range(gl.program_id(0), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
-        expert, tile_start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
-        n, line = column_tile * (BOX + APART), expert * HEIGHT
-        scales = (
-            _scales(first_scales, line + STRIDE * _lines(n, WIDTH, _WORDS), DEPTH),
-            _scales(second_scales, line + GAP + STRIDE * _lines(n + APART, WIDTH, _WORDS), DEPTH),
-        )
-        for start in range(tile_start, gl.minimum(tile_start + BLOCK_M, end), ROWS):
-            sources = (first_codes, expert, n), (second_codes, expert, n + APART), (rows, start, end)
-            first, second = _multiply((strips, boxes, full), sources, scales, step, DEPTH)
-            step += (DEPTH + _STEP - 1) // _STEP
-            if bias is not None:
-                UP: gl.constexpr = 0 if ACTIVATION is None else 1 if STRIDE == 2 else WIDTH
-                biases = bias + expert * (WIDTH if ACTIVATION is None else 2 * WIDTH)
-                first += gl.load(biases + STRIDE * _lines(n, WIDTH, first.type.layout)).to(gl.float32)
-                second += gl.load(biases + UP + STRIDE * _lines(n + APART, WIDTH, first.type.layout)).to(gl.float32)
-            if ACTIVATION is None:
-                _store(out, second, (start, end, n + APART), WIDTH)
-            else:
-                first = activate(first, second, ACTIVATION)
-            _store(out, first, (start, end, n), WIDTH)
+    for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
+        expert, tile_start, end, n = _locate(table, tile, SIZES)
+        for start in range(tile_start, end, ROWS):
+            for k in range(0, SIZES.depth, _STEP):
+                stage, full = step % STAGES, ring.full.index(step % STAGES)
+                hopper.mbarrier.wait(ring.empty.index(stage), step // STAGES % 2 ^ 1)
+                hopper.mbarrier.expect(full, _STEP * (BOX + 2 * ROWS))
+                for i in gl.static_range(2):
+                    load_box(codes[i], (expert, n + i * SIZES.apart, k // 8), ring.strips.index(2 * stage + i), full)
+                if step == 0:
+                    follow_previous_kernel()
+                load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
+                step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
 
 
 @gluon.jit
-def _lines(n: gl.tensor, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """A strip's rows, `[64, 1]`. Past the edge the last repeats."""
-    return gl.minimum(n + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT)), WIDTH - 1)[:, None]
-
-
-@gluon.jit
-def _scales(scales: gl.tensor, lines: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
-    return scales + lines.to(gl.int64) * (DEPTH // BLOCK)
-
-
-@gluon.jit
-def _multiply(
-    ring: gl.tuple, sources: gl.tuple, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.constexpr
-) -> gl.tuple:
-    """Each strip's `[64, ROWS]` sums."""
-    strips, boxes, full = ring
-    STAGES: gl.constexpr = boxes.shape[0]
-    STEPS: gl.constexpr = (DEPTH + _STEP - 1) // _STEP
-    ROWS: gl.constexpr = boxes.shape[1]
+def _consume(
+    ring: _Ring, table: gl.tensor, scales: gl.tuple, bias: gl.tensor, out: gl.tensor, ACTIVATION: gl.constexpr,
+    SIZES: gl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: gl.constexpr = ring.boxes.shape[1]
     SUMS: gl.constexpr = accumulator_layout(ROWS)
-    for i in gl.static_range(min(STAGES, STEPS)):
-        _load_codes(ring, sources, (first_step + i) % STAGES, i)
-    ahead = _load_scales(scales, 0, DEPTH)
-    await_previous_kernel()
-    admit_next_kernel()
-    for i in gl.static_range(min(STAGES, STEPS)):
-        _load_rows(ring, sources, (first_step + i) % STAGES, i)
-    first, second = zeros(ROWS), zeros(ROWS)
-    for i in range(STEPS):
+    step = 0
+    for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
+        expert, tile_start, end, n = _locate(table, tile, SIZES)
+        of_strips = [_scales(scales[i], expert, n, i, SIZES) for i in (0, 1)]
+        for start in range(tile_start, end, ROWS):
+            first, second = _multiply(ring, of_strips, step, SIZES.depth)
+            step += (SIZES.depth + _STEP - 1) // _STEP
+            if bias is not None:
+                UP: gl.constexpr = 0 if ACTIVATION is None else 1 if SIZES.stride == 2 else SIZES.width
+                biases = bias + expert * SIZES.width * (1 if ACTIVATION is None else 2)
+                first += gl.load(biases + _lines(n, SUMS, SIZES)).to(gl.float32)
+                second += gl.load(biases + UP + _lines(n + SIZES.apart, SUMS, SIZES)).to(gl.float32)
+            if ACTIVATION is None:
+                _store(out, second, (start, end, n + BOX), SIZES.width)
+            else:
+                first = activate(first, second, ACTIVATION)
+            _store(out, first, (start, end, n), SIZES.width)
+
+
+@gluon.jit
+def _locate(table: gl.tensor, tile: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
+    """The tile's expert, its first row and its end, and its first output column."""
+    expert, start, end, column_tile = locate_tile(table, tile, SIZES.experts, SIZES.column_tiles, SIZES.block_m)
+    return expert, start, gl.minimum(end, start + SIZES.block_m), column_tile * (BOX + SIZES.apart)
+
+
+@gluon.jit
+def _lines(n: gl.tensor, LAYOUT: gl.constexpr, SIZES: gl.constexpr) -> gl.tensor:
+    """A strip's rows of the weight, `[64, 1]`, counted from the first of their kind. Past the edge the last repeats."""
+    return SIZES.stride * gl.minimum(n + gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT)), SIZES.width - 1)[:, None]
+
+
+@gluon.jit
+def _scales(scales: gl.tensor, expert: gl.tensor, n: gl.tensor, STRIP: gl.constexpr, SIZES: gl.constexpr) -> gl.tensor:
+    """Pointers to a strip's. A stage is shorter than a trip to memory, so L2 gets them now."""
+    BLOCKS: gl.constexpr = SIZES.depth // BLOCK
+    lines = expert * SIZES.height + STRIP * SIZES.gap + _lines(n + STRIP * SIZES.apart, _WORDS, SIZES)
+    pointers = scales + lines.to(gl.int64) * BLOCKS
+    for first in range(0, BLOCKS + 31, 128):
+        prefetch(pointers + gl.minimum(first + 32 * _blocks(), BLOCKS - 1))
+    return pointers
+
+
+@gluon.jit
+def _multiply(ring: _Ring, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+    """Each strip's `[64, ROWS]` sums."""
+    STAGES: gl.constexpr = ring.boxes.shape[0]
+    ROWS: gl.constexpr = ring.boxes.shape[1]
+    first, second, ahead = zeros(ROWS), zeros(ROWS), _load_scales(scales, 0, DEPTH)
+    for i in range((DEPTH + _STEP - 1) // _STEP):
         stage, exponents = (first_step + i) % STAGES, ahead
         ahead = _load_scales(scales, i + 1, DEPTH)
-        hopper.mbarrier.wait(full.index(stage), (first_step + i) // STAGES % 2)
-        right = boxes.index(stage).permute((1, 0))
-        one = _decode(strips.index(2 * stage).load(_WORDS), exponents[0], SUMS)
+        hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
+        right = ring.boxes.index(stage).permute((1, 0))
+        one = _decode(ring.strips.index(2 * stage).load(_WORDS), exponents[0], accumulator_layout(ROWS))
         first = hopper.warpgroup_mma(one, right, first, is_async=True)
-        other = _decode(strips.index(2 * stage + 1).load(_WORDS), exponents[1], SUMS)
+        other = _decode(ring.strips.index(2 * stage + 1).load(_WORDS), exponents[1], accumulator_layout(ROWS))
         second = hopper.warpgroup_mma(other, right, second, is_async=True)
         first, second, one, other = hopper.warpgroup_mma_wait(0, [first, second, one, other])  # which read registers
-        barrier()
-        if i + STAGES < STEPS:
-            _load_codes(ring, sources, stage, i + STAGES)
-            _load_rows(ring, sources, stage, i + STAGES)
+        barrier()  # one thread signals for all four warps
+        hopper.mbarrier.arrive(ring.empty.index(stage))
     return first * 2.0**_SHRUNK_BY, second * 2.0**_SHRUNK_BY
 
 
 @gluon.jit
-def _load_codes(ring: gl.tuple, sources: gl.tuple, stage: gl.tensor, step: gl.tensor) -> None:
-    strips, boxes, full = ring
-    hopper.mbarrier.expect(full.index(stage), _STEP * (BOX + 2 * boxes.shape[1]))
-    for i in gl.static_range(2):
-        codes, expert, n = sources[i]
-        load_box(codes, (expert, n, 16 * step), strips.index(2 * stage + i), full.index(stage))
-
-
-@gluon.jit
-def _load_rows(ring: gl.tuple, sources: gl.tuple, stage: gl.tensor, step: gl.tensor) -> None:
-    rows, start, end = sources[2]
-    load_box(rows, sorted_at(start, end, 0, _STEP * step), ring[1].index(stage), ring[2].index(stage))
+def _blocks() -> gl.tensor:
+    """Each word's block within a step."""
+    return gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :] // 4
 
 
 @gluon.jit
 def _load_scales(scales: gl.tuple, step: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
     """Each word's. Past the depth, where the codes are zero, the last repeats."""
-    word = gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :]
-    return [gl.load(strip + gl.minimum(4 * step + word // 4, DEPTH // BLOCK - 1)) for strip in scales]
+    return [gl.load(strip + gl.minimum(4 * step + _blocks(), DEPTH // BLOCK - 1)) for strip in scales]
 
 
 @gluon.jit
 def _decode(words: gl.tensor, exponents: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    """A word's codes `j` and `j + 4` make a pair. Two codes at a time get their signs and sizes moved apart.
-
-    In its `FIELDS` a code is 2**126 too small. Its scale has the room to make up for only part of that.
-    """
-    MERGE: gl.constexpr = "lop3.b32 $0, $1, $2, 0x88008800, 0xE4;"  # the masked bits of one, and the rest of the other
-    low = gl.inline_asm_elementwise(MERGE, "=r,r,r", [words << 8, words << 2], gl.int32, True, 1)
-    high = gl.inline_asm_elementwise(MERGE, "=r,r,r", [words, words.to(gl.uint32) >> 6], gl.int32, True, 1)
+    """In its fields a code is 2**126 too small. Its scale has the room to make up for only part of that."""
     scales = gl.minimum(exponents.to(gl.int32) + (126 - _SHRUNK_BY), 255) * 0x00800080
     a, b, c, d = [
-        gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [pair & FIELDS, scales], gl.int32, True, 1)
-        for pair in (low << 4, low, high << 4, high)
+        gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [pair, scales], gl.int32, True, 1)
+        for pair in pairs_of(words)
     ]
     values = as_halves(gl.join(gl.join(a, c), gl.join(b, d))).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
     return gl.convert_layout(values.reshape(BOX, _STEP), gl.DotOperandLayout(0, SUMS, 2), True)

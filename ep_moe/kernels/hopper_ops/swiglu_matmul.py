@@ -39,9 +39,10 @@ def swiglu_matmul(
     low_rank: LowRank | None = None,
     pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
-    x, w13 = prepare(plan, x, w13, gathered=True)
-    if not (keep_pre or low_rank) and (out := mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved)) is not None:
-        return out, None
+    if keep_pre or low_rank or not mxfp4_gemm.suits(plan, x, w13):
+        x, w13 = prepare(plan, x, w13, gathered=True)
+    if not (keep_pre or low_rank) and mxfp4_gemm.suits(plan, x, w13):
+        return mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved), None
     if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):
         return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
     inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)

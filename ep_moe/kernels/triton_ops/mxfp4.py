@@ -42,6 +42,15 @@ def decode(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pairs_of(words: tl.tensor) -> tl.tuple:
+    """Each word's codes `j` and `j + 4` in their `FIELDS`. Two at a time get their signs and sizes moved apart."""
+    MERGE: tl.constexpr = "lop3.b32 $0, $1, $2, 0x88008800, 0xE4;"  # the masked bits of one, and the rest of the other
+    low = tl.inline_asm_elementwise(MERGE, "=r,r,r", [words << 8, words << 2], tl.int32, True, 1)
+    high = tl.inline_asm_elementwise(MERGE, "=r,r,r", [words, words.to(tl.uint32) >> 6], tl.int32, True, 1)
+    return low << 4 & FIELDS, low & FIELDS, high << 4 & FIELDS, high & FIELDS
+
+
+@triton.jit
 def scale_pairs(exponents: tl.tensor) -> tl.tensor:
     """Each scale twice, in the halves of a word."""
     return tl.maximum(exponents.to(tl.int32) * 0x00800080, 0x00400040)

@@ -1,0 +1,172 @@
+"""MXFP4 GEMMs with fewer rows than experts, where `mxfp4_gemm`'s large tiles would leave SMs idle.
+
+Tile      Two strips of 16 weight rows, by 8 tokens, with `mma.sync`.
+Warps     Two to eight, all alike. They split the depth, and synchronise only to add up their sums.
+Pipeline  None: operands go straight from global memory into registers.
+
+The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
+cheapest, and loads the tokens' columns in that same order.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from ep_moe.activation import SwiGLU
+from ep_moe.formats import Mxfp4Weight
+from ep_moe.kernels.triton_ops.activation import activate, constants
+from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, as_halves, pairs_of, scale_pairs, scaled
+from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
+from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.types import TilePlan
+
+_BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
+
+
+def matvec(
+    plan: TilePlan, rows: Tensor, first: Mxfp4Weight, second: Mxfp4Weight, bias: Tensor | None, swiglu: SwiGLU | None,
+    interleaved: bool, out: Tensor,
+) -> Tensor:  # fmt: skip
+    """Fill `out` as `mxfp4_gemm.gemm` does. The two weights are the same one, unless they are gate and up."""
+    (_, height, depth), warps = first.shape, 8
+    while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
+        warps //= 2
+    width, columns = out.shape[1], _STRIP.value if swiglu else 2 * _STRIP.value
+    assignments = plan.grouping.assignments if swiglu else None
+    launch(
+        _mxfp4_matvec, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, assignments,
+        plan.grouping.top_k, rows, *first.tensors, *second.tensors, bias, out, swiglu and constants(swiglu),
+        interleaved, height, width, depth, columns, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+@gluon.jit
+def _mxfp4_matvec(
+    table: gl.tensor,
+    EXPERTS: gl.constexpr,
+    assignments: gl.tensor,
+    TOP_K: gl.constexpr,
+    rows: gl.tensor,
+    first_codes: gl.tensor,
+    first_scales: gl.tensor,
+    second_codes: gl.tensor,
+    second_scales: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    HEIGHT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    DEPTH: gl.constexpr,
+    COLUMNS: gl.constexpr,
+) -> None:
+    """With an `ACTIVATION`, the strips are gate and up rows. Otherwise one follows the other.
+
+    Past every edge the last index repeats, which is cheaper than a mask.
+    """
+    COLUMN_TILES: gl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    STEP: gl.constexpr = 2 if INTERLEAVED else 1
+    GAP: gl.constexpr = _STRIP if ACTIVATION is None else 1 if INTERLEAVED else HEIGHT - WIDTH
+    SECOND_END: gl.constexpr = WIDTH - _STRIP if ACTIVATION is None else WIDTH
+    follow_previous_kernel()
+    for tile in range(gl.program_id(0), gl.load(table) * COLUMN_TILES, gl.num_programs(0)):
+        expert, tile_start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, _BLOCK_M)
+        line = STEP * (column_tile * COLUMNS + _along(1, _STRIP))
+        first_strip = _strip(first_codes, first_scales, expert, line, HEIGHT, DEPTH)
+        second_strip = _strip(second_codes, second_scales, expert, line + GAP, HEIGHT, DEPTH)
+        for start in range(tile_start, gl.minimum(tile_start + _BLOCK_M, end), _TOKENS):
+            token = gl.minimum(start + _along(1, _TOKENS), end - 1)
+            if assignments is not None:
+                token = gl.load(assignments + token) // TOP_K
+            first, second = _multiply(first_strip, second_strip, _words(rows + token.to(gl.int64) * DEPTH), DEPTH)
+
+            n = column_tile * COLUMNS + gl.arange(0, _STRIP, gl.SliceLayout(1, first.type.layout))[:, None]
+            row = start + gl.arange(0, _TOKENS, gl.SliceLayout(0, first.type.layout))[None, :]
+            if bias is not None:
+                biases = bias + expert * (WIDTH if ACTIVATION is None else 2 * WIDTH) + STEP * n
+                first += gl.load(biases, n < WIDTH, 0.0).to(gl.float32)
+                second += gl.load(biases + (WIDTH if GAP == 0 else GAP), n < SECOND_END, 0.0).to(gl.float32)
+            target = out + row.to(gl.int64) * WIDTH + n
+            if ACTIVATION is None:
+                gl.store(target + _STRIP, second, (row < end) & (n < SECOND_END))
+            else:
+                first = activate(first, second, ACTIVATION)
+            gl.store(target, first, (row < end) & (n < WIDTH))
+
+
+@gluon.jit
+def _strip(
+    codes: gl.tensor, scales: gl.tensor, expert: gl.tensor, line: gl.tensor, HEIGHT: gl.constexpr, DEPTH: gl.constexpr
+) -> gl.tuple:
+    BLOCKS: gl.constexpr = DEPTH // BLOCK
+    first_block = expert.to(gl.int64) * HEIGHT * BLOCKS + gl.minimum(line, HEIGHT - 1) * BLOCKS
+    return _words(codes + 16 * first_block), scales + first_block
+
+
+@gluon.jit
+def _multiply(first_strip: gl.tuple, second_strip: gl.tuple, tokens: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+    """Each strip's `[_STRIP, _TOKENS]` sums."""
+    WARPS: gl.constexpr = gl.num_warps()
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    first = gl.zeros([WARPS, _STRIP, _TOKENS], gl.float32, SUMS)
+    second, mine = first, 4 * _along(0, WARPS) + _along(2, 4)
+    for done in range(0, DEPTH // BLOCK, 4 * WARPS):
+        block, within = gl.minimum(done + mine, DEPTH // BLOCK - 1), done + mine < DEPTH // BLOCK
+        one, other = _load_block(*first_strip, block), _load_block(*second_strip, block)
+        columns = _load_columns(tokens + 16 * block, SUMS)
+        first = mma_v2(_decode(*one, within, SUMS), columns, first)
+        second = mma_v2(_decode(*other, within, SUMS), columns, second)
+    WARPS_IN_REGISTERS: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1, 2], [1, 16, 2, 1], [1, 1, WARPS, 1], [3, 1, 2, 0])
+    return gl.split(gl.sum(gl.convert_layout(gl.join(first, second), WARPS_IN_REGISTERS), 0))
+
+
+@gluon.jit
+def _load_block(words: gl.tensor, scales: gl.tensor, block: gl.tensor) -> gl.tuple:
+    return gl.load(words + 4 * block, eviction_policy="evict_first"), gl.load(scales + block)
+
+
+@gluon.jit
+def _decode(words: gl.tensor, exponents: gl.tensor, within: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
+    scales = gl.where(within, scale_pairs(exponents), 0)
+    values = _in_turn([scaled(pair, scales) for pair in pairs_of(words)])
+    values = values.reshape(words.shape[0], _STRIP, 4, 16, 2).permute(0, 1, 3, 2, 4)
+    return gl.convert_layout(values.reshape(words.shape[0], _STRIP, 128), gl.DotOperandLayout(0, SUMS, 2), True)
+
+
+@gluon.jit
+def _load_columns(words: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
+    values = _in_turn([gl.load(words + 4 * i) for i in (0, 1, 2, 3)])
+    # The last four axes are a column's bits: 4, 2, 16 and 8 together, and 1.
+    values = values.reshape(words.shape[0], _TOKENS, 4, 2, 2, 4, 2).permute(0, 5, 4, 6, 2, 3, 1)
+    return gl.convert_layout(values.reshape(words.shape[0], 128, _TOKENS), gl.DotOperandLayout(1, SUMS, 2), True)
+
+
+@gluon.jit
+def _in_turn(pairs: gl.tuple) -> gl.tensor:
+    """Four words of two bf16 each, along new last axes."""
+    return as_halves(gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])))
+
+
+@gluon.jit
+def _words(pointers: gl.tensor) -> gl.tensor:
+    return pointers.to(gl.pointer_type(gl.int32)) + _along(3, 4)
+
+
+@gluon.jit
+def _along(AXIS: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
+    """An index along one of the four axes of all loads: warp, row, block, and word."""
+    index = gl.arange(0, SIZE, _axis_layout(AXIS, gl.num_warps()))
+    for other in gl.static_range(4):
+        if other != AXIS:
+            index = gl.expand_dims(index, other)
+    return index
+
+
+@gluon.constexpr_function
+def _axis_layout(axis: int, warps: int) -> gl.SliceLayout:
+    layout = gl.BlockedLayout([1, 1, 1, 4], [1, 8, 4, 1], [warps, 1, 1, 1], [3, 2, 1, 0])
+    for other in (3, 2, 1, 0):
+        layout = layout if other == axis else gl.SliceLayout(other, layout)
+    return layout
