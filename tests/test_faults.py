@@ -16,6 +16,7 @@ import hosts
 import pytest
 import torch
 from cases import DEVICE, FORMS, GPU, HALF, Problem, assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from transports import KINDS, with_room
 
@@ -88,6 +89,28 @@ def test_unwritten_rows_never_show_and_runs_repeat_to_the_bit(kind, backend):
         assert all(torch.equal(first[name], other[name]) for other in others for name in first)
 
     simulate(on_rank, 2)
+
+
+class FiniteGemms(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            assert all(operand.isfinite().all() for operand in args)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(GPU, reason="a GPU's GEMMs keep rows apart")
+@pytest.mark.parametrize("options", [{}, dict(activation=lambda pre: pre[:, ::2].sin())], ids=["fused", "unfused"])
+def test_unwritten_rows_reach_no_gemm(options):
+    """With AMX, torch's bf16 GEMM lets a NaN spread to the row before, at a depth such as 25."""
+    problem, tokens = Problem(47, 25, 16, 4, 2, torch.bfloat16, biased=True, **options), [40, 7]
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, tokens, with_room(KINDS["static"], 50))
+        with FiniteGemms():
+            return problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+
+    results, want = simulate(on_rank, 2), problem.exact()
+    assert_close({name: torch.cat([result[name] for result in results]) for name in want}, want, problem.dtype)
 
 
 def test_an_odd_width_with_transposed_weights_and_a_broadcast_gradient(kind, backend):

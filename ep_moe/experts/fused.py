@@ -71,8 +71,10 @@ class SwiGLUBackward(Backward):
             return None
         total, b2, (_, positions, offsets, _) = self._shares.sum(0), self.experts.b2, tiles.grouping
         if b2 is not None and len(b2):  # a routing weight multiplies this bias too
-            expert = torch.bucketize(positions, offsets[1:], right=True)
-            total += (self._decoded(tiles, grad) @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
+            rows, expert = self._decoded(tiles, grad), torch.bucketize(positions, offsets[1:], right=True)
+            if rows.is_cpu:  # with AMX, torch's GEMM lets a NaN in an unwritten row spread to the row before
+                rows = rows.where((positions >= 0).any(1, keepdim=True), 0)
+            total += (rows @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
         return total.to(self.weights.dtype)
 
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
