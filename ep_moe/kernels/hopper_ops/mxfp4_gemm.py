@@ -31,7 +31,7 @@ from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
-from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, as_halves, pairs_of
+from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of
 from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, prefetch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
 from ep_moe.kernels.types import Rows, TilePlan, Weight
@@ -271,11 +271,11 @@ def _load_scales(scales: gl.tuple, step: gl.tensor, DEPTH: gl.constexpr) -> gl.t
 def _decode(words: gl.tensor, exponents: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
     """In its fields a code is 2**126 too small. Its scale has the room to make up for only part of that."""
     scales = gl.minimum(exponents.to(gl.int32) + (126 - _SHRUNK_BY), 255) * 0x00800080
-    a, b, c, d = [
+    pairs = [
         gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [pair, scales], gl.int32, True, 1)
         for pair in pairs_of(words)
     ]
-    values = as_halves(gl.join(gl.join(a, c), gl.join(b, d))).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
+    values = in_turn(pairs).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
     return gl.convert_layout(values.reshape(BOX, _STEP), gl.DotOperandLayout(0, SUMS, 2), True)
 
 

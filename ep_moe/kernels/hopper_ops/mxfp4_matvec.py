@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ep_moe.activation import SwiGLU
 from ep_moe.formats import Mxfp4Weight
 from ep_moe.kernels.triton_ops.activation import activate, constants
-from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, as_halves, pairs_of, scale_pairs, scaled
+from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of, scale_pairs, scaled
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
 from ep_moe.kernels.triton_ops.tiles import locate_tile
 from ep_moe.kernels.types import TilePlan
@@ -130,23 +130,17 @@ def _load_block(words: gl.tensor, scales: gl.tensor, block: gl.tensor) -> gl.tup
 @gluon.jit
 def _decode(words: gl.tensor, exponents: gl.tensor, within: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
     scales = gl.where(within, scale_pairs(exponents), 0)
-    values = _in_turn([scaled(pair, scales) for pair in pairs_of(words)])
+    values = in_turn([scaled(pair, scales) for pair in pairs_of(words)])
     values = values.reshape(words.shape[0], _STRIP, 4, 16, 2).permute(0, 1, 3, 2, 4)
     return gl.convert_layout(values.reshape(words.shape[0], _STRIP, 128), gl.DotOperandLayout(0, SUMS, 2), True)
 
 
 @gluon.jit
 def _load_columns(words: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    values = _in_turn([gl.load(words + 4 * i) for i in (0, 1, 2, 3)])
+    values = in_turn([gl.load(words + 4 * i) for i in (0, 1, 2, 3)])
     # The last four axes are a column's bits: 4, 2, 16 and 8 together, and 1.
     values = values.reshape(words.shape[0], _TOKENS, 4, 2, 2, 4, 2).permute(0, 5, 4, 6, 2, 3, 1)
     return gl.convert_layout(values.reshape(words.shape[0], 128, _TOKENS), gl.DotOperandLayout(1, SUMS, 2), True)
-
-
-@gluon.jit
-def _in_turn(pairs: gl.tuple) -> gl.tensor:
-    """Four words of two bf16 each, along new last axes."""
-    return as_halves(gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])))
 
 
 @gluon.jit

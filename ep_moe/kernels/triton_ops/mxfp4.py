@@ -66,3 +66,9 @@ def scaled(fields: tl.tensor, scales: tl.tensor) -> tl.tensor:
 def as_halves(words: tl.tensor) -> tl.tensor:
     """The two bf16 in each word, along a new last axis. They stay where they are."""
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def in_turn(pairs: tl.tuple) -> tl.tensor:
+    """Four words of two bf16 each, along new last axes."""
+    return as_halves(tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3])))
