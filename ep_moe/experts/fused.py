@@ -8,7 +8,7 @@ from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Fp8Weight, Mxfp4Weight
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, UnreducedRows, Weight
+from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, SortedRows, TilePlan, UnreducedRows, Weight
 
 
 class FusedSwiGLU(FusedCompute):
@@ -55,7 +55,7 @@ class SwiGLUBackward(Backward):
         self.down_weight: Weight = experts.w2
         self.inputs: Rows = saved.rows
         self.gradients: dict[str, Tensor] = {}  # by their names in `Needs`
-        self._filled: tuple[Tensor, Tensor, Tensor] | None = None
+        self._filled: Backpropagated | None = None
 
     def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
         self._filled = self.grad_pre, self.weighted_act, self._shares = self.ops.swiglu_backward_matmul(
@@ -80,30 +80,39 @@ class SwiGLUBackward(Backward):
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
         w13, out = [w.mT for w in self.experts.w13], earlier.rows if earlier else None
         return UnreducedRows(
-            self.ops.matmul(tiles, self.grad_pre, w13, None, self.up_term, out), tiles.grouping.positions
+            self.ops.matmul(tiles, self.gradient_rows(tiles), w13, None, self.up_term, out), tiles.grouping.positions
         )
 
     def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         ops, (w13, _, b13, b2, _, _), needs, found = self.ops, self.experts, self.needs, self.gradients
-        parts = self.grad_pre.chunk(2, dim=1) if len(w13) == 2 else (self.grad_pre,)
+        parts = _chunks(self.grad_pre, len(w13))
         if needs.w13:
             found["w13"] = weight_gradient(ops, tiles, w13[0], parts[0], self.inputs)
         if needs.up:
             found["up"] = weight_gradient(ops, tiles, w13[1], parts[1], self.inputs)
         if b13 is not None and needs.b13:
-            found["b13"] = _bias_gradient(ops, tiles, b13, self.grad_pre, None)
+            found["b13"] = _bias_gradient(ops, tiles, b13, self.gradient_rows(tiles), None)
         if b2 is not None and needs.b2:
             found["b2"] = _bias_gradient(ops, tiles, b2, self._decoded(tiles, grad), self.weights)
         return [found.get(name) for name in Needs._fields[2:]]
+
+    def gradient_rows(self, tiles: TilePlan) -> Tensor:
+        """The pre-activation's gradient, in the tokens' dtype."""
+        assert isinstance(self.grad_pre, Tensor)
+        return self.grad_pre
 
     def _decoded(self, tiles: TilePlan, grad: Rows) -> Tensor:
         return self.ops.dequantize_rows(grad, tiles.grouping.positions) if isinstance(grad, Fp8Rows) else grad
 
 
-def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Tensor, token_rows: Rows) -> Tensor:
+def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: SortedRows, token_rows: Rows) -> Tensor:
     assert isinstance(w, Tensor), "packed weights are frozen"
     ops.weight_gradient(tiles, sorted_rows, token_rows, out := gradient_buffer(w))
     return out
+
+
+def _chunks(rows: SortedRows, count: int) -> tuple[SortedRows, ...]:
+    return (rows,) if count == 1 else rows.chunk(count, dim=1) if isinstance(rows, Tensor) else rows.chunk(count)
 
 
 def _bias_gradient(ops: Kernels, tiles: TilePlan, bias: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:

@@ -51,12 +51,14 @@ class _LoraBackward(SwiGLUBackward):
             self.down_term = LowRank(self._of_down.shrunk, lora2.a.mT)
         super().through_activation(tiles, grad)
         if lora13 and shrunk is not None:
-            self._of_up = ops.expansion_backward(tiles, self.grad_pre, LowRank(shrunk, lora13.b), None, self._of_up)
+            term = LowRank(shrunk, lora13.b)
+            self._of_up = ops.expansion_backward(tiles, self.gradient_rows(tiles), term, None, self._of_up)
             self.up_term = LowRank(self._of_up.shrunk, lora13.a.mT)
 
     def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         lora2, of_down = self.experts.lora2, self._of_down
         if lora2 and of_down and self.needs.lora_a2:
+            assert isinstance(self.weighted_act, Tensor)
             ungathered = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
             self.gradients["lora_a2"] = weight_gradient(
                 self.ops, ungathered, lora2.a, of_down.shrunk, self.weighted_act

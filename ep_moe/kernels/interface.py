@@ -10,6 +10,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.config import RouterConfig
 from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels.types import (
+    Backpropagated,
     Flexpoint,
     Fp8Rows,
     Grouping,
@@ -18,6 +19,7 @@ from ep_moe.kernels.types import (
     LowRank,
     Returns,
     Rows,
+    SortedRows,
     SplitTables,
     TilePlan,
     UnreducedRows,
@@ -71,10 +73,10 @@ class Kernels(Protocol):
     ) -> LowRank: ...
     def swiglu_backward_matmul(
         self, plan: TilePlan, grad: Rows, w2: Weight, pre: Tensor, weights: Tensor, activation: SwiGLU,
-        interleaved: bool, low_rank: LowRank | None = None, out: tuple[Tensor, Tensor, Tensor] | None = None,
+        interleaved: bool, low_rank: LowRank | None = None, out: Backpropagated | None = None,
         rounded: Fp8Rows | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
-    def weight_gradient(self, plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None: ...
+    ) -> Backpropagated: ...  # fmt: skip
+    def weight_gradient(self, plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None: ...
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...
     def quantize_weight(self, w: Tensor) -> Fp8Weight: ...
     def swiglu_matvec(

@@ -138,7 +138,20 @@ class Fp8Rows(NamedTuple):
         return self.packed.view(torch.float32)[:, fp8_row_layout(self.width).scales_at // 4 :]
 
 
+class Fp8Columns(NamedTuple):
+    """Sorted rows as `weight_gradient` rounds them: transposed, in blocks of 128 of an expert's rows."""
+
+    codes: Tensor  # [blocks, width, 128] uint8
+    scales: Tensor  # [ceil(width / 128), blocks]
+
+    def chunk(self, count: int) -> tuple["Fp8Columns", ...]:
+        """Equal parts of the width, which must be whole blocks."""
+        return tuple(map(Fp8Columns, self.codes.chunk(count, dim=1), self.scales.chunk(count)))
+
+
 Rows = Tensor | Fp8Rows
+SortedRows = Tensor | Fp8Columns
+Backpropagated = tuple[SortedRows, SortedRows, Tensor]  # the results of `swiglu_backward_matmul`
 Weight = Tensor | PackedWeight | Transposed
 
 

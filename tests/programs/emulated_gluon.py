@@ -190,6 +190,8 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
         return block(np.ascontiguousarray(data[0][..., ::2]).view("i2"), dtype)
     if code.startswith("tanh"):
         return block(np.tanh(data[0]), dtype)
+    if code.startswith("max.xorsign.abs"):  # whose sign nothing uses
+        return block(rounded(np.fmax(*(abs(floats(x, number(dtype))) for x in data)), number(dtype)), number(dtype))
     if code.startswith("lop3"):
         return block((data[0].view("u4") & 0x88008800 | data[1].view("u4") & 0x77FF77FF).view("i4"), dtype)
     assert "mul.bf16x2" in code, code

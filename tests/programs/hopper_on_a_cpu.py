@@ -27,7 +27,8 @@ def in_16_bits():
 
 
 def in_fp8(inter, form):
-    problem = Problem(70, 528, inter, 1, 1, torch.float16, **FORMS[form])
+    problem = Problem(140, 528, inter, 2, 1, torch.float16, **FORMS[form])
+    problem["ids"][:] = 1  # two blocks of rows, after an idle expert
     got, want = (problem.solve(fused_experts, backend=backend, precision="fp8") for backend in (hopper_ops, "torch"))
     errors = {name: reference.relative_error(got[name], want[name]) for name in want}
     assert max(errors.values()) < 0.01, errors
@@ -52,7 +53,7 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
-    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
+    cases = [(in_16_bits,), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
     cases += [(packed_inference, 20, FORMS["paired"]), (packed_inference, 46, FORMS["biased"])]
     cases += [(packed_inference, 280, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     for case, *arguments in cases:

@@ -25,6 +25,15 @@ def release(ring: Ring, step: gl.tensor) -> None:
     hopper.mbarrier.arrive(ring.empty.index(step & (STAGES - 1)))
 
 
+@gluon.jit
+def await_other_consumer(ring: Ring, turn: gl.tensor) -> None:
+    """Wait until both have come here for the `turn`-th time, so that each may read what the other wrote to a stage."""
+    hopper.fence_async_shared()  # TMA will overwrite it
+    barrier()
+    hopper.mbarrier.arrive(ring.empty.index(STAGES))
+    hopper.mbarrier.wait(ring.empty.index(STAGES), turn % 2)
+
+
 @gluon.constexpr_function
 def accumulator_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])

@@ -15,18 +15,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from ep_moe.formats import Fp8Weight
-from ep_moe.kernels.hopper_ops.boxes import BOX, span, store_values
+from ep_moe.kernels.hopper_ops.boxes import BOX, span
 from ep_moe.kernels.hopper_ops.compat import async_load
 from ep_moe.kernels.hopper_ops.consumer import receive, release
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, STAGES, Ring
-from ep_moe.kernels.triton_ops import fp8
-from ep_moe.kernels.triton_ops.blocks import side_by_side
 from ep_moe.kernels.triton_ops.fp8 import BLOCK
 from ep_moe.kernels.types import Fp8Rows, Rows, Weight
 
@@ -135,34 +132,3 @@ def _start_mma(ring: Ring, step: gl.tensor, HALF: gl.constexpr, registers: gl.te
     left = span(ring.left, 2 * stage + ring.HALF, BOX, BLOCK, IN_FP8=True)
     right = span(ring.right, 4 * stage + 2 * HALF, BLOCK, BLOCK, IN_FP8=True)
     return warpgroup_mma(left, right.permute((1, 0)), registers, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
-    """Consumer: round `exact [64, 128]` into one box of `target`. Returns the rows' scales."""
-    values, scales = _split_scales(exact)
-    tma.store_wait(0)  # both outgoing boxes may still be in flight
-    store_values(target, at, span(ring.outgoing, 2 * ring.HALF + 1, BOX, BLOCK, IN_FP8=True), values.to(gl.float8e4nv))
-    return scales
-
-
-@gluon.jit
-def round_boxes(
-    left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, target: gl.tensor, STRIDE: gl.constexpr,
-    count: gl.tensor, first: gl.tensor, WIDTH: gl.constexpr,
-) -> None:  # fmt: skip
-    """Consumer: round two boxes side by side into the block at column `first` of `count` fp8 rows."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])  # a thread stores 16 bytes at once
-    exact = gl.convert_layout(side_by_side(left.load(LAYOUT), right.load(LAYOUT)), LAYOUT, True).to(gl.float32)
-    row, lane = gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT)), gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
-    values, scales = _split_scales(exact)
-    rows, column = target + row * STRIDE, (first + lane)[None, :]
-    fp8.store_values(rows[:, None] + column, values, (row < count)[:, None] & (column < WIDTH))
-    gl.store(fp8.scale_pointers(rows, first, WIDTH), scales, row < count)
-
-
-@gluon.jit
-def _split_scales(exact: gl.tensor) -> gl.tuple:
-    """`fp8.split_scale`, with the scales in one dimension. In two, Triton 3.6 stores each of them many times."""
-    scales = fp8.scale_for(gl.max(gl.abs(exact), 1))
-    return exact * gl.div_rn(1.0, scales)[:, None], scales

@@ -43,7 +43,7 @@ class Ring(NamedTuple):
     left_scales: gl.shared_memory_descriptor  # in fp8, a stage has one for each row on the left
     right_scales: gl.shared_memory_descriptor  # and one for each half of the right
     full: gl.shared_memory_descriptor  # a barrier a stage
-    empty: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor  # likewise, and a last one between the two consumers
     EXPERTS: gl.constexpr
     COLUMN_TILES: gl.constexpr
     GATHERS: gl.constexpr  # whether the left operand comes by `cp.async`
@@ -87,10 +87,12 @@ def run(
     left_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], _PLAIN)
     right_scales = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], _PLAIN)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    # The consumers' barrier is not allocated alone: Triton would give a live mbarrier's memory away where it is unused.
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES + 1, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1 + 128 * (GATHERS or IN_FP8))  # TMA, and each thread's `cp.async`
         mbarrier.init(empty.index(stage), count=2)
+    mbarrier.init(empty.index(STAGES), count=2)
     fence_async_shared()
     shared = table, program, left, right, outgoing, left_scales, right_scales, full, empty
     gl.warp_specialize(

@@ -4,9 +4,11 @@ Tile       128 sorted rows by 256 columns of the activation (128 if it is no wid
 Producer   Loads the weights by TMA, and gathers the output's gradient by `cp.async`. After a tile's operands it loads
            the tile's pre-activation through the same ring, 64 columns a stage. A low-rank term comes in between.
 Consumers  Overwrite each such stage with the pre-activation's gradient and the weighted activation, and store both from
-           there by TMA. Each column tile also writes its share of the routing weights' gradient. In fp8,
-           they read the gradient back from those stages, and round a copy for the next GEMM.
+           there by TMA. Each column tile also writes its share of the routing weights' gradient. In fp8 they store
+           neither, but round them from those stages into the operands of the next three GEMMs.
 """
+
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ from ep_moe.kernels import triton_ops
 from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
-from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, multiply, receive, release
+from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, await_other_consumer, multiply, receive, release
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import (
@@ -33,14 +35,16 @@ from ep_moe.kernels.hopper_ops.ring import (
     operands_of,
     run,
 )
+from ep_moe.kernels.hopper_ops.rounding import round_columns, round_rows
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
+from ep_moe.kernels.triton_ops.fp8_weight_gradient import empty_columns, first_block
 from ep_moe.kernels.triton_ops.operands import of_rows
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.unpack import prepare
-from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
+from ep_moe.kernels.types import Backpropagated, Fp8Columns, Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def swiglu_backward_matmul(
@@ -52,9 +56,9 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
-    out: tuple[Tensor, Tensor, Tensor] | None = None,
+    out: Backpropagated | None = None,
     rounded: Fp8Rows | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Backpropagated:
     grad, (w2,) = prepare(plan, grad, (w2,), gathered=True)
     inter, in_fp8, (rows, row_scales) = w2.shape[2], isinstance(grad, Fp8Rows), fp8_gemm.split_rows(grad)
     w, scales = fp8_gemm.split_weights(grad, [w2.mT])
@@ -64,19 +68,29 @@ def swiglu_backward_matmul(
         arguments = plan, grad, w2, pre, weights, activation, interleaved, low_rank, out, rounded
         return triton_ops.swiglu_backward_matmul(*arguments)
     block_n, parts = 256 if inter > 128 or in_fp8 else 128, 1 if interleaved else 2
-    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(inter, block_n))
+    if rounded:
+        out = out or _buffers_in_fp8(plan, inter, weights)
+        of_pre, of_act = cast(tuple[Fp8Columns, Fp8Columns], out[:2])
+        results: tuple[object, ...] = *of_pre, *of_act, len(of_pre.codes), *of_rows(rounded)
+    else:
+        grad_pre, weighted_act, _ = out = backward_buffers(out, pre, weights, cdiv(inter, block_n))
+        results = describe_sorted(grad_pre, parts), None, describe_sorted(weighted_act), None, 0, None, 0
     launch_persistent(
         _swiglu_backward_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], described[0],
         described[2], scales[0], *describe_low_rank(low_rank, described[2]), describe_sorted(pre, parts),
-        weights.contiguous(), describe_sorted(grad_pre, parts), *(of_rows(rounded) if rounded else (None, 0)),
-        describe_sorted(weighted_act), shares, weights.numel(),
+        weights.contiguous(), *results, out[2], weights.numel(),
         constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1],
         inter, block_n,
     )  # fmt: skip
-    return grad_pre, weighted_act, shares
+    return out
 
 
-@gluon.jit(do_not_specialize=["num_assignments"])
+def _buffers_in_fp8(plan: TilePlan, inter: int, weights: Tensor) -> Backpropagated:
+    shares = weights.new_zeros(cdiv(inter, 256), *weights.shape, dtype=torch.float32)
+    return empty_columns(plan, 2 * inter), empty_columns(plan, inter), shares
+
+
+@gluon.jit(do_not_specialize=["blocks", "num_assignments"])
 def _swiglu_backward_matmul(
     preferred: gl.tensor,
     table: gl.tensor,
@@ -91,12 +105,15 @@ def _swiglu_backward_matmul(
     shrunk: gl.tensor,  # [A, RANK]
     expansion: gl.tensor,  # [E, I, RANK], by TMA
     RANK: gl.constexpr,
-    pre: gl.tensor,  # [A, 2I], by TMA, like its gradient
+    pre: gl.tensor,  # [A, 2I], by TMA
     weights: gl.tensor,  # [T, K]
-    grad_pre: gl.tensor,
-    rounded: gl.tensor,  # its copy in fp8, if one is wanted
+    grad_pre: gl.tensor,  # [A, 2I] by TMA, or in fp8 the fields of `Fp8Columns`
+    grad_pre_scales: gl.tensor,
+    weighted_act: gl.tensor,  # [A, I], likewise
+    act_scales: gl.tensor,
+    blocks: gl.tensor,
+    rounded: gl.tensor,  # in fp8, `grad_pre` as `Fp8Rows`
     ROUNDED_STRIDE: gl.constexpr,
-    weighted_act: gl.tensor,  # [A, I], by TMA
     shares: gl.tensor,  # [column tiles, num_assignments]
     num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
@@ -109,8 +126,8 @@ def _swiglu_backward_matmul(
     run(
         preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
         _Operands(assignments, grad, grad_scales, GRAD_STRIDE, w, TRANSPOSED, w_scales, shrunk, expansion, RANK, pre,
-                  weights, grad_pre, rounded, ROUNDED_STRIDE, weighted_act, shares, num_assignments, ACTIVATION,
-                  INTERLEAVED, TOP_K, H, I, BLOCK_N),
+                  weights, grad_pre, grad_pre_scales, weighted_act, act_scales, blocks, rounded, ROUNDED_STRIDE,
+                  shares, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
     )  # fmt: skip
 
 
@@ -156,7 +173,7 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BOX))
     step = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
-        _, start, end, column_tile = locate(ring, tile)
+        expert, start, end, column_tile = locate(ring, tile)
         first_row = start + ring.HALF * BOX
         if op.grad_scales is None:
             row, assignment, weight = _load_routing(op, first_row, end, ROWS)
@@ -171,8 +188,13 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
             share += _finish_piece(ring, op, step + STEPS, i, pieces[0], weight, at)
             pieces = pieces[1:] + pieces[:1]
         gl.store(op.shares + column_tile.to(gl.int64) * op.num_assignments + assignment, share, row < end)
-        tma.store_wait(0)
-        release(ring, step + STEPS + PIECES - 1)
+        if op.rounded is None:
+            tma.store_wait(0)
+            release(ring, step + STEPS + PIECES - 1)
+        else:
+            await_other_consumer(ring, step // (STEPS + PIECES))
+            for half in range(2):
+                _round(ring, op, step + STEPS + 2 * half, half, (expert, start, end, column_tile * 256 + half * 128))
         step += STEPS + PIECES
 
 
@@ -181,21 +203,20 @@ def _finish_piece(
     ring: Ring, op: gl.tuple, first_step: gl.tensor, piece: gl.tensor, grad_act: gl.tensor, weight: gl.tensor,
     at: gl.tuple,
 ) -> gl.tensor:  # fmt: skip
-    """Store all that follows from 64 columns of the activation's gradient. Returns their share of the weight's."""
+    """Finish 64 columns of the activation's gradient. Returns their share of the routing weight's."""
     row, end, n = at
     stage = receive(ring, first_step + piece)
     first_box, act_box = 4 * stage + 2 * ring.HALF, ring.left.index(2 * stage + ring.HALF)
     share = _differentiate(op, grad_act, weight, ring.right, first_box, act_box)
-    fence_async_shared()
-    barrier()
-    for box in gl.static_range(2):
-        store_box(op.grad_pre, pre_at(row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box))
-    store_box(op.weighted_act, sorted_at(row, end, 0, n), act_box)
-    if op.rounded is not None:
-        _round_finished_blocks(ring, op, first_box, at, piece)
-    if piece > 0:
-        tma.store_wait(3)
-        release(ring, first_step + piece - 1)
+    if op.rounded is None:
+        fence_async_shared()
+        barrier()
+        for box in gl.static_range(2):
+            store_box(op.grad_pre, pre_at(row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box))
+        store_box(op.weighted_act, sorted_at(row, end, 0, n), act_box)
+        if piece > 0:
+            tma.store_wait(3)
+            release(ring, first_step + piece - 1)
     return share
 
 
@@ -203,7 +224,7 @@ def _finish_piece(
 def _load_routing(op: gl.tuple, first_row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
     row = first_row + gl.arange(0, BOX, ROWS)
     assignment = gl.load(op.assignments + row, row < end, 0)
-    return row, assignment, gl.load(op.weights + assignment)
+    return row, assignment, gl.load(op.weights + assignment, row < end, 0.0)
 
 
 @gluon.jit
@@ -239,14 +260,30 @@ def _differentiate(
 
 
 @gluon.jit
-def _round_finished_blocks(ring: Ring, op: gl.tuple, box: gl.tensor, at: gl.tuple, piece: gl.tensor) -> None:
-    """A block is two boxes: this stage's if gate and up alternate, or else one each of this and the previous stage."""
-    row, end, n = at
-    target, boxes = gl.multiple_of(op.rounded + row.to(gl.int64) * op.ROUNDED_STRIDE, 16), ring.right
-    count = gl.where(n < op.I, end - row, 0)
+def _round(ring: Ring, op: gl.tuple, step: gl.tensor, half: gl.tensor, at: gl.tuple) -> None:
+    """Round what two stages hold, and release them. That is two blocks of the gradient, and one of the activation."""
+    expert, start, end, n = at
+    row, block = start + ring.HALF * BOX, first_block(expert, start)
+    target = gl.multiple_of(op.rounded + row.to(gl.int64) * op.ROUNDED_STRIDE, 16)
+    for part in range(2):
+        boxes, first = _gradient_block(ring, op, step, part, n)
+        if n < op.I and first < 2 * op.I:
+            round_rows(boxes[2 * ring.HALF : 2 * ring.HALF + 2], target, op.ROUNDED_STRIDE, end - row, first, 2 * op.I)
+    boxes, first = _gradient_block(ring, op, step, ring.HALF, n)
+    if n < op.I and first < 2 * op.I:
+        round_columns(boxes, op.grad_pre, op.grad_pre_scales, (block, op.blocks, first), 2 * op.I)
+    if n < op.I and half == ring.HALF:
+        of_act = [ring.left.index(2 * ((step + i % 2) & (STAGES - 1)) + i // 2) for i in (0, 1, 2, 3)]
+        round_columns(of_act, op.weighted_act, op.act_scales, (block, op.blocks, n), op.I)
+    release(ring, step)
+    release(ring, step + 1)
+
+
+@gluon.jit
+def _gradient_block(ring: Ring, op: gl.tuple, step: gl.tensor, part: gl.tensor, n: gl.tensor) -> gl.tuple:
+    """Its four boxes, and its first column. It fills a stage if gate and up alternate, and else half of each of two."""
     if op.INTERLEAVED:
-        fp8_gemm.round_boxes(boxes.index(box), boxes.index(box + 1), target, op.ROUNDED_STRIDE, count, 2 * n, 2 * op.I)
-    elif piece % 2 == 1:
-        for part in range(2):
-            left, right = boxes.index((box + part - 4) & (4 * STAGES - 1)), boxes.index(box + part)
-            fp8_gemm.round_boxes(left, right, target, op.ROUNDED_STRIDE, count, part * op.I + n - BOX, 2 * op.I)
+        indices, first = [4 * (step + part) + i for i in (0, 1, 2, 3)], 2 * (n + part * BOX)
+    else:
+        indices, first = [4 * (step + i % 2) + i // 2 * 2 + part for i in (0, 1, 2, 3)], part * op.I + n
+    return [ring.right.index(index & (4 * STAGES - 1)) for index in indices], first

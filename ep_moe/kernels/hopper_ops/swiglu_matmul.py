@@ -22,6 +22,7 @@ from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store
 from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.hopper_ops.rounding import store_block
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
 from ep_moe.kernels.triton_ops.unpack import prepare
@@ -201,7 +202,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
             pieces = (a, b, c, d) if op.INTERLEAVED else (a, c, b, d)
             store_all(ring, op.pre, pieces, _places(row, end, n, op.INTERLEAVED))
         gate, up = deinterleave(side_by_side(first, second)) if op.INTERLEAVED else (first, second)
-        scale = fp8_gemm.store_block(ring, op.act, sorted_at(row, end, 0, n // 2), activate(gate, up, op.ACTIVATION))
+        scale = store_block(ring, op.act, sorted_at(row, end, 0, n // 2), activate(gate, up, op.ACTIVATION))
         rows = row + gl.arange(0, BOX, scale.type.layout)
         gl.store(op.act_scales + rows.to(gl.int64) * (op.ACT_STRIDE // 2) + column_tile, scale, rows < end)
         step += STEPS

@@ -22,19 +22,21 @@ from ep_moe.kernels.triton_ops.blocks import suits_tma
 from ep_moe.kernels.triton_ops.fp8_weight_gradient import first_block, quantize_columns
 from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import NARROW, locate_weight_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
+from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
     (_, width, hidden), tokens = out.shape, fp8_gemm.split_rows(token_rows)[0]
     described = describe_weights([out]) if width > NARROW else None
-    if described is None or not suits_tma(sorted_rows, sorted_rows.stride()) or tokens.data_ptr() % 16:
+    unfit = isinstance(sorted_rows, Tensor) and not suits_tma(sorted_rows, sorted_rows.stride())
+    if described is None or unfit or tokens.data_ptr() % 16:
         return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
     if isinstance(token_rows, Fp8Rows):
         left, right = quantize_columns(plan, token_rows), quantize_columns(plan, sorted_rows)
         codes = [describe_blocks(columns.codes.view(out.dtype)) for columns in (left, right)]
         operands, block_n = (*codes, left.scales, right.scales, len(left.codes)), 256
     else:
+        assert isinstance(sorted_rows, Tensor)
         operands, block_n = (tokens, describe_sorted(sorted_rows), None, None, 0), 256 if width > 128 else 128
     launch_persistent(
         _weight_gradient, plan, plan.grouping.assignments, *operands, described[0], not described[2],
@@ -149,9 +151,10 @@ def _produce_fp8(ring: Ring, op: gl.tuple) -> None:
 def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     step = 0
     for turn in range(_my_turns(ring, op)):
-        expert, _, _, steps, m, n = _locate(ring, op, turn)
+        expert, start, end, steps, m, n = _locate(ring, op, turn)
         first, second = fp8_gemm.multiply_fp8(ring, step, steps)
         pieces = finish(first, op.out.dtype) + finish(second, op.out.dtype)
+        pieces = [gl.where(start < end, piece, 0) for piece in pieces]  # an idle expert's block may be unwritten
         store_all(ring, op.out, pieces, _places(expert, m + ring.HALF * BOX, n, op.TRANSPOSED), op.TRANSPOSED)
         step += steps
 

@@ -8,7 +8,7 @@ writes only its plan's rows, so the waves of a call can fill one result: each pa
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,18 @@ from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.torch_ops.exact import invariant_linear
 from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
-from ep_moe.kernels.types import Fp8Rows, Grouping, LowRank, Rows, TilePlan, Weight, accumulator_dtype, split_gate_up
+from ep_moe.kernels.types import (
+    Backpropagated,
+    Fp8Rows,
+    Grouping,
+    LowRank,
+    Rows,
+    SortedRows,
+    TilePlan,
+    Weight,
+    accumulator_dtype,
+    split_gate_up,
+)
 
 
 class _Tile(NamedTuple):
@@ -142,17 +153,17 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
-    out: tuple[Tensor, Tensor, Tensor] | None = None,
+    out: Backpropagated | None = None,
     rounded: Fp8Rows | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Backpropagated:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
     Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and shares
     `[any, T, K]` whose sum is the gradient of `weights`, less the down bias's part. If `grad` is in fp8,
-    the gradient of `pre` also goes into `rounded`.
+    the gradient of `pre` also goes into `rounded`, and a backend may return the first two as `Fp8Columns`.
     """
     precise, rows = accumulator_dtype(grad.dtype), _values(grad)
-    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, 1)
+    grad_pre, weighted_act, shares = backward_buffers(out, pre, weights, 1)
     flat_weights = weights.flatten().to(precise)
     for tile in _tiles(plan):
         grad_act = tile.linear(rows.index_select(0, tile.tokens), _matrix(w2, tile.expert, rows.dtype).T)
@@ -168,17 +179,22 @@ def swiglu_backward_matmul(
     return grad_pre, weighted_act, shares
 
 
-def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For the results of `swiglu_backward_matmul`."""
+def backward_buffers(
+    earlier: Backpropagated | None, pre: Tensor, weights: Tensor, shares: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the results of `swiglu_backward_matmul`, unless an `earlier` wave of the same backend has made them."""
+    if earlier:
+        return cast(tuple[Tensor, Tensor, Tensor], earlier)
     zeros = pre.new_zeros(shares, *weights.shape, dtype=accumulator_dtype(pre.dtype))
     return torch.empty_like(pre), pre.new_empty(pre.shape[0], pre.shape[1] // 2), zeros
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
     """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`.
 
     If the tokens are in fp8, both are first rounded as weights are, in blocks of 128 of an expert's rows.
     """
+    assert isinstance(sorted_rows, Tensor)
     out.zero_()
     tokens = _values(token_rows)
     for tile in _tiles(plan):

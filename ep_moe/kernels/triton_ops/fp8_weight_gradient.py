@@ -5,8 +5,6 @@ of 128 of an expert's rows by 128 columns, and stores each block transposed. A s
 the tokens' columns already share theirs, and the largest rows decide the sum.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -17,41 +15,42 @@ from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import load_columns, padded_range, row_pointers
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, prefetch
 from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
+from ep_moe.kernels.types import Fp8Columns, Fp8Rows, Rows, SortedRows, TilePlan
 
 
-class Fp8Columns(NamedTuple):
-    """An expert's blocks begin at its `first_block`, and hold zeros past its last row."""
-
-    codes: Tensor  # [blocks, width, 128] uint8
-    scales: Tensor  # [ceil(width / 128), blocks]
-
-
-def fp8_weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Fp8Rows, out: Tensor) -> None:
+def fp8_weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Fp8Rows, out: Tensor) -> None:
     (experts, height, width), left, right = out.shape, *(quantize_columns(plan, x) for x in (sorted_rows, token_rows))
     launch(
         _fp8_weight_gradient, out.device, (experts * cdiv(height, FP8_BLOCK) * cdiv(width, FP8_BLOCK),), plan.table,
         fp8.as_loaded(left.codes.view(torch.float8_e4m3fn)), left.scales,
-        fp8.as_loaded(right.codes.view(torch.float8_e4m3fn)), right.scales, len(left.codes), out, out.stride(), height,
-        width, num_warps=8,
+        fp8.as_loaded(right.codes.view(torch.float8_e4m3fn)), right.scales, len(left.codes), left.codes.stride(0), out,
+        out.stride(), height, width, num_warps=8,
     )  # fmt: skip
 
 
-def quantize_columns(plan: TilePlan, rows: Rows) -> Fp8Columns:
+def quantize_columns(plan: TilePlan, rows: Rows | Fp8Columns) -> Fp8Columns:
     """Of token rows in fp8, or of sorted rows that are not."""
-    grouping, blocks = plan.grouping, plan.length // FP8_BLOCK + plan.experts
+    if isinstance(rows, Fp8Columns):
+        return rows
+    grouping = plan.grouping
     if isinstance(rows, Fp8Rows):
         source, assignments, width, run = rows.packed, grouping.assignments, rows.width, 2
     else:
         source, assignments, width, run = rows, None, rows.shape[1], 1
-    codes = source.new_empty(blocks, width, FP8_BLOCK, dtype=torch.uint8)
-    scales = source.new_empty(cdiv(width, FP8_BLOCK), blocks, dtype=torch.float32)
+    codes, scales = empty_columns(plan, width)
     usual_blocks = int(plan.length / grouping.headroom) // FP8_BLOCK + plan.experts
     launch(
         _quantize_columns, source.device, (usual_blocks * cdiv(len(scales), run),), source, source.stride(0),
-        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, blocks, width, run,
+        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, len(codes), width, run,
     )  # fmt: skip
     return Fp8Columns(codes, scales)
+
+
+def empty_columns(plan: TilePlan, width: int) -> Fp8Columns:
+    """An expert's blocks begin at its `first_block`, and hold zeros past its last row."""
+    blocks, new = plan.length // FP8_BLOCK + plan.experts, plan.table.new_empty
+    codes = new(blocks, width, FP8_BLOCK, dtype=torch.uint8)
+    return Fp8Columns(codes, new(cdiv(width, FP8_BLOCK), blocks, dtype=torch.float32))
 
 
 @triton.jit
@@ -74,7 +73,7 @@ def _quantize_columns(
     for block in range(tl.program_id(0) // RUNS, tl.max(ends), tl.num_programs(0) // RUNS):
         expert = tl.sum((ends <= block).to(tl.int32))
         start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
-        row = start + (block - first_block(expert, start)) * fp8.BLOCK + lane
+        row = start + (block - first_block(expert, start)) * fp8.BLOCK + _row_at(lane % 16 * 8 + lane // 16)
         line = tl.where(row < end, row, 0) if assignments is None else tl.load(assignments + row, row < end, 0) // TOP_K
         rows, target = row_pointers(source, line, STRIDE), codes + tl.full((), WIDTH * fp8.BLOCK, tl.int64) * block
         if RUN > 1:
@@ -83,10 +82,16 @@ def _quantize_columns(
             first = (left + i) * fp8.BLOCK
             values, scale = _load_scaled(rows, row < end, first, WIDTH)
             tl.store(scales + (left + i) * blocks + block, scale)
-            # Any order of the rows gives the same sum. In this one, those that a thread has loaded lie side by side.
+            # The rows that a thread has loaded come to lie side by side.
             values = values.reshape(8, 16, fp8.BLOCK).permute(1, 0, 2).reshape(fp8.BLOCK, fp8.BLOCK)
             column = (first + lane)[None, :]
             fp8.store_values(target + column * fp8.BLOCK + lane[:, None], values, column < WIDTH)
+
+
+@triton.jit
+def _row_at(place: tl.tensor) -> tl.tensor:
+    """Any order of a block's rows gives the same sum, if both operands have it. This is the one `ldmatrix` gives."""
+    return place & 0x41 | (place & 0x0E) << 2 | (place & 0x30) >> 3
 
 
 @triton.jit
@@ -106,7 +111,8 @@ def _load_scaled(rows: tl.tensor, present: tl.tensor, first: tl.tensor, WIDTH: t
 @triton.jit(do_not_specialize=["blocks"])
 def _fp8_weight_gradient(
     table: tl.tensor, left: tl.tensor, left_scales: tl.tensor, right: tl.tensor, right_scales: tl.tensor,
-    blocks: tl.tensor, out: tl.tensor, OUT_STRIDES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    blocks: tl.tensor, LEFT_STRIDE: tl.constexpr, out: tl.tensor, OUT_STRIDES: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:  # fmt: skip
     ROW_TILES: tl.constexpr = (M + fp8.BLOCK - 1) // fp8.BLOCK
     COLUMN_TILES: tl.constexpr = (N + fp8.BLOCK - 1) // fp8.BLOCK
@@ -117,7 +123,7 @@ def _fp8_weight_gradient(
     total = tl.zeros((fp8.BLOCK, fp8.BLOCK), tl.float32)
     for step in range(tl.cdiv(end - start, fp8.BLOCK)):
         block = first + step
-        a = tl.load(left + (block * M + m) * fp8.BLOCK + lane[None, :], m < M, 0.0)
+        a = tl.load(left + block * LEFT_STRIDE + m * fp8.BLOCK + lane[None, :], m < M, 0.0)
         b = tl.load(right + (block * N + n) * fp8.BLOCK + lane[:, None], n < N, 0.0)
         scale = tl.load(left_scales + row_tile * blocks + block) * tl.load(right_scales + column_tile * blocks + block)
         total += tl.dot(fp8.as_values(a), fp8.as_values(b)) * scale

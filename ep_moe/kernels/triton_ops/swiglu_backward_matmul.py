@@ -16,7 +16,7 @@ from ep_moe.kernels.triton_ops.runtime import cdiv
 from ep_moe.kernels.triton_ops.tiles import choose_tiling, locate_tile, start_gemm
 from ep_moe.kernels.triton_ops.unpack import prepare
 from ep_moe.kernels.triton_ops.wire import quantize_rows
-from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
+from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
 def swiglu_backward_matmul(
@@ -28,14 +28,14 @@ def swiglu_backward_matmul(
     activation: SwiGLU,
     interleaved: bool,
     low_rank: LowRank | None = None,
-    out: tuple[Tensor, Tensor, Tensor] | None = None,
+    out: Backpropagated | None = None,
     rounded: Fp8Rows | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Backpropagated:
     grad, (w2,) = prepare(plan, grad, (w2,), gathered=True)
     _, hidden, width = w2.shape
     tiling = choose_tiling(plan, grad, w2, width)
     # One share for each column tile, since atomic adds would have no fixed order.
-    grad_pre, weighted_act, shares = out or backward_buffers(pre, weights, cdiv(width, tiling.block_n))
+    grad_pre, weighted_act, shares = backward_buffers(out, pre, weights, cdiv(width, tiling.block_n))
     fused = rounded if interleaved or width % FP8_BLOCK == 0 else None  # or a block of scales would span two tiles
     tiling.launch(
         _swiglu_backward_matmul, plan, plan.row_programs * cdiv(width, tiling.block_n), plan.grouping.assignments,

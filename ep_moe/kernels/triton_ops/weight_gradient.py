@@ -10,13 +10,14 @@ from ep_moe.kernels.triton_ops.blocks import dot, halves, load_columns, row_poin
 from ep_moe.kernels.triton_ops.fp8_weight_gradient import fp8_weight_gradient
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
 from ep_moe.kernels.triton_ops.tiles import NARROW, Tiling, locate_weight_tile, narrow_tiling
-from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan
+from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: Tensor, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
     """`out` is contiguous within an expert, as it stands or transposed."""
     if isinstance(token_rows, Fp8Rows):
         return fp8_weight_gradient(plan, sorted_rows, token_rows, out)
+    assert isinstance(sorted_rows, Tensor)
     experts, height, width = out.shape
     tiling = _choose_tiling(out)
     by_tma = suits_tma(sorted_rows, sorted_rows.stride())
