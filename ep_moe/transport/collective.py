@@ -35,5 +35,5 @@ def usable_device(group: ProcessGroup, device: torch.device) -> torch.device:
 def _backends(group: ProcessGroup) -> str:
     try:
         return dist.get_backend_config(group)
-    except ValueError:  # a group that torch.distributed did not make
+    except (TypeError, ValueError):  # a group that torch.distributed did not make
         return ""
