@@ -34,7 +34,7 @@ def test_the_tiles_fit_blackwell_and_mi300(architecture, instructions):
 def test_hopper_kernels_compile_without_a_gpu():
     kernels = compiled(90, "hopper")
     assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS | {"_mxfp4_gemm"}
-    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 2
+    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 4
     assert sum(name == "_mxfp4_matvec" for name, _ in kernels) == 2
 
 

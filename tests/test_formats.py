@@ -118,7 +118,7 @@ def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
         (dict(interleaved=True, biased=True, activation=GPT_OSS), (900, 1024, 640), torch.bfloat16),
         ({}, (900, 512, 416), torch.bfloat16),
         (FORMS["paired"] | dict(biased=True), (150, 704, 448), torch.bfloat16),
-        (dict(interleaved=True, biased=True, activation=GPT_OSS), (5200, 704, 448), torch.bfloat16),
+        (dict(interleaved=True, biased=True, activation=GPT_OSS), (10400, 704, 448), torch.bfloat16),
     ],
 )
 def test_many_tiles(kind, form, sizes, dtype):

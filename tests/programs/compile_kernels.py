@@ -162,7 +162,7 @@ def main(architecture, hopper):
     step(512, torch.bfloat16)
     if hopper:
         packed_forward(ep_moe.Fp8Weight, 512)
-        for tokens in (1, 40):
+        for tokens in (1, 40, 512):
             packed_forward(ep_moe.Mxfp4Weight, tokens, trained=False, b13=torch.empty(4, 768), b2=torch.empty(4, 512))
         packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")
         step(512, torch.bfloat16, "x w2", inter=384, precision="fp8")

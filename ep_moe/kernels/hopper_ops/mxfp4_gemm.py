@@ -2,9 +2,10 @@
 
 Only the left operand of `wgmma` can come from registers, so the weights go there, and the result is transposed.
 
-Tile      Two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
-Warps     One warp loads, and one warp group decodes and multiplies. Two or three programs share an SM.
-Pipeline  Two to four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
+Tile      For each consumer, two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
+Warps     One warp loads, and a consumer is a warp group that decodes and multiplies. Short groups have one consumer,
+          and two or three programs on an SM. Long groups have two, which share the sorted rows, in a persistent grid.
+Pipeline  Three or four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
 The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
 cheapest, and a first pass puts the rows' columns in that same order.
@@ -33,12 +34,12 @@ from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of
 from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, prefetch
-from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.triton_ops.tiles import locate_tile, start_gemm
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _STEP, _REORDERED_ROWS = gl.constexpr(128), gl.constexpr(16)
 _SHRUNK_BY = gl.constexpr(64)  # the decoded weights are 2**64 too small, so scales must lie within 2**-61 and 2**65
-_MOST_ROWS = 1280  # an expert, on average. From there on it is faster to unpack the weights
+_MOST_ROWS = 2560  # an expert, on average. From there on it is faster to unpack the weights
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
@@ -57,12 +58,13 @@ class _Sizes(NamedTuple):
     stride: int  # from a gate row to the next
     gap: int  # from a gate row to its up row
     apart: int  # from the first strip's output columns to the second's
+    columns: int  # of a tile, for all its consumers
     column_tiles: int
     block_m: int
 
 
 class _Ring(NamedTuple):
-    strips: gl.shared_memory_descriptor  # two a stage
+    strips: gl.shared_memory_descriptor  # two for each consumer and stage
     boxes: gl.shared_memory_descriptor  # of the sorted rows
     full: gl.shared_memory_descriptor  # a barrier a stage
     empty: gl.shared_memory_descriptor
@@ -98,13 +100,17 @@ def gemm(
         reordered, depth,
     )  # fmt: skip
     at_once = min(plan.block_m, 32) if usual_rows <= 24 else plan.block_m
-    stages = {64: 4, 128: 2}.get(at_once, 3)  # as many as leave room for a second program
-    sizes = _Sizes(plan.experts, height, width, depth, step, gap, apart, cdiv(width, 64 + apart), plan.block_m)
+    consumers, stages, registers = {64: (1, 4, 128), 128: (2, 4, 168)}.get(at_once, (1, 3, 80))
+    columns = consumers * (64 + apart)
+    sizes = _Sizes(plan.experts, height, width, depth, step, gap, apart, columns, cdiv(width, columns), plan.block_m)
+    programs = plan.row_programs * sizes.column_tiles
+    if consumers > 1:
+        programs = min(programs, runtime.count_sms(out.device) - plan.spare_sms)
     runtime.launch(
-        _mxfp4_gemm, out.device, (plan.row_programs * sizes.column_tiles,), plan.table,
+        _mxfp4_gemm, out.device, (programs,), plan.table,
         describe_sorted(reordered, box=(at_once, _STEP.value)), describe_codes(first.blocks, 0, step, width),
         describe_codes(second.blocks, gap, step, width), first.scales, second.scales, bias, out,
-        swiglu and constants(swiglu), sizes, at_once, stages, maxnreg=80 if at_once <= 32 else 128,
+        swiglu and constants(swiglu), sizes, at_once, consumers, stages, maxnreg=registers,
     )  # fmt: skip
     return out
 
@@ -141,25 +147,37 @@ def _mxfp4_gemm(
     ACTIVATION: gl.constexpr,  # with one, the strips are gate and up rows; otherwise one follows the other
     SIZES: gl.constexpr,
     ROWS: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    strips = gl.allocate_shared_memory(gl.int32, [2 * STAGES, BOX, 16], _CODES)
+    strips = gl.allocate_shared_memory(gl.int32, [2 * CONSUMERS * STAGES, BOX, 16], _CODES)
     boxes = gl.allocate_shared_memory(rows.dtype, [STAGES, ROWS, _STEP], BOX_LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         hopper.mbarrier.init(full.index(stage), count=1)
-        hopper.mbarrier.init(empty.index(stage), count=1)
+        hopper.mbarrier.init(empty.index(stage), count=CONSUMERS)
     hopper.fence_async_shared()
-    ring = _Ring(strips, boxes, full, empty)
-    gl.warp_specialize(
-        [
-            (_consume, (ring, table, (first_scales, second_scales), bias, out, ACTIVATION, SIZES)),
-            (_produce, (ring, table, (first_codes, second_codes), rows, SIZES)),
-        ],
-        [1],
-        [24],  # registers a thread
-    )
+    ring, codes, scales = _Ring(strips, boxes, full, empty), (first_codes, second_codes), (first_scales, second_scales)
+    if CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 0)),
+                (_produce, (ring, table, codes, rows, SIZES)),
+            ],
+            [1],
+            [24],  # registers a thread
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 0)),
+                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 1)),
+                (_produce, (ring, table, codes, rows, SIZES)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
 
 
 @gluon.jit
@@ -167,6 +185,7 @@ def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SI
     """`_reorder` has waited for all earlier kernels, so only its own rows need waiting for."""
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
+    STRIPS: gl.constexpr = ring.strips.shape[0] // STAGES
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
@@ -174,11 +193,12 @@ def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SI
             for k in range(0, SIZES.depth, _STEP):
                 stage, full = step % STAGES, ring.full.index(step % STAGES)
                 hopper.mbarrier.wait(ring.empty.index(stage), step // STAGES % 2 ^ 1)
-                hopper.mbarrier.expect(full, _STEP * (BOX + 2 * ROWS))
-                for i in gl.static_range(2):
-                    load_box(codes[i], (expert, n + i * SIZES.apart, k // 8), ring.strips.index(2 * stage + i), full)
+                hopper.mbarrier.expect(full, _STEP * (STRIPS * BOX // 2 + 2 * ROWS))
+                for i in gl.static_range(STRIPS):
+                    at = expert, n + i // 2 * (BOX + SIZES.apart) + i % 2 * SIZES.apart, k // 8
+                    load_box(codes[i % 2], at, ring.strips.index(2 * (i // 2 * STAGES + stage) + i % 2), full)
                 if step == 0:
-                    follow_previous_kernel()
+                    start_gemm(table, ROWS)
                 load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
                 step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
@@ -187,16 +207,17 @@ def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SI
 @gluon.jit
 def _consume(
     ring: _Ring, table: gl.tensor, scales: gl.tuple, bias: gl.tensor, out: gl.tensor, ACTIVATION: gl.constexpr,
-    SIZES: gl.constexpr,
+    SIZES: gl.constexpr, CONSUMER: gl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: gl.constexpr = ring.boxes.shape[1]
     SUMS: gl.constexpr = accumulator_layout(ROWS)
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
+        n += CONSUMER * (BOX + SIZES.apart)
         of_strips = [_scales(scales[i], expert, n, i, SIZES) for i in (0, 1)]
         for start in range(tile_start, end, ROWS):
-            first, second = _multiply(ring, of_strips, step, SIZES.depth)
+            first, second = _multiply(ring, of_strips, step, SIZES.depth, CONSUMER)
             step += (SIZES.depth + _STEP - 1) // _STEP
             if bias is not None:
                 UP: gl.constexpr = 0 if ACTIVATION is None else 1 if SIZES.stride == 2 else SIZES.width
@@ -214,7 +235,7 @@ def _consume(
 def _locate(table: gl.tensor, tile: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
     """The tile's expert, its first row and its end, and its first output column."""
     expert, start, end, column_tile = locate_tile(table, tile, SIZES.experts, SIZES.column_tiles, SIZES.block_m)
-    return expert, start, gl.minimum(end, start + SIZES.block_m), column_tile * (BOX + SIZES.apart)
+    return expert, start, gl.minimum(end, start + SIZES.block_m), column_tile * SIZES.columns
 
 
 @gluon.jit
@@ -235,7 +256,9 @@ def _scales(scales: gl.tensor, expert: gl.tensor, n: gl.tensor, STRIP: gl.conste
 
 
 @gluon.jit
-def _multiply(ring: _Ring, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+def _multiply(
+    ring: _Ring, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
     """Each strip's `[64, ROWS]` sums."""
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
@@ -244,10 +267,10 @@ def _multiply(ring: _Ring, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.co
         stage, exponents = (first_step + i) % STAGES, ahead
         ahead = _load_scales(scales, i + 1, DEPTH)
         hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
-        right = ring.boxes.index(stage).permute((1, 0))
-        one = _decode(ring.strips.index(2 * stage).load(_WORDS), exponents[0], accumulator_layout(ROWS))
+        right, strip = ring.boxes.index(stage).permute((1, 0)), 2 * (CONSUMER * STAGES + stage)
+        one = _decode(ring.strips.index(strip).load(_WORDS), exponents[0], accumulator_layout(ROWS))
         first = hopper.warpgroup_mma(one, right, first, is_async=True)
-        other = _decode(ring.strips.index(2 * stage + 1).load(_WORDS), exponents[1], accumulator_layout(ROWS))
+        other = _decode(ring.strips.index(strip + 1).load(_WORDS), exponents[1], accumulator_layout(ROWS))
         second = hopper.warpgroup_mma(other, right, second, is_async=True)
         first, second, one, other = hopper.warpgroup_mma_wait(0, [first, second, one, other])  # which read registers
         barrier()  # one thread signals for all four warps
