@@ -41,7 +41,7 @@ def quantize_columns(plan: TilePlan, rows: Rows | Fp8Columns) -> Fp8Columns:
     usual_blocks = int(plan.length / grouping.headroom) // FP8_BLOCK + plan.experts
     launch(
         _quantize_columns, source.device, (usual_blocks * cdiv(len(scales), run),), source, source.stride(0),
-        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, len(codes), width, run,
+        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, len(codes), width, run, maxnreg=168,
     )  # fmt: skip
     return Fp8Columns(codes, scales)
 
@@ -65,12 +65,16 @@ def _quantize_columns(
     EXPERTS: tl.constexpr, codes: tl.tensor, scales: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has `RUN` blocks side by side, which share the look-ups of their rows."""
+    """A program has `RUN` blocks side by side, which share the look-ups of their rows.
+
+    Neighbouring programs have the same columns, so a token's later assignments find it in L2.
+    """
     RUNS: tl.constexpr = (WIDTH + RUN * fp8.BLOCK - 1) // (RUN * fp8.BLOCK)
     follow_previous_kernel()
     lane, following = tl.arange(0, fp8.BLOCK), tl.minimum(padded_range(EXPERTS) + 1, EXPERTS)
-    left, ends = tl.program_id(0) % RUNS * RUN, first_block(following, tl.load(offsets + following))
-    for block in range(tl.program_id(0) // RUNS, tl.max(ends), tl.num_programs(0) // RUNS):
+    programs = tl.num_programs(0) // RUNS  # of each run
+    left, ends = tl.program_id(0) // programs * RUN, first_block(following, tl.load(offsets + following))
+    for block in range(tl.program_id(0) % programs, tl.max(ends), programs):
         expert = tl.sum((ends <= block).to(tl.int32))
         start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
         row = start + (block - first_block(expert, start)) * fp8.BLOCK + _row_at(lane % 16 * 8 + lane // 16)
