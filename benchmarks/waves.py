@@ -11,7 +11,7 @@ import argparse
 import functools
 import statistics
 from collections.abc import Callable
-from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import numpy
@@ -41,6 +41,16 @@ MODELS = {
 }
 DEVICE = torch.device("cuda", 0)
 Step = Callable[[], object]
+
+
+class Transfer(NamedTuple):
+    """As NCCL's `Work` does, its `wait` keeps the rows that it still reads alive."""
+
+    done: torch.cuda.Event
+    items: Tensor
+
+    def wait(self) -> None:
+        self.done.wait()
 
 
 class Link:
@@ -96,7 +106,7 @@ class Link:
             else:
                 received[:own].copy_(items[:own])
                 self.copy(items[own:], received[own:])
-        return SimpleNamespace(wait=stream.record_event().wait, items=items) if async_op else None
+        return Transfer(stream.record_event(), items) if async_op else None
 
 
 @triton.jit
