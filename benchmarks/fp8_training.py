@@ -84,7 +84,7 @@ def held_out_losses(
     for block in model.blocks:
         block.moe.experts.requires_grad_(trains_experts)
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, args.steps, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.steps, pct_start=0.1)
     is_held_out = torch.arange(len(sequences)) % 200 == 0
     held_out, training = sequences[is_held_out], sequences[~is_held_out]
     for step, batch in enumerate(torch.randint(len(training), (args.steps, args.batch)), 1):
@@ -118,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda", help="for the training; on a CPU, the baseline is fp32")
     for flag, default in (("--steps", 400), ("--batch", 64), ("--width", 512), ("--layers", 4)):
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--lr", type=float, default=1e-3, help="at its peak")
     args = parser.parse_args()
     for name in SHAPES if "speed" in args.parts else ():
         report_speed(name)
