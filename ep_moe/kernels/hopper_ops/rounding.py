@@ -1,5 +1,7 @@
 """A consumer's rounding of its results to fp8, from registers or from boxes in shared memory."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -21,6 +23,16 @@ _COLUMNS = gl.constexpr(
 )  # fmt: skip
 
 
+class Block(NamedTuple):
+    """128 by 128 values, in four of a ring's `boxes`."""
+
+    boxes: gl.shared_memory_descriptor
+    first: gl.tensor
+    down: gl.tensor  # from a box's index to that of the one below
+    across: gl.tensor  # and to that of the one on its right
+    column: gl.tensor  # where it starts in its matrix
+
+
 @gluon.jit
 def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -> gl.tensor:
     """Round `exact [64, 128]` into one box of `target`. Returns the rows' scales."""
@@ -32,32 +44,44 @@ def store_block(ring: Ring, target: gl.tensor, at: gl.tuple, exact: gl.tensor) -
 
 @gluon.jit
 def round_rows(
-    boxes: gl.tuple, target: gl.tensor, STRIDE: gl.constexpr, count: gl.tensor, first: gl.tensor, WIDTH: gl.constexpr
+    block: Block, HALF: gl.constexpr, target: gl.tensor, STRIDE: gl.constexpr, count: gl.tensor, WIDTH: gl.constexpr
 ) -> None:
-    """Round two `boxes` side by side into the block at column `first` of `count` `Fp8Rows`."""
-    exact = gl.convert_layout(side_by_side(boxes[0].load(_ROWS), boxes[1].load(_ROWS)), _ROWS, True).to(gl.float32)
+    """Round the upper or lower `HALF` of `block` into `count` `Fp8Rows`."""
+    left, right = _box(block, HALF, 0).load(_ROWS), _box(block, HALF, 1).load(_ROWS)
+    values, scales = _split_scales(gl.convert_layout(side_by_side(left, right), _ROWS, True).to(gl.float32))
     row, lane = gl.arange(0, BOX, gl.SliceLayout(1, _ROWS)), gl.arange(0, BLOCK, gl.SliceLayout(0, _ROWS))
-    values, scales = _split_scales(exact)
-    rows, column = target + row * STRIDE, (first + lane)[None, :]
+    rows, column = target + row * STRIDE, (block.column + lane)[None, :]
     fp8.store_values(rows[:, None] + column, values, (row < count)[:, None] & (column < WIDTH))
-    gl.store(fp8.scale_pointers(rows, first, WIDTH), scales, row < count)
+    gl.store(fp8.scale_pointers(rows, block.column, WIDTH), scales, row < count)
 
 
 @gluon.jit
-def round_columns(boxes: gl.tuple, codes: gl.tensor, scales: gl.tensor, at: gl.tuple, WIDTH: gl.constexpr) -> None:
-    """Round four `boxes`, two above two, into the block `at` (block, of how many, first column) of `Fp8Columns`."""
-    block, blocks, first = at
-    loaded = [box.permute((1, 0)).load(accumulator_layout(BOX)) for box in boxes]
-    peaks = _larger(_larger(loaded[0], loaded[1]), _larger(loaded[2], loaded[3]))
+def round_columns(
+    block: Block, codes: gl.tensor, scales: gl.tensor, index: gl.tensor, blocks: gl.tensor, WIDTH: gl.constexpr
+) -> None:
+    """Round `block` into the `index`-th of the `blocks` of `Fp8Columns`. Two passes keep the code and registers few."""
+    peaks = _load_transposed(block, 0)
+    for i in range(1, 4):
+        peaks = _larger(peaks, _load_transposed(block, i))
     scale = fp8.scale_for(gl.max(gl.abs(peaks.to(gl.float32))))
-    gl.store(scales + first // BLOCK * blocks + block, scale)
-    codes += (block.to(gl.int64) * WIDTH + first) * BLOCK
-    column = gl.arange(0, BOX, gl.SliceLayout(1, _COLUMNS))[:, None]
+    gl.store(scales + block.column // BLOCK * blocks + index, scale)
+    codes += index.to(gl.int64) * WIDTH * BLOCK
     row, inverse = gl.arange(0, BOX, gl.SliceLayout(0, _COLUMNS))[None, :], gl.div_rn(1.0, scale)
-    for i in gl.static_range(4):
-        in_order = loaded[i].reshape(BOX, 8, 4, 2).permute(0, 2, 1, 3).reshape(BOX, BOX)
-        values, mine = gl.convert_layout(in_order, _COLUMNS, True).to(gl.float32) * inverse, column + i % 2 * BOX
-        fp8.store_values(codes + (mine * BLOCK + i // 2 * BOX + row), values, first + mine < WIDTH)
+    for i in range(4):
+        in_order = _load_transposed(block, i).reshape(BOX, 8, 4, 2).permute(0, 2, 1, 3).reshape(BOX, BOX)
+        values = gl.convert_layout(in_order, _COLUMNS, True).to(gl.float32) * inverse
+        column = block.column + i // 2 * BOX + gl.arange(0, BOX, gl.SliceLayout(1, _COLUMNS))[:, None]
+        fp8.store_values(codes + (column * BLOCK + i % 2 * BOX + row), values, column < WIDTH)
+
+
+@gluon.jit
+def _box(block: Block, down: gl.tensor, across: gl.tensor) -> gl.shared_memory_descriptor:
+    return block.boxes.index((block.first + down * block.down + across * block.across) & (block.boxes.shape[0] - 1))
+
+
+@gluon.jit
+def _load_transposed(block: Block, i: gl.tensor) -> gl.tensor:
+    return _box(block, i % 2, i // 2).permute((1, 0)).load(accumulator_layout(BOX))
 
 
 @gluon.jit

@@ -27,7 +27,6 @@ from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_so
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import (
     BLOCK_M,
-    STAGES,
     Ring,
     count_tiles,
     launch_persistent,
@@ -35,7 +34,7 @@ from ep_moe.kernels.hopper_ops.ring import (
     operands_of,
     run,
 )
-from ep_moe.kernels.hopper_ops.rounding import round_columns, round_rows
+from ep_moe.kernels.hopper_ops.rounding import Block, round_columns, round_rows
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
@@ -263,27 +262,25 @@ def _differentiate(
 def _round(ring: Ring, op: gl.tuple, step: gl.tensor, half: gl.tensor, at: gl.tuple) -> None:
     """Round what two stages hold, and release them. That is two blocks of the gradient, and one of the activation."""
     expert, start, end, n = at
-    row, block = start + ring.HALF * BOX, first_block(expert, start)
+    row, index = start + ring.HALF * BOX, first_block(expert, start)
     target = gl.multiple_of(op.rounded + row.to(gl.int64) * op.ROUNDED_STRIDE, 16)
     for part in range(2):
-        boxes, first = _gradient_block(ring, op, step, part, n)
-        if n < op.I and first < 2 * op.I:
-            round_rows(boxes[2 * ring.HALF : 2 * ring.HALF + 2], target, op.ROUNDED_STRIDE, end - row, first, 2 * op.I)
-    boxes, first = _gradient_block(ring, op, step, ring.HALF, n)
-    if n < op.I and first < 2 * op.I:
-        round_columns(boxes, op.grad_pre, op.grad_pre_scales, (block, op.blocks, first), 2 * op.I)
+        block = _gradient_block(ring, op, step, part, n)
+        if n < op.I and block.column < 2 * op.I:
+            round_rows(block, ring.HALF, target, op.ROUNDED_STRIDE, end - row, 2 * op.I)
+            if part == ring.HALF:
+                round_columns(block, op.grad_pre, op.grad_pre_scales, index, op.blocks, 2 * op.I)
     if n < op.I and half == ring.HALF:
-        of_act = [ring.left.index(2 * ((step + i % 2) & (STAGES - 1)) + i // 2) for i in (0, 1, 2, 3)]
-        round_columns(of_act, op.weighted_act, op.act_scales, (block, op.blocks, n), op.I)
+        round_columns(Block(ring.left, 2 * step, 1, 2, n), op.weighted_act, op.act_scales, index, op.blocks, op.I)
     release(ring, step)
     release(ring, step + 1)
 
 
 @gluon.jit
-def _gradient_block(ring: Ring, op: gl.tuple, step: gl.tensor, part: gl.tensor, n: gl.tensor) -> gl.tuple:
-    """Its four boxes, and its first column. It fills a stage if gate and up alternate, and else half of each of two."""
+def _gradient_block(ring: Ring, op: gl.tuple, step: gl.tensor, part: gl.tensor, n: gl.tensor) -> Block:
+    """It fills one stage if gate and up alternate, and otherwise half of each of two."""
     if op.INTERLEAVED:
-        indices, first = [4 * (step + part) + i for i in (0, 1, 2, 3)], 2 * (n + part * BOX)
+        block = Block(ring.right, 4 * (step + part), 2, 1, 2 * (n + part * BOX))
     else:
-        indices, first = [4 * (step + i % 2) + i // 2 * 2 + part for i in (0, 1, 2, 3)], part * op.I + n
-    return [ring.right.index(index & (4 * STAGES - 1)) for index in indices], first
+        block = Block(ring.right, 4 * step + part, 2, 4, part * op.I + n)
+    return block
