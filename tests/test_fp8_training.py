@@ -91,6 +91,19 @@ def test_the_weights_gradients_over_several_blocks_of_rows(backend):
         assert max(map(reference.relative_error, found.T, want.T)) < 0.15
 
 
+@pytest.mark.triton
+def test_rows_may_come_rounded_and_in_halves():
+    """Hopper's backward hands them over like that, also to a plain kernel that takes over from its own."""
+    from ep_moe.kernels.triton_ops.fp8_weight_gradient import quantize_columns
+
+    ids, rows = torch.randint(2, (150, 1), device=DEVICE), torch.randn(150, 256, device=DEVICE)
+    ops, (got, want) = kernels.select("triton", ids.device, rows.dtype), rows.new_empty(2, 2, 128, 32)
+    plan, tokens = ops.plan_tiles(ops.group_by_key(ids, 2), rows.dtype), ops.quantize_rows(rows[:, :32])
+    ops.weight_gradient(plan, quantize_columns(plan, rows).chunk(2)[1], tokens, got)
+    ops.weight_gradient(plan, rows[:, 128:], tokens, want)
+    assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("scale", [2.0**-80, 2.0**-24, 2.0**40])
 def test_the_gradients_scale_changes_nothing_else(backend, scale):
     problem = Problem(8, 128, 128, 2, 2)

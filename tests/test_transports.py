@@ -25,6 +25,7 @@ from ep_moe import (
 )
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 from ep_moe.transport import Transport
+from ep_moe.transport.collective import uses_nccl
 
 
 @pytest.mark.usefixtures("poisoned_memory")
@@ -288,3 +289,11 @@ def test_bytes_at_the_collective(monkeypatch, fp8, row_bytes):
     simulate(lambda group: expert_parallel(**arguments(problem, group, 256, kind), backend="torch"), 2)
     remote = problem["ids"][:256] >= 16
     assert sent[1:3] == [8 * remote.sum(), row_bytes * remote.any(1).sum()]
+
+
+def test_a_hand_made_group_is_not_nccl_on_a_gpu():
+    class HandMade(dist.ProcessGroup):
+        def getBackendName(self):
+            return "hand-made"
+
+    assert not uses_nccl(HandMade(0, 2), torch.device("cuda"))
