@@ -99,7 +99,7 @@ def test_rows_may_come_rounded_and_in_halves():
     ids, rows = torch.randint(2, (150, 1), device=DEVICE), torch.randn(150, 256, device=DEVICE)
     ops, (got, want) = kernels.select("triton", ids.device, rows.dtype), rows.new_empty(2, 2, 128, 32)
     plan, tokens = ops.plan_tiles(ops.group_by_key(ids, 2), rows.dtype), ops.quantize_rows(rows[:, :32])
-    ops.weight_gradient(plan, quantize_columns(plan, rows).chunk(2)[1], tokens, got)
+    ops.weight_gradient(plan, quantize_columns(plan, rows).chunk(2, dim=1)[1], tokens, got)
     ops.weight_gradient(plan, rows[:, 128:], tokens, want)
     assert torch.equal(got, want)
 

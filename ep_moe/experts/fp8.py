@@ -13,7 +13,7 @@ from ep_moe.experts.fused import FusedSwiGLU, SwiGLUBackward
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Fp8Rows, TilePlan, UnreducedRows
+from ep_moe.kernels.types import Fp8Rows
 
 
 class FrozenFp8(FusedSwiGLU):
@@ -48,17 +48,8 @@ class _Fp8Backward(SwiGLUBackward):
         self.down_weight, (length, width) = _rounded(ops, [experts.w2], transposed=True).mT, saved.pre.shape
         self.inputs = Fp8Rows(saved.rows, experts.w2.shape[1], saved.pre.dtype)
         if needs.x:
-            self.up_weight = _rounded(ops, experts.w13, transposed=True)
+            self.up_weights = [_rounded(ops, experts.w13, transposed=True)]
         self.rounded = Fp8Rows.empty(saved.pre, length, width, saved.pre.dtype)
-
-    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
-        assert self.rounded is not None
-        rows = self.ops.matmul(tiles, self.rounded, (self.up_weight,), None, None, earlier.rows if earlier else None)
-        return UnreducedRows(rows, tiles.grouping.positions)
-
-    def gradient_rows(self, tiles: TilePlan) -> Tensor:
-        assert self.rounded is not None
-        return self.ops.dequantize_rows(self.rounded, tiles.grouping.of_sorted_rows().positions)
 
 
 def _rounded(ops: Kernels, parts: Sequence[Matrices], transposed: bool = False) -> Fp8Weight:

@@ -1,5 +1,7 @@
 """SwiGLU experts, with the gather and the activation fused into the GEMMs. The weights may be packed."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -53,6 +55,7 @@ class SwiGLUBackward(Backward):
         self.part, self.ops, self.experts = part, ops, experts
         self.saved, self.weights, self.needs = saved, weights, needs
         self.down_weight: Weight = experts.w2
+        self.up_weights: list[Weight] = [w.mT for w in experts.w13]
         self.inputs: Rows = saved.rows
         self.gradients: dict[str, Tensor] = {}  # by their names in `Needs`
         self._filled: Backpropagated | None = None
@@ -78,28 +81,29 @@ class SwiGLUBackward(Backward):
         return total.to(self.weights.dtype)
 
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
-        w13, out = [w.mT for w in self.experts.w13], earlier.rows if earlier else None
+        rows, out = self._grad_pre_rows(), earlier.rows if earlier else None
         return UnreducedRows(
-            self.ops.matmul(tiles, self.gradient_rows(tiles), w13, None, self.up_term, out), tiles.grouping.positions
+            self.ops.matmul(tiles, rows, self.up_weights, None, self.up_term, out), tiles.grouping.positions
         )
 
     def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         ops, (w13, _, b13, b2, _, _), needs, found = self.ops, self.experts, self.needs, self.gradients
-        parts = _chunks(self.grad_pre, len(w13))
+        parts = self.grad_pre.chunk(2, dim=1) if len(w13) == 2 else [self.grad_pre]
         if needs.w13:
             found["w13"] = weight_gradient(ops, tiles, w13[0], parts[0], self.inputs)
         if needs.up:
             found["up"] = weight_gradient(ops, tiles, w13[1], parts[1], self.inputs)
         if b13 is not None and needs.b13:
-            found["b13"] = _bias_gradient(ops, tiles, b13, self.gradient_rows(tiles), None)
+            if isinstance(rows := self._grad_pre_rows(), Fp8Rows):
+                rows = ops.dequantize_rows(rows, tiles.grouping.of_sorted_rows().positions)
+            found["b13"] = _bias_gradient(ops, tiles, b13, rows, None)
         if b2 is not None and needs.b2:
             found["b2"] = _bias_gradient(ops, tiles, b2, self._decoded(tiles, grad), self.weights)
         return [found.get(name) for name in Needs._fields[2:]]
 
-    def gradient_rows(self, tiles: TilePlan) -> Tensor:
-        """The pre-activation's gradient, in the tokens' dtype."""
-        assert isinstance(self.grad_pre, Tensor)
-        return self.grad_pre
+    def _grad_pre_rows(self) -> Rows:
+        """In fp8, `grad_pre` itself may have come as columns."""
+        return self.rounded or cast(Tensor, self.grad_pre)
 
     def _decoded(self, tiles: TilePlan, grad: Rows) -> Tensor:
         return self.ops.dequantize_rows(grad, tiles.grouping.positions) if isinstance(grad, Fp8Rows) else grad
@@ -109,10 +113,6 @@ def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: Sorte
     assert isinstance(w, Tensor), "packed weights are frozen"
     ops.weight_gradient(tiles, sorted_rows, token_rows, out := gradient_buffer(w))
     return out
-
-
-def _chunks(rows: SortedRows, count: int) -> tuple[SortedRows, ...]:
-    return (rows,) if count == 1 else rows.chunk(count, dim=1) if isinstance(rows, Tensor) else rows.chunk(count)
 
 
 def _bias_gradient(ops: Kernels, tiles: TilePlan, bias: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:

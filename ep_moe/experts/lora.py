@@ -51,8 +51,8 @@ class _LoraBackward(SwiGLUBackward):
             self.down_term = LowRank(self._of_down.shrunk, lora2.a.mT)
         super().through_activation(tiles, grad)
         if lora13 and shrunk is not None:
-            term = LowRank(shrunk, lora13.b)
-            self._of_up = ops.expansion_backward(tiles, self.gradient_rows(tiles), term, None, self._of_up)
+            assert isinstance(self.grad_pre, Tensor)
+            self._of_up = ops.expansion_backward(tiles, self.grad_pre, LowRank(shrunk, lora13.b), None, self._of_up)
             self.up_term = LowRank(self._of_up.shrunk, lora13.a.mT)
 
     def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:

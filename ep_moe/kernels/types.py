@@ -1,7 +1,7 @@
 """Values that the backends take and return."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
@@ -144,9 +144,9 @@ class Fp8Columns(NamedTuple):
     codes: Tensor  # [blocks, width, 128] uint8
     scales: Tensor  # [ceil(width / 128), blocks]
 
-    def chunk(self, count: int) -> tuple["Fp8Columns", ...]:
-        """Equal parts of the width, which must be whole blocks."""
-        return tuple(map(Fp8Columns, self.codes.chunk(count, dim=1), self.scales.chunk(count)))
+    def chunk(self, count: int, dim: Literal[1]) -> tuple["Fp8Columns", ...]:
+        """As `Tensor.chunk` of the rows that they stand for. The parts must be whole blocks."""
+        return tuple(map(Fp8Columns, self.codes.chunk(count, dim), self.scales.chunk(count)))
 
 
 Rows = Tensor | Fp8Rows

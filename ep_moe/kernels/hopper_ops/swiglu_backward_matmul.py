@@ -68,7 +68,7 @@ def swiglu_backward_matmul(
         return triton_ops.swiglu_backward_matmul(*arguments)
     block_n, parts = 256 if inter > 128 or in_fp8 else 128, 1 if interleaved else 2
     if rounded:
-        out = out or _buffers_in_fp8(plan, inter, weights)
+        out = out or _buffers_in_fp8(plan, inter, weights, cdiv(inter, block_n))
         of_pre, of_act = cast(tuple[Fp8Columns, Fp8Columns], out[:2])
         results: tuple[object, ...] = *of_pre, *of_act, len(of_pre.codes), *of_rows(rounded)
     else:
@@ -84,9 +84,9 @@ def swiglu_backward_matmul(
     return out
 
 
-def _buffers_in_fp8(plan: TilePlan, inter: int, weights: Tensor) -> Backpropagated:
-    shares = weights.new_zeros(cdiv(inter, 256), *weights.shape, dtype=torch.float32)
-    return empty_columns(plan, 2 * inter), empty_columns(plan, inter), shares
+def _buffers_in_fp8(plan: TilePlan, inter: int, weights: Tensor, shares: int) -> Backpropagated:
+    zeros = weights.new_zeros(shares, *weights.shape, dtype=torch.float32)
+    return empty_columns(plan, 2 * inter), empty_columns(plan, inter), zeros
 
 
 @gluon.jit(do_not_specialize=["blocks", "num_assignments"])
@@ -221,6 +221,7 @@ def _finish_piece(
 
 @gluon.jit
 def _load_routing(op: gl.tuple, first_row: gl.tensor, end: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+    """Past the group's end the weights are zero, since `Fp8Columns` keeps those rows and a NaN would reach the sums."""
     row = first_row + gl.arange(0, BOX, ROWS)
     assignment = gl.load(op.assignments + row, row < end, 0)
     return row, assignment, gl.load(op.weights + assignment, row < end, 0.0)
