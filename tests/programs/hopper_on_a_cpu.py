@@ -53,7 +53,7 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
-    cases = [(in_16_bits,), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
+    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
     cases += [(packed_inference, 20, FORMS["paired"]), (packed_inference, 46, FORMS["biased"])]
     cases += [(packed_inference, 280, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     for case, *arguments in cases:
