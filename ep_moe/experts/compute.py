@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ep_moe.config import Precision
 from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.formats import Matrices
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 
@@ -24,9 +25,10 @@ class Results(NamedTuple):
     """Of the waves so far. The next wave fills in its own rows of the same tensors."""
 
     outputs: UnreducedRows | Tensor | None = None  # times their routing weights: still to be summed, or `[R, H]`
-    pre: Tensor | None = None  # the rest is as in `Saved`
+    pre: Tensor | None = None  # these three are as in `Saved`
     shrunk: Tensor | None = None
     shrunk_act: Tensor | None = None
+    w2: Matrices | None = None  # as the first wave multiplied by it
 
     @property
     def unreduced(self) -> Tensor | None:

@@ -4,6 +4,7 @@ All six GEMMs run in fp8. Each pass rounds the weights anew, so no copy can be s
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -11,9 +12,9 @@ from torch import Tensor
 from ep_moe.experts.compute import Backward, Saved
 from ep_moe.experts.fused import FusedSwiGLU, SwiGLUBackward
 from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.formats import Fp8Weight, Matrices
+from ep_moe.formats import Matrices
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Fp8Rows
+from ep_moe.kernels.types import Fp8Rows, Rows, TilePlan, UnreducedRows
 
 
 class FrozenFp8(FusedSwiGLU):
@@ -29,7 +30,14 @@ class FusedFp8(FrozenFp8):
     takes_fp8_gradient = True
 
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
-        return experts._replace(w13=(_rounded(ops, experts.w13),), w2=_rounded(ops, [experts.w2]))
+        return experts._replace(w13=(ops.quantize_weight(_joined(experts.w13)),))
+
+    def preparing_w2(
+        self, ops: Kernels, w2: Matrices, tiles: TilePlan
+    ) -> AbstractContextManager[tuple[Matrices, TilePlan]]:
+        if isinstance(w2, Tensor):
+            return ops.quantize_weight_beside(w2.detach(), tiles, 2 * w2.shape[1] * w2.shape[2])
+        return super().preparing_w2(ops, w2, tiles)
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return _Fp8Backward(self, ops, experts, saved, weights, needs)
@@ -45,15 +53,25 @@ class _Fp8Backward(SwiGLUBackward):
         self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
     ) -> None:
         super().__init__(part, ops, experts, saved, weights, needs)
-        self.down_weight, (length, width) = _rounded(ops, [experts.w2], transposed=True).mT, saved.pre.shape
+        self.down_weight, (length, width) = ops.quantize_weight(_joined([experts.w2]).mT).mT, saved.pre.shape
         self.inputs = Fp8Rows(saved.rows, experts.w2.shape[1], saved.pre.dtype)
-        if needs.x:
-            self.up_weights = [_rounded(ops, experts.w13, transposed=True)]
+        self.up_weights = []  # until the first GEMM that needs them, or has room for their rounding
         self.rounded = Fp8Rows.empty(saved.pre, length, width, saved.pre.dtype)
 
+    def w2_gradient(self, tiles: TilePlan, grad: Rows) -> Tensor:
+        if self.up_weights or not self.needs.x:
+            return super().w2_gradient(tiles, grad)
+        _, hidden, intermediate = self.experts.w2.shape
+        with self.ops.quantize_weight_beside(_joined(self.experts.w13).mT, tiles, hidden * intermediate) as (w, plan):
+            self.up_weights = [w]
+            return super().w2_gradient(plan, grad)
 
-def _rounded(ops: Kernels, parts: Sequence[Matrices], transposed: bool = False) -> Fp8Weight:
+    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
+        self.up_weights = self.up_weights or [self.ops.quantize_weight(_joined(self.experts.w13).mT)]
+        return super().input_gradient(tiles, earlier)
+
+
+def _joined(parts: Sequence[Matrices]) -> Tensor:
     """A `(gate, up)` pair becomes one weight."""
-    plain = [part for part in parts if isinstance(part, Tensor)]
-    w = plain[0] if len(plain) == 1 else torch.cat(plain, dim=1)
-    return ops.quantize_weight(w.detach().mT if transposed else w.detach())
+    plain = [part.detach() for part in parts if isinstance(part, Tensor)]
+    return plain[0] if len(plain) == 1 else torch.cat(plain, dim=1)

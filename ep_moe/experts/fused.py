@@ -1,5 +1,6 @@
 """SwiGLU experts, with the gather and the activation fused into the GEMMs. The weights may be packed."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
-from ep_moe.formats import Fp8Weight, Mxfp4Weight
+from ep_moe.formats import Fp8Weight, Matrices, Mxfp4Weight
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, SortedRows, TilePlan, UnreducedRows, Weight
 
@@ -24,12 +25,19 @@ class FusedSwiGLU(FusedCompute):
         self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
         earlier: Results,
     ) -> Results:  # fmt: skip
-        w13, w2, b13, b2, _, _ = experts
-        act, pre = ops.swiglu_matmul(tiles, rows, w13, b13, self.activation, self.interleaved, save, None, earlier.pre)
+        (w13, _, b13, b2, _, _), form = experts, (self.activation, self.interleaved)
+        with self.preparing_w2(ops, experts.w2 if earlier.w2 is None else earlier.w2, tiles) as (w2, plan):
+            act, pre = ops.swiglu_matmul(plan, rows, w13, b13, *form, save, None, earlier.pre)
         if isinstance(rows, Fp8Rows) and isinstance(act, Tensor):
             act = ops.quantize_rows(act)
         outputs = ops.matmul(tiles, act, (w2,), b2, None, earlier.unreduced)
-        return Results(UnreducedRows(outputs, tiles.grouping.positions, weights), pre)
+        return Results(UnreducedRows(outputs, tiles.grouping.positions, weights), pre, w2=w2)
+
+    def preparing_w2(
+        self, ops: Kernels, w2: Matrices, tiles: TilePlan
+    ) -> AbstractContextManager[tuple[Matrices, TilePlan]]:
+        """Around the up projection: `w2` as the down projection will take it, and the tiles to use meanwhile."""
+        return nullcontext((w2, tiles))
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return SwiGLUBackward(self, ops, experts, saved, weights, needs)
@@ -68,7 +76,7 @@ class SwiGLUBackward(Backward):
 
     def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         if self.needs.w2:
-            self.gradients["w2"] = weight_gradient(self.ops, tiles, self.experts.w2.mT, self.weighted_act, grad).mT
+            self.gradients["w2"] = self.w2_gradient(tiles, grad)
         del self._filled, self.weighted_act
         if not self.needs.weights:
             return None
@@ -79,6 +87,9 @@ class SwiGLUBackward(Backward):
                 rows = rows.where((positions >= 0).any(1, keepdim=True), 0)
             total += (rows @ b2.to(grad.dtype).T).gather(1, expert).masked_fill(positions < 0, 0)
         return total.to(self.weights.dtype)
+
+    def w2_gradient(self, tiles: TilePlan, grad: Rows) -> Tensor:
+        return weight_gradient(self.ops, tiles, self.experts.w2.mT, self.weighted_act, grad).mT
 
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
         rows, out = self._grad_pre_rows(), earlier.rows if earlier else None

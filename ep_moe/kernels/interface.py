@@ -1,6 +1,7 @@
 """The operations that every backend has. Its package is the implementation, and `torch_ops` documents each one."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -79,6 +80,9 @@ class Kernels(Protocol):
     def weight_gradient(self, plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None: ...
     def bias_gradient(self, plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Tensor) -> None: ...
     def quantize_weight(self, w: Tensor) -> Fp8Weight: ...
+    def quantize_weight_beside(
+        self, w: Tensor, plan: TilePlan, products: int
+    ) -> AbstractContextManager[tuple[Fp8Weight, TilePlan]]: ...
     def swiglu_matvec(
         self, x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU,
         interleaved: bool,

@@ -77,6 +77,12 @@ class TilePlan(NamedTuple):
     table: Tensor  # where each tile is, in the backend's own form
     spare_sms: int = 0  # that the GEMMs leave to a transfer
     invariant: bool = False  # whether a row's bits must be the same in every batch
+    bounds: Tensor | None = None  # the first and the last of these enclose its experts, unless it has them all
+
+    @property
+    def usual_rows(self) -> float:
+        """Of an expert, under even routing."""
+        return self.length / self.grouping.headroom / max(self.experts, 1)
 
 
 class Listed(NamedTuple):

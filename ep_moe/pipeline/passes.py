@@ -72,7 +72,8 @@ def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor, weighted: bool) -> 
     out = waves.combine(outputs) if isinstance(outputs, UnreducedRows) else chunk.combine(cast(Tensor, outputs))
     if results.pre is None:
         return out, None
-    return out, Saved(chunk.keep(waves) if keep else x.new_empty(0, x.shape[1]), results.pre, *results[2:])
+    rows = chunk.keep(waves) if keep else x.new_empty(0, x.shape[1])
+    return out, Saved(rows, results.pre, results.shrunk, results.shrunk_act)
 
 
 @_collective

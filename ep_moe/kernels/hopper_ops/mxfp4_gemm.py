@@ -77,7 +77,7 @@ def suits(plan: TilePlan, rows: Rows, w: Sequence[Weight]) -> bool:
         and isinstance(rows, Tensor)
         and rows.dtype == torch.bfloat16
         and not plan.invariant
-        and plan.length < _MOST_ROWS * plan.experts * plan.grouping.headroom
+        and plan.usual_rows < _MOST_ROWS
     )
 
 
@@ -90,8 +90,7 @@ def gemm(
     (_, height, depth), step, grouping = first.shape, 2 if interleaved else 1, plan.grouping
     width, apart = (height * len(w) // 2, 0) if swiglu else (height, 64)
     gap, out = 1 if interleaved else height - width, rows.new_empty(plan.length, width) if out is None else out
-    usual_rows = plan.length / plan.experts / grouping.headroom
-    if usual_rows < 1 and rows.data_ptr() % 16 == 0:
+    if plan.usual_rows < 1 and rows.data_ptr() % 16 == 0:
         return matvec(plan, rows, first, second, bias, swiglu, interleaved, out)
     reordered = rows.new_empty(plan.length, cdiv(depth, _STEP.value) * _STEP.value)
     runtime.launch(
@@ -99,7 +98,7 @@ def gemm(
         rows, grouping.assignments if swiglu else None, grouping.top_k, grouping.offsets, plan.experts,
         reordered, depth,
     )  # fmt: skip
-    at_once = min(plan.block_m, 32) if usual_rows <= 24 else plan.block_m
+    at_once = min(plan.block_m, 32) if plan.usual_rows <= 24 else plan.block_m
     consumers, stages, registers = {64: (1, 4, 128), 128: (2, 4, 168)}.get(at_once, (1, 3, 80))
     columns = consumers * (64 + apart)
     sizes = _Sizes(plan.experts, height, width, depth, step, gap, apart, columns, cdiv(width, columns), plan.block_m)

@@ -10,6 +10,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     matmul,
     plan_tiles,
     quantize_weight,
+    quantize_weight_beside,
     shrink,
     swiglu_backward_matmul,
     swiglu_matmul,

@@ -7,6 +7,7 @@ writes only its plan's rows, so the waves of a call can fill one result: each pa
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -218,6 +219,16 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
 def quantize_weight(w: Tensor) -> Fp8Weight:
     """`w [E, N, K]`, of any strides. The blocks are square, so `w.mT` gets the same values."""
     return Fp8Weight.quantize(w)
+
+
+def quantize_weight_beside(
+    w: Tensor, plan: TilePlan, products: int
+) -> AbstractContextManager[tuple[Fp8Weight, TilePlan]]:
+    """`quantize_weight`, which may run beside the one GEMM in the `with` block, and is ready only after that block.
+
+    That GEMM makes `products` products a row, and takes the plan that comes with the weight.
+    """
+    return nullcontext((quantize_weight(w), plan))
 
 
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:

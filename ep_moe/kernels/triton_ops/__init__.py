@@ -10,7 +10,7 @@ from ep_moe.kernels.triton_ops.matmul import matmul
 from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
 from ep_moe.kernels.triton_ops.permute import permute_indices
 from ep_moe.kernels.triton_ops.presorted import group_presorted
-from ep_moe.kernels.triton_ops.quantize_weight import quantize_weight
+from ep_moe.kernels.triton_ops.quantize_weight import quantize_weight, quantize_weight_beside
 from ep_moe.kernels.triton_ops.records import read_records, write_records
 from ep_moe.kernels.triton_ops.route import route, route_backward
 from ep_moe.kernels.triton_ops.rows import copy_busy_rows, spread_rows, spread_to_peers, sum_rows, sum_to_peers

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
-from ep_moe.kernels.triton_ops.blocks import load_columns, padded_range, row_pointers
+from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
 from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, prefetch
 from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
 from ep_moe.kernels.types import Fp8Columns, Fp8Rows, Rows, SortedRows, TilePlan
@@ -38,9 +38,9 @@ def quantize_columns(plan: TilePlan, rows: Rows | Fp8Columns) -> Fp8Columns:
     else:
         source, assignments, width, run = rows, None, rows.shape[1], 1
     codes, scales = empty_columns(plan, width)
-    usual_blocks = int(plan.length / grouping.headroom) // FP8_BLOCK + plan.experts
+    parts = int(plan.usual_rows) // FP8_BLOCK + 1
     launch(
-        _quantize_columns, source.device, (usual_blocks * cdiv(len(scales), run),), source, source.stride(0),
+        _quantize_columns, source.device, (parts * cdiv(len(scales), run) * plan.experts,), source, source.stride(0),
         assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, len(codes), width, run, maxnreg=168,
     )  # fmt: skip
     return Fp8Columns(codes, scales)
@@ -65,19 +65,18 @@ def _quantize_columns(
     EXPERTS: tl.constexpr, codes: tl.tensor, scales: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has `RUN` blocks side by side, which share the look-ups of their rows.
+    """A program has a part of one expert's rows, and `RUN` blocks side by side, which share the look-ups of the rows.
 
-    Neighbouring programs have the same columns, so a token's later assignments find it in L2.
+    The same part of every expert has about the same tokens. Those run together, so each token is read from memory once.
     """
     RUNS: tl.constexpr = (WIDTH + RUN * fp8.BLOCK - 1) // (RUN * fp8.BLOCK)
     follow_previous_kernel()
-    lane, following = tl.arange(0, fp8.BLOCK), tl.minimum(padded_range(EXPERTS) + 1, EXPERTS)
-    programs = tl.num_programs(0) // RUNS  # of each run
-    left, ends = tl.program_id(0) // programs * RUN, first_block(following, tl.load(offsets + following))
-    for block in range(tl.program_id(0) % programs, tl.max(ends), programs):
-        expert = tl.sum((ends <= block).to(tl.int32))
-        start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
-        row = start + (block - first_block(expert, start)) * fp8.BLOCK + _row_at(lane % 16 * 8 + lane // 16)
+    expert, left = tl.program_id(0) % EXPERTS, tl.program_id(0) // EXPERTS % RUNS * RUN
+    part, parts = tl.program_id(0) // (EXPERTS * RUNS), tl.num_programs(0) // (EXPERTS * RUNS)
+    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    lane, each = tl.arange(0, fp8.BLOCK), tl.cdiv(end - start, fp8.BLOCK).to(tl.int64)
+    for nth in range((part * each // parts).to(tl.int32), ((part + 1) * each // parts).to(tl.int32)):
+        block, row = first_block(expert, start) + nth, start + nth * fp8.BLOCK + _row_at(lane % 16 * 8 + lane // 16)
         line = tl.where(row < end, row, 0) if assignments is None else tl.load(assignments + row, row < end, 0) // TOP_K
         rows, target = row_pointers(source, line, STRIDE), codes + tl.full((), WIDTH * fp8.BLOCK, tl.int64) * block
         if RUN > 1:

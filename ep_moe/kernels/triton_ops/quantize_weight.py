@@ -1,30 +1,62 @@
 """Rounding weights to block fp8 in one pass. A program has one block."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK, Fp8Weight
-from ep_moe.kernels.triton_ops import fp8
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
+from ep_moe.kernels.triton_ops import fp8, runtime
+from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_kernel, cdiv, launch
+from ep_moe.kernels.triton_ops.tiles import leaving_to_next_kernel
+from ep_moe.kernels.types import TilePlan
+
+_PRODUCTS_A_BYTE = 95  # the fp8 products that an SM makes in the time that it moves a byte
+_LARGEST_SHARE = 0.25  # of the SMs
 
 
 def quantize_weight(w: Tensor) -> Fp8Weight:
+    _launch(w, out := _empty(w), beside=False)
+    return out
+
+
+@contextlib.contextmanager
+def quantize_weight_beside(w: Tensor, plan: TilePlan, products: int) -> Iterator[tuple[Fp8Weight, TilePlan]]:
+    """With all SMs, rounding mostly waits for the memory. So it gets only as many as finish it along with the GEMM."""
+    out = _empty(w)  # now, or it could get memory that the GEMM still reads
+    rounding = _PRODUCTS_A_BYTE * (w.itemsize + 1) * w.shape[1] * w.shape[2]
+    share = rounding / (rounding + plan.usual_rows * products)
+    beside = share <= _LARGEST_SHARE and plan.block_m == 128 and not plan.spare_sms
+    yield out, leaving_to_next_kernel(plan, round(share * runtime.count_sms(w.device))) if beside else plan
+    _launch(w, out, beside)
+
+
+def _empty(w: Tensor) -> Fp8Weight:
     experts, height, width = w.shape
-    codes = w.new_empty(experts, height, width, dtype=torch.uint8)
     scales = w.new_empty(experts, cdiv(height, FP8_BLOCK), cdiv(width, FP8_BLOCK), dtype=torch.float32)
-    launch(_quantize_weight, w.device, (scales.numel(),), w, codes, scales, w.stride(), height, width, num_warps=8)
-    return Fp8Weight(codes.view(torch.float8_e4m3fn), scales)
+    return Fp8Weight(w.new_empty(w.shape, dtype=torch.float8_e4m3fn), scales)
+
+
+def _launch(w: Tensor, out: Fp8Weight, beside: bool) -> None:
+    launch(
+        _quantize_weight, w.device, (out.scale.numel(),), w, out.data.view(torch.uint8), out.scale, w.stride(),
+        *w.shape[1:], beside, num_warps=8,
+    )  # fmt: skip
 
 
 @triton.jit
 def _quantize_weight(
-    w: tl.tensor, codes: tl.tensor, scales: tl.tensor, STRIDES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
+    w: tl.tensor, codes: tl.tensor, scales: tl.tensor, STRIDES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    BESIDE: tl.constexpr,
+) -> None:  # fmt: skip
     ROW_BLOCKS: tl.constexpr = (HEIGHT + fp8.BLOCK - 1) // fp8.BLOCK
     COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
-    follow_previous_kernel()
+    if not BESIDE:  # otherwise the GEMM has waited for all that came before it
+        await_previous_kernel()
+    admit_next_kernel()
     block, lane = tl.program_id(0).to(tl.int64), tl.arange(0, fp8.BLOCK)
     expert = block // (ROW_BLOCKS * COLUMN_BLOCKS)
     row = (block // COLUMN_BLOCKS % ROW_BLOCKS * fp8.BLOCK + lane)[:, None]
@@ -34,3 +66,5 @@ def _quantize_weight(
     scale = fp8.scale_for(tl.max(tl.abs(exact)))
     fp8.store_values(codes + (expert * HEIGHT + row) * WIDTH + column, exact * tl.div_rn(1.0, scale), inside)
     tl.store(scales + block, scale)
+    if BESIDE and block == tl.num_programs(0) - 1:  # the next kernel waits for this one alone
+        await_previous_kernel()

@@ -66,9 +66,22 @@ def plan_tiles(
     most_tiles = length // block_m + min(experts, length) if experts else 0
     usual_tiles = usual // block_m + min(experts, usual) if experts else 0
     table = grouping.offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
-    waves = bounds, 0 if bounds is None else bounds.shape[0] - 1, spare_sms
-    launch(_fill_table, device, (experts,), grouping.offsets, *waves, table, experts, block_m, num_warps=1)
-    return TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant_for is not None)
+    invariant = invariant_for is not None
+    return _filled(TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant, bounds))
+
+
+def leaving_to_next_kernel(plan: TilePlan, sms: int) -> TilePlan:
+    """The same tiles, for a GEMM that leaves `sms` free. Its table calls none spare, so the next kernel gets them."""
+    return _filled(plan._replace(table=torch.empty_like(plan.table)))._replace(spare_sms=sms)
+
+
+def _filled(plan: TilePlan) -> TilePlan:
+    waves = 0 if plan.bounds is None else plan.bounds.shape[0] - 1
+    launch(
+        _fill_table, plan.table.device, (plan.experts,), plan.grouping.offsets, plan.bounds, waves, plan.spare_sms,
+        plan.table, plan.experts, plan.block_m, num_warps=1,
+    )  # fmt: skip
+    return plan
 
 
 def _heights_agree(w: Weight, device: torch.device) -> bool:

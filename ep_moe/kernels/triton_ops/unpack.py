@@ -30,7 +30,7 @@ def prepare(plan: TilePlan, rows: Rows, parts: Sequence[Weight], gathered: bool)
     if isinstance(parts[0], Tensor) or (in_fp8 and not isinstance(parts[0], Mxfp4Weight)):
         return rows, parts
     dtype = torch.float8_e4m3fn if in_fp8 else rows.dtype
-    is_long = plan.length >= ROWS_A_BYTE * dtype.itemsize * plan.experts * plan.grouping.headroom
+    is_long = plan.usual_rows >= ROWS_A_BYTE * dtype.itemsize
     if in_fp8 if plan.invariant else is_long:  # an invariant call may not choose by its size
         return rows, [_unpacked(plan, part, dtype) for part in parts]
     if isinstance(rows, Fp8Rows):  # no GEMM takes them with MXFP4
