@@ -1,11 +1,12 @@
 """`precision="fp8"`, against fp64 with no rounding, and against the recipe written out in fp64."""
 
 import functools
+import importlib
 import random
 
 import pytest
 import torch
-from cases import DEVICE, FORMS, HALF, Problem
+from cases import DEVICE, FORMS, GPU, HALF, Problem
 from test_waves import assert_same_bits, quick_kinds, solve
 from transports import with_room
 
@@ -130,6 +131,20 @@ def test_weights_round_alike_in_either_orientation(backend):
     assert reference.relative_error(quantize(w).decode(), Fp8Weight.quantize(w).decode()) < 2e-3
 
 
+@pytest.mark.triton
+@pytest.mark.usefixtures("poisoned_memory")
+def test_rounding_the_weights_beside_a_gemm_changes_no_bit(monkeypatch):
+    rounding, shares = importlib.import_module("ep_moe.kernels.triton_ops.quantize_weight"), []
+    leave = rounding.leaving_to_next_kernel
+    monkeypatch.setattr(rounding, "leaving_to_next_kernel", lambda plan, sms: shares.append(sms) or leave(plan, sms))
+    problem = Problem(*(8192, 1024, 512, 16, 4) if GPU else (720, 32, 16, 1, 1), HALF)
+    got = problem.solve(in_fp8, backend="triton")
+    monkeypatch.setattr(rounding, "_LARGEST_SHARE", 0)
+    torch.testing.assert_close(got, problem.solve(in_fp8, backend="triton"), rtol=0, atol=0)
+    assert len(shares) == 2
+    assert min(shares) > 0
+
+
 def test_the_forward_is_that_of_the_packed_weights_and_never_stale():
     x, w13, w2, ids, weights = map(Problem(5, 64, 32, 4, 2).tensors.get, ("x", "w13", "w2", "ids", "weights"))
     for _ in range(2):
@@ -232,7 +247,7 @@ def test_refusals(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["stacked", "gpt-oss"])
+@pytest.mark.parametrize("form", ["stacked", "paired", "gpt-oss"])
 @pytest.mark.parametrize("tokens", [40, 200, 3000])
 def test_many_tiles_a_program(form, tokens):
     problem = Problem(tokens, 1024, 512, 16, 4, HALF, **FORMS[form])

@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from cases import DEVICE, FORMS, GPU, HALF, Problem
+from cases import DEVICE, FORMS, GPU, HALF, Problem, assert_close
 from stand_ins import PeerThreadsOnTorch
+from test_formats import Packed
 from transports import KINDS, conform, with_room
 
 from ep_moe import (
@@ -95,6 +96,22 @@ def test_packed_weights_and_adapters_in_waves(form, rank):
         return expert_parallel(w13=w13, w2=w2, **arguments)
 
     assert_same_bits(*(solve(problem, AllToAll, tokens, call, ("w13", "w2"), "auto", waves=waves) for waves in (3, 1)))
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("tokens", [[5, 9], pytest.param([400, 500], marks=pytest.mark.gpu)], ids=["short", "long"])
+def test_mxfp4_inference_in_waves(tokens):
+    problem = Packed(Mxfp4Weight, sum(tokens), 128, 160, 8, 3, torch.bfloat16, biased=True)
+
+    def on_rank(group, waves):
+        tensors, transport = problem.share(group, tokens, functools.partial(AllToAll, waves=waves))
+        with torch.no_grad():
+            layer = problem.packing(expert_parallel, transport.local_experts)
+            return layer(**problem.arguments(tensors), transport=transport)
+
+    got, want = (torch.cat(simulate(functools.partial(on_rank, waves=waves), 2)) for waves in (3, 1))
+    assert torch.equal(got, want)
+    assert_close(dict(out=got), dict(out=problem.exact()["out"]), problem.dtype)
 
 
 @pytest.mark.parametrize("kind", [AllToAll, KINDS["static"]], ids=["all_to_all", "static"])

@@ -38,6 +38,7 @@ _STAGE_OF_OPERATION = {
     "sum_rows": "sum",
     "quantize_rows": "fp8",
     "dequantize_rows": "fp8",
+    "quantize_weight": "fp8",
 }
 
 

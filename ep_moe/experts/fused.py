@@ -25,8 +25,11 @@ class FusedSwiGLU(FusedCompute):
         self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
         earlier: Results,
     ) -> Results:  # fmt: skip
-        (w13, _, b13, b2, _, _), form = experts, (self.activation, self.interleaved)
-        with self.preparing_w2(ops, experts.w2 if earlier.w2 is None else earlier.w2, tiles) as (w2, plan):
+        (w13, w2, b13, b2, _, _), form = experts, (self.activation, self.interleaved)
+        if isinstance(w2, Mxfp4Weight) and isinstance(rows, Tensor) and not save:
+            outputs = ops.mxfp4_mlp(tiles, rows, w13, b13, *form, w2, b2, earlier.unreduced)
+            return Results(UnreducedRows(outputs, tiles.grouping.positions, weights))
+        with self.preparing_w2(ops, w2 if earlier.w2 is None else earlier.w2, tiles) as (w2, plan):
             act, pre = ops.swiglu_matmul(plan, rows, w13, b13, *form, save, None, earlier.pre)
         if isinstance(rows, Fp8Rows) and isinstance(act, Tensor):
             act = ops.quantize_rows(act)

@@ -68,6 +68,10 @@ class Kernels(Protocol):
         self, plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
         out: Tensor | None = None,
     ) -> Tensor: ...  # fmt: skip
+    def mxfp4_mlp(
+        self, plan: TilePlan, x: Tensor, w13: Sequence[Weight], b13: Tensor | None, activation: SwiGLU,
+        interleaved: bool, w2: Weight, b2: Tensor | None, out: Tensor | None = None,
+    ) -> Tensor: ...  # fmt: skip
     def shrink(self, plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor: ...
     def expansion_backward(
         self, plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None

@@ -179,6 +179,8 @@ def warp_specialize(roles, warps, registers):
 
 def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
     code, data = number(code), [argument.handle.data for argument in arguments]
+    if code.startswith("fence"):
+        return None
     if "smid" in code:
         return tl.program_id(0)
     if code.startswith("cvt.rn"):

@@ -5,7 +5,7 @@ import functools
 import emulated_gluon  # noqa: F401
 import haste
 import torch
-from cases import FORMS, GPT_OSS, Problem, assert_close
+from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
 from test_formats import MATRICES, Packed
 
 from ep_moe import Mxfp4Weight, fused_experts, reference
@@ -40,11 +40,12 @@ def unpacked():
     problem.assert_right(problem.solve(problem.packing(on_hopper), frozen=MATRICES, precision="fp8"), in_fp8=True)
 
 
-def packed_inference(tokens, form):
-    problem = Packed(Mxfp4Weight, tokens, 544, 96, 2, 1, torch.bfloat16, **form)
+def packed_inference(tokens, inter, form, precision="full"):
+    problem = Packed(Mxfp4Weight, tokens, 544, inter, 2, 1, torch.bfloat16, **form)
     with torch.no_grad():
-        out = problem.packing(on_hopper)(**problem.arguments(problem.tensors))
-    assert_close(dict(out=out), dict(out=problem.exact()["out"]), problem.dtype)
+        out = problem.packing(on_hopper)(**problem.arguments(problem.tensors), precision=precision)
+    error = reference.relative_error(out, problem.exact()["out"])
+    assert error <= (0.06 if precision == "fp8" else TOLERANCE[problem.dtype]), error
 
 
 if __name__ == "__main__":
@@ -54,8 +55,9 @@ if __name__ == "__main__":
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
     cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
-    cases += [(packed_inference, 20, FORMS["paired"]), (packed_inference, 46, FORMS["biased"])]
-    cases += [(packed_inference, 280, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
+    cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one
     for case, *arguments in cases:
         case(*arguments)
         print(*sorted(set(launched)))

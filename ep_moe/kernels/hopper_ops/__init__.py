@@ -7,6 +7,7 @@ Each hands the call to its plain Triton form when the groups are short, or an op
 from ep_moe.kernels import triton_ops
 from ep_moe.kernels.fallback import with_fallback
 from ep_moe.kernels.hopper_ops.matmul import matmul as _matmul
+from ep_moe.kernels.hopper_ops.mxfp4_mlp import mxfp4_mlp as _mxfp4_mlp
 from ep_moe.kernels.hopper_ops.swiglu_backward_matmul import swiglu_backward_matmul as _swiglu_backward_matmul
 from ep_moe.kernels.hopper_ops.swiglu_matmul import swiglu_matmul as _swiglu_matmul
 from ep_moe.kernels.hopper_ops.weight_gradient import weight_gradient as _weight_gradient
@@ -16,3 +17,4 @@ matmul = with_fallback(_matmul, triton_ops.matmul)
 swiglu_matmul = with_fallback(_swiglu_matmul, triton_ops.swiglu_matmul)
 swiglu_backward_matmul = with_fallback(_swiglu_backward_matmul, triton_ops.swiglu_backward_matmul)
 weight_gradient = with_fallback(_weight_gradient, triton_ops.weight_gradient)
+mxfp4_mlp = with_fallback(_mxfp4_mlp, triton_ops.mxfp4_mlp)

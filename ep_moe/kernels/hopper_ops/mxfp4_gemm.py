@@ -8,15 +8,13 @@ Warps     One warp loads, and a consumer is a warp group that decodes and multip
 Pipeline  Three or four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
 The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
-cheapest, and a first pass puts the rows' columns in that same order.
+cheapest, and `mxfp4_rows` puts the rows' columns in that same order.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,15 +27,15 @@ from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorted, sorted_at
 from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
+from ep_moe.kernels.hopper_ops.mxfp4_rows import STEP, await_strips, hand_over, reorder
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
-from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of
-from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, follow_previous_kernel, prefetch
-from ep_moe.kernels.triton_ops.tiles import locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, prefetch
+from ep_moe.kernels.triton_ops.tiles import admit_after_gemm, locate_tile
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
-_STEP, _REORDERED_ROWS = gl.constexpr(128), gl.constexpr(16)
+FEWEST_ROWS = 1  # an expert, on average. Below that, `matvec` is faster
 _SHRUNK_BY = gl.constexpr(64)  # the decoded weights are 2**64 too small, so scales must lie within 2**-61 and 2**65
 _MOST_ROWS = 2560  # an expert, on average. By extrapolation, unpacking the weights is faster from there on
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
@@ -87,17 +85,22 @@ def gemm(
 ) -> Tensor:  # fmt: skip
     """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, for operands that it `suits`."""
     rows, first, second = cast(Tensor, rows).contiguous(), cast(Mxfp4Weight, w[0]), cast(Mxfp4Weight, w[-1])
-    (_, height, depth), step, grouping = first.shape, 2 if interleaved else 1, plan.grouping
-    width, apart = (height * len(w) // 2, 0) if swiglu else (height, 64)
-    gap, out = 1 if interleaved else height - width, rows.new_empty(plan.length, width) if out is None else out
-    if plan.usual_rows < 1 and rows.data_ptr() % 16 == 0:
+    out = rows.new_empty(plan.length, first.shape[1] * len(w) // (2 if swiglu else 1)) if out is None else out
+    if plan.usual_rows < FEWEST_ROWS and rows.data_ptr() % 16 == 0:
         return matvec(plan, rows, first, second, bias, swiglu, interleaved, out)
-    reordered = rows.new_empty(plan.length, cdiv(depth, _STEP.value) * _STEP.value)
-    runtime.launch(
-        _reorder, out.device, (cdiv(plan.length, _REORDERED_ROWS.value) * cdiv(depth, 4 * _STEP.value),),
-        rows, grouping.assignments if swiglu else None, grouping.top_k, grouping.offsets, plan.experts,
-        reordered, depth,
-    )  # fmt: skip
+    launch(plan, reorder(plan, rows, gather=swiglu is not None), w, bias, swiglu, interleaved, out)
+    return out
+
+
+def launch(
+    plan: TilePlan, reordered: Tensor, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None,
+    interleaved: bool, out: Tensor, arrivals: Tensor | None = None,
+) -> None:  # fmt: skip
+    """With `arrivals`, the GEMM with `swiglu` hands `out` over to the next launch, which has none."""
+    first, second = cast(Mxfp4Weight, w[0]), cast(Mxfp4Weight, w[-1])
+    (_, height, depth), step = first.shape, 2 if interleaved else 1
+    width, apart = (height * len(w) // 2, 0) if swiglu else (height, 64)
+    gap = 1 if interleaved else height - width
     at_once = min(plan.block_m, 32) if plan.usual_rows <= 24 else plan.block_m
     consumers, stages, registers = {64: (1, 4, 128), 128: (2, 4, 168)}.get(at_once, (1, 3, 80))
     columns = consumers * (64 + apart)
@@ -107,42 +110,23 @@ def gemm(
         programs = min(programs, runtime.count_sms(out.device) - plan.spare_sms)
     runtime.launch(
         _mxfp4_gemm, out.device, (programs,), plan.table,
-        describe_sorted(reordered, box=(at_once, _STEP.value)), describe_codes(first.blocks, 0, step, width),
-        describe_codes(second.blocks, gap, step, width), first.scales, second.scales, bias, out,
+        describe_sorted(reordered, box=(at_once, STEP.value)), describe_codes(first.blocks, 0, step, width),
+        describe_codes(second.blocks, gap, step, width), first.scales, second.scales, bias, out, arrivals,
         swiglu and constants(swiglu), sizes, at_once, consumers, stages, maxnreg=registers,
     )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _reorder(
-    rows: tl.tensor, assignments: tl.tensor, TOP_K: tl.constexpr, offsets: tl.tensor, EXPERTS: tl.constexpr,
-    out: tl.tensor, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sort the rows, unless they are, and give each step's columns the order of `_decode`, with zeros past `DEPTH`."""
-    RUNS: tl.constexpr = (DEPTH + 4 * _STEP - 1) // (4 * _STEP)
-    PADDED: tl.constexpr = (DEPTH + _STEP - 1) // _STEP * _STEP
-    follow_previous_kernel()
-    row = tl.program_id(0) // RUNS * _REORDERED_ROWS + tl.arange(0, _REORDERED_ROWS)
-    first, present = tl.program_id(0) % RUNS * 4 * _STEP, row < tl.load(offsets + EXPERTS)
-    line = row if assignments is None else tl.load(assignments + row, present, 0) // TOP_K
-    values = load_columns(row_pointers(rows, line, DEPTH), present, first, DEPTH, 4 * _STEP)
-    # A step's block, the block's word, the word's half, and the half's code.
-    values = values.reshape(4 * _REORDERED_ROWS, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(values.shape)
-    column = first + tl.arange(0, 4 * _STEP)[None, :]
-    tl.store(row_pointers(out, row, PADDED) + column, values, present[:, None] & (column < PADDED))
 
 
 @gluon.jit
 def _mxfp4_gemm(
     table: gl.tensor,
-    rows: gl.tensor,  # from `_reorder`, by TMA
+    rows: gl.tensor,  # from `mxfp4_rows`, by TMA
     first_codes: gl.tensor,  # [E, width, depth / 8] words, by TMA
     second_codes: gl.tensor,
     first_scales: gl.tensor,  # [E, height, depth / 32]
     second_scales: gl.tensor,
     bias: gl.tensor,
-    out: gl.tensor,  # [A, width]
+    out: gl.tensor,  # [A, width], or as `mxfp4_rows` has it
+    arrivals: gl.tensor,
     ACTIVATION: gl.constexpr,  # with one, the strips are gate and up rows; otherwise one follows the other
     SIZES: gl.constexpr,
     ROWS: gl.constexpr,
@@ -150,7 +134,7 @@ def _mxfp4_gemm(
     STAGES: gl.constexpr,
 ) -> None:
     strips = gl.allocate_shared_memory(gl.int32, [2 * CONSUMERS * STAGES, BOX, 16], _CODES)
-    boxes = gl.allocate_shared_memory(rows.dtype, [STAGES, ROWS, _STEP], BOX_LAYOUT)
+    boxes = gl.allocate_shared_memory(rows.dtype, [STAGES, ROWS, STEP], BOX_LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -161,8 +145,8 @@ def _mxfp4_gemm(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 0)),
-                (_produce, (ring, table, codes, rows, SIZES)),
+                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 0)),
+                (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
             ],
             [1],
             [24],  # registers a thread
@@ -170,9 +154,9 @@ def _mxfp4_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 0)),
-                (_consume, (ring, table, scales, bias, out, ACTIVATION, SIZES, 1)),
-                (_produce, (ring, table, codes, rows, SIZES)),
+                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 0)),
+                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 1)),
+                (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
             ],
             [4, 1],
             [240, 24],
@@ -180,24 +164,33 @@ def _mxfp4_gemm(
 
 
 @gluon.jit
-def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SIZES: gl.constexpr) -> None:
-    """`_reorder` has waited for all earlier kernels, so only its own rows need waiting for."""
+def _produce(
+    ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, arrivals: gl.tensor, ACTIVATION: gl.constexpr,
+    SIZES: gl.constexpr,
+) -> None:  # fmt: skip
+    """`reorder` has waited for all earlier kernels, so only the rows need waiting for."""
+    HANDED_OVER: gl.constexpr = arrivals is not None and ACTIVATION is None
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
     STRIPS: gl.constexpr = ring.strips.shape[0] // STAGES
+    CONSUMERS: gl.constexpr = STRIPS // 2
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
         for start in range(tile_start, end, ROWS):
-            for k in range(0, SIZES.depth, _STEP):
-                stage, full = step % STAGES, ring.full.index(step % STAGES)
+            for turn in range((SIZES.depth + STEP - 1) // STEP):
+                stage, full, k = step % STAGES, ring.full.index(step % STAGES), STEP * _step_at(turn, SIZES.depth)
                 hopper.mbarrier.wait(ring.empty.index(stage), step // STAGES % 2 ^ 1)
-                hopper.mbarrier.expect(full, _STEP * (STRIPS * BOX // 2 + 2 * ROWS))
+                hopper.mbarrier.expect(full, STEP * (STRIPS * BOX // 2 + 2 * ROWS))
                 for i in gl.static_range(STRIPS):
                     at = expert, n + i // 2 * (BOX + SIZES.apart) + i % 2 * SIZES.apart, k // 8
                     load_box(codes[i % 2], at, ring.strips.index(2 * (i // 2 * STAGES + stage) + i % 2), full)
                 if step == 0:
-                    start_gemm(table, ROWS)
+                    if not HANDED_OVER:
+                        await_previous_kernel()
+                    admit_after_gemm(table, ROWS)
+                if HANDED_OVER and turn == 0:
+                    await_strips(arrivals, start, (SIZES.depth - 1) // (CONSUMERS * BOX) * CONSUMERS + CONSUMERS)
                 load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
                 step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
@@ -205,8 +198,8 @@ def _produce(ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, SI
 
 @gluon.jit
 def _consume(
-    ring: _Ring, table: gl.tensor, scales: gl.tuple, bias: gl.tensor, out: gl.tensor, ACTIVATION: gl.constexpr,
-    SIZES: gl.constexpr, CONSUMER: gl.constexpr,
+    ring: _Ring, table: gl.tensor, scales: gl.tuple, bias: gl.tensor, out: gl.tensor, arrivals: gl.tensor,
+    ACTIVATION: gl.constexpr, SIZES: gl.constexpr, CONSUMER: gl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: gl.constexpr = ring.boxes.shape[1]
     SUMS: gl.constexpr = accumulator_layout(ROWS)
@@ -217,7 +210,7 @@ def _consume(
         of_strips = [_scales(scales[i], expert, n, i, SIZES) for i in (0, 1)]
         for start in range(tile_start, end, ROWS):
             first, second = _multiply(ring, of_strips, step, SIZES.depth, CONSUMER)
-            step += (SIZES.depth + _STEP - 1) // _STEP
+            step += (SIZES.depth + STEP - 1) // STEP
             if bias is not None:
                 UP: gl.constexpr = 0 if ACTIVATION is None else 1 if SIZES.stride == 2 else SIZES.width
                 biases = bias + expert * SIZES.width * (1 if ACTIVATION is None else 2)
@@ -225,9 +218,11 @@ def _consume(
                 second += gl.load(biases + UP + _lines(n + SIZES.apart, SUMS, SIZES)).to(gl.float32)
             if ACTIVATION is None:
                 _store(out, second, (start, end, n + BOX), SIZES.width)
+                _store(out, first, (start, end, n), SIZES.width)
+            elif arrivals is None:
+                _store(out, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
             else:
-                first = activate(first, second, ACTIVATION)
-            _store(out, first, (start, end, n), SIZES.width)
+                hand_over(out, arrivals, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
 
 
 @gluon.jit
@@ -262,7 +257,7 @@ def _multiply(
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
     first, second, ahead = zeros(ROWS), zeros(ROWS), _load_scales(scales, 0, DEPTH)
-    for i in range((DEPTH + _STEP - 1) // _STEP):
+    for i in range((DEPTH + STEP - 1) // STEP):
         stage, exponents = (first_step + i) % STAGES, ahead
         ahead = _load_scales(scales, i + 1, DEPTH)
         hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
@@ -278,15 +273,24 @@ def _multiply(
 
 
 @gluon.jit
+def _step_at(turn: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
+    """If a row's codes end in the cache line where the next row's begin, take both ends first, and read it once."""
+    if DEPTH % 256:
+        turn = gl.where(turn % 2 == 0, turn // 2, (DEPTH - 1) // STEP - turn // 2)
+    return turn
+
+
+@gluon.jit
 def _blocks() -> gl.tensor:
     """Each word's block within a step."""
     return gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :] // 4
 
 
 @gluon.jit
-def _load_scales(scales: gl.tuple, step: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+def _load_scales(scales: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
     """Each word's. Past the depth, where the codes are zero, the last repeats."""
-    return [gl.load(strip + gl.minimum(4 * step + _blocks(), DEPTH // BLOCK - 1)) for strip in scales]
+    blocks = gl.minimum(4 * _step_at(turn, DEPTH) + _blocks(), DEPTH // BLOCK - 1)
+    return [gl.load(strip + blocks) for strip in scales]
 
 
 @gluon.jit
@@ -298,7 +302,7 @@ def _decode(words: gl.tensor, exponents: gl.tensor, SUMS: gl.constexpr) -> gl.te
         for pair in pairs_of(words)
     ]
     values = in_turn(pairs).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
-    return gl.convert_layout(values.reshape(BOX, _STEP), gl.DotOperandLayout(0, SUMS, 2), True)
+    return gl.convert_layout(values.reshape(BOX, STEP), gl.DotOperandLayout(0, SUMS, 2), True)
 
 
 @gluon.jit

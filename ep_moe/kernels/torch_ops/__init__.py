@@ -8,6 +8,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     count_sms,
     expansion_backward,
     matmul,
+    mxfp4_mlp,
     plan_tiles,
     quantize_weight,
     quantize_weight_beside,

@@ -121,6 +121,14 @@ def matmul(
     return out
 
 
+def mxfp4_mlp(
+    plan: TilePlan, x: Tensor, w13: Sequence[Weight], b13: Tensor | None, activation: SwiGLU, interleaved: bool,
+    w2: Weight, b2: Tensor | None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`swiglu_matmul` and then `matmul`, for inference. A backend may overlap the two."""
+    return matmul(plan, swiglu_matmul(plan, x, w13, b13, activation, interleaved, False)[0], (w2,), b2, None, out)
+
+
 def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
     """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
     out = rows.new_empty(plan.length, w.shape[1]) if out is None else out

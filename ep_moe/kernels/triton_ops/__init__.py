@@ -8,6 +8,7 @@ from ep_moe.kernels.triton_ops.listed import send_listed, sum_listed
 from ep_moe.kernels.triton_ops.low_rank import expansion_backward, shrink
 from ep_moe.kernels.triton_ops.matmul import matmul
 from ep_moe.kernels.triton_ops.matvec import matvec_sum, swiglu_matvec
+from ep_moe.kernels.triton_ops.mxfp4_mlp import mxfp4_mlp
 from ep_moe.kernels.triton_ops.permute import permute_indices
 from ep_moe.kernels.triton_ops.presorted import group_presorted
 from ep_moe.kernels.triton_ops.quantize_weight import quantize_weight, quantize_weight_beside

@@ -14,8 +14,8 @@ from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_
 from ep_moe.kernels.triton_ops.tiles import leaving_to_next_kernel
 from ep_moe.kernels.types import TilePlan
 
-_PRODUCTS_A_BYTE = 95  # the fp8 products that an SM makes in the time that it moves a byte
-_LARGEST_SHARE = 0.25  # of the SMs
+_PRODUCTS_A_BYTE = 115  # the fp8 products that an SM makes in the time that it moves a byte
+_LARGEST_SHARE = 0.5  # of the SMs
 
 
 def quantize_weight(w: Tensor) -> Fp8Weight:

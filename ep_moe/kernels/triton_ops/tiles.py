@@ -157,6 +157,11 @@ def _fill_table(
 def start_gemm(table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
     """`follow_previous_kernel`, except that the next kernel must not settle on the SMs that a transfer needs."""
     await_previous_kernel()
+    admit_after_gemm(table, BLOCK_M)
+
+
+@triton.jit
+def admit_after_gemm(table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
     if BLOCK_M < 128 or tl.load(table + 1) == 0:  # shorter tiles are not persistent, and spare no SM
         admit_next_kernel()
 
