@@ -11,6 +11,7 @@ import sysconfig
 from pathlib import Path
 
 import torch
+from measure import SHAPES as WHOLE_LAYERS
 from measure import Shape, device_ms, random_inputs
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
@@ -18,8 +19,13 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from ep_moe import MoE, MoEConfig, fused_experts
 from ep_moe.config import Precision
 
-# One rank of eight with 8,192 tokens a rank: its 65,536 assignments, on about as many rows as reach it.
-SHAPES = {"qwen3-235b": Shape(32768, 4096, 1536, 16, 2), "deepseek-v3": Shape(32768, 7168, 2048, 32, 2)}
+SHAPES = {
+    # One rank of eight with 8,192 tokens a rank: its 65,536 assignments, on about as many rows as reach it.
+    "qwen3-235b": Shape(32768, 4096, 1536, 16, 2),
+    "deepseek-v3": Shape(32768, 7168, 2048, 32, 2),
+    **{name: WHOLE_LAYERS[name] for name in ("mixtral", "granite", "qwen3-30b")},
+    "qwen3-30b, 4,096 tokens": WHOLE_LAYERS["qwen3-30b"]._replace(tokens=4096),
+}
 PRECISIONS: tuple[Precision, ...] = "full", "fp8"
 LENGTH, CONTEXT, HEAD, REPORTS = 256, 4, 64, 10
 

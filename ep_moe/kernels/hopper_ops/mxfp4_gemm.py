@@ -37,7 +37,7 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 FEWEST_ROWS = 1  # an expert, on average. Below that, `matvec` is faster
 _SHRUNK_BY = gl.constexpr(64)  # the decoded weights are 2**64 too small, so scales must lie within 2**-61 and 2**65
-_MOST_ROWS = 2560  # an expert, on average. By extrapolation, unpacking the weights is faster from there on
+_MOST_ROWS = 2560  # an expert, on average. From there on, unpacking the weights is as fast
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
