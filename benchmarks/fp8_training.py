@@ -32,7 +32,8 @@ LENGTH, CONTEXT, HEAD, REPORTS = 256, 4, 64, 10
 
 def report_speed(name: str) -> None:
     inputs, _ = random_inputs(SHAPES[name])
-    leaves, grad, kept = [tensor for tensor in inputs if tensor.requires_grad], inputs.x.detach().flip(0), []
+    leaves, grad = [tensor for tensor in inputs if tensor.requires_grad], inputs.x.detach().flip(0)
+    kept, peaks = [], []
 
     def step(precision: Precision) -> object:
         return torch.autograd.grad(fused_experts(*inputs, precision=precision), leaves, grad)
@@ -44,9 +45,13 @@ def report_speed(name: str) -> None:
         del x
         kept.append((torch.cuda.memory_allocated() - before - out.nbytes) >> 20)
         del out
+        torch.cuda.reset_peak_memory_stats()
+        step(precision)
+        peaks.append((torch.cuda.max_memory_allocated() - before) >> 20)
     rounds = [[device_ms(functools.partial(step, precision), rounds=1) for precision in PRECISIONS] for _ in range(7)]
     full, fp8 = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{name}: {full / fp8:.2f} times as fast ({fp8:.2f} / {full:.2f} ms), keeping {kept[1]} / {kept[0]} MiB")
+    memory = f"keeping {kept[1]} / {kept[0]} MiB, with a peak of {peaks[1]} / {peaks[0]}"
+    print(f"{name}: {full / fp8:.3f} times as fast ({fp8:.2f} / {full:.2f} ms), {memory}")
 
 
 class Block(nn.Module):

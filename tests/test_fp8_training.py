@@ -1,7 +1,6 @@
 """`precision="fp8"`, against fp64 with no rounding, and against the recipe written out in fp64."""
 
 import functools
-import importlib
 import random
 
 import pytest
@@ -133,16 +132,21 @@ def test_weights_round_alike_in_either_orientation(backend):
 
 @pytest.mark.triton
 @pytest.mark.usefixtures("poisoned_memory")
-def test_rounding_the_weights_beside_a_gemm_changes_no_bit(monkeypatch):
-    rounding, shares = importlib.import_module("ep_moe.kernels.triton_ops.quantize_weight"), []
-    leave = rounding.leaving_to_next_kernel
-    monkeypatch.setattr(rounding, "leaving_to_next_kernel", lambda plan, sms: shares.append(sms) or leave(plan, sms))
-    problem = Problem(*(8192, 1024, 512, 16, 4) if GPU else (720, 32, 16, 1, 1), HALF)
-    got = problem.solve(in_fp8, backend="triton")
-    monkeypatch.setattr(rounding, "_LARGEST_SHARE", 0)
-    torch.testing.assert_close(got, problem.solve(in_fp8, backend="triton"), rtol=0, atol=0)
-    assert len(shares) == 2
-    assert min(shares) > 0
+def test_rounding_beside_a_gemm_changes_no_bit(monkeypatch):
+    from ep_moe.kernels.triton_ops import tiles
+
+    tables, fill = [], tiles._filled
+    monkeypatch.setattr(tiles, "_filled", lambda plan: tables.append(plan) or fill(plan))
+    problem = Problem(*(8192, 1024, 512, 16, 4) if GPU else (720, 16, 160, 1, 1), HALF)
+
+    def with_share(share):
+        tables.clear()
+        monkeypatch.setattr(tiles, "_LARGEST_SHARE", share)
+        return problem.solve(in_fp8, backend="triton"), len(tables)
+
+    (got, beside), (want, alone) = with_share(0.5), with_share(0)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert beside == alone + 3  # each GEMM that leaves room has a table of its own
 
 
 def test_the_forward_is_that_of_the_packed_weights_and_never_stale():

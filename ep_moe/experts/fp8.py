@@ -49,6 +49,8 @@ class FusedFp8(FrozenFp8):
 class _Fp8Backward(SwiGLUBackward):
     """The fp8 tensor cores cannot transpose an operand, so the weights are rounded into their transposes."""
 
+    inputs: Fp8Rows
+
     def __init__(
         self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
     ) -> None:
@@ -57,18 +59,29 @@ class _Fp8Backward(SwiGLUBackward):
         self.inputs = Fp8Rows(saved.rows, experts.w2.shape[1], saved.pre.dtype)
         self.up_weights = []  # until the first GEMM that needs them, or has room for their rounding
         self.rounded = Fp8Rows.empty(saved.pre, length, width, saved.pre.dtype)
+        self._products = experts.w2.shape[1] * experts.w2.shape[2]  # a row, through `w2`. Through `w13`, twice as many
+
+    def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
+        del self.down_weight
+        return super().down_gradients(tiles, grad)
 
     def w2_gradient(self, tiles: TilePlan, grad: Rows) -> Tensor:
         if self.up_weights or not self.needs.x:
             return super().w2_gradient(tiles, grad)
-        _, hidden, intermediate = self.experts.w2.shape
-        with self.ops.quantize_weight_beside(_joined(self.experts.w13).mT, tiles, hidden * intermediate) as (w, plan):
+        with self.ops.quantize_weight_beside(_joined(self.experts.w13).mT, tiles, self._products) as (w, plan):
             self.up_weights = [w]
             return super().w2_gradient(plan, grad)
 
     def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
         self.up_weights = self.up_weights or [self.ops.quantize_weight(_joined(self.experts.w13).mT)]
-        return super().input_gradient(tiles, earlier)
+        if not (self.needs.w13 or self.needs.up):
+            return super().input_gradient(tiles, earlier)
+        with self.ops.quantize_columns_beside(self.inputs, tiles, 2 * self._products) as (self.inputs, plan):
+            return super().input_gradient(plan, earlier)
+
+    def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
+        del self.up_weights
+        return super().up_gradients(tiles, grad)
 
 
 def _joined(parts: Sequence[Matrices]) -> Tensor:

@@ -87,6 +87,9 @@ class Kernels(Protocol):
     def quantize_weight_beside(
         self, w: Tensor, plan: TilePlan, products: int
     ) -> AbstractContextManager[tuple[Fp8Weight, TilePlan]]: ...
+    def quantize_columns_beside(
+        self, rows: Fp8Rows, plan: TilePlan, products: int
+    ) -> AbstractContextManager[tuple[Fp8Rows, TilePlan]]: ...
     def swiglu_matvec(
         self, x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU,
         interleaved: bool,

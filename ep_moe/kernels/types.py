@@ -127,23 +127,6 @@ class SplitTables(NamedTuple):
         return self.entries[2]
 
 
-class Fp8Rows(NamedTuple):
-    """Rows from `quantize_rows`, and what they stand for."""
-
-    packed: Tensor  # [T, row_bytes] uint8
-    width: int
-    dtype: torch.dtype
-
-    @classmethod
-    def empty(cls, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> "Fp8Rows":
-        return cls(like.new_empty(rows, fp8_row_layout(width).row_bytes, dtype=torch.uint8), width, dtype)
-
-    @property
-    def scales(self) -> Tensor:
-        """A view of them, `[T, blocks]` and any padding."""
-        return self.packed.view(torch.float32)[:, fp8_row_layout(self.width).scales_at // 4 :]
-
-
 class Fp8Columns(NamedTuple):
     """Sorted rows as `weight_gradient` rounds them: transposed, in blocks of 128 of an expert's rows."""
 
@@ -153,6 +136,24 @@ class Fp8Columns(NamedTuple):
     def chunk(self, count: int, dim: Literal[1]) -> tuple["Fp8Columns", ...]:
         """As `Tensor.chunk` of the rows that they stand for. The parts must be whole blocks."""
         return tuple(map(Fp8Columns, self.codes.chunk(count, dim), self.scales.chunk(count)))
+
+
+class Fp8Rows(NamedTuple):
+    """Rows from `quantize_rows`, and what they stand for."""
+
+    packed: Tensor  # [T, row_bytes] uint8
+    width: int
+    dtype: torch.dtype
+    columns: Fp8Columns | None = None  # of token rows, if `quantize_columns_beside` has made them
+
+    @classmethod
+    def empty(cls, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> "Fp8Rows":
+        return cls(like.new_empty(rows, fp8_row_layout(width).row_bytes, dtype=torch.uint8), width, dtype)
+
+    @property
+    def scales(self) -> Tensor:
+        """A view of them, `[T, blocks]` and any padding."""
+        return self.packed.view(torch.float32)[:, fp8_row_layout(self.width).scales_at // 4 :]
 
 
 Rows = Tensor | Fp8Rows

@@ -43,7 +43,7 @@ class Dispatcher:
         """`dispatch` in the wire format. Rows that travel in fp8 are widened again as they arrive, unless `as_fp8`."""
         if not (self.transport.fp8 or as_fp8):
             return self.dispatch(x, keep)
-        ops, (packed, width, dtype) = self.ops, self.ops.quantize_rows(x)
+        ops, (packed, width, dtype, _) = self.ops, self.ops.quantize_rows(x)
         waves = self.dispatch(packed, keep and as_fp8)
         waves.arrivals = [arrival.then(lambda rows: Fp8Rows(rows, width, dtype)) for arrival in waves.arrivals]
         if not as_fp8:

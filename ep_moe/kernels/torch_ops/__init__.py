@@ -10,6 +10,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     matmul,
     mxfp4_mlp,
     plan_tiles,
+    quantize_columns_beside,
     quantize_weight,
     quantize_weight_beside,
     shrink,

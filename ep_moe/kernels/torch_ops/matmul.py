@@ -239,6 +239,13 @@ def quantize_weight_beside(
     return nullcontext((quantize_weight(w), plan))
 
 
+def quantize_columns_beside(
+    rows: Fp8Rows, plan: TilePlan, products: int
+) -> AbstractContextManager[tuple[Fp8Rows, TilePlan]]:
+    """Token `rows` for a later `weight_gradient`. A backend may round them for it now, as `quantize_weight_beside`."""
+    return nullcontext((rows, plan))
+
+
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:
     return total if term is None else tile.linear(term.shrunk[tile.rows], term.expansion[tile.expert], total)
 

@@ -48,7 +48,7 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
 
 def dequantize_rows(rows: Fp8Rows, positions: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Undo `quantize_rows`. Rows whose `positions` are all -1 may be left as they are."""
-    packed, width, dtype = rows
+    packed, width, dtype, _ = rows
     values = packed[:, :width].view(torch.float8_e4m3fn).float()
     values *= rows.scales.repeat_interleave(FP8_BLOCK, dim=1)[:, :width]
     return values.to(dtype) if out is None else out.copy_(values)

@@ -2,6 +2,7 @@
 
 from ep_moe.kernels.triton_ops.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.bias_gradient import bias_gradient
+from ep_moe.kernels.triton_ops.fp8_weight_gradient import quantize_columns_beside
 from ep_moe.kernels.triton_ops.group import group_by_key
 from ep_moe.kernels.triton_ops.linear import invariant_linear
 from ep_moe.kernels.triton_ops.listed import send_listed, sum_listed

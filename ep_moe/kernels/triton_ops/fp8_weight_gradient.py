@@ -5,6 +5,9 @@ of 128 of an expert's rows by 128 columns, and stores each block transposed. A s
 the tokens' columns already share theirs, and the largest rows decide the sum.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -13,9 +16,11 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch, prefetch
-from ep_moe.kernels.triton_ops.tiles import locate_weight_tile
+from ep_moe.kernels.triton_ops.runtime import cdiv, end_beside, follow_previous_kernel, launch, prefetch, start_beside
+from ep_moe.kernels.triton_ops.tiles import leave_room, locate_weight_tile
 from ep_moe.kernels.types import Fp8Columns, Fp8Rows, Rows, SortedRows, TilePlan
+
+_PRODUCTS_A_VALUE = 280  # the fp8 products that an SM makes in the time that it transposes a value
 
 
 def fp8_weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Fp8Rows, out: Tensor) -> None:
@@ -32,18 +37,32 @@ def quantize_columns(plan: TilePlan, rows: Rows | Fp8Columns) -> Fp8Columns:
     """Of token rows in fp8, or of sorted rows that are not."""
     if isinstance(rows, Fp8Columns):
         return rows
-    grouping = plan.grouping
-    if isinstance(rows, Fp8Rows):
-        source, assignments, width, run = rows.packed, grouping.assignments, rows.width, 2
+    if isinstance(rows, Fp8Rows) and rows.columns:
+        return rows.columns
+    _launch(plan, rows, out := empty_columns(plan, rows.width if isinstance(rows, Fp8Rows) else rows.shape[1]), False)
+    return out
+
+
+@contextlib.contextmanager
+def quantize_columns_beside(rows: Fp8Rows, plan: TilePlan, products: int) -> Iterator[tuple[Fp8Rows, TilePlan]]:
+    is_whole = plan.bounds is None  # the GEMM of only some waves is too short
+    roomy = leave_room(plan, products, _PRODUCTS_A_VALUE * plan.usual_rows * rows.width) if is_whole else None
+    if roomy is None:
+        yield rows, plan
     else:
-        source, assignments, width, run = rows, None, rows.shape[1], 1
-    codes, scales = empty_columns(plan, width)
-    parts = int(plan.usual_rows) // FP8_BLOCK + 1
+        out = empty_columns(plan, rows.width)  # now, or it could get memory that the GEMM still reads
+        yield rows._replace(columns=out), roomy
+        _launch(plan, rows, out, beside=True)
+
+
+def _launch(plan: TilePlan, rows: Rows, out: Fp8Columns, beside: bool) -> None:
+    grouping, (blocks, width, _), parts = plan.grouping, out.codes.shape, int(plan.usual_rows) // FP8_BLOCK + 1
+    source, assignments, run = (rows.packed, grouping.assignments, 2) if isinstance(rows, Fp8Rows) else (rows, None, 1)
     launch(
-        _quantize_columns, source.device, (parts * cdiv(len(scales), run) * plan.experts,), source, source.stride(0),
-        assignments, grouping.top_k, grouping.offsets, plan.experts, codes, scales, len(codes), width, run, maxnreg=168,
+        _quantize_columns, source.device, (parts * cdiv(len(out.scales), run) * plan.experts,), source,
+        source.stride(0), assignments, grouping.top_k, grouping.offsets, plan.experts, *out, blocks, width, run, beside,
+        maxnreg=168,
     )  # fmt: skip
-    return Fp8Columns(codes, scales)
 
 
 def empty_columns(plan: TilePlan, width: int) -> Fp8Columns:
@@ -63,14 +82,14 @@ def first_block(expert: tl.tensor, start: tl.tensor) -> tl.tensor:
 def _quantize_columns(
     source: tl.tensor, STRIDE: tl.constexpr, assignments: tl.tensor, TOP_K: tl.constexpr, offsets: tl.tensor,
     EXPERTS: tl.constexpr, codes: tl.tensor, scales: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr,
-    RUN: tl.constexpr,
+    RUN: tl.constexpr, BESIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has a part of one expert's rows, and `RUN` blocks side by side, which share the look-ups of the rows.
 
     The same part of every expert has about the same tokens. Those run together, so each token is read from memory once.
     """
     RUNS: tl.constexpr = (WIDTH + RUN * fp8.BLOCK - 1) // (RUN * fp8.BLOCK)
-    follow_previous_kernel()
+    start_beside(BESIDE)
     expert, left = tl.program_id(0) % EXPERTS, tl.program_id(0) // EXPERTS % RUNS * RUN
     part, parts = tl.program_id(0) // (EXPERTS * RUNS), tl.num_programs(0) // (EXPERTS * RUNS)
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
@@ -89,6 +108,7 @@ def _quantize_columns(
             values = values.reshape(8, 16, fp8.BLOCK).permute(1, 0, 2).reshape(fp8.BLOCK, fp8.BLOCK)
             column = (first + lane)[None, :]
             fp8.store_values(target + column * fp8.BLOCK + lane[:, None], values, column < WIDTH)
+    end_beside(BESIDE)
 
 
 @triton.jit

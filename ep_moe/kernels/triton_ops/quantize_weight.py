@@ -9,13 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK, Fp8Weight
-from ep_moe.kernels.triton_ops import fp8, runtime
-from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_kernel, cdiv, launch
-from ep_moe.kernels.triton_ops.tiles import leaving_to_next_kernel
+from ep_moe.kernels.triton_ops import fp8
+from ep_moe.kernels.triton_ops.runtime import cdiv, end_beside, launch, start_beside
+from ep_moe.kernels.triton_ops.tiles import leave_room
 from ep_moe.kernels.types import TilePlan
 
 _PRODUCTS_A_BYTE = 115  # the fp8 products that an SM makes in the time that it moves a byte
-_LARGEST_SHARE = 0.5  # of the SMs
 
 
 def quantize_weight(w: Tensor) -> Fp8Weight:
@@ -27,11 +26,9 @@ def quantize_weight(w: Tensor) -> Fp8Weight:
 def quantize_weight_beside(w: Tensor, plan: TilePlan, products: int) -> Iterator[tuple[Fp8Weight, TilePlan]]:
     """With all SMs, rounding mostly waits for the memory. So it gets only as many as finish it along with the GEMM."""
     out = _empty(w)  # now, or it could get memory that the GEMM still reads
-    rounding = _PRODUCTS_A_BYTE * (w.itemsize + 1) * w.shape[1] * w.shape[2]
-    share = rounding / (rounding + plan.usual_rows * products)
-    beside = share <= _LARGEST_SHARE and plan.block_m == 128 and not plan.spare_sms
-    yield out, leaving_to_next_kernel(plan, round(share * runtime.count_sms(w.device))) if beside else plan
-    _launch(w, out, beside)
+    roomy = leave_room(plan, products, _PRODUCTS_A_BYTE * (w.itemsize + 1) * w.shape[1] * w.shape[2])
+    yield out, roomy or plan
+    _launch(w, out, beside=roomy is not None)
 
 
 def _empty(w: Tensor) -> Fp8Weight:
@@ -54,9 +51,7 @@ def _quantize_weight(
 ) -> None:  # fmt: skip
     ROW_BLOCKS: tl.constexpr = (HEIGHT + fp8.BLOCK - 1) // fp8.BLOCK
     COLUMN_BLOCKS: tl.constexpr = (WIDTH + fp8.BLOCK - 1) // fp8.BLOCK
-    if not BESIDE:  # otherwise the GEMM has waited for all that came before it
-        await_previous_kernel()
-    admit_next_kernel()
+    start_beside(BESIDE)
     block, lane = tl.program_id(0).to(tl.int64), tl.arange(0, fp8.BLOCK)
     expert = block // (ROW_BLOCKS * COLUMN_BLOCKS)
     row = (block // COLUMN_BLOCKS % ROW_BLOCKS * fp8.BLOCK + lane)[:, None]
@@ -66,5 +61,4 @@ def _quantize_weight(
     scale = fp8.scale_for(tl.max(tl.abs(exact)))
     fp8.store_values(codes + (expert * HEIGHT + row) * WIDTH + column, exact * tl.div_rn(1.0, scale), inside)
     tl.store(scales + block, scale)
-    if BESIDE and block == tl.num_programs(0) - 1:  # the next kernel waits for this one alone
-        await_previous_kernel()
+    end_beside(BESIDE)

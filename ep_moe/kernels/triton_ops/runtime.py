@@ -144,6 +144,20 @@ def admit_next_kernel() -> None:
 
 
 @triton.jit
+def start_beside(BESIDE: tl.constexpr) -> None:
+    """`follow_previous_kernel`, unless this one runs `BESIDE` it. That one has waited for all that came before."""
+    if not BESIDE:
+        await_previous_kernel()
+    admit_next_kernel()
+
+
+@triton.jit
+def end_beside(BESIDE: tl.constexpr) -> None:
+    if BESIDE and tl.program_id(0) == tl.num_programs(0) - 1:  # the next kernel waits for this one alone
+        await_previous_kernel()
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Start to bring these addresses into L2, so that a later load need not wait for the memory."""
     if COMPILED and cuda_capability_geq(8):

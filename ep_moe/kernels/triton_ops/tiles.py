@@ -33,6 +33,7 @@ COUNTERS = tl.constexpr(2)
 _HEADER = tl.constexpr(256)
 _SUMMARY, _ENTRY = tl.constexpr(3), tl.constexpr(5)
 _TALLEST_BAND = tl.constexpr(24)
+_LARGEST_SHARE = 0.5  # of the SMs, that a GEMM leaves to a kernel beside it
 
 
 class Tiling(NamedTuple):
@@ -70,8 +71,16 @@ def plan_tiles(
     return _filled(TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant, bounds))
 
 
-def leaving_to_next_kernel(plan: TilePlan, sms: int) -> TilePlan:
-    """The same tiles, for a GEMM that leaves `sms` free. Its table calls none spare, so the next kernel gets them."""
+def leave_room(plan: TilePlan, products: int, work: float) -> TilePlan | None:
+    """The same tiles, for a GEMM that shares the SMs with the next kernel so that both end together, if that pays.
+
+    The GEMM makes `products` products a row. The other kernel's `work` for an expert is in the same unit.
+    """
+    share = work / (work + plan.usual_rows * products) if plan.block_m == 128 and not plan.spare_sms else 1
+    if share > _LARGEST_SHARE:
+        return None
+    sms = round(share * runtime.count_sms(plan.table.device))
+    # The table calls no SM spare, so that the GEMM admits the next kernel.
     return _filled(plan._replace(table=torch.empty_like(plan.table)))._replace(spare_sms=sms)
 
 

@@ -45,7 +45,7 @@ def quantize_rows(x: Tensor) -> Fp8Rows:
 
 
 def dequantize_rows(rows: Fp8Rows, positions: Tensor, out: Tensor | None = None) -> Tensor:
-    (packed, width, dtype), (tokens, top_k) = rows, positions.shape
+    (packed, width, dtype, _), (tokens, top_k) = rows, positions.shape
     out = packed.new_empty(tokens, width, dtype=dtype) if out is None else out
     grid = (cdiv(tokens, _ROWS.value) * cdiv(width, FP8_BLOCK),)
     launch(_dequantize_rows, out.device, grid, packed, positions, out, tokens, width, packed.shape[1], top_k)
