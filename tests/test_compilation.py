@@ -48,6 +48,12 @@ def test_hopper_kernels_are_right_in_an_emulator():
 
 
 @pytest.mark.triton
+def test_the_sanitizers_program_keeps_up_with_the_kernels():
+    """Only a GPU runs the whole of it. This part calls the kernels directly."""
+    assert "finished" in succeeded(python(PROGRAMS / "ragged_kernels.py", "barriers", **ON_CPUS, TRITON_INTERPRET="1"))
+
+
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("damage", "lost"),
     [

@@ -68,7 +68,7 @@ def barriers():
     integers = functools.partial(torch.zeros, device=DEVICE, dtype=torch.int64)
     header = handshake.refusal(None, torch.device(DEVICE))
     flags, headers, arrivals = integers(3, 1) + 1, header.repeat(3, 1), integers(1)
-    triton_ops.barrier(arrivals, inbox(flags), inbox(headers), header, handshake.COMPLAINTS, 5)
+    triton_ops.barrier(arrivals, inbox(flags), inbox(headers), header, handshake.COMPLAINTS, 5, 1)
     triton_ops.assert_agreement(header, headers, handshake.COMPLAINTS)
     assert arrivals == 1
 
