@@ -189,7 +189,7 @@ def _produce(
                     if not HANDED_OVER:
                         await_previous_kernel()
                     admit_after_gemm(table, ROWS)
-                if HANDED_OVER and turn == 0:
+                if HANDED_OVER and turn == 0:  # each consumer of the GEMM before counts, even past the edge
                     await_strips(arrivals, start, (SIZES.depth - 1) // (CONSUMERS * BOX) * CONSUMERS + CONSUMERS)
                 load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
                 step += 1

@@ -80,7 +80,8 @@ def leave_room(plan: TilePlan, products: int, work: float) -> TilePlan | None:
     if share > _LARGEST_SHARE:
         return None
     sms = round(share * runtime.count_sms(plan.table.device))
-    # The table calls no SM spare, so that the GEMM admits the next kernel.
+    # Only launches with the same grid may share a table's counters, so this GEMM gets a table of its own.
+    # That one calls no SM spare, so that the GEMM admits the next kernel.
     return _filled(plan._replace(table=torch.empty_like(plan.table)))._replace(spare_sms=sms)
 
 
