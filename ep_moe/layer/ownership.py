@@ -1,9 +1,12 @@
 """Which tensors are an expert's, and so differ from rank to rank. Every host and every training tool asks here.
 
-The answer goes by names and shapes, so it survives `deepcopy`, `to_empty` and FSDP2, which replace the parameters.
+Every parameter and buffer in or below a module of experts is the experts', unless the module's `dense_parts` names it
+or it is a single number. The answer goes by names, so it survives `deepcopy`, `to_empty` and FSDP2, which replace the
+tensors.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,15 +15,17 @@ from ep_moe.dtensors import is_dtensor
 if TYPE_CHECKING:
     from ep_moe.layer.shard import ExpertShard
 
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
+
+
+def expert_tensors(shard: "ExpertShard") -> dict[str, Tensor]:
+    """The parameters and buffers that have this rank's experts along their first dimension, by name."""
+    return {**expert_weights(shard), **_declared(shard, shard.named_buffers())}
+
 
 def expert_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
-    """The shard's parameters that have this rank's experts along their first dimension, by name.
-
-    Those are its own, and any below it with that first dimension, such as a parametrization's or an adapter's, unless
-    `shard.dense_parts` names them; and its `adapter_weights`.
-    """
-    own = {name: p for name, p in shard.named_parameters() if "." not in name or _is_stacked(shard, name, p)}
-    return own | adapter_weights(shard)
+    """The parameters among the `expert_tensors`, with those of an adapter."""
+    return _declared(shard, shard.named_parameters()) | adapter_weights(shard)
 
 
 def adapter_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
@@ -31,17 +36,23 @@ def adapter_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
     return {name: p for name, p in shard.wrapper.named_parameters("wrapper") if p not in inside}
 
 
-def _is_stacked(shard: "ExpertShard", name: str, parameter: Tensor) -> bool:
-    if any(f"{name}.".startswith(f"{part}.") for part in shard.dense_parts):
+def _declared(shard: "ExpertShard", tensors: Iterable[tuple[str, AnyTensor]]) -> dict[str, AnyTensor]:
+    return {name: tensor for name, tensor in tensors if _is_experts(shard, name, tensor)}
+
+
+def _is_experts(shard: "ExpertShard", name: str, tensor: Tensor) -> bool:
+    if not tensor.dim() or any(f"{name}.".startswith(f"{part}.") for part in shard.dense_parts):
         return False
-    if shard.transport is None:
+    # ZeRO 3 empties a parameter between its uses, so its shape says nothing.
+    if shard.transport is None or hasattr(tensor, "ds_id"):
         return True
-    count = shard.transport.num_experts if is_dtensor(parameter) else shard.transport.slots.local_count
-    if parameter.shape[:1] == (count,):
+    count = shard.transport.num_experts if is_dtensor(tensor) else shard.transport.slots.local_count
+    # While a checkpoint loads, a packed weight's place is held by a parameter with no rows.
+    if len(tensor) == count or not tensor.numel():
         return True
-    if parameter.dim() > 1 and shard.is_split:
+    if shard.is_split:
         raise ValueError(
-            f"the experts' parameter {name} is {list(parameter.shape)}. If it differs from expert to expert, give it a "
+            f"the experts' tensor {name} is {list(tensor.shape)}. If it differs from expert to expert, give it a "
             f"first dimension of {count}; if all experts share it, add its name to the module's dense_parts"
         )
     return False
