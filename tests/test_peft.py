@@ -1,6 +1,7 @@
 """PEFT's LoRA on our experts, beside plain PEFT on transformers' eager ones."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -279,5 +280,50 @@ def test_refusals(misuse, message):
     def on_rank(world):
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             misuse(world)
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4])
+@pytest.mark.parametrize("is_spread", [False, True], ids=["one device", "two ranks"])
+def test_hot_swapping_an_adapter_of_any_rank(rank, is_spread, tmp_path):
+    from peft.utils.hotswap import hotswap_adapter
+
+    torch.manual_seed(5)
+    want = peft.get_peft_model(tiny(), lora(r=rank, lora_alpha=7))
+    want.save_pretrained(tmp_path)
+
+    def on_rank(group):
+        base = tiny()
+        base.set_experts_implementation("ep_moe")
+        model = adapted(ours.parallelize(base, group) if is_spread else base)
+        hotswap_adapter(model, tmp_path, "default", torch_device="cpu")
+        assert_same_logits(model, want)
+
+    simulate(on_rank, 1 + is_spread)
+
+
+def test_a_pickled_or_copied_model_runs_and_saves_its_own_adapter(tmp_path):
+    base = tiny()
+    base.set_experts_implementation("ep_moe")
+    model = adapted(base)
+    model(TOKENS)
+    twins = [pickle.loads(pickle.dumps(model)), copy.deepcopy(model)]
+    plain_step(model)
+    want = adapted(tiny())
+    for twin in twins:
+        assert_same_logits(twin, want)
+        twin.save_pretrained(tmp_path)
+        assert_saved(tmp_path, want)
+
+
+def test_an_adapter_on_the_experts_alone_of_a_loaded_model_trains_under_ddp(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    want = plain_step(adapted(tiny(), target_modules=[]))
+
+    def on_rank(world):
+        mesh = make_mesh(world, 2)
+        model = adapted(ours.from_pretrained(tmp_path, mesh.get_group("ep")), target_modules=[])
+        assert_same_logits(step(wrap(model, "ddp", mesh), TOKENS.chunk(2)[world.rank()]), want)
 
     simulate(on_rank, 2)

@@ -197,3 +197,46 @@ def test_run_with_ranks_that_finish_at_different_steps(ranks, tmp_path, capsys):
         tokenizer.decode(ids, skip_special_tokens=True) for ids in want
     ]
     assert f"\n{sum(map(len, want))} tokens in" in report
+
+
+def relu_gate(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return gate.relu() * up
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [("mixtral", "act_fn", torch.nn.ReLU()), ("mixtral", "_apply_gate", relu_gate), ("gpt_oss", "limit", 0.1)],
+)
+def test_a_change_of_the_activation_takes_effect(family, name, value, is_compiled):
+    plain = tiny_model(family, num_hidden_layers=1)
+    model = copy.deepcopy(plain)
+    model.set_experts_implementation("ep_moe")
+    plain.set_experts_implementation("batched_mm")
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, plain))
+    inputs = torch.randn(4, 32), torch.rand(4, 6).topk(2).indices, torch.rand(4, 2)
+    before = ours(*inputs)
+    torch.compiler.reset()
+    run = torch.compile(ours, backend="eager") if is_compiled else ours
+    torch.testing.assert_close(run(*inputs), before)
+    for experts in (ours, theirs):
+        setattr(experts, name, value)
+    assert not torch.allclose(theirs(*inputs), before)
+    torch.testing.assert_close(run(*inputs), theirs(*inputs))
+
+
+def test_layers_share_their_compiled_code():
+    model = tiny_model("mixtral")
+    model.set_experts_implementation("ep_moe")
+    model(torch.tensor([[3, 4]]))
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in copy.deepcopy(model).model.layers:
+        torch.compile(layer.mlp, backend=backend, fullgraph=True)(torch.randn(1, 3, 32))
+    assert len(graphs) == 1

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
+from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.capture import capture_unsupported_reason, without_host_sync, without_idle_transports
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
@@ -165,9 +166,11 @@ def _static_cache(model: Any, length: int) -> StaticCache:
 
 def _announce(model: Any, group: ProcessGroup | None, reason: str | None, transports: str = "") -> None:
     """Once for each model, and on one rank."""
-    if vars(model).get("_ep_moe_eager_reason", "") != reason and (group is None or group.rank() == 0):
-        vars(model)["_ep_moe_eager_reason"], log = reason, logging.getLogger("ep_moe")
-        if reason:
-            log.warning("%s decodes eagerly, which is several times slower: %s", type(model).__name__, reason)
-        else:
-            log.info("Each decode step is a CUDA graph, with %s", transports)
+    record = model_record(model)
+    if reason:
+        notice = f"{type(model).__name__} decodes eagerly, which is several times slower: {reason}"
+    else:
+        notice = f"Each decode step is a CUDA graph, with {transports}"
+    if record.decoding_notice != notice and (group is None or group.rank() == 0):
+        record.decoding_notice = notice
+        logging.getLogger("ep_moe").log(logging.WARNING if reason else logging.INFO, notice)

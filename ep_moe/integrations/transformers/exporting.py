@@ -20,15 +20,14 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
-from ep_moe.integrations.transformers.packing import is_packed
+from ep_moe.integrations.transformers.origin import Origin
 from ep_moe.integrations.transformers.plain import (
-    HUB_OPTIONS,
     Source,
-    Unused,
     gather_experts,
     outline_of,
     plain_sources,
 )
+from ep_moe.integrations.transformers.records import is_packed, model_record
 from ep_moe.integrations.transformers.staging import STAGE, publish, require_no_model, staging
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.base import Transport
@@ -96,7 +95,7 @@ def _warn_of_the_rest(whole: nn.Module, model: nn.Module) -> None:
 
 def _write_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
     if tokenizer is None and model.name_or_path and not (folder / TOKENIZER_CONFIG_FILE).exists():
-        where = vars(model).get(HUB_OPTIONS, {}) | {"local_files_only": True}
+        where = (model_record(model).origin or Origin()).hub_options | {"local_files_only": True}
         try:
             cached_file(model.name_or_path, TOKENIZER_CONFIG_FILE, **where)  # or transformers makes up an empty one
             tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, **where)
@@ -111,6 +110,7 @@ class _Writer:
 
     def __init__(self, model: Any, stage: Path, ranks: Ranks) -> None:
         self.model, self.outline, self.stage, self.ranks = model, outline_of(model), stage, ranks
+        self.unused = (model_record(model).origin or Origin()).unused
         self.dense: dict[str, Source] = {}
         self.layers: dict[tuple[str, Transport], dict[str, Source]] = defaultdict(dict)
         for name, source in plain_sources(model, self.outline).items():
@@ -123,7 +123,7 @@ class _Writer:
     def write_configs(self) -> None:
         config = copy.deepcopy(self.model.config)
         config.dtype, config.architectures = self.model.dtype, [type(self.model).__name__.removeprefix("FSDP")]
-        if not any(re.search(r"mtp|nextn", key) for key in self.dense) and not Unused.of(self.model):
+        if not any(re.search(r"mtp|nextn", key) for key in self.dense) and not self.unused:
             for part in (config, config.get_text_config()):
                 for field in filter(vars(part).get, _PREDICTION_LAYERS):
                     _log.warning("The model has no multi-token prediction layer, so the export's %s is 0", field)
@@ -156,7 +156,7 @@ class _Writer:
     def _write(self, number: int, state: dict[str, Tensor]) -> None:
         state = revert_weight_conversion(self.outline, state)
         file = f"model-{number + 1:05d}-of-{len(self.layers) + 1:05d}.safetensors"
-        for key, weight in Unused.of(self.model).items() if number == 0 else ():
+        for key, weight in self.unused.items() if number == 0 else ():
             if key not in state and key not in self.written:
                 state[key] = weight if isinstance(weight, Tensor) else weight.decode(self.model.dtype).squeeze(0)
         save_file({key: _unshared(tensor) for key, tensor in state.items()}, self.stage / file, {"format": "pt"})

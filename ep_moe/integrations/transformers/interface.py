@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ep_moe.activation import SwiGLU
 from ep_moe.experts.adapters import LoraWeight
-from ep_moe.integrations.recognition import recognize
-from ep_moe.integrations.transformers.packing import is_packed, matrix_names, packed_weight
+from ep_moe.integrations.transformers.activations import probe_activation
+from ep_moe.integrations.transformers.packing import matrix_names, packed_weight
+from ep_moe.integrations.transformers.records import experts_record
 from ep_moe.layer.shard import local_weight
 
 NAME = "ep_moe"  # as an `experts_implementation`
-_RECOGNIZED = "_ep_moe_swiglu"
 
 
 class Factors(NamedTuple):
@@ -56,11 +55,14 @@ def arguments(
     module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int, **adapters: Factors
 ) -> dict[str, Any]:
     """transformers marks an assignment with no expert by the id `num_experts`."""
-    if not hasattr(module, _RECOGNIZED):
+    record = experts_record(module)
+    probe = record.probe
+    if probe is None and not record.packed_parts:
         check_servable(module, type(module).__name__)
-        probe_activation(module)
+    if probe is None or not probe.holds_for(module):
+        probe = probe_activation(module)
     up, down = matrix_names(module)
-    if is_packed(module):
+    if record.packed_parts:
         w13, w2 = packed_weight(module, up), packed_weight(module, down)
     else:
         w13, w2 = (local_weight(module, name) for name in (up, down))
@@ -79,22 +81,7 @@ def arguments(
         w2=w2,
         b13=local_weight(module, f"{up}_bias") if module.has_bias else None,
         b2=local_weight(module, "down_proj_bias") if module.has_bias else None,
-        activation=getattr(module, _RECOGNIZED) or (module._apply_gate if module.has_gate else module.act_fn),
+        activation=probe.swiglu or (module._apply_gate if module.has_gate else module.act_fn),
         interleaved=not module.is_concatenated,
         post_expert=module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
     )
-
-
-@torch.compiler.disable
-def probe_activation(module: Any) -> None:
-    vars(module)[_RECOGNIZED] = _as_swiglu(module)
-
-
-def _as_swiglu(module: Any) -> SwiGLU | None:
-    act_fn = getattr(module, "act_fn", None)
-    parts = list(act_fn.modules()) if isinstance(act_fn, nn.Module) else []
-    has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
-    if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
-        return None
-    width = module.gate_up_proj.shape[2 if module.is_transposed else 1]
-    return recognize(module._apply_gate, width, not module.is_concatenated)

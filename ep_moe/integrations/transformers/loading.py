@@ -19,9 +19,10 @@ from ep_moe.config import TransportConfig
 from ep_moe.formats import PackedWeight
 from ep_moe.integrations.transformers.files import Stored, find_files, read_share
 from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.packing import FORMATS, install_stored, is_packed, quantize_experts
-from ep_moe.integrations.transformers.plain import HUB_OPTIONS, Unused
+from ep_moe.integrations.transformers.origin import Origin
+from ep_moe.integrations.transformers.packing import FORMATS, install_stored, quantize_experts
 from ep_moe.integrations.transformers.quantized import take_quantization
+from ep_moe.integrations.transformers.records import is_packed, model_record
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights
@@ -67,7 +68,7 @@ def from_pretrained(
         transports = transports_for(outline, group, transport, placement)
         shares = {prefix: built.local_experts for prefix, built in transports.items()}
         stored = read_share(find_files(name, variant, hub_options), outline, shares)
-        unused = Unused({} if is_cut_short else {key: w for key, (w, place) in stored.items() if not place.parameter})
+        unused = {} if is_cut_short else {key: w for key, (w, place) in stored.items() if not place.parameter}
         state, packed = _split(stored, transports, _dtype(config, hf_kwargs))
         if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
             raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
@@ -76,10 +77,8 @@ def from_pretrained(
         )
     model.__class__ = type(outline)
     model.name_or_path = model.config.name_or_path = name
-    unused.attach(model)
-    vars(model)[HUB_OPTIONS] = {
-        key: hub_options[key] for key in hub_options.keys() & {"cache_dir", "revision", "subfolder"}
-    }
+    where = {key: hub_options[key] for key in hub_options.keys() & {"cache_dir", "revision", "subfolder"}}
+    model_record(model).origin = Origin(where, unused)
     for prefix, module in expert_modules(model).items():
         for key, weight in expert_weights(module).items():
             if f"{prefix}.{key}" in info["missing_keys"] and weight.numel():

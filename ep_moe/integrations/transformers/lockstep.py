@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
 
@@ -26,16 +27,16 @@ class InLockstep:
     `synced_gpus` covers only the decoding loop, not a chunked prefill, guidance or token healing.
     """
 
-    _is_generating = False
-
     def generate(self: Any, *args: Any, **options: Any) -> Any:
-        stock, group = super().generate, spread_group(self)  # type: ignore[misc]
-        if group is None or self._is_generating or callable(options.get("custom_generate")):
+        stock = super().generate  # type: ignore[misc]
+        group = spread_group(self)
+        record = model_record(self)
+        if group is None or record.is_generating or callable(options.get("custom_generate")):
             return stock(*args, **options)
         is_sharded = any(is_dtensor(p) or hasattr(p, "ds_id") for p in self.parameters())
         turns = _Turns(Ranks(None if options.get("synced_gpus") or is_sharded else group))
         turns.ranks.on_each(lambda: _check(self, options))
-        self._is_generating = True
+        record.is_generating = True
         try:
             with self.register_forward_pre_hook(turns.begin, prepend=True), self.register_forward_hook(turns.end):
                 result = stock(*args, **options | dict(synced_gpus=False))
@@ -43,7 +44,7 @@ class InLockstep:
             turns.fail(error)
             raise
         finally:
-            self._is_generating = False
+            record.is_generating = False
         contextvars.copy_context().run(_serve_the_others, self, turns.ranks)
         return result
 

@@ -12,18 +12,14 @@ import torch
 from torch import nn
 
 from ep_moe.formats import Fp8Weight, Mxfp4Weight, PackedWeight
+from ep_moe.integrations.transformers.records import experts_record, is_packed
 from ep_moe.layer.shard import local_weight
 
 FORMATS: dict[str, type[PackedWeight]] = {"fp8": Fp8Weight, "mxfp4": Mxfp4Weight}
-_RECORD = "_ep_moe_packed"
 
 
 def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def is_packed(module: nn.Module) -> bool:
-    return hasattr(module, _RECORD)
 
 
 def quantize_experts(module: Any, kind: type[PackedWeight]) -> None:
@@ -42,13 +38,14 @@ def unpack_experts(module: Any, dtype: torch.dtype) -> None:
             delattr(module, f"{name}_{role}_{number}")
         weight = weight.mT.contiguous() if module.is_transposed else weight
         setattr(module, name, nn.Parameter(weight, requires_grad=False))
-    delattr(module, _RECORD)
+    experts_record(module).packed_parts.clear()
 
 
 def matrix_shape(module: Any, name: str) -> tuple[int, int]:
     """Of one expert, as plain transformers holds it."""
     if not is_packed(module):
-        return getattr(module, name).shape[1:]
+        weight = getattr(module, name)
+        return getattr(weight, "ds_shape", weight.shape)[1:]  # ZeRO 3 leaves an empty tensor between calls.
     parts = _packed_parts(module, name)
     rows, columns = sum(part.shape[1] for part in parts), parts[0].shape[2]
     return (columns, rows) if module.is_transposed else (rows, columns)
@@ -93,7 +90,7 @@ def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> Non
             codes, scales = codes.view(torch.uint8), scales.float().view(torch.int32)
         for role, tensor in (("codes", codes), ("scales", scales)):
             setattr(module, f"{name}_{role}_{number}", nn.Parameter(tensor, requires_grad=False))
-    vars(module).setdefault(_RECORD, {})[name] = len(parts)
+    experts_record(module).packed_parts[name] = len(parts)
 
 
 def packed_weight(module: nn.Module, name: str) -> Any:
@@ -104,7 +101,7 @@ def packed_weight(module: nn.Module, name: str) -> Any:
 
 def _packed_parts(module: nn.Module, name: str) -> list[PackedWeight]:
     parts: list[PackedWeight] = []
-    for number in range(getattr(module, _RECORD)[name]):
+    for number in range(experts_record(module).packed_parts[name]):
         codes, scales = (local_weight(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))
         if scales.dtype == torch.uint8:
             parts.append(Mxfp4Weight(codes, scales))

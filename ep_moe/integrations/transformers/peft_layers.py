@@ -4,7 +4,6 @@ For a weight `[E, out, in]`, PEFT's A is `[E * r, in]` and its B is `[out, r * E
 ranks they are cut to `[local experts, r, in]` and `[local experts, out, r]`, like every other tensor of the experts.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,11 +16,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.utils.versions import require_version
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.integrations.subclassing import extend_class
+from ep_moe.integrations.subclassing import extend_class, overrides
 from ep_moe.integrations.transformers.interface import NAME, Factors, expert_modules
-from ep_moe.integrations.transformers.packing import is_packed, matrix_names, matrix_shape, unpack_experts
-from ep_moe.integrations.transformers.peft_saving import save_adapter
+from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape, unpack_experts
+from ep_moe.integrations.transformers.peft_hotswap import serve_hotswapping
+from ep_moe.integrations.transformers.peft_saving import SavingAllExperts, as_in_peft
 from ep_moe.integrations.transformers.plain import own_experts
+from ep_moe.integrations.transformers.records import is_packed
 from ep_moe.layer.hosts import sharding_host
 from ep_moe.layer.shard import ExpertShard, local_weight
 
@@ -32,7 +33,8 @@ def notice(module: nn.Module, child: nn.Module) -> None:
         if isinstance(module, LoraModel):
             extend_class(module, _Tuner)
         else:
-            vars(module)["save_pretrained"] = functools.partial(save_adapter, module)
+            vars(module).pop("save_pretrained", None)  # `parallelize` has put a refusal there.
+            extend_class(module, SavingAllExperts)
 
 
 def adopt_all(model: nn.Module) -> None:
@@ -54,10 +56,12 @@ def _is_ours(experts: Any) -> bool:
 class _Tuner:
     """Lets PEFT make each adapter as for one device, from the same random numbers, and then takes it over."""
 
+    @overrides
     def _inject_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _whole_stand_ins(self.model):
             return super()._inject_parameters(*args, **kwargs)  # type: ignore[misc]
 
+    @overrides
     def _create_and_replace(self: Any, *args: Any, **kwargs: Any) -> None:
         super()._create_and_replace(*args, **kwargs)  # type: ignore[misc]
         if kwargs.get("parameter_name"):
@@ -102,6 +106,7 @@ def _adopt(outermost: Any) -> None:
 class _FusedWrapper(ParamWrapper):
     def take_over(self) -> None:
         require_version("peft>=0.22", "ep_moe's LoRA on the experts needs it: pip install --upgrade peft")
+        serve_hotswapping()
         self.base_dtype = self.get_param().dtype
         for letter, factors in (("A", self.lora_A), ("B", self.lora_B)):
             for linear in factors.values():
@@ -116,6 +121,16 @@ class _FusedWrapper(ParamWrapper):
 
     def _cut(self, letter: str, whole: Tensor) -> Tensor:
         return _stacked(letter, whole.detach(), self.num_experts)[self._held].contiguous()
+
+    def fit_factor(self, letter: str, adapter: str, whole: Tensor) -> Tensor:
+        """A factor in PEFT's format, as this module holds `adapter`'s. Zeros pad a lower rank to the present one."""
+        rank_dim = 1 if letter == "A" else 2
+        present = getattr(self, f"lora_{letter}")[adapter].weight
+        stacked = _stacked(letter, whole, self.num_experts)
+        padding = list(stacked.shape)
+        padding[rank_dim] = max(_stacked(letter, present, self.num_experts).shape[rank_dim] - padding[rank_dim], 0)
+        stacked = torch.cat([stacked, stacked.new_zeros(padding)], rank_dim)
+        return as_in_peft(letter, stacked) if self._held is None else stacked[self._held]
 
     def _factors(self, adapter: str, read: Callable[[nn.Module, str], Tensor] = getattr) -> Factors:
         a, b = read(self.lora_A[adapter], "weight"), read(self.lora_B[adapter], "weight")
@@ -132,11 +147,13 @@ class _FusedWrapper(ParamWrapper):
             factors = Factors(torch.cat([f.a for f in each], 1), torch.cat([f.b * f.scale for f in each], 2), 1.0)
         return self.base_layer(x, *args, **kwargs, **{f"{self.parameter_name}_lora": factors})
 
+    @overrides
     def get_param(self) -> Tensor:
         """Once the adapter is made, PEFT asks a packed matrix only for its device."""
         experts = self.get_base_layer()
         return getattr(experts, self.parameter_name, next(experts.parameters()))
 
+    @overrides
     def get_delta_weight(self, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
         (a, b, scale), weight = self._factors(adapter_name), self.get_param()
         delta = (scale * own_experts(b) @ own_experts(a)).to(weight.dtype)
@@ -146,11 +163,13 @@ class _FusedWrapper(ParamWrapper):
         as_ours = [*[Replicate()] * (weight.device_mesh.ndim - 1), Shard(0)]
         return DTensor.from_local(delta, weight.device_mesh, as_ours).redistribute(placements=weight.placements)
 
+    @overrides
     def merge(self, *args: Any, **kwargs: Any) -> None:
         if is_packed(self.get_base_layer()):
             raise NotImplementedError("packing would round a merged adapter away; use merge_and_unload, which unpacks")
         super().merge(*args, **kwargs)
 
+    @overrides
     def unload_and_optionally_merge_module(self, merge: bool, *args: Any, **kwargs: Any) -> nn.Module:
         experts = self.get_base_layer()
         if merge and is_packed(experts):
@@ -161,6 +180,7 @@ class _FusedWrapper(ParamWrapper):
         vars(experts).pop("wrapper", None)
         return experts
 
+    @overrides
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, local_metadata: Any, *args: Any
     ) -> None:

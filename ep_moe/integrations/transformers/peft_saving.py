@@ -1,6 +1,7 @@
 """Saving a `PeftModel` in PEFT's own format, with the experts of all ranks."""
 
 import os
+import re
 import time
 from typing import Any
 
@@ -18,13 +19,14 @@ from ep_moe.transport.base import Transport
 _PATIENCE_SECONDS = 60
 
 
-def save_adapter(model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-    """`model.save_pretrained`, which is a collective if the adapter has anything of the experts."""
-    if not _spread_tensors(model):
-        return PeftModel.save_pretrained(model, save_directory, *args, **options)
-    if not is_simulated():  # there, the scheduler notices
-        _require_every_rank()
-    write_adapter(model, save_directory, Ranks(None), *args, **options)
+class SavingAllExperts:
+    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+        """A collective, if the adapter has anything of the experts."""
+        if not _spread_tensors(self):
+            return PeftModel.save_pretrained(self, save_directory, *args, **options)
+        if not is_simulated():  # There, the scheduler notices a rank that is missing.
+            _require_every_rank()
+        write_adapter(self, save_directory, Ranks(None), *args, **options)
 
 
 def write_adapter(model: Any, folder: str | os.PathLike[str], ranks: Ranks, *args: Any, **options: Any) -> None:
@@ -33,15 +35,16 @@ def write_adapter(model: Any, folder: str | os.PathLike[str], ranks: Ranks, *arg
     state = dict(given or model.state_dict())
     for key, tensor in live.items():
         if tensor in spread:
-            state[key] = _as_in_peft(key, gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0))
+            whole = gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0)
+            factor = re.search(r"\.lora_([AB])\.", key)
+            state[key] = as_in_peft(factor[1], whole) if factor else whole
     options |= dict(state_dict=state, is_main_process=ranks.is_first)
     ranks.on_each(lambda: PeftModel.save_pretrained(model, os.fspath(folder), *args, **options))
 
 
-def _as_in_peft(key: str, stacked: Tensor) -> Tensor:
-    if ".lora_A." in key:
-        return stacked.flatten(0, 1)
-    return stacked.permute(1, 2, 0).flatten(1) if ".lora_B." in key else stacked
+def as_in_peft(letter: str, stacked: Tensor) -> Tensor:
+    """The matrix that PEFT holds for a factor, "A" or "B", that has the experts first."""
+    return stacked.flatten(0, 1) if letter == "A" else stacked.permute(1, 2, 0).flatten(1)
 
 
 def _spread_tensors(model: Any) -> dict[Tensor, Transport]:

@@ -4,8 +4,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,12 +14,10 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.formats import PackedWeight
 from ep_moe.layer.shard import expert_parameters
 from ep_moe.training.state import named_tensors
 from ep_moe.transport.base import Transport
 
-HUB_OPTIONS = "_ep_moe_hub_options"  # a model's attribute: where beside `name_or_path` its files are
 _PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
 _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts": ".shared_expert"}
 
@@ -28,26 +25,6 @@ _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts"
 class Source(NamedTuple):
     read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
     transport: Transport | None  # if `read` gives only this rank's experts
-
-
-@dataclass(frozen=True)
-class Unused:
-    """What a checkpoint has and its model's class has no use for, such as a multi-token prediction layer.
-
-    It stays mapped from its files, and so takes no memory, until an export writes it back.
-    """
-
-    weights: dict[str, Tensor | PackedWeight]
-
-    def attach(self, model: nn.Module) -> None:
-        vars(model)["_ep_moe_unused"] = self
-
-    @staticmethod
-    def of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
-        return vars(model).get("_ep_moe_unused", Unused({})).weights
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
 
 def outline_of(model: Any) -> Any:

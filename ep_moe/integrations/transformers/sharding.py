@@ -1,6 +1,5 @@
 """Cutting a model's expert modules down to one rank's share. The routers stay as they are."""
 
-import functools
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +10,13 @@ from transformers import GenerationMixin, PreTrainedModel
 from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
+from ep_moe.integrations.transformers.activations import probe_activation
 from ep_moe.integrations.transformers.interface import (
     Factors,
     arguments,
     check_servable,
     expert_modules,
     is_peft_imported,
-    probe_activation,
     top_k_of,
 )
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
@@ -93,17 +92,34 @@ def guard(model: nn.Module) -> None:
         if getattr(type(part), "generate", None) is GenerationMixin.generate and spread_group(part):
             extend_class(part, InLockstep)
         if isinstance(part, PreTrainedModel) and expert_shards(part):
-            vars(part)["load_adapter"] = functools.partial(_load_adapter, part)
+            extend_class(part, _ShardedModel)
 
 
-def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' own loader compares shapes before a module can cut its share."""
-    try:
-        return type(model).load_adapter(model, *args, **kwargs)
-    except RuntimeError as error:
-        if any(shard.wrapper for shard in expert_shards(model).values()):
-            raise RuntimeError("load an adapter of the experts with peft.PeftModel.from_pretrained") from error
-        raise
+class _ShardedModel:
+    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """transformers' own loader compares shapes before a module can cut its share."""
+        try:
+            return super().load_adapter(*args, **kwargs)  # type: ignore[misc]
+        except RuntimeError as error:
+            if any(shard.wrapper for shard in expert_shards(self).values()):
+                raise RuntimeError("load an adapter of the experts with peft.PeftModel.from_pretrained") from error
+            raise
+
+    def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_continuous_batching(self)
+        return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
+
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_continuous_batching(self)
+        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
+
+
+def _refuse_continuous_batching(model: nn.Module) -> None:
+    if spread_group(model) is not None:
+        raise NotImplementedError(
+            "generate_batch and continuous batching run each rank's forward passes at its own pace, but the experts "
+            "need all ranks in step; call ep_moe.integrations.transformers.generate(model, prompts) on every rank"
+        )
 
 
 def _servable_experts(model: nn.Module) -> dict[str, Any]:

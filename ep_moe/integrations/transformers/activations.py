@@ -1,0 +1,78 @@
+"""Finding out whether a module of experts has an activation that the kernels fuse, and noticing when it changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.activation import SwiGLU
+from ep_moe.integrations.recognition import recognize
+from ep_moe.integrations.transformers.packing import matrix_shape
+from ep_moe.integrations.transformers.records import experts_record
+
+Constants = tuple[tuple[str, float | None], ...]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a module's activation was found to be, and the parts of the module that it was then made of."""
+
+    swiglu: SwiGLU | None
+    gate_function: Callable[..., Tensor]
+    act_fn: Callable[[Tensor], Tensor] | None
+    constants: Constants  # These are the module's own, such as the limit of a clamp.
+    act_fn_constants: Constants
+
+    def holds_for(self, module: Any) -> bool:
+        """torch.compile turns these comparisons into guards."""
+        if _gate_function(module) is not self.gate_function or _act_fn(module) is not self.act_fn:
+            return False
+        return _are_unchanged(module, self.constants) and _are_unchanged(self.act_fn, self.act_fn_constants)
+
+
+@torch.compiler.disable
+def probe_activation(module: Any) -> Probe:
+    act_fn = _act_fn(module)
+    probe = Probe(_as_swiglu(module), _gate_function(module), act_fn, _constants(module), _constants(act_fn))
+    experts_record(module).probe = probe
+    return probe
+
+
+def _as_swiglu(module: Any) -> SwiGLU | None:
+    act_fn = _act_fn(module)
+    parts = list(act_fn.modules()) if isinstance(act_fn, nn.Module) else []
+    has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
+    if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
+        return None
+    width = matrix_shape(module, "gate_up_proj")[1 if module.is_transposed else 0]
+    return recognize(module._apply_gate, width, not module.is_concatenated)
+
+
+def _act_fn(module: Any) -> Any:
+    """Avoids `nn.Module.__getattr__`, which is slow, and slower still for a name that is missing."""
+    act_fn = module._modules.get("act_fn")
+    return module.__dict__.get("act_fn") if act_fn is None else act_fn
+
+
+def _gate_function(module: Any) -> Any:
+    """Never the class's method bound to the module, which is a new object each time."""
+    own = module.__dict__.get("_apply_gate")
+    return type(module)._apply_gate if own is None else own
+
+
+def _constants(owner: object) -> Constants:
+    attributes = vars(owner) if isinstance(owner, nn.Module) else {}
+    return tuple(
+        (name, value)
+        for name, value in attributes.items()
+        if not name.startswith("_") and (value is None or type(value) in (int, float))
+    )
+
+
+def _are_unchanged(owner: object, constants: Constants) -> bool:
+    for name, value in constants:  # noqa: SIM110  (a generator takes twice the time)
+        if getattr(owner, name) != value:
+            return False
+    return True

@@ -1,0 +1,45 @@
+"""All that ep_moe keeps on transformers' objects: one record on a model, and one on each module of experts."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from ep_moe.integrations.transformers.activations import Probe
+    from ep_moe.integrations.transformers.origin import Origin
+
+_ATTRIBUTE = "_ep_moe"
+
+
+@dataclass
+class ModelRecord:
+    origin: "Origin | None" = None
+    decoding_notice: str | None = None  # The latest message on how the model decodes, which is not logged twice.
+    is_generating: bool = False
+
+
+@dataclass
+class ExpertsRecord:
+    probe: "Probe | None" = None
+    packed_parts: dict[str, int] = field(default_factory=dict)  # A packed matrix is whole (1), or a gate and an up (2).
+
+
+def model_record(model: nn.Module) -> ModelRecord:
+    """Read through `vars`, since a wrapper such as PEFT's would hand out the record of the model inside it."""
+    return vars(model).setdefault(_ATTRIBUTE, ModelRecord())
+
+
+def experts_record(module: nn.Module) -> ExpertsRecord:
+    """Every forward calls this, so it is written for torch.compile to trace."""
+    record = getattr(module, _ATTRIBUTE, None)
+    if record is None:
+        record = ExpertsRecord()
+        setattr(module, _ATTRIBUTE, record)
+    return record
+
+
+def is_packed(module: nn.Module) -> bool:
+    """Takes any module, and leaves no record on it."""
+    record = vars(module).get(_ATTRIBUTE)
+    return isinstance(record, ExpertsRecord) and bool(record.packed_parts)
