@@ -3,22 +3,23 @@
 import copy
 import itertools
 import json
+import os
 import resource
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
-from ep_moe import simulate
+from ep_moe import TransportConfig, simulate
 
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from ep_moe.integrations.transformers import export, from_pretrained, parallelize, staging  # noqa: E402
-from ep_moe.integrations.transformers.exporting import write_model  # noqa: E402
+from ep_moe.integrations.transformers import export, from_pretrained, parallelize, staging, whole_weights, world  # noqa: E402
+from ep_moe.integrations.transformers.exporting import require_exportable, write_model  # noqa: E402
 from ep_moe.training.ranks import Ranks  # noqa: E402
 
 TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
@@ -251,3 +252,184 @@ def test_a_copy_lives_apart_from_its_original(plain, tmp_path):
 
     torch.testing.assert_close(on_ranks(plain, on_rank), [plain.generate(TOKENS, max_new_tokens=3)] * 2)
     torch.testing.assert_close(tensors(tmp_path / "ema"), tensors(tmp_path / "model"))
+
+
+class Masked(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("mask", (weight.detach() > 0).float())
+        self.register_buffer("gain", torch.linspace(1, 2, weight.shape[-1]))
+
+    def forward(self, weight):
+        return weight * self.mask * self.gain
+
+
+def test_the_experts_buffers_are_cut_and_gathered(plain, tmp_path):
+    experts = plain.model.layers[0].mlp.experts
+    parametrize.register_parametrization(experts, "down_proj", Masked(experts.down_proj))
+    experts.register_buffer("ages", torch.arange(6))
+
+    def on_rank(model):
+        export(model, tmp_path / "out")
+        return model(TOKENS).logits
+
+    want = plain(TOKENS).logits
+    got = [*on_ranks(plain, on_rank), type(plain).from_pretrained(tmp_path / "out")(TOKENS).logits]
+    torch.testing.assert_close(got, [want] * 3, atol=1e-4, rtol=1e-4)
+    assert [t.tolist() for key, t in tensors(tmp_path / "out").items() if key.endswith("ages")] == [[0, 1, 2, 3, 4, 5]]
+
+
+def transposed_stacks(folder):
+    families.tiny_vision_language_model("qwen3_vl_moe", **families.MROPE, moe_intermediate_size=8).save_pretrained(
+        folder
+    )
+    return {key: t.mT.contiguous() if ".experts." in key else t for key, t in tensors(folder).items()}
+
+
+def tied_and_stored_twice(folder):
+    families.tiny_model("qwen3_moe", num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(folder)
+    state = tensors(folder)
+    return state | {"lm_head.weight": state["model.embed_tokens.weight"].clone()}
+
+
+def without_the_base_prefix(folder):
+    families.tiny_model("mixtral", num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(folder)
+    return {key.removeprefix("model."): tensor for key, tensor in tensors(folder).items()}
+
+
+def fused_in_one_layer(folder):
+    model = families.tiny_model("qwen3_moe", num_hidden_layers=2)
+    model.save_pretrained(folder)
+    state = {key: tensor for key, tensor in tensors(folder).items() if ".1.mlp.experts" not in key}
+    return state | {key: tensor for key, tensor in model.state_dict().items() if ".1.mlp.experts" in key}
+
+
+@pytest.mark.parametrize("loader", ["ours", "transformers"])
+@pytest.mark.parametrize(
+    "build", [transposed_stacks, tied_and_stored_twice, without_the_base_prefix, fused_in_one_layer]
+)
+def test_an_export_has_the_layout_of_its_source(build, loader, tmp_path):
+    source = tmp_path / "model"
+    state = build(source)
+    save_file(state, source / "model.safetensors", {"format": "pt"})
+    whole = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0]).from_pretrained(
+        source
+    )
+
+    def on_rank(group):
+        model = from_pretrained(source, group) if loader == "ours" else parallelize(copy.deepcopy(whole), group)
+        export(model, tmp_path / "out")
+        return dict(whole_weights(model))
+
+    streamed, _ = simulate(on_rank, 2)
+    torch.testing.assert_close([tensors(tmp_path / "out"), streamed], [state] * 2, rtol=0, atol=0)
+
+
+def test_a_classifier_from_a_chat_model_loses_only_the_old_head(tmp_path):
+    families.tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    state = tensors(tmp_path / "model") | {"mtp.head.weight": torch.ones(2, 2)}
+    save_file(state, tmp_path / "model/model.safetensors")
+    options = dict(architectures=["Qwen3MoeForSequenceClassification"], num_labels=1)
+    simulate(lambda group: export(from_pretrained(tmp_path / "model", group, **options), tmp_path / "out"), 2)
+    assert tensors(tmp_path / "out").keys() == state.keys() - {"lm_head.weight"} | {"score.weight"}
+
+
+def test_the_language_part_of_a_multimodal_model_is_exported_with_its_tower(tmp_path):
+    whole = families.tiny_vision_language_model("qwen3_5_moe")
+    whole.save_pretrained(tmp_path / "model")
+    options = dict(architectures=["Qwen3_5MoeForCausalLM"])
+    simulate(lambda group: export(from_pretrained(tmp_path / "model", group, **options), tmp_path / "out"), 2)
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "model"), rtol=0, atol=0)
+    torch.testing.assert_close(type(whole).from_pretrained(tmp_path / "out").state_dict(), whole.state_dict())
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").architectures == [type(whole).__name__]
+
+
+@pytest.mark.parametrize("given", ["no tokenizer", "the same", "a changed one"])
+def test_an_export_has_the_files_that_go_with_the_model_and_no_stale_ones(given, plain, tmp_path):
+    source = tmp_path / "model"
+    tokenizer = families.word_tokenizer()
+    tokenizer.chat_template = {"default": "a", "tool_use": "b"}
+    tokenizer.save_pretrained(source)
+    kept = {"preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "LICENSE"}
+    stale = {"pytorch_model.bin", "consolidated.safetensors", "hf_quant_config.json", "optimizer.pt", "chats.json"}
+    for name in (*kept, *stale, "special_tokens_map.json"):
+        (source / name).write_text("{}")
+    (source / "generation_config.json").write_text('{"temperature": 0.5}')  # transformers refuses to save this.
+    if given == "a changed one":
+        tokenizer.add_tokens(["mine"])
+        tokenizer.chat_template = "c"
+
+    def on_rank(group):
+        passed = None if given == "no tokenizer" else tokenizer
+        write_model(from_pretrained(source, group), tmp_path / "out", Ranks(group), passed, replace=False)
+
+    simulate(on_rank, 2)
+    names = files(tmp_path / "out").keys()
+    assert (kept | stale) & names == kept
+    assert ("special_tokens_map.json" in names) == (given != "a changed one")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (len(exported), exported.chat_template) == (len(tokenizer), tokenizer.chat_template)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").temperature == 0.5
+
+
+@pytest.mark.parametrize("moves", range(0, 10, 2))
+def test_replacing_an_adapter_and_its_tokenizer_is_all_or_nothing(moves, plain, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(plain, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    tokenizer = families.word_tokenizer()
+    write_model(model, tmp_path / "out", Ranks(None), tokenizer, replace=False)
+    before = files(tmp_path / "out")
+    tokenizer.add_tokens(["mine"])
+    model.peft_config["default"].lora_alpha = 99
+    rename = Path.rename
+    count = itertools.count()
+    monkeypatch.setattr(Path, "rename", lambda *paths: 1 / 0 if next(count) == moves + 1 else rename(*paths))
+    with pytest.raises(ZeroDivisionError):
+        write_model(model, tmp_path / "out", Ranks(None), tokenizer, replace=True)
+    assert files(tmp_path / "out") == before
+
+
+def test_a_tokenizer_that_cannot_be_saved_leaves_no_folder(plain, tmp_path):
+    tokenizer = families.word_tokenizer()
+    tokenizer.init_kwargs["note"] = object()
+    with pytest.raises(TypeError, match="JSON"):
+        write_model(plain, tmp_path / "out", Ranks(None), tokenizer, replace=False)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: prune.identity(model.lm_head, "weight"), r"needs lm_head\.weight"),
+        (lambda model: setattr(model.generation_config, "temperature", 0.5), "temperature"),
+    ],
+)
+def test_what_an_export_would_refuse_is_known_beforehand(spoil, message, plain):
+    assert require_exportable(plain) is plain
+    spoil(plain)
+    with pytest.raises(ValueError, match=message):
+        require_exportable(plain)
+
+
+def test_a_transport_that_is_built_by_a_collective(plain, tmp_path):
+    def on_rank(group):
+        return from_pretrained(tmp_path / "model", group, transport=TransportConfig("two_level"))(TOKENS).logits
+
+    torch.testing.assert_close(simulate(on_rank, 2, timeout=20), [plain(TOKENS).logits] * 2, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variables", "backend"),
+    [
+        ({}, "cpu:gloo,cuda:nccl"),
+        (dict(WORLD_SIZE="8", LOCAL_WORLD_SIZE="8"), "cpu:gloo,cuda:nccl"),
+        (dict(WORLD_SIZE="16", LOCAL_WORLD_SIZE="8"), "nccl"),
+        (dict(WORLD_SIZE="16"), "nccl"),
+        (dict(WORLD_SIZE="16", LOCAL_WORLD_SIZE="8", GLOO_SOCKET_IFNAME="eth0"), "cpu:gloo,cuda:nccl"),
+    ],
+)
+def test_gpus_on_several_machines_do_without_gloo(variables, backend, monkeypatch):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    assert world.choose_backend() == backend

@@ -1,5 +1,6 @@
 """Checkpoints in the published fp8 and MXFP4 layouts, beside what transformers' own dequantisers make of them."""
 
+import copy
 import json
 import re
 
@@ -248,3 +249,38 @@ def test_tuning_around_frozen_experts(layout, tmp_path, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses == sorted(losses, reverse=True)
     assert len(losses) == 4
+
+
+def shapes(folder):
+    return {key: t.shape for file in folder.glob("*.safetensors") for key, t in safetensors.load_file(file).items()}
+
+
+@pytest.mark.parametrize("way", ["dequantized", "merged", "dequantized by transformers"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_an_unpacked_model_is_exported_as_its_bf16_form(family, way, tmp_path):
+    fp8 = family != "gpt_oss"
+    base = tmp_path / "base"
+    state = write_fp8(base, family) if fp8 else write_mxfp4(base)
+    want = dequantized(base, fp8)
+    rewrite(base, state | {"model.layers.0.self_attn.k_scale": torch.ones(())})
+    families.tiny_model(family, **SIZES).save_pretrained(tmp_path / "plain")
+    settings = transformers.FineGrainedFP8Config if fp8 else transformers.Mxfp4Config
+
+    def on_rank(group):
+        if way == "merged":
+            peft = pytest.importorskip("peft")
+            config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+            model = peft.get_peft_model(from_pretrained(base, group, dtype=torch.float32), config).merge_and_unload()
+        elif way == "dequantized":
+            model = from_pretrained(base, group, dtype=torch.float32, quantization_config=settings(dequantize=True))
+            model(TOKENS, labels=TOKENS).loss.backward()
+            assert all(parameter.grad is not None for parameter in model.parameters())
+        else:
+            model = integrations.transformers.parallelize(copy.deepcopy(want), group)
+        integrations.transformers.export(model, tmp_path / "out")
+
+    simulate(on_rank, 2)
+    assert shapes(tmp_path / "out") == shapes(tmp_path / "plain")
+    assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+    got = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -57,9 +58,9 @@ def _act_fn(module: Any) -> Any:
 
 
 def _gate_function(module: Any) -> Any:
-    """Never the class's method bound to the module, which is a new object each time."""
-    own = module.__dict__.get("_apply_gate")
-    return type(module)._apply_gate if own is None else own
+    """A bound method is a new object each time, so its function stands for it."""
+    gate = module._apply_gate
+    return gate.__func__ if isinstance(gate, MethodType) else gate
 
 
 def _constants(owner: object) -> Constants:

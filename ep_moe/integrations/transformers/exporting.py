@@ -6,8 +6,8 @@ import logging
 import os
 import re
 import sys
+import tempfile
 from collections import defaultdict
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,14 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers import AutoTokenizer, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
+from transformers import PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from ep_moe.integrations.transformers.origin import Origin
-from ep_moe.integrations.transformers.plain import (
-    Source,
-    gather_experts,
-    outline_of,
-    plain_sources,
-)
-from ep_moe.integrations.transformers.records import is_packed, model_record
-from ep_moe.integrations.transformers.staging import STAGE, publish, require_no_model, staging
+from ep_moe.integrations.transformers.companions import write_companions
+from ep_moe.integrations.transformers.origin import origin_of
+from ep_moe.integrations.transformers.plain import Source, gather_experts, outline_of, plain_sources
+from ep_moe.integrations.transformers.records import is_packed
+from ep_moe.integrations.transformers.staging import flush, write_aside
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.base import Transport
 
@@ -37,11 +31,12 @@ _log = logging.getLogger("ep_moe")
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None) -> None:
-    """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed; and its tokenizer.
+    """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed.
 
     A collective over `group`, by default all ranks, which must see the same `folder`. That must hold no model, and is
     left as it was if the export fails. The layers' experts go to the ranks in turn, so that a rank holds one whole
-    layer at a time, in CPU memory. Of a `PeftModel`, only the adapter is written.
+    layer at a time, in CPU memory. Of a `PeftModel`, only the adapter is written. The tokenizer and processor files
+    that the model was published with are copied.
     """
     write_model(model, Path(folder), Ranks(group), tokenizer=None, replace=False)
 
@@ -50,21 +45,19 @@ def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, re
     """With no `tokenizer`, the folder keeps its own, or gets the one that the model was published with."""
     ranks.on_each(lambda: ranks.require_experts(model))
     pretrained = require_exportable(model)
-    if (adapted := peft_part(model)) is not None:
-        from ep_moe.integrations.transformers.peft_saving import write_adapter
+    adapted = peft_part(model)
 
-        ranks.on_first(lambda: None if replace else require_no_model(folder))
-        write_adapter(adapted, folder, ranks)
-    else:
-        _warn_of_the_rest(model, pretrained)
-        writer = _Writer(pretrained, folder / STAGE, ranks)
-        with ExitStack() as held:
-            ranks.on_first(lambda: held.enter_context(staging(folder, replace)))
-            ranks.on_first(writer.write_configs)
-            writer.write_weights()
-            ranks.on_first(lambda: publish(folder, replace))
-            ranks.on_first(held.close)  # so that no rank goes on while the folder is locked
-    ranks.on_first(lambda: _write_tokenizer(tokenizer, pretrained, folder))
+    def write(stage: Path) -> None:
+        ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder))
+        if adapted is None:
+            _warn_of_the_rest(model, pretrained)
+            _Writer(pretrained, stage, ranks).write()
+        else:
+            from ep_moe.integrations.transformers.peft_saving import write_adapter
+
+            write_adapter(adapted, stage, ranks)
+
+    write_aside(folder, ranks, replace, write)
 
 
 def peft_part(whole: nn.Module) -> Any:
@@ -74,14 +67,32 @@ def peft_part(whole: nn.Module) -> Any:
 
 
 def require_exportable(whole: nn.Module) -> Any:
+    """Raise if an export would refuse `whole`, and return the transformers model in it. This is no collective."""
+    model = require_plain_weights(whole)
+    if peft_part(whole) is None:
+        outline = outline_of(model)
+        plain_sources(model, outline)
+        for conversion in getattr(outline, "_weight_conversions", None) or ():
+            conversion.reverse_transform()
+        with tempfile.TemporaryDirectory() as scratch:  # transformers validates a config only as it saves it.
+            _write_configs(model, _config_of(model), Path(scratch))
+    return model
+
+
+def require_plain_weights(whole: nn.Module) -> Any:
     """Returns the transformers model in it."""
     model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
     if model is None:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
-    if peft_part(whole) is not None:  # only its adapter is written
+    if peft_part(whole) is not None:  # Only its adapter is written.
         return model
     if any(map(is_packed, model.modules())):
-        raise NotImplementedError("a model with packed experts is not exported; save the parameters that you trained")
+        raise NotImplementedError(
+            "a model with packed experts is not exported; train an adapter, or load it with "
+            "quantization_config=Mxfp4Config(dequantize=True) or FineGrainedFP8Config(dequantize=True)"
+        )
+    if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
+        raise NotImplementedError("a model that transformers has quantized is not exported; train an adapter")
     if getattr(model, "_hf_peft_config_loaded", False):
         raise NotImplementedError("an adapter from add_adapter or load_adapter is not exported; use get_peft_model")
     return model
@@ -93,75 +104,98 @@ def _warn_of_the_rest(whole: nn.Module, model: nn.Module) -> None:
         _log.warning("The export leaves out what is not part of %s: %s", type(model).__name__, ", ".join(outside))
 
 
-def _write_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
-    if tokenizer is None and model.name_or_path and not (folder / TOKENIZER_CONFIG_FILE).exists():
-        where = (model_record(model).origin or Origin()).hub_options | {"local_files_only": True}
-        try:
-            cached_file(model.name_or_path, TOKENIZER_CONFIG_FILE, **where)  # or transformers makes up an empty one
-            tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, **where)
-        except (OSError, ValueError, ImportError) as error:
-            _log.warning("The export has no tokenizer, since that of %s does not load: %s", model.name_or_path, error)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+def _config_of(model: Any) -> Any:
+    """A copy, which describes all that is written, and no quantization."""
+    own = copy.deepcopy(model.config)
+    own.dtype = model.dtype
+    config = copy.deepcopy(origin_of(model).outer_config)
+    if config is None:
+        config = own
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    else:
+        part = next(name for name in config.sub_configs if type(getattr(config, name)) is type(own))
+        setattr(config, part, own)
+        config.dtype = model.dtype
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
+
+
+def _write_configs(model: Any, config: Any, folder: Path) -> None:
+    config.save_pretrained(folder)
+    if not model.can_generate():
+        return
+    if model.generation_config.to_dict() == origin_of(model).generation_settings:
+        # transformers loads settings that it refuses to save, and some models are published with those.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+    else:
+        model.generation_config.save_pretrained(folder)
 
 
 class _Writer:
     """One file has the dense weights, and each other a layer's experts."""
 
     def __init__(self, model: Any, stage: Path, ranks: Ranks) -> None:
-        self.model, self.outline, self.stage, self.ranks = model, outline_of(model), stage, ranks
-        self.unused = (model_record(model).origin or Origin()).unused
+        self.model = model
+        self.stage = stage
+        self.ranks = ranks
+        self.origin = origin_of(model)
+        self.outline = outline_of(model)
         self.dense: dict[str, Source] = {}
         self.layers: dict[tuple[str, Transport], dict[str, Source]] = defaultdict(dict)
         for name, source in plain_sources(model, self.outline).items():
             if source.transport:
                 self.layers[name.rpartition(".")[0], source.transport][name] = source
-            elif name not in (model._keys_to_ignore_on_save or ()):
+            else:
                 self.dense[name] = source
-        self.written: dict[str, tuple[str, int]] = {}  # each tensor's file and size
+        self.written: dict[str, tuple[str, int]] = {}  # Each tensor's file and size.
 
-    def write_configs(self) -> None:
-        config = copy.deepcopy(self.model.config)
-        config.dtype, config.architectures = self.model.dtype, [type(self.model).__name__.removeprefix("FSDP")]
-        if not any(re.search(r"mtp|nextn", key) for key in self.dense) and not self.unused:
+    def write(self) -> None:
+        self.ranks.on_first(self._write_configs)
+        self._write_experts()
+        self._write_dense()
+        self.ranks.on_first(self._write_index)
+
+    def _write_configs(self) -> None:
+        config = _config_of(self.model)
+        if not any(re.search(r"mtp|nextn", key) for key in self.dense) and not self.origin.unused:
             for part in (config, config.get_text_config()):
                 for field in filter(vars(part).get, _PREDICTION_LAYERS):
                     _log.warning("The model has no multi-token prediction layer, so the export's %s is 0", field)
                     setattr(part, field, 0)
-        config.save_pretrained(self.stage)
-        if self.model.can_generate():
-            self.model.generation_config.save_pretrained(self.stage)
+        _write_configs(self.model, config, self.stage)
 
-    def write_weights(self) -> None:
+    def _write_experts(self) -> None:
         writers = min((transport.group.size() for _, transport in self.layers), default=1)
         mine: dict[int, dict[str, Tensor]] = {}
         for number, ((_, transport), sources) in enumerate(self.layers.items(), 1):
-            parts, writer = {name: source.read() for name, source in sources.items()}, (number - 1) % writers
-            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # one data-parallel copy is enough
+            parts = {name: source.read() for name, source in sources.items()}
+            writer = (number - 1) % writers
+            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # One data-parallel copy is enough.
                 whole = {name: gather_experts(part, transport, writer) for name, part in parts.items()}
                 if transport.group.rank() == writer:
                     mine[number] = whole
             if number % writers == 0 or number == len(self.layers):
-                self.ranks.on_each(lambda: self._write(*mine.popitem()) if mine else None)
+                self.ranks.on_each(lambda: self._write_file(*mine.popitem()) if mine else None)
+        self.written = {key: entry for part in self.ranks.on_each(lambda: self.written) for key, entry in part.items()}
 
+    def _write_dense(self) -> None:
         dense = {}
         for name, source in self.dense.items():
             tensor = source.read()
             if self.ranks.is_first:
                 dense[name] = tensor.cpu()
-        self.written = {key: entry for part in self.ranks.on_each(lambda: self.written) for key, entry in part.items()}
-        self.ranks.on_first(lambda: self._write(0, dense))
-        self.ranks.on_first(self._write_index)
+        self.ranks.on_first(lambda: self._write_file(0, dense))
 
-    def _write(self, number: int, state: dict[str, Tensor]) -> None:
-        state = revert_weight_conversion(self.outline, state)
+    def _write_file(self, number: int, state: dict[str, Tensor]) -> None:
+        state = self.origin.layout.arrange(self.outline, state)
+        if number == 0:
+            for key, weight in self.origin.unused.items():
+                if key not in state and key not in self.written:
+                    state[key] = weight if isinstance(weight, Tensor) else weight.decode(self.model.dtype).squeeze(0)
         file = f"model-{number + 1:05d}-of-{len(self.layers) + 1:05d}.safetensors"
-        for key, weight in self.unused.items() if number == 0 else ():
-            if key not in state and key not in self.written:
-                state[key] = weight if isinstance(weight, Tensor) else weight.decode(self.model.dtype).squeeze(0)
-        save_file({key: _unshared(tensor) for key, tensor in state.items()}, self.stage / file, {"format": "pt"})
-        with open(self.stage / file, "r+b") as saved:
-            os.fsync(saved.fileno())
+        save_file(_unshared(state), self.stage / file, {"format": "pt"})
+        flush(self.stage / file)  # Only this rank's machine can, on a shared file system.
         self.written |= {key: (file, tensor.nbytes) for key, tensor in state.items()}
 
     def _write_index(self) -> None:
@@ -172,7 +206,14 @@ class _Writer:
         (self.stage / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _unshared(tensor: Tensor) -> Tensor:
-    """safetensors refuses views of a larger tensor."""
-    tensor = tensor.contiguous()
-    return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
+def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses views of a larger tensor, and one tensor under two keys."""
+    unshared = {}
+    addresses = set()
+    for key, tensor in state.items():
+        tensor = tensor.contiguous()
+        if tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.data_ptr() in addresses:
+            tensor = tensor.clone()
+        addresses.add(tensor.data_ptr())
+        unshared[key] = tensor
+    return unshared

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -28,11 +28,17 @@ class Place(NamedTuple):
     parameter: str | None  # None if the model has no use for it
     part: int = 0  # 1 for an up projection that is stored apart from its gate
     expert: int | None = None  # None for a stack of them all, or a dense tensor
+    is_converted: bool = False  # False if loading only renames it
 
 
 class Stored(NamedTuple):
     weight: Tensor | PackedWeight
     place: Place
+
+
+class Checkpoint(NamedTuple):
+    tensors: dict[str, Stored]  # A packed matrix has the key that it would have if it were not packed.
+    conversions: list[Any]  # Those of transformers' rules that the keys call for.
 
 
 def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, Any]) -> list[str]:
@@ -66,20 +72,25 @@ def _listed_files(index: str) -> list[str]:
     return sorted(paths)
 
 
-def read_share(files: list[str], outline: Any, shares: Mapping[str, Sequence[int]]) -> dict[str, Stored]:
+def read_checkpoint(files: list[str], outline: Any, key_mapping: dict[str, str] | None = None) -> Checkpoint:
+    """Maps the files, and reads no weight. `outline` is the whole model, which may be on the meta device."""
+    locate = Locator(outline, key_mapping)
+    tensors = {key: Stored(weight, locate(key, weight)) for key, weight in pair_with_scales(_mapped(files)).items()}
+    return Checkpoint(tensors, [rule for rule in locate.rules if rule.was_used()])
+
+
+def take_share(checkpoint: Checkpoint, outline: Any, shares: Mapping[str, Sequence[int]]) -> dict[str, Stored]:
     """All dense tensors, and the experts that `shares` lists for each module, with keys that number them anew.
 
-    Every rank checks every expert, so all raise alike, but the files are mapped and others' weights are never read.
-    `outline` is the whole model on the meta device.
+    Every rank checks every expert, so all raise alike, but others' weights are never read.
     """
-    locate, share = _locator(outline), {}
+    share = {}
     found: dict[tuple[str, int], dict[int, torch.Size]] = defaultdict(dict)
-    for key, weight in pair_with_scales(_mapped(files)).items():
-        place = locate(key, weight)
+    for key, (weight, place) in checkpoint.tensors.items():
         if place.parameter is None or (mine := shares.get(place.parameter.rpartition(".")[0])) is None:
             share[key] = Stored(weight, place)
             continue
-        count = len(outline.get_parameter(place.parameter))
+        count = len(outline.get_parameter_or_buffer(place.parameter))
         if place.expert is None:
             if weight.shape[:1] != (count,):
                 raise ValueError(f"{key} is {list(weight.shape)}, not a stack of {count} experts")
@@ -107,19 +118,27 @@ def _mapped(files: list[str]) -> dict[str, Tensor]:
     return tensors
 
 
-def _locator(outline: Any) -> Callable[[str, Tensor | PackedWeight], Place]:
-    """By transformers' own rules for renaming and converting."""
-    rules, state, modules = get_model_conversion_mapping(outline), outline.state_dict(), expert_modules(outline)
-    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+class Locator:
+    """Finds where a key belongs, by transformers' own rules for renaming and converting."""
 
-    def locate(key: str, weight: Tensor | PackedWeight) -> Place:
-        target, pattern = rename_source_key(key, renamings, converters, outline.base_model_prefix, state)
+    def __init__(self, outline: Any, key_mapping: dict[str, str] | None = None) -> None:
+        self.rules = get_model_conversion_mapping(outline, key_mapping)
+        self._renamings = [rule for rule in self.rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
+        self._by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+        self._prefix = outline.base_model_prefix
+        self._state = outline.state_dict(keep_vars=True)
+        self._expert_modules = expert_modules(outline)
+
+    def __call__(self, key: str, weight: Tensor | PackedWeight) -> Place:
+        state = self._state
+        target, pattern = rename_source_key(key, self._renamings, self._converters, self._prefix, state)
         if target not in state:
             target, pattern = key, None
         if target not in state:
             return Place(None)
-        converter, is_expert = by_pattern.get(pattern), target.rpartition(".")[0] in modules
+        converter = self._by_pattern.get(pattern)
+        is_expert = target.rpartition(".")[0] in self._expert_modules
         operations = {type(operation).__name__ for operation in converter.operations} if converter else set()
         if isinstance(weight, PackedWeight):
             if is_expert and (others := operations - _PACKED_OPERATIONS):
@@ -127,12 +146,10 @@ def _locator(outline: Any) -> Callable[[str, Tensor | PackedWeight], Place]:
         elif weight.itemsize == 1 and state[target].is_floating_point() and "Dequantize" not in str(operations):
             raise NotImplementedError(f"{key} is quantized as {weight.dtype}; only block fp8 and MXFP4 are read")
         if not (converter and is_expert):
-            return Place(target)
+            return Place(target, is_converted=converter is not None)
         expert = int(_NUMBER.findall(key)[-1]) if "*" in pattern else None
-        if expert and (number := expert // len(state[target])):  # Ernie's list runs on into a second module
+        if expert and (number := expert // len(state[target])):  # Ernie's list runs on into a second module.
             if number >= len(converter.target_patterns):
                 raise ValueError(f"the checkpoint has {key}, but its config has {len(state[target])} experts")
             target = target.replace(converter.target_patterns[0], converter.target_patterns[number])
-        return Place(target, converter.source_patterns.index(pattern), expert)
-
-    return locate
+        return Place(target, converter.source_patterns.index(pattern), expert, is_converted=True)

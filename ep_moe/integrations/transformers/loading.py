@@ -2,28 +2,36 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import re
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from transformers import AutoConfig, DeepseekV3Config, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig
 
 from ep_moe.config import TransportConfig
 from ep_moe.formats import PackedWeight
-from ep_moe.integrations.transformers.files import Stored, find_files, read_share
+from ep_moe.integrations.transformers.classes import (
+    build_outline,
+    head_parameters,
+    published_architectures,
+    read_config,
+)
+from ep_moe.integrations.transformers.files import Checkpoint, Locator, Stored, find_files, read_checkpoint, take_share
 from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.origin import Origin
-from ep_moe.integrations.transformers.packing import FORMATS, install_stored, quantize_experts
+from ep_moe.integrations.transformers.origin import Layout, Origin, unused_tensors, whereabouts
+from ep_moe.integrations.transformers.packing import FORMATS, install_stored, quantize_experts, unpack_experts
 from ep_moe.integrations.transformers.quantized import take_quantization
 from ep_moe.integrations.transformers.records import is_packed, model_record
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
+from ep_moe.integrations.transformers.world import all_ranks
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.placement.choice import PlacementChoice
@@ -31,7 +39,9 @@ from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_patching_globals = threading.Lock()  # transformers does so while it loads, and simulated ranks are threads
+# transformers patches globals while it builds a model, and simulated ranks are threads. No collective may run under
+# this lock, since the other ranks would be waiting for it.
+_patching_globals = threading.Lock()
 Packed = dict[str, list[PackedWeight]]  # by parameter: one weight, or a gate and an up
 
 
@@ -49,88 +59,102 @@ def from_pretrained(
 
     `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
     block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
-    experts are frozen. With no `group`, the experts are spread over all ranks, which are joined first if need be.
+    experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no `group`, the
+    experts are spread over all ranks, which are joined first if need be.
     """
-    group = _all_ranks() if group is None else group
-    name, is_cut_short = os.fspath(name_or_path), "num_hidden_layers" in hf_kwargs
-    if hf_kwargs.get("quantization_config") or quantize not in (None, *FORMATS):
-        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
+    group = all_ranks() if group is None else group
+    name = os.fspath(name_or_path)
+    is_cut_short = "num_hidden_layers" in hf_kwargs
+    dequantize = _wants_dequantized(hf_kwargs.pop("quantization_config", None), quantize, name)
     hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
     remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}
-    variant, wants_info = hf_kwargs.pop("variant", None), hf_kwargs.pop("output_loading_info", False)
-    if folder := hf_kwargs.get("offload_folder"):  # the ranks' files have the same names
+    variant = hf_kwargs.pop("variant", None)
+    wants_info = hf_kwargs.pop("output_loading_info", False)
+    if folder := hf_kwargs.get("offload_folder"):  # The ranks' files have the same names.
         hf_kwargs["offload_folder"] = os.path.join(folder, f"rank-{dist.get_rank()}")
+
     with _patching_globals:
-        config, hf_kwargs = _read_config(name, hub_options | remote_code, hf_kwargs)
+        config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
         take_quantization(config, name)
-        with torch.device("meta"):
-            outline = _build(config, remote_code)
-        transports = transports_for(outline, group, transport, placement)
-        shares = {prefix: built.local_experts for prefix, built in transports.items()}
-        stored = read_share(find_files(name, variant, hub_options), outline, shares)
-        unused = {} if is_cut_short else {key: w for key, (w, place) in stored.items() if not place.parameter}
-        state, packed = _split(stored, transports, _dtype(config, hf_kwargs))
-        if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
-            raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
+        outline = build_outline(config, remote_code)
+        checkpoint = read_checkpoint(find_files(name, variant, hub_options), outline, hf_kwargs.get("key_mapping"))
+        origin = _describe(checkpoint, name, config, outline, hub_options, remote_code)
+    transports = transports_for(outline, group, transport, placement)  # This may be a collective.
+    shares = {prefix: built.local_experts for prefix, built in transports.items()}
+    dtype = _dtype(config, hf_kwargs)
+    state, packed = _split(take_share(checkpoint, outline, shares), transports, dtype)
+    if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
+        raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
+    with _patching_globals:
         model, info = _born_sharded(type(outline), transports, packed, backend).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
+
     model.__class__ = type(outline)
     model.name_or_path = model.config.name_or_path = name
-    where = {key: hub_options[key] for key in hub_options.keys() & {"cache_dir", "revision", "subfolder"}}
-    model_record(model).origin = Origin(where, unused)
+    model._weight_conversions = checkpoint.conversions  # transformers has not seen the keys of packed experts.
     for prefix, module in expert_modules(model).items():
-        for key, weight in expert_weights(module).items():
-            if f"{prefix}.{key}" in info["missing_keys"] and weight.numel():
-                raise ValueError(f"{name} has no weights for {prefix}.{key}")
-            if weight.untyped_storage().nbytes() > weight.nbytes:  # a view of the whole mapped file
-                weight.data = weight.data.clone()
+        _require_loaded(module, prefix, info["missing_keys"], name)
         install_stored(module, prefix, packed)
+        if dequantize and is_packed(module):
+            unpack_experts(module, model.dtype)
+            module.requires_grad_(True)
         if quantize and not is_packed(module):
             quantize_experts(module, FORMATS[quantize])
     if model.can_generate() and "generation_config" not in hf_kwargs:
-        with contextlib.suppress(OSError):  # the file is optional
+        with contextlib.suppress(OSError):  # The file is optional.
             model.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
+            origin = dataclasses.replace(origin, generation_settings=model.generation_config.to_dict())
+    model_record(model).origin = dataclasses.replace(origin, unused={}) if is_cut_short else origin
     guard(model)
     return (model, info) if wants_info else model
 
 
-def _all_ranks() -> Any:
-    """An ordinary Trainer script loads its model before anything has set up `torch.distributed`."""
-    if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        if (local_rank := dist.get_node_local_rank(fallback_rank=-1)) < 0:  # no launcher
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            if torch.cuda.is_available():
-                torch.cuda.set_device(local_rank % torch.cuda.device_count())
-            dist.init_process_group(backend)
-    return dist.group.WORLD
+def _wants_dequantized(settings: Any, quantize: str | None, name: str) -> bool:
+    """`settings` is a `quantization_config` of transformers, of which only `dequantize=True` is followed."""
+    dequantize = settings.get("dequantize") if isinstance(settings, dict) else getattr(settings, "dequantize", False)
+    if (settings and not dequantize) or quantize not in (None, *FORMATS):
+        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
+    if dequantize and quantize:
+        raise ValueError(f"dequantize=True unpacks the experts, and {quantize=} packs them; pass only one")
+    return bool(dequantize)
 
 
-def _read_config(name: str, options: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config, and those of `hf_kwargs` that are not its fields."""
-    source = hf_kwargs.pop("config", None) or name
-    if isinstance(source, PreTrainedConfig):
-        return copy.deepcopy(source), hf_kwargs
-    dtypes = {option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs}
-    settings, _ = PreTrainedConfig.get_config_dict(source, **options)
-    if settings.get("model_type") == "kimi_k2":  # DeepSeek-V3 under another name, with a copy of its code
-        settings = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
-        config, rest = DeepseekV3Config.from_dict(settings, return_unused_kwargs=True, **hf_kwargs)
-    else:
-        config, rest = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hf_kwargs)
-    rest.pop("name_or_path", None)
-    return config, rest | dtypes
+def _describe(
+    checkpoint: Checkpoint,
+    name: str,
+    config: Any,
+    outline: Any,
+    hub_options: dict[str, Any],
+    remote_code: dict[str, bool],
+) -> Origin:
+    origin = Origin(*whereabouts(name, config, hub_options), Layout.of(checkpoint), unused_tensors(checkpoint))
+    published = copy.deepcopy(config)
+    published.architectures = published_architectures(name, hub_options)
+    if type(outline.config) is not type(config) and outline.can_generate():  # It is a multimodal model's language part.
+        return dataclasses.replace(origin, outer_config=published)
+    if type(outline).__name__ in (published.architectures or ()):
+        return origin
+    try:
+        published_outline = build_outline(published, remote_code)
+    except ValueError:  # The config names no class, and its family has no causal language model.
+        return origin
+    if type(published_outline) is type(outline):
+        return origin
+    # This is a model for another task, which has the keys of its own class, and no use for the old head.
+    heads = head_parameters(published_outline)
+    locate = Locator(published_outline)
+    unused = {key: weight for key, weight in origin.unused.items() if locate(key, weight).parameter not in heads}
+    return dataclasses.replace(origin, layout=Layout(shapes=origin.layout.shapes), unused=unused)
 
 
-def _build(config: Any, remote_code: dict[str, bool]) -> Any:
-    name = (config.architectures or [""])[0]
-    if type(config) is getattr(named := getattr(transformers, name, None), "config_class", None):
-        return named._from_config(config)  # type: ignore[union-attr]
-    remote = (auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}"))
-    auto_class = max(remote, key=len, default="AutoModelForCausalLM")  # not the bare AutoModel, if there is another
-    return getattr(transformers, auto_class).from_config(config, **remote_code)
+def _require_loaded(module: Any, prefix: str, missing: Collection[str], name: str) -> None:
+    """Also lets go of the mapped files."""
+    for key, weight in expert_weights(module).items():
+        if f"{prefix}.{key}" in missing and weight.numel():
+            raise ValueError(f"{name} has no weights for {prefix}.{key}")
+        if weight.untyped_storage().nbytes() > weight.nbytes:
+            weight.data = weight.data.clone()
 
 
 def _dtype(config: Any, hf_kwargs: dict[str, Any]) -> torch.dtype:
@@ -145,7 +169,7 @@ def _split(
     """The state for transformers to load, and the experts that stay packed. Any other packed matrix is decoded."""
     state = {}
     pieces: dict[str, dict[int, dict[int, PackedWeight]]] = defaultdict(lambda: defaultdict(dict))
-    for key, (weight, (parameter, part, expert)) in stored.items():
+    for key, (weight, (parameter, part, expert, _)) in stored.items():
         if isinstance(weight, Tensor):
             state[key] = weight
         elif parameter and parameter.rpartition(".")[0] in transports:

@@ -2,7 +2,10 @@
 
 import os
 import re
+import shutil
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +13,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from ep_moe.integrations.transformers.plain import gather_experts, own_experts
+from ep_moe.integrations.transformers.staging import write_aside
 from ep_moe.layer.ownership import adapter_weights, expert_weights
 from ep_moe.layer.shard import expert_shards
 from ep_moe.simulation.world import is_simulated
@@ -26,20 +30,31 @@ class SavingAllExperts:
             return PeftModel.save_pretrained(self, save_directory, *args, **options)
         if not is_simulated():  # There, the scheduler notices a rank that is missing.
             _require_every_rank()
-        write_adapter(self, save_directory, Ranks(None), *args, **options)
+        ranks = Ranks(None)
+        write_aside(
+            Path(save_directory), ranks, True, lambda stage: write_adapter(self, stage, ranks, *args, **options)
+        )
 
 
-def write_adapter(model: Any, folder: str | os.PathLike[str], ranks: Ranks, *args: Any, **options: Any) -> None:
-    ranks.on_first(lambda: os.makedirs(folder, exist_ok=True))
-    given, live, spread = options.get("state_dict"), model.state_dict(keep_vars=True), _spread_tensors(model)
-    state = dict(given or model.state_dict())
+def write_adapter(model: Any, stage: Path, ranks: Ranks, *args: Any, **options: Any) -> None:
+    """A collective, within `write_aside`."""
+    live = model.state_dict(keep_vars=True)
+    spread = _spread_tensors(model)
+    state = dict(options.get("state_dict") or {key: tensor.detach() for key, tensor in live.items()})
     for key, tensor in live.items():
         if tensor in spread:
             whole = gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0)
             factor = re.search(r"\.lora_([AB])\.", key)
             state[key] = as_in_peft(factor[1], whole) if factor else whole
+    ranks.on_first(lambda: _copy_model_card(stage))
     options |= dict(state_dict=state, is_main_process=ranks.is_first)
-    ranks.on_each(lambda: PeftModel.save_pretrained(model, os.fspath(folder), *args, **options))
+    ranks.on_each(lambda: PeftModel.save_pretrained(model, os.fspath(stage), *args, **options))
+
+
+def _copy_model_card(stage: Path) -> None:
+    """PEFT adds to a card that it finds, and would otherwise replace the user's."""
+    with suppress(FileNotFoundError):
+        shutil.copyfile(stage.parent / "README.md", stage / "README.md")
 
 
 def as_in_peft(letter: str, stacked: Tensor) -> Tensor:

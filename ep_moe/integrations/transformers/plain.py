@@ -14,7 +14,9 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.integrations.transformers.origin import origin_of
+from ep_moe.layer.ownership import expert_tensors
+from ep_moe.layer.shard import expert_shards
 from ep_moe.training.state import named_tensors
 from ep_moe.transport.base import Transport
 
@@ -38,8 +40,13 @@ def outline_of(model: Any) -> Any:
     return outline
 
 
-def plain_sources(model: nn.Module, outline: nn.Module) -> dict[str, Source]:
-    tensors, experts, wanted = named_tensors(model), expert_parameters(model), named_tensors(outline)
+def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
+    """All that a checkpoint holds of the model, by its name in `outline`."""
+    tensors = named_tensors(model)
+    wanted = named_tensors(outline)
+    experts = {
+        tensor: shard.transport for shard in expert_shards(model).values() for tensor in expert_tensors(shard).values()
+    }
     sources: dict[str, Source] = {}
     for name, tensor in tensors.items():
         transport = experts.get(tensor)
@@ -55,7 +62,11 @@ def plain_sources(model: nn.Module, outline: nn.Module) -> dict[str, Source]:
             f"plain transformers needs {min(missing)}, but the model has other weights, such as {min(unknown)}; "
             "merge any adapters first"
         )
-    return sources
+    stored = origin_of(model).layout.keys
+    for name in outline.state_dict(keep_vars=True):  # Some checkpoints have a tied weight under both its names.
+        if name in stored and name not in sources:
+            sources[name] = Source(functools.partial(_read, model, name, False), None)
+    return {name: source for name, source in sources.items() if name not in (model._keys_to_ignore_on_save or ())}
 
 
 @torch.no_grad()
@@ -83,6 +94,10 @@ def own_experts(tensor: Any) -> Tensor:
 def gather_experts(part: Tensor, transport: Transport, writer: int) -> Tensor:
     """All experts, on the `writer`'s CPU. Other ranks get their own back."""
     group = transport.group
+    if (
+        part.is_cpu and dist.get_backend_config(group) == "cuda:nccl"
+    ):  # The model is not on its GPU yet, or is offloaded.
+        part = part.cuda()
     if group.rank() != writer:
         if len(part):
             dist.send(part.contiguous(), group=group, group_dst=writer)

@@ -20,8 +20,9 @@ from ep_moe.integrations.transformers.interface import (
     top_k_of,
 )
 from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
+from ep_moe.integrations.transformers.origin import note_origin
 from ep_moe.kernels import Backend
-from ep_moe.layer.ownership import expert_weights
+from ep_moe.layer.ownership import expert_tensors
 from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
@@ -44,7 +45,10 @@ def parallelize(
     Build the optimizer afterwards: the experts' parameters are replaced. `transport` and `placement` are as in `MoE`.
     The latter may also map the name of each module of experts to its own, or be a file from `ep-moe balance`.
     """
-    keep_shares(model, transports_for(model, group, transport, placement), backend)
+    transports = transports_for(model, group, transport, placement)
+    if isinstance(model, PreTrainedModel):
+        note_origin(model)
+    keep_shares(model, transports, backend)
     guard(model)
     if is_peft_imported():
         from ep_moe.integrations.transformers.peft_layers import adopt_all
@@ -65,21 +69,36 @@ def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Bac
     for prefix, built in transports.items():
         module = model.get_submodule(prefix)
         probe_activation(module)  # now, since it would break a compiled graph
+        dense_parts = _dense_parts(module, built.num_experts)
         shard = extend_class(module, _InterfaceShard)
-        # Such as a norm after the experts.
-        shard.dense_parts = tuple(name for name, _ in module.named_children() if name != "parametrizations")
+        shard.dense_parts = dense_parts
         _cut(shard, prefix, built)
-        shard.transport, shard.backend, shard._all_experts = built, backend, built.num_experts
+        shard.transport = built
+        shard.backend = backend
+        shard._all_experts = built.num_experts
+
+
+def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
+    """What stays whole on every rank, in a module that still has all its experts."""
+    parts = list(getattr(module, "dense_parts", ()))
+    parts += [name for name, _ in module.named_children() if name != "parametrizations"]
+    if getattr(module, "has_post_expert_norm", False):  # That norm looks its tensors up by the experts' global ids.
+        parts += [name for name, _ in module.named_buffers(recurse=False)]
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if tensor.shape[:1] != (num_experts,):
+            parts.append(name)
+    return tuple(parts)
 
 
 @torch.no_grad()
 def _cut(shard: ExpertShard, prefix: str, transport: Transport) -> None:
     computed = {name: getattr(shard, name)[transport.local_experts] for name in getattr(shard, "parametrizations", ())}
-    for name, whole in expert_weights(shard).items():
-        if whole.shape[:1] == (transport.num_experts,):
-            owner, _, attribute = name.rpartition(".")
-            share = nn.Parameter(whole[transport.local_experts], whole.requires_grad)
-            setattr(shard.get_submodule(owner), attribute, share)
+    for name, whole in expert_tensors(shard).items():
+        owner, _, attribute = name.rpartition(".")
+        share = whole[transport.local_experts]
+        if isinstance(whole, nn.Parameter):
+            share = nn.Parameter(share, whole.requires_grad)
+        setattr(shard.get_submodule(owner), attribute, share)
     for name, want in computed.items():
         if not torch.allclose(getattr(shard, name), want, rtol=0.01, atol=1e-5):
             raise NotImplementedError(f"the parametrization of {prefix}.{name} mixes experts, or is random")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
-from ep_moe.integrations.transformers.exporting import peft_part, require_exportable
+from ep_moe.integrations.transformers.exporting import peft_part, require_plain_weights
+from ep_moe.integrations.transformers.origin import origin_of
 from ep_moe.integrations.transformers.plain import Source, outline_of, plain_sources
 
 
@@ -19,14 +19,15 @@ def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """
     if peft_part(model) is not None:
         raise NotImplementedError("these would be the weights without the adapter; merge it with merge_and_unload")
-    pretrained = require_exportable(model)
-    outline, layers = outline_of(pretrained), dict[str, dict[str, Source]]()
+    pretrained = require_plain_weights(model)
+    outline = outline_of(pretrained)
+    layers: dict[str, dict[str, Source]] = {}
     for name, source in plain_sources(pretrained, outline).items():
-        if name not in (pretrained._keys_to_ignore_on_save or ()):
-            layer = re.match(r".*?\.\d+\.", name)  # a checkpoint's tensor may join several of one layer
-            layers.setdefault(layer[0] if layer else name, {})[name] = source
+        layer = re.match(r".*?\.\d+\.", name)  # A checkpoint's tensor may join several of one layer.
+        layers.setdefault(layer[0] if layer else name, {})[name] = source
+    layout = origin_of(pretrained).layout
     for sources in layers.values():
-        yield from revert_weight_conversion(outline, {name: _whole(source) for name, source in sources.items()}).items()
+        yield from layout.arrange(outline, {name: _whole(source) for name, source in sources.items()}).items()
 
 
 def _whole(source: Source) -> Tensor:

@@ -1,0 +1,60 @@
+"""Which of transformers' classes loads a checkpoint, and how that differs from the class that it was saved from."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, DeepseekV3Config, PreTrainedConfig
+
+
+def read_config(name: str, options: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config, and those of `hf_kwargs` that are not its fields."""
+    source = hf_kwargs.pop("config", None) or name
+    if isinstance(source, PreTrainedConfig):
+        return copy.deepcopy(source), hf_kwargs
+    dtypes = {option: hf_kwargs.pop(option) for option in ("dtype", "torch_dtype") if option in hf_kwargs}
+    settings, _ = PreTrainedConfig.get_config_dict(source, **options)
+    if settings.get("model_type") == "kimi_k2":  # This is DeepSeek-V3 under another name, with a copy of its code.
+        settings = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+        config, rest = DeepseekV3Config.from_dict(settings, return_unused_kwargs=True, **hf_kwargs)
+    else:
+        config, rest = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options, **hf_kwargs)
+    rest.pop("name_or_path", None)
+    return config, rest | dtypes
+
+
+def published_architectures(name: str, options: dict[str, Any]) -> list[str] | None:
+    """Those in the checkpoint's own config.json, whatever the caller has put in their place."""
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(name, **options)
+    except OSError:  # The caller has passed a config for a folder that has none.
+        return None
+    return settings.get("architectures")
+
+
+def build_outline(config: Any, remote_code: dict[str, bool]) -> Any:
+    """The class that `architectures` names, on the meta device. It may be the class of one part of the config."""
+    name = (config.architectures or [""])[0]
+    named: Any = getattr(transformers, name, None)
+    with torch.device("meta"):
+        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+            if type(part) is getattr(named, "config_class", None):
+                part.dtype = part.dtype or config.dtype
+                return named._from_config(part)
+        remote = (auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}"))
+        # The longest name passes over the bare AutoModel, if there is another.
+        auto_class = max(remote, key=len, default="AutoModelForCausalLM")
+        return getattr(transformers, auto_class).from_config(config, **remote_code)
+
+
+def head_parameters(outline: Any) -> set[str]:
+    """The names of those that make the class's own outputs, such as a language model's or a classifier's logits."""
+    heads = {outline.get_output_embeddings(), *(part for part in outline.children() if isinstance(part, nn.Linear))}
+    return {
+        name
+        for prefix, module in outline.named_modules()
+        if module in heads
+        for name, _ in module.named_parameters(prefix)
+    }
