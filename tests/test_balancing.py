@@ -177,7 +177,7 @@ def test_training_with_rebalancing_gives_the_weights_of_a_plain_run(family, rank
     assert max(simulate(resume, 1) + simulate(resume, 2)) < 1e-5
 
 
-def test_layers_that_share_a_transport_move_together_and_a_copy_stays():
+def test_layers_that_share_a_transport_move_together_with_their_copies():
     def on_rank(group):
         torch.manual_seed(0)
         shared = AllToAll(6, group, placement=with_spare(1)(6, 2))
@@ -188,7 +188,7 @@ def test_layers_that_share_a_transport_move_together_and_a_copy_stays():
         gradients = dict(zip(shared.local_experts, model[1].experts.w2.grad.clone(), strict=True))
         target = Placement([[5, 4, 3, 0], [0, 1, 2]])
         assert rebalance(model, {"0.experts": target, "1.experts": target}) == 5
-        assert (shared.placement, twin[0].transport.placement) == (target, with_spare(1)(6, 2))
+        assert (shared.placement, twin[0].transport.placement) == (target, target)
         torch.testing.assert_close([model(x), twin(x)], [want, want])
         everyone = [None, None]
         dist.all_gather_object(everyone, gradients, group=group)
@@ -283,3 +283,18 @@ def test_record_plan_and_run_again(family, quantize, tmp_path, capsys):
     assert all(torch.equal(p, plain.get_parameter(name)) for name, p in exported.named_parameters())
     assert main(["run", f"{tmp_path}/model", "--ranks=3", f"--placement={tmp_path}/placement.json"]) == 1
     assert "has 6 experts on 2 ranks, not 6 on 3" in capsys.readouterr().err
+
+
+def test_the_meter_leaves_out_what_an_attention_mask_marks_as_padding():
+    pytest.importorskip("transformers")
+
+    def on_rank(group):
+        model = hosts.build("mixtral", group).eval()
+        meter, tokens = LoadMeter(model), hosts.TOKENS[:1]
+        model.generate(tokens[:, 2:], max_new_tokens=3, min_new_tokens=3)
+        want = meter.take()
+        model.generate(tokens, attention_mask=torch.tensor([[0, 0, 1, 1, 1, 1]]), max_new_tokens=3, min_new_tokens=3)
+        torch.testing.assert_close(meter.take(), want)
+        return [int(load.sum()) for load in want.values()]
+
+    assert simulate(on_rank, 2) == [[2 * (4 + 2) * 2] * 2] * 2

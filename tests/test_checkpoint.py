@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from hosts import TOKENS, build, largest_error, loss, make_mesh, wrap
 from processes import python
 
-from ep_moe import simulate
+from ep_moe import MoE, MoEConfig, simulate
 from ep_moe.training import folder, load_checkpoint, save_checkpoint
 from ep_moe.training.state import named_tensors
 
@@ -282,3 +283,57 @@ def test_export_from_under_a_host(host, tmp_path):
 
     simulate(on_rank, 4)
     torch.testing.assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("hidden", [64, 72], ids=["blocks within experts", "blocks across experts"])
+def test_8_bit_adamw_resumes_exactly_and_at_other_ranks(hidden, tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    x = torch.randn(12, 8, hidden)
+
+    def last_update(group, resume):
+        torch.manual_seed(0)
+        experts = (layer := MoE(MoEConfig(hidden, 20, 6, 2), group)).experts
+        optimizer = bitsandbytes.optim.AdamW8bit(experts.parameters(), min_8bit_size=1)
+        if resume:
+            load_checkpoint(tmp_path, layer, optimizer)
+        for step in range(2 if resume else 0, 3):
+            if step == 2 and not resume:
+                save_checkpoint(tmp_path, layer, optimizer)
+            before = experts.w2.detach().clone()
+            optimizer.zero_grad()
+            layer(x.chunk(group.size())[group.rank()].roll(step, -1)).square().sum().backward()
+            optimizer.step()
+        assert optimizer.state[experts.w2]["state1"].dtype == torch.uint8
+        return experts.w2.detach() - before
+
+    straight, same, other = (
+        torch.cat(simulate(functools.partial(last_update, resume=resume), ranks))
+        for ranks, resume in ((2, False), (2, True), (3, True))
+    )
+    assert torch.equal(same, straight)
+    assert (other - straight).norm() <= (0.02 if hidden == 72 else 1e-3) * straight.norm()
+
+
+@pytest.mark.parametrize("most_bytes", [500, 8000])
+def test_a_full_disk_is_named(most_bytes, tmp_path):
+    model, limits = build("own"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            save_checkpoint(tmp_path, model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_checkpoint_with_only_the_first_ranks_part_of_a_buffer_opens(tmp_path, caplog):
+    def on_rank(group):
+        layer = MoE(MoEConfig(16, 8, 4, 2), group)
+        layer.experts.register_buffer("mask", torch.full((2, 3), group.rank()))
+        layer.experts.dense_parts = ("mask",)  # That is how it used to be stored.
+        save_checkpoint(tmp_path, layer)
+        layer.experts.dense_parts = ()
+        load_checkpoint(tmp_path, layer)
+        return layer.experts.mask.unique().item()
+
+    assert simulate(on_rank, 2) == [0, 1]
+    assert "only one rank's experts.mask" in caplog.text

@@ -195,13 +195,13 @@ def test_an_ema_copy(host):
     on_mesh(4, 2, on_rank)
 
 
-def test_rebalancing_leaves_a_copy_right():
+def test_rebalancing_moves_a_copy_too():
     want, moved = loss(build("own"), TOKENS), Placement([[7, 5, 3, 1], [0, 2, 4, 6]])
 
     def on_rank(bare, mesh, _):
         twin, layers = copy.deepcopy(bare), dict.fromkeys(["layers.0.experts", "layers.1.experts"], moved)
-        for model in (bare, twin):
-            assert rebalance(model, layers) == 8
+        for model, arrivals in ((bare, 8), (twin, 0)):
+            assert rebalance(model, layers) == arrivals
             torch.testing.assert_close([loss(bare, TOKENS), loss(twin, TOKENS)], [want, want])
         torch.testing.assert_close(twin.state_dict(), bare.state_dict(), rtol=0, atol=0)
 

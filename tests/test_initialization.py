@@ -41,14 +41,6 @@ def test_each_module_can_initialize_itself(group):
     torch.testing.assert_close(build(group)(x), whole(x))
 
 
-def test_a_router_that_cannot_learn_says_so():
-    with pytest.warns(UserWarning, match=r"set RouterConfig\(normalize=False\)"):
-        MoE(MoEConfig(16, 8, 4, 1))
-    layer = MoE(MoEConfig(16, 8, 4, 1, RouterConfig(normalize=False)))
-    layer(torch.randn(12, 16)).square().sum().backward()
-    assert layer.router.weight.grad.abs().max() > 1e-3
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [

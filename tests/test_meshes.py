@@ -6,6 +6,7 @@ import torch
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ep_moe import MoE, MoEConfig, SharedExpertConfig, integrations, training
@@ -73,3 +74,14 @@ def test_what_cannot_be_initialised_is_named():
 def test_stages_with_the_same_names_are_refused(group, tmp_path):
     with pytest.raises(ValueError, match=r"several stages have 0\.router\.weight"):
         training.save_checkpoint(tmp_path, nn.Sequential(MoE(CONFIG)), pipeline_group=group)
+
+
+@on_ranks(2)
+def test_a_stage_that_ran_before_its_pipeline_was_built_still_needs_the_pipeline_group(group):
+    stage, x = MoE(CONFIG), torch.randn(4, 16)
+    stage(x)
+    wrapped = PipelineStage(stage, group.rank(), 2, torch.device("cpu"), group=group)
+    schedule = ScheduleGPipe(wrapped, 2, loss_fn=nn.functional.mse_loss)
+    schedule.step(x) if group.rank() == 0 else schedule.step(target=x)
+    with pytest.raises(ValueError, match="pipeline_group"):
+        training.clip_grad_norm_(stage, 1.0)

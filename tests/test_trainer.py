@@ -11,6 +11,8 @@ transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
 safetensors = pytest.importorskip("safetensors.torch")
 LOGGED = "loss", "grad_norm", "learning_rate", "eval_loss", "eval_mean_logit"
+OF_TRL = "entropy", "mean_token_accuracy", "num_tokens", "aux_loss", "rewards/margins", "logps/chosen"
+LOGGED += (*OF_TRL, *(f"eval_{name}" for name in OF_TRL))
 
 
 def weights(folder):
@@ -37,7 +39,7 @@ def test_trainers_equal_one_process(tmp_path):
     succeeded(torchrun(2, *program, "again", **ON_CPUS))
 
     runs = [log.parent for way in ("ours", "again") for log in tmp_path.glob(f"{way}/*/log.json")]
-    assert len(runs) == 7 + 2
+    assert len(runs) == 12 + 3
     for run in runs:
         plain, tolerance = tmp_path / "plain" / run.name, 0.02 if run.name == "bf16" else 1e-4
         assert logged(run) == pytest.approx(logged(plain), rel=tolerance, abs=1e-5), run

@@ -16,9 +16,12 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.subclassing import overrides, require_overridden
+from ep_moe.layer.guards.audit import is_capturing, is_due
+from ep_moe.layer.guards.dense import require_equal_weights
 from ep_moe.layer.hosts import refuse_ddp
-from ep_moe.layer.ownership import adapter_weights, expert_weights
-from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.ownership import adapter_weights, expert_tensors, expert_weights
+from ep_moe.layer.shard import ExpertShard, audit_experts
 from ep_moe.routing.router import Router
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.reduction import shards_on_mesh, share_overflows
@@ -26,6 +29,8 @@ from ep_moe.training.reduction import shards_on_mesh, share_overflows
 __all__ = ["DistributedDataParallel"]
 _at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 _hooks = WeakIdKeyDictionary()  # each expert weight's, so that one reducer can take it over from another
+_PLACEHOLDER = "ep_moe_ddp_placeholder"
+_FIRST_AUDITED_CALLS = 8
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -37,6 +42,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     _knows_experts = True
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, **ddp_options: Any) -> None:
+        require_overridden(DistributedDataParallel, nn.parallel.DistributedDataParallel)
         reducer = _ExpertReducer(module, mesh)
         if any(map(is_dtensor, reducer.weights())):
             raise ValueError("FSDP2 already holds this model's experts; use one host, or move through a checkpoint")
@@ -46,6 +52,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise ValueError(f"the mesh has {mesh.size()} ranks, but DDP's group has {self.process_group.size()}")
         reducer.equalize(weights_too=ddp_options.get("init_sync", True))
         self._expert_reducer = reducer
+        self._calls = 0
+        for shard in reducer.shards:
+            shard.audit.may_be_set_by_hand = False  # Training must not start from experts that repeat by accident.
         weakref.finalize(self, reducer.detach)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -53,7 +62,26 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         out = super().forward(*inputs, **kwargs)
         if torch.is_grad_enabled():  # as for the dense weights, the forward decides whether `no_sync` applies
             self._expert_reducer.expect_backward(out, self.require_backward_grad_sync)
+        self._audit()
         return out
+
+    @torch._disable_dynamo
+    def _audit(self) -> None:
+        """Now and then, raise if a tool has split the dense weights or mixed the experts."""
+        self._calls += 1
+        if not is_due(self._calls, _FIRST_AUDITED_CALLS):
+            return
+        reducer = self._expert_reducer
+        device = next(self.module.parameters()).device
+        if all(shard.is_split and shard.is_audited for shard in reducer.shards) and not is_capturing(device):
+            audit_experts(self.module)
+            experts = reducer.weights()
+            dense = {
+                name: weight
+                for name, weight in self.module.named_parameters()
+                if weight.requires_grad and weight not in experts and name not in self.parameters_to_ignore
+            }
+            require_equal_weights(dense, reducer.ep_group, device)
 
     @torch._disable_dynamo
     def _refuse_an_outer_ddp(self) -> None:
@@ -68,6 +96,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         with _dense_view(state["_modules"]["module"], state["_expert_reducer"].shards):
             super().__setstate__(state)
 
+    @overrides
     def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
         """Under `join`, every rank comes here once a step, whether or not it has a batch."""
         dist.all_reduce(joined := torch.tensor(float(is_joined_rank), device=self.device), group=self.process_group)
@@ -82,19 +111,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 @contextmanager
 def _dense_view(module: Any, shards: list[ExpertShard]) -> Iterator[None]:
     """While torch builds its reducer, hide what differs between ranks. The module is then as it was."""
-    own: set[Tensor] = {weight for shard in shards for weight in expert_weights(shard).values()}
+    own: set[Tensor] = {tensor for shard in shards for tensor in expert_tensors(shard).values()}
     own.update(counter for part in module.modules() if isinstance(part, Router) for counter in part.counters())
     tensors = *module.named_parameters(remove_duplicate=False), *module.named_buffers()
     ignored = list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     hidden = ignored + [name for name, tensor in tensors if tensor in own]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
     if not any(weight.requires_grad for weight in set(module.parameters()) - own):  # torch insists on one
-        module._ep_moe_unused = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
+        placeholder = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
+        module.register_parameter(_PLACEHOLDER, placeholder)
     try:
         yield
     finally:
         module._ddp_params_and_buffers_to_ignore = ignored
-        module._parameters.pop("_ep_moe_unused", None)
+        module._parameters.pop(_PLACEHOLDER, None)
 
 
 def _keep_first_copies(tensor: Tensor, shard: ExpertShard) -> None:
@@ -126,8 +156,9 @@ class _ExpertReducer:
             layouts = Ranks(self.dp_group).on_each(lambda: [s.transport and s.transport.placement for s in self.shards])
             if any(layout != layouts[0] for layout in layouts):
                 raise ValueError("the data-parallel copies of a layer must have the same placement")
-            for weight in self.weights() if weights_too else ():
-                dist.broadcast(weight.detach(), group=self.dp_group, group_src=0)
+            for shard in self.shards if weights_too else ():
+                for tensor in expert_tensors(shard).values():
+                    dist.broadcast(tensor.detach(), group=self.dp_group, group_src=0)
         for shard in self.shards if weights_too else ():
             for weight in adapter_weights(shard).values():  # random, and ranks often have seeds of their own
                 _keep_first_copies(weight.detach(), shard)
@@ -184,3 +215,6 @@ class _ExpertReducer:
             watched = self.model.parameters() if is_spread_thin else self.weights()
             if gradients := [weight.grad for weight in watched if weight.grad is not None]:
                 share_overflows(gradients, self.ep_group)
+            for shard in self.shards:
+                if shard.is_audited and not shard.audit.has_followed_a_step:
+                    shard.audit.note_backward(expert_weights(shard))

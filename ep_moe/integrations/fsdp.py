@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard
@@ -16,6 +17,7 @@ from ep_moe.transport.choice import require_default_placement
 
 __all__ = ["shard_experts"]
 Model = TypeVar("Model", bound=nn.Module)
+_dividing = WeakIdKeyDictionary()  # The gathered weights that have our hook.
 
 
 def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
@@ -64,9 +66,8 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
 def _divide_gradients(ranks: int, shard: ExpertShard, _: object) -> None:
     """Hook each gathered weight once. FSDP makes them at the first forward, and users unfreeze them later."""
     for weight in expert_weights(shard).values():
-        if weight.requires_grad and not hasattr(weight, "_ep_moe_divided"):
-            vars(weight)["_ep_moe_divided"] = True
-            weight.register_hook(lambda grad: grad / (ranks / shard.ranks_per_loss))
+        if weight.requires_grad and weight not in _dividing:
+            _dividing[weight] = weight.register_hook(lambda grad: grad / (ranks / shard.ranks_per_loss))
 
 
 def _dense_children(shard: ExpertShard) -> list[nn.Module]:

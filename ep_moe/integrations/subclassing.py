@@ -1,7 +1,8 @@
 """Adding behaviour to another library's object without replacing it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, SupportsIndex, TypeVar, cast
 
 from torch import nn
@@ -42,6 +43,19 @@ def extend_class(instance: object, kind: type[Kind], *behind: type) -> Kind:
     else:
         instance.__class__ = _subclass(_Recipe(kind, _recipe_of(own), behind))
     return cast(Kind, instance)
+
+
+@contextmanager
+def overriding(instance: object, **attributes: object) -> Iterator[None]:
+    """Set attributes for a while. Unlike a method of ours, that takes effect under a subclass that skips `super`."""
+    before = {name: vars(instance)[name] for name in attributes if name in vars(instance)}
+    vars(instance).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(instance)[name]
+        vars(instance).update(before)
 
 
 def forbid_save_pretrained(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Noticing a host that takes every parameter to be equal on all ranks, and so would mix different experts silently."""
 
-import traceback
+import inspect
+import sys
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -21,12 +22,14 @@ def sharding_host(weight: object) -> str | None:
 
 
 def runs_in_pipeline() -> bool:
-    """A stage leaves no mark on its module, so this looks for one among the callers."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    stages = (
-        f.f_locals.get("self") for f in frames if f.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
-    )
-    return any(getattr(stage, "group_size", 1) > 1 for stage in stages)
+    """A stage leaves no mark on its module, so this looks for one among the callers, if stages can exist at all."""
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    frame = None if stages is None else inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is vars(stages) and getattr(frame.f_locals.get("self"), "group_size", 1) > 1:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def refuse_deepspeed() -> NoReturn:

@@ -75,6 +75,7 @@ class RoutedExperts(ExpertShard):
                 )
                 _store_expert(weight.detach(), number, whole)
         initialize((), (self.b13, self.b2), None)
+        self.trust_weights()
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:
         w13, w2, b13, b2 = [local_weight(self, name) for name in ("w13", "w2", "b13", "b2")]

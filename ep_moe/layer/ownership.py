@@ -28,6 +28,15 @@ def expert_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
     return _declared(shard, shard.named_parameters()) | adapter_weights(shard)
 
 
+def local_tensors(shard: "ExpertShard") -> dict[str, Tensor]:
+    """The `expert_tensors` that are plain and in memory: neither cut further by FSDP2 or ZeRO 3, nor offloaded."""
+    return {
+        name: tensor
+        for name, tensor in expert_tensors(shard).items()
+        if not (is_dtensor(tensor) or hasattr(tensor, "ds_id") or tensor.is_meta)
+    }
+
+
 def adapter_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
     """Those that `shard.wrapper` adds around it, by their path from the shard."""
     if shard.wrapper is None:

@@ -53,7 +53,8 @@ def clip_grad_norm_(
 def _first_copies(gradient: Tensor, slots: Slots, norm_type: float) -> Tensor:
     """Each local expert's norm, or zero for a replica that another rank counts."""
     precise = torch.promote_types(gradient.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(gradient, norm_type, tuple(range(1, gradient.dim())), dtype=precise)
+    rows = gradient.unsqueeze(-1)  # An empty list of dimensions would mean all of them.
+    norms = torch.linalg.vector_norm(rows, norm_type, tuple(range(1, rows.dim())), dtype=precise)
     return norms * slots.tables(gradient.device).is_first_copy
 
 

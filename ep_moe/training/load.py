@@ -1,6 +1,7 @@
 """Counting how often a model's routers choose each expert, whoever's routers they are, and the record of it."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,15 +21,20 @@ _VERSION = 1
 
 
 class LoadMeter:
-    """Counts every forward of the model's experts from now on, with no host sync. Build it on the final device."""
+    """Counts every forward of the model's experts from now on, with no host sync. Build it on the final device.
+
+    It leaves out the positions that a two-dimensional `attention_mask` marks as padding.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._counts: dict[str, Tensor] = {}
-        for name, shard in named_shards(model).items():
+        shards = named_shards(model)
+        padding = _Padding(model, set(shards.values()))
+        for name, shard in shards.items():
             weight = next(iter(expert_weights(shard).values()))
             experts = len(weight) if shard.transport is None else shard.transport.num_experts
             self._counts[name] = torch.zeros(experts + 1, dtype=torch.int64, device=weight.device)
-            shard.register_forward_pre_hook(functools.partial(_count, self._counts[name]), with_kwargs=True)
+            shard.register_forward_pre_hook(functools.partial(_count, self._counts[name], padding), with_kwargs=True)
 
     def take(self, group: ProcessGroup | None = None) -> dict[str, Tensor]:
         """Each layer's load `[E]` since the last call, on the CPU. A collective: a sum over `group`, or all ranks."""
@@ -40,8 +46,33 @@ class LoadMeter:
         return dict(zip(self._counts, layers, strict=True))
 
 
-def _count(counts: Tensor, _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+class _Padding:
+    """Follows the calls of the modules around the experts that take an `attention_mask`."""
+
+    def __init__(self, model: nn.Module, shards: set[nn.Module]) -> None:
+        self.mask: Tensor | None = None  # Flat, and True on the padding of the call that is running.
+        for module in model.modules():
+            names = list(inspect.signature(module.forward).parameters) if shards <= set(module.modules()) else []
+            if "attention_mask" in names and "input_ids" in names:
+                module.register_forward_pre_hook(functools.partial(self._enter, names), with_kwargs=True)
+                module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, names: list[str], _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+        given = dict(zip(names, inputs, strict=False)) | named
+        mask = given.get("attention_mask")
+        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        if isinstance(mask, Tensor) and mask.dim() == 2 and tokens is not None:
+            # The mask also covers the positions in the cache, which come first.
+            self.mask = (mask[:, -tokens.shape[1] :] == 0).flatten()
+
+    def _leave(self, *_: object) -> None:
+        self.mask = None
+
+
+def _count(counts: Tensor, padding: _Padding, _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
     ids: Any = inputs[1] if len(inputs) > 1 else named.get("ids", named.get("top_k_index"))
+    if padding.mask is not None and padding.mask.shape == ids.shape[:-1]:
+        ids = ids.masked_fill(padding.mask[:, None].to(ids.device), -1)
     ids = ids.flatten().long() % len(counts)  # "no expert", as -1 or E, lands in the extra entry
     count(counts, torch.zeros_like(counts).index_add_(0, ids, torch.ones_like(ids)))
 

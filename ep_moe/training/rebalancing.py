@@ -1,8 +1,9 @@
 """Moving experts between ranks while a model is in use."""
 
 import functools
+import gc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,9 +12,10 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe import files
+from ep_moe.layer.guards.optimizers import optimizers_of
 from ep_moe.layer.hosts import sharding_host
-from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.ownership import expert_tensors, expert_weights
+from ep_moe.layer.shard import ExpertShard, audit_experts
 from ep_moe.placement.choice import require_fit, require_layers
 from ep_moe.placement.layout import Placement, as_load
 from ep_moe.placement.planning import plan_placement
@@ -27,6 +29,7 @@ class _Move(NamedTuple):
     transport: Transport
     target: Placement
     tensors: list[Tensor]  # each with this rank's slots along its first dimension
+    device: torch.device  # On which they travel. A copy of the model may be kept elsewhere.
 
 
 def rebalance(
@@ -39,31 +42,60 @@ def rebalance(
     """Move experts to even out the ranks, with their gradients and optimizer state. Returns how many changed rank.
 
     `layers` gives each layer, by name, its load as `LoadMeter.take` does, or its new `Placement`. The model must have
-    been built with a `placement`. A collective over `group`, by default all ranks, for use between steps. Every tensor
-    keeps its address, so CUDA graphs stay valid. An error is raised on every rank, before anything moves.
+    been built with a `placement`. Its deep copies, such as an EMA, move with it, and so does the state of `optimizer`
+    and of any other that has taken a step.
+
+    A collective over `group`, by default all ranks, for use between steps. Every tensor keeps its address, so CUDA
+    graphs stay valid. An error is raised on every rank, before anything moves.
     """
-    moves: dict[str, _Move] = {}
+    moves: dict[str, list[_Move]] = {}  # The model's own move comes first, and then those of its copies.
 
     def plan() -> dict[str, Any]:
         shards = named_shards(model)
         _refuse_sharded_optimizers(shards, optimizer)
         ranks.require_experts(model)
         require_layers(layers, list(shards))
+        if any(len(list(shard.copies)) > 1 or set(optimizers_of(shard)) - {optimizer} for shard in shards.values()):
+            gc.collect()  # All ranks must agree on which of them still exist.
         for transport, names in _by_transport(shards).items():
             with files.blaming(names[0]):
-                tensors = [tensor for name in names for tensor in _per_slot(shards[name], optimizer)]
-                moves[names[0]] = _Move(transport, _target(transport.placement, [layers[n] for n in names]), tensors)
-        return {
-            name: (transport.placement.experts, target.experts, [(t.shape[1:], t.dtype) for t in tensors])
-            for name, (transport, target, tensors) in moves.items()
-        }
+                target = _target(transport.placement, [layers[name] for name in names])
+                moves[names[0]] = _moves([shards[name] for name in names], target, optimizer)
+        return {name: list(map(_outline, its)) for name, its in moves.items()}
 
     ranks = Ranks(group)
     first, *others = ranks.on_each(plan)
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
-            raise ValueError(f"ranks 0 and {rank} disagree on {differing[0]}: its load, placement or optimizer state")
-    return sum(_carry_out(*move) for move in moves.values())
+            raise ValueError(
+                f"ranks 0 and {rank} disagree on {differing[0]}: its load, placement, copies or optimizer state"
+            )
+    ranks.on_each(lambda: audit_experts(model, only_weights=True))  # The move would hide what a tool has done.
+    arrivals = 0
+    for own, *of_copies in moves.values():
+        arrivals += _carry_out(*own)
+        for move in of_copies:
+            _carry_out(*move)
+    for shard in named_shards(model).values():
+        for copy in shard.copies:
+            copy.trust_weights()
+    return arrivals
+
+
+def _moves(shards: list[ExpertShard], target: Placement, optimizer: Optimizer | None) -> list[_Move]:
+    """For layers that share a transport, and for their copies, each of which has a transport of its own."""
+    tensors: dict[Any, list[Tensor]] = {shards[0].transport: []}
+    for shard in shards:
+        for copy in shard.copies:
+            optimizers = dict.fromkeys(filter(None, [optimizer, *optimizers_of(copy)]))
+            tensors.setdefault(copy.transport, []).extend(_per_slot(copy, optimizers))
+    device = next(shards[0].parameters()).device
+    return [_Move(transport, target, its, device) for transport, its in tensors.items()]
+
+
+def _outline(move: _Move) -> object:
+    """What must be equal on all ranks."""
+    return move.transport.placement.experts, move.target.experts, [(t.shape[1:], t.dtype) for t in move.tensors]
 
 
 def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: object) -> None:
@@ -82,16 +114,17 @@ def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: obj
         )
 
 
-def _per_slot(shard: ExpertShard, optimizer: Optimizer | None) -> list[Tensor]:
+def _per_slot(shard: ExpertShard, optimizers: Iterable[Optimizer]) -> list[Tensor]:
     tensors: list[Tensor] = []
-    for name, weight in expert_weights(shard).items():
-        tensors += [weight] if weight.grad is None else [weight, weight.grad]
-        for field, value in sorted(optimizer.state.get(weight, {}).items()) if optimizer else ():
-            if isinstance(value, Tensor) and value.dim():
-                if len(value) != len(weight):
-                    raise NotImplementedError(f"the optimizer's {field} for {name} mixes a rank's experts")
-                tensors.append(value)
-    return tensors
+    for name, tensor in expert_tensors(shard).items():
+        tensors += [tensor] if tensor.grad is None else [tensor, tensor.grad]
+        for optimizer in optimizers:
+            for field, value in sorted(optimizer.state.get(tensor, {}).items()):
+                if isinstance(value, Tensor) and value.dim():
+                    if len(value) != len(tensor):
+                        raise NotImplementedError(f"the optimizer's {field} for {name} mixes a rank's experts")
+                    tensors.append(value)
+    return [tensor for tensor in tensors if not tensor.is_meta]
 
 
 def _by_transport(shards: Mapping[str, ExpertShard]) -> dict[Transport, list[str]]:
@@ -122,7 +155,7 @@ def _target(current: Placement, wishes: list[Tensor | Placement]) -> Placement:
 
 
 @torch.no_grad()
-def _carry_out(transport: Transport, target: Placement, tensors: list[Tensor]) -> int:
+def _carry_out(transport: Transport, target: Placement, tensors: list[Tensor], device: torch.device) -> int:
     current, group, me = transport.placement, transport.group, transport.group.rank()
     if target == current:
         return 0
@@ -140,8 +173,8 @@ def _carry_out(transport: Transport, target: Placement, tensors: list[Tensor]) -
                     incoming[source].append(slot)
     sent, written = ([slot for slots in side for slot in slots] for side in (outgoing, incoming))
     for tensor in tensors:  # as bytes, since gloo lacks some dtypes
-        rows = tensor[sent].contiguous().unsqueeze(-1).view(torch.uint8)
+        rows = tensor[sent].to(device).contiguous().unsqueeze(-1).view(torch.uint8)
         arrived = start_all_to_all(group, rows, list(map(len, outgoing)), list(map(len, incoming))).wait()
-        tensor[written] = arrived.view(tensor.dtype).squeeze(-1)
+        tensor[written] = arrived.view(tensor.dtype).squeeze(-1).to(tensor.device)
     transport.slots.move_to(target)
     return arrivals

@@ -1,9 +1,5 @@
-"""Tensors to and from `torch.distributed.checkpoint` files, with each rank's experts at their place in the whole.
+"""Tensors to and from `torch.distributed.checkpoint` files."""
 
-Given plain tensors, that library would take them to be equal on all ranks, and keep one rank's.
-"""
-
-import dataclasses
 import pickle
 import warnings
 from collections.abc import Collection, Iterator
@@ -15,34 +11,21 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
-from ep_moe.transport.base import Transport
-
-Layouts = dict[str, Transport]  # for each plain tensor that holds a rank's experts
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 
-def whole_shape(tensor: Tensor, layout: Transport | None) -> torch.Size:
-    return tensor.shape if layout is None else torch.Size((layout.num_experts, *tensor.shape[1:]))
-
-
-def write(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: ProcessGroup | None) -> None:
-    """A collective."""
+def write(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
+    """A collective. A plain tensor is taken to be equal on all ranks."""
     with _plain_errors(), _quiet_if_alone(group):
-        planner = _SavePlanner(tensors, layouts)
-        dense = {key: tensor for key, tensor in tensors.items() if key not in layouts}
-        writer = dcp.FileSystemWriter(folder)
-        dcp.save(dense, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        dcp.save(tensors, storage_writer=_Writer(folder), planner=planner, process_group=group, no_dist=group is None)
 
 
-def read(folder: Path, tensors: dict[str, Tensor], layouts: Layouts, group: ProcessGroup | None) -> None:
+def read(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
     """Fill `tensors` in place. A collective."""
     with _plain_errors(), _quiet_if_alone(group):
-        dense = {key: tensor for key, tensor in tensors.items() if key not in layouts}
-        planner = _LoadPlanner(tensors, layouts)
-        dcp.load(dense, storage_reader=_Reader(folder), planner=planner, process_group=group, no_dist=group is None)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        dcp.load(tensors, storage_reader=_Reader(folder), planner=planner, process_group=group, no_dist=group is None)
 
 
 def describe(folder: Path, files: Collection[str]) -> dict[str, tuple[torch.Size, torch.dtype]]:
@@ -74,51 +57,15 @@ def _quiet_if_alone(group: ProcessGroup | None) -> Iterator[None]:
         yield
 
 
-class _ExpertChunks:
-    """One chunk for each expert, so that any placement can read them."""
-
-    def __init__(self, tensors: dict[str, Tensor], layouts: Layouts) -> None:
-        super().__init__(flatten_state_dict=False)  # type: ignore[call-arg]
-        self.shapes = {key: whole_shape(tensors[key], layout) for key, layout in layouts.items()}
-        self.views = {
-            key: {expert: tensors[key][local, None] for local, expert in enumerate(layout.local_experts)}
-            for key, layout in layouts.items()
-        }
-
-    def chunks(self, key: str) -> list[ChunkStorageMetadata]:
-        return [
-            ChunkStorageMetadata(torch.Size((expert, *[0] * (view.dim() - 1))), view.shape)
-            for expert, view in self.views[key].items()
-        ]
-
-    def view(self, index: Any) -> Tensor:
-        return self.views[index.fqn][index.offset[0]]
-
-
-class _SavePlanner(_ExpertChunks, dcp.DefaultSavePlanner):
-    def create_local_plan(self) -> dcp.SavePlan:
-        plan, items = super().create_local_plan(), []
-        for key, shape in self.shapes.items():
-            for chunk in self.chunks(key):
-                index = MetadataIndex(key, chunk.offsets)
-                data = TensorWriteData(chunk, TensorProperties.create_from_tensor(self.view(index)), shape)
-                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        self.plan = dataclasses.replace(plan, items=[*plan.items, *items])
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Any:
-        return self.view(index) if index.fqn in self.views else super().lookup_object(index)
-
-
-class _LoadPlanner(_ExpertChunks, dcp.DefaultLoadPlanner):
-    def create_local_plan(self) -> dcp.LoadPlan:
-        plan, stored = super().create_local_plan(), self.metadata.state_dict_metadata  # type: ignore[union-attr]
-        for key in self.views:
-            plan.items.extend(create_read_items_for_chunk_list(key, stored[key], self.chunks(key)))  # type: ignore[arg-type]
-        return plan
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.view(index) if index.fqn in self.views else super().lookup_tensor(index)
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        """When a write fails, as on a full disk, `torch.save` raises an error of its own that hides the cause."""
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class _Reader(dcp.FileSystemReader):

@@ -32,12 +32,12 @@ def sentences(count, seed):
     return [" ".join(f"w{i}" for i in torch.randint(3, 64, (length,), generator=generator)) for length in lengths]
 
 
-def load(name="model", group=None):
+def load(name="model", group=None, **config):
     transformers.set_seed(0)
     if WAY != "plain":
-        return ours.from_pretrained(FOLDER / name, group)
+        return ours.from_pretrained(FOLDER / name, group, **config)
     kind = transformers.AutoModelForCausalLM if name == "model" else transformers.AutoModelForSequenceClassification
-    return kind.from_pretrained(FOLDER / name, experts_implementation="eager")
+    return kind.from_pretrained(FOLDER / name, experts_implementation="eager", **config)
 
 
 def mixed(kind):
@@ -59,9 +59,9 @@ def arguments(case, kind=transformers.TrainingArguments, **changes):
     return kind(**settings | changes)
 
 
-def language(case, model, kind=None, **changes):
+def language(case, model, kind=None, counts=(21, 11), **changes):
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
-    train, held_out = ([tokenizer(text) for text in sentences(*data)] for data in ((21, 0), (11, 1)))
+    train, held_out = ([tokenizer(text) for text in sentences(*data)] for data in zip(counts, (0, 1), strict=True))
     return (kind or mixed(transformers.Trainer))(
         model,
         arguments(case, **changes),
@@ -90,6 +90,24 @@ def bf16(case):
     return trainer
 
 
+def adafactor(case):
+    return language(case, load(), optim="adafactor", learning_rate=0.01, save_strategy="steps", save_steps=1)
+
+
+def routers_loss(case):
+    """With no repeated samples, since a batch that has them takes this loss piece by piece."""
+    return language(case, load(output_router_logits=True, router_aux_loss_coef=0.5), counts=(24, 8))
+
+
+def stream(case):
+    def rows(count, seed):
+        tokens = torch.randint(3, 64, (count, 6), generator=torch.Generator().manual_seed(seed)).tolist()
+        return datasets.Dataset.from_dict(dict(input_ids=tokens, labels=tokens)).to_iterable_dataset()
+
+    options = arguments(case, max_steps=3, gradient_accumulation_steps=1)
+    return mixed(transformers.Trainer)(load(), options, None, rows(21, 0), rows(11, 1))
+
+
 def best_adapter(case):
     """The "best" is the worst, which is not the last."""
     options = dict(save_strategy="epoch", load_best_model_at_end=True, greater_is_better=True, save_only_model=True)
@@ -113,21 +131,31 @@ def classifier(case):
     )
 
 
-def sft(case):
-    data = [datasets.Dataset.from_dict(dict(text=sentences(*data))) for data in ((21, 0), (11, 1))]
+def sft(case, counts=(21, 11), coefficient=0.0):
+    data = [datasets.Dataset.from_dict(dict(text=sentences(*data))) for data in zip(counts, (0, 1), strict=True)]
     options = dict(optim="adamw_torch", learning_rate=0.05, adam_epsilon=0.01, save_strategy="steps", save_steps=1)
-    config = arguments(case, trl.SFTConfig, router_aux_loss_coef=0.0, **options)
+    config = arguments(case, trl.SFTConfig, router_aux_loss_coef=coefficient, **options)
     return mixed(trl.SFTTrainer)(load(), config, None, *data, peft_config=peft.LoraConfig(**LORA))
 
 
-def dpo(case):
+def sft_with_routers_loss(case):
+    return sft(case, (16, 8), 0.5)
+
+
+def dpo_with_its_own_reference(case):
+    trainer = dpo(case, lora=None, sync_ref_model=True, ref_model_sync_steps=1, num_train_epochs=1)
+    assert len(trainer.ref_model.model.layers[0].mlp.experts.down_proj) < 6 or WAY == "plain"
+    return trainer
+
+
+def dpo(case, lora=LORA, **changes):
     def pairs(count, seed):
         columns = {name: sentences(count, seed + i) for i, name in enumerate(("prompt", "chosen", "rejected"))}
         return datasets.Dataset.from_dict(columns | dict(prompt=[f"{text} " for text in columns["prompt"]]))
 
-    config = arguments(case, trl.DPOConfig, router_aux_loss_coef=0.0)
+    config = arguments(case, trl.DPOConfig, router_aux_loss_coef=0.0, **changes)
     data = dict(train_dataset=pairs(21, 0), eval_dataset=pairs(11, 3))
-    return mixed(trl.DPOTrainer)(load(), args=config, peft_config=peft.LoraConfig(**LORA), **data)
+    return mixed(trl.DPOTrainer)(load(), args=config, peft_config=lora and peft.LoraConfig(**lora), **data)
 
 
 def run(build, checkpoint=None):
@@ -136,6 +164,21 @@ def run(build, checkpoint=None):
     trainer.save_model(), trainer.save_model()
     if trainer.is_world_process_zero():
         (FOLDER / WAY / case / "log.json").write_text(json.dumps(trainer.state.log_history))
+
+
+def accelerates_own_state():
+    trainer = full("state")
+    trainer.train()
+
+    def tensors():
+        return [*trainer.model.parameters(), *(state["exp_avg"] for state in trainer.optimizer.state.values())]
+
+    want = [tensor.detach().clone() for tensor in tensors()]
+    trainer.accelerator.save_state(FOLDER / "state")
+    dist.barrier()
+    torch._foreach_zero_([tensor.data for tensor in tensors()])
+    trainer.accelerator.load_state(FOLDER / "state")
+    torch.testing.assert_close(tensors(), want, rtol=0, atol=0)
 
 
 def refusals():
@@ -148,7 +191,7 @@ def refusals():
     with pytest.raises(FileNotFoundError, match="saved by another trainer"):
         full("foreign").train(str(FOLDER / "plain" / "full" / "checkpoint-1"))
     with pytest.raises(NotImplementedError, match="packed experts"):
-        language("packed", ours.from_pretrained(FOLDER / "model", quantize="fp8"), save_strategy="epoch").train()
+        language("packed", ours.from_pretrained(FOLDER / "model", quantize="fp8")).train()
     adapted = peft.get_peft_model(load(), peft.LoraConfig(**LORA))
     if dist.get_rank() == 0:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="call it on every rank"):  # noqa: PT012
@@ -162,9 +205,12 @@ if __name__ == "__main__":
     gc.freeze()
     datasets.disable_progress_bars()
     if WAY == "again":
-        run(full, "checkpoint-1"), run(sft, "checkpoint-3"), refusals()
+        run(full, "checkpoint-1"), run(sft, "checkpoint-3"), run(adafactor, "checkpoint-1")
+        accelerates_own_state(), refusals()
     else:
         for build in (full, replicated_and_recomputed, bf16, best_adapter, classifier, sft, dpo):
+            run(build)
+        for build in (adafactor, routers_loss, stream, sft_with_routers_loss, dpo_with_its_own_reference):
             run(build)
     if dist.is_initialized():
         dist.destroy_process_group()

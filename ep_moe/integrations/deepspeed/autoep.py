@@ -12,7 +12,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.config import TransportConfig
 from ep_moe.integrations.deepspeed.engine import EngineShard, ExpertEngine
 from ep_moe.integrations.recognition import recognize
-from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
+from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
 from ep_moe.kernels import Backend
 from ep_moe.layer.shard import expert_shards
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
@@ -77,6 +77,7 @@ class _AcceleratedLayer(nn.Module):
         """A group cannot be copied. The transport shares it with its own copy."""
         return super().__getstate__() | {"ep_group": None}
 
+    @overrides
     def _forward(self: Any, hidden_states: Tensor) -> Any:
         width = hidden_states.shape[-1]
         x = hidden_states.reshape(-1, width)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.torch_version import TorchVersion
 
 from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
-from ep_moe.integrations.subclassing import extend_class
+from ep_moe.integrations.subclassing import extend_class, overrides
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.training.clipping import clip_grad_norm_
@@ -27,6 +27,8 @@ _engines: weakref.WeakSet["ExpertEngine"] = weakref.WeakSet()
 
 class EngineShard(ExpertShard):
     """Experts that an engine knows to be experts."""
+
+    marks_shares = False
 
     def tag(self) -> None:
         self.ep_size = 1 if self.transport is None else self.transport.group.size()
@@ -42,10 +44,12 @@ class EngineShard(ExpertShard):
 
 
 class ExpertEngine(DeepSpeedEngine):
+    @overrides
     def zero_contiguous_gradients(self) -> bool:
         """Without it, ZeRO 1 averages different experts' gradients."""
         return self.zero_optimization_stage() < 3 or super().zero_contiguous_gradients()
 
+    @overrides
     def _configure_optimizer(self, client_optimizer: object, model_parameters: list[Any]) -> None:
         for earlier in [engine for engine in _engines if engine.module is self.module]:
             _engines.remove(earlier)
@@ -59,6 +63,7 @@ class ExpertEngine(DeepSpeedEngine):
         self.has_moe_layers: bool = has_experts
         self.count_experts_in_norm()
 
+    @overrides
     def _do_optimizer_sanity_check(self, optimizer: Optimizer) -> str | None:
         """Returns the kind of wrapper that the optimizer is about to get, if any."""
         wrapper = super()._do_optimizer_sanity_check(optimizer)
@@ -72,6 +77,7 @@ class ExpertEngine(DeepSpeedEngine):
         if isinstance(self.optimizer, FP16_UnfusedOptimizer):
             extend_class(self.optimizer, CountingExperts)
 
+    @overrides
     def clip_fp32_gradients(self) -> None:
         """At ZeRO 0. Before 0.20.2, DeepSpeed clips by the mean of the ranks' norms."""
         if TorchVersion(deepspeed.__version__) >= "0.20.2" or not expert_shards(self.module):
@@ -98,6 +104,7 @@ class ExpertEngine(DeepSpeedEngine):
         self._manual_backward_expected: bool = expected
         return self.optimizer.loss_scale_config.cur_scale / applied
 
+    @overrides
     def _take_model_step(self, *args: object, **kwargs: object) -> None:
         if self.torch_autocast_z0_gradscaler:  # it looks for an overflow on this rank alone
             parameters = (p for group in self.optimizer.param_groups for p in group["params"])
@@ -107,6 +114,7 @@ class ExpertEngine(DeepSpeedEngine):
             gradients[0].masked_fill_(overflows > 0, torch.inf)
         super()._take_model_step(*args, **kwargs)
 
+    @overrides
     def load_module_state_dict(self, checkpoint: dict[str, Any], *args: object, **kwargs: object) -> None:
         """The first rank saved `checkpoint`. This rank's experts have been put into it, from their own files."""
         for metadata in getattr(checkpoint["module"], "_metadata", {}).values():
@@ -115,6 +123,7 @@ class ExpertEngine(DeepSpeedEngine):
             frozen |= {name: p for p, name in self.param_names.items() if is_moe_param(p) and not hasattr(p, "ds_id")}
         super().load_module_state_dict(checkpoint, *args, **kwargs)
 
+    @overrides
     def save_16bit_model(self, *args: object, **kwargs: object) -> bool:
         if self.has_moe_layers:
             raise NotImplementedError(

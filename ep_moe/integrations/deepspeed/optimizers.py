@@ -10,6 +10,8 @@ from deepspeed.runtime.utils import get_norm_with_moe_layers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ep_moe.integrations.subclassing import overrides
+
 _PER_GROUP = re.compile("lr|mom")  # a scheduler's lists of rates and momenta
 
 
@@ -41,6 +43,7 @@ def _split(group: dict[str, Any]) -> list[dict[str, Any]]:
 class CountingExperts:
     """For DeepSpeed's 16-bit optimizer at ZeRO 0, which leaves the experts out of the norm that it clips by."""
 
+    @overrides
     def unscale_and_clip_grads(self: Any, total_norm: float, apply_scale: bool = True) -> float:
         gradients = defaultdict(list)
         for weight in (weight for group in self.fp16_groups for weight in group):

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.integrations.deepspeed.engine import EngineShard
 from ep_moe.integrations.subclassing import extend_class
-from ep_moe.layer.ownership import expert_weights
+from ep_moe.layer.ownership import expert_tensors
 from ep_moe.layer.shard import require_expert_shards
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
@@ -76,7 +76,7 @@ class _PreparedShard(EngineShard):
 
 def _split_by_expert(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     """Each expert gets keys of its own. Dense state travels with a rank's first expert."""
-    stacked = expert_weights(shard)
+    stacked = expert_tensors(shard)
     for key in [key for key in state if key.startswith(prefix)]:
         name, tensor = key.removeprefix(prefix), state.pop(key)
         for local, piece in enumerate(tensor.unbind() if name in stacked else [tensor]):
@@ -84,7 +84,7 @@ def _split_by_expert(shard: _PreparedShard, state: dict[str, Tensor], prefix: st
 
 
 def _stack_experts(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    stacked, first = expert_weights(shard), f"{prefix}{_PER_EXPERT}.0."
+    stacked, first = expert_tensors(shard), f"{prefix}{_PER_EXPERT}.0."
     for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
         keys = [f"{prefix}{_PER_EXPERT}.{local}.{name}" for local in range(shard.num_local_experts)]
         pieces = [state.pop(key) for key in keys if key in state]

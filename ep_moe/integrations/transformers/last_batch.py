@@ -5,17 +5,20 @@ trainers gather tensors of one shape from all ranks, and a loss has no weight fo
 batch at the same place, into pieces that are each wholly real or wholly repeats.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.data_loader import BatchSamplerShard
+import torch.distributed as dist
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
+from accelerate.utils import find_batch_size, slice_tensors
 from torch.utils.data import BatchSampler
 
 
 class Piece(NamedTuple):
     inputs: Any
     share: float  # of the real samples of all ranks; zero for repeats
+    real_ranks: int  # The first so many ranks have real samples in this piece.
 
     def without_repeated_labels(self) -> dict[str, Any]:
         labels = [name for name in ("labels", "shift_labels") if not self.share and name in self.inputs]
@@ -31,26 +34,35 @@ class _RemembersLast(BatchSamplerShard):
 
 
 def watch(loader: Any) -> None:
-    """A stream, or a sampler of the user's own, keeps accelerate's repeats."""
+    """A batch sampler of the user's own keeps accelerate's repeats."""
     if type(shard := loader.batch_sampler) is BatchSamplerShard and type(shard.batch_sampler) is BatchSampler:
         shard.__class__ = _RemembersLast
 
 
-def pieces_of_last(loader: Any) -> list[Piece]:
-    """Empty, unless `loader` has just given a batch with repeats on some rank."""
+def pieces_of_last(loader: Any, inputs: Any) -> list[Piece]:
+    """Empty, unless `loader` has just given `inputs` as its last batch, with repeats on some rank."""
     if not getattr(loader, "end_of_dataloader", False) or not getattr(loader, "in_order", True):
         return []
+    if isinstance(loader, DataLoaderDispatcher):  # A stream's batches are collated on the first rank.
+        return _pieces(loader.remainder, find_batch_size(inputs), lambda rows: slice_tensors(inputs, rows))
     shard: Any = loader.batch_sampler
     while shard is not None and not isinstance(shard, _RemembersLast):  # a resumed epoch wraps it
         shard = getattr(shard, "batch_sampler", None)
     if shard is None or shard.drop_last:
         return []
     size = len(shard.last)
-    if not (real := len(shard.batch_sampler.sampler) % (size * shard.num_processes)):
+    real = len(shard.batch_sampler.sampler) % (size * shard.num_processes)
+    return _pieces(real, size, lambda rows: loader.collate_fn([loader.dataset[index] for index in shard.last[rows]]))
+
+
+def _pieces(real: int, size: int, take: Callable[[slice], Any]) -> list[Piece]:
+    """Each rank has `size` samples. Counted through the ranks in order, the first `real` are no repeats."""
+    if not dist.is_initialized() or not 0 < real < size * dist.get_world_size():
         return []
-    pieces, mine = [], real - shard.process_index * size
-    for start, end in ((0, real % size), (real % size, size)):
-        if start < min(end, real):
-            inputs = loader.collate_fn([loader.dataset[index] for index in shard.last[start:end]])
-            pieces.append(Piece(inputs, (end - start) / real if end <= mine else 0.0))
+    full_ranks, rest = divmod(real, size)
+    pieces = []
+    for rows, real_ranks in ((slice(0, rest), full_ranks + 1), (slice(rest, size), full_ranks)):
+        if rows.start < rows.stop and real_ranks:
+            share = (rows.stop - rows.start) / real if dist.get_rank() < real_ranks else 0.0
+            pieces.append(Piece(take(rows), share, real_ranks))
     return pieces
