@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+import tracemalloc
 
 import pytest
 import torch
@@ -146,3 +147,48 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("ranks", "spare_share", "from_blocks"), [(2, 0, False), (8, 8, False), (4, 16, True)])
+def test_planning_takes_memory_in_step_with_the_experts(ranks, spare_share, from_blocks):
+    def peak(experts):
+        load = (torch.rand(experts) ** 8 * 1e6).long().sort().values
+        spare = experts // spare_share if spare_share else 0
+        current = Placement.contiguous(experts, ranks, spare) if from_blocks else None
+        tracemalloc.start()
+        try:
+            plan = plan_placement(load, ranks, spare, current=current)
+            memory = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert plan.rank_loads(load).max() < 1.02 * load.sum() / ranks
+        return memory
+
+    assert peak(2048) < 6 * peak(512)
+
+
+def test_the_most_experts_are_planned_in_seconds():
+    load = (torch.rand(65536) ** 8 * 1e6).long().sort().values
+    start = time.process_time()
+    plan = plan_placement(load, 8, 64, current=Placement.contiguous(65536, 8, 64))
+    assert time.process_time() - start < 20
+    assert plan.rank_loads(load).max() < 1.02 * load.sum() / 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_single_trade_would_relieve_a_plans_busiest_rank(seed):
+    load, ranks, spare = random_case(seed)
+    held = plan_placement(load + 1, ranks, spare).experts
+    copies = torch.tensor([expert for mine in held for expert in mine]).bincount()
+    piece = ((load + 1).double() / copies * ranks / (load + 1).sum()).tolist()
+    totals = [sum(piece[expert] for expert in mine) for mine in held]
+
+    def can_trade(busiest):
+        return any(
+            2e-4 < piece[given] - piece[taken] < totals[busiest] - totals[rank] - 2e-4
+            for rank, theirs in enumerate(held)
+            for given in set(held[busiest]) - set(theirs)
+            for taken in set(theirs) - set(held[busiest])
+        )
+
+    assert not all(can_trade(rank) for rank in range(ranks) if totals[rank] > max(totals) - 1e-9)

@@ -1,10 +1,14 @@
 """Choosing a placement from the experts' load. Pure: it moves no weights."""
 
+import heapq
+from collections import defaultdict
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ep_moe.config import require_positive
 from ep_moe.placement.layout import Placement, as_load, count_nodes, slot_counts
+from ep_moe.placement.trading import level_ranks
 
 _WORTH_MOVING = 0.01  # of a rank's mean load
 _EMPTY, _NO_SLOT = -1, -2
@@ -81,47 +85,81 @@ def _arrange(load: np.ndarray, start: list[list[int]], enough: float) -> Placeme
     copies = _count_copies(load, table)
     piece = np.append(load / copies, [0, 0])  # also for the two negative marks
     _fill(table, copies, piece)
-    _swap(table, piece, enough)
+    level_ranks(table, piece, enough)
     return Placement([mine[mine >= 0].tolist() for mine in table])
 
 
 def _count_copies(load: np.ndarray, table: np.ndarray) -> np.ndarray:
     """Each spare slot goes to the expert whose pieces are largest. A replica that exists already has an edge."""
-    present, copies = np.bincount(table[table >= 0], minlength=len(load)), np.ones(len(load), int)
-    sizes = (table != _NO_SLOT).sum(1)
-    # The most copies that the first so many experts can have between them, at one a rank.
-    room = np.minimum(sizes, np.arange(1, len(load) + 1)[:, None]).sum(1)
-    for _ in range(sizes.sum() - len(load)):
-        for expert in np.argsort(-load / copies * np.where(copies < present, 1.25, 1), kind="stable"):
+    present = np.bincount(table[table >= 0], minlength=len(load))
+    copies = np.ones(len(load), int)
+    sizes = np.sort((table != _NO_SLOT).sum(1))
+    # A rank holds an expert once. So for each k, the copies past each expert's k-th must fit on all ranks but the k
+    # largest. `room[k]` is how many more of those fit.
+    room = np.append(sizes.cumsum()[::-1], 0)
+    room[0] -= len(load)
+
+    def entry(expert: int) -> tuple[float, int]:
+        return -load[expert] / copies[expert] * (1.25 if copies[expert] < present[expert] else 1), expert
+
+    queue = [entry(expert) for expert in range(len(load))]
+    heapq.heapify(queue)
+    while room[0]:
+        _, expert = heapq.heappop(queue)
+        needed = room[: copies[expert] + 1]
+        if needed.all():  # otherwise it leaves the queue, since room only shrinks
+            needed -= 1
             copies[expert] += 1
-            if (np.sort(copies)[::-1].cumsum() <= room).all():
-                break
-            copies[expert] -= 1
+            heapq.heappush(queue, entry(expert))
     return copies
 
 
 def _fill(table: np.ndarray, copies: np.ndarray, piece: np.ndarray) -> None:
     """Take surplus replicas off the busiest ranks. Then place what is missing, largest first, on the idlest."""
     present = np.bincount(table[table >= 0], minlength=len(copies))
+    ledger = _Ledger(table, piece)
     for expert in np.repeat(np.arange(len(copies)), (present - copies).clip(0)):
-        rank = np.where((table == expert).any(1), piece[table].sum(1), -1).argmax()
-        table[rank, table[rank] == expert] = _EMPTY
+        ledger.remove(expert, max(ledger.holders[expert], key=ledger.totals.__getitem__))
     missing = np.repeat(np.arange(len(copies)), (copies - present).clip(0))
-    totals, free = piece[table].sum(1), (table == _EMPTY).sum(1)
     for expert in missing[np.lexsort((-piece[missing], copies[missing] == 1))]:
-        lacks = ~(table == expert).any(1)
-        if not (lacks & (free > 0)).any():
-            _make_room(table, lacks)
-            totals, free = piece[table].sum(1), (table == _EMPTY).sum(1)
-        rank = np.where(lacks & (free > 0), totals, np.inf).argmin()
-        table[rank, (table[rank] == _EMPTY).argmax()] = expert
-        totals[rank] += piece[expert]
-        free[rank] -= 1
+        lacks = np.ones(len(table), bool)
+        lacks[list(ledger.holders[expert])] = False
+        if not (lacks & (ledger.free > 0)).any():
+            _make_room(ledger, lacks)
+        ledger.add(expert, int(np.where(lacks & (ledger.free > 0), ledger.totals, np.inf).argmin()))
 
 
-def _make_room(table: np.ndarray, wanted: np.ndarray) -> None:
+class _Ledger:
+    """A table's sums and indices, so that changing one slot does not search the whole table."""
+
+    def __init__(self, table: np.ndarray, piece: np.ndarray) -> None:
+        self.table = table
+        self.piece = piece
+        self.totals = piece[table].sum(1)
+        self.free = (table == _EMPTY).sum(1)
+        self.empty_slots = [np.flatnonzero(mine == _EMPTY)[::-1].tolist() for mine in table]
+        self.holders: defaultdict[int, dict[int, int]] = defaultdict(dict)  # each expert's ranks, with its slot there
+        for rank, slot in np.argwhere(table >= 0).tolist():
+            self.holders[table[rank, slot]][rank] = slot
+
+    def add(self, expert: int, rank: int) -> None:
+        slot = self.holders[expert][rank] = self.empty_slots[rank].pop()
+        self.table[rank, slot] = expert
+        self.totals[rank] += self.piece[expert]
+        self.free[rank] -= 1
+
+    def remove(self, expert: int, rank: int) -> None:
+        slot = self.holders[expert].pop(rank)
+        self.empty_slots[rank].append(slot)
+        self.table[rank, slot] = _EMPTY
+        self.totals[rank] -= self.piece[expert]
+        self.free[rank] += 1
+
+
+def _make_room(ledger: _Ledger, wanted: np.ndarray) -> None:
     """Free a slot on one of the `wanted` ranks, by the shortest chain of moves that ends in a free slot."""
-    chains: dict[int, list[tuple[int, int]]] = {rank: [] for rank in np.flatnonzero((table == _EMPTY).any(1))}
+    table = ledger.table
+    chains: dict[int, list[tuple[int, int]]] = {rank: [] for rank in np.flatnonzero(ledger.free)}
     queue = list(chains)
     for target in queue:
         movable = (table >= 0) & ~np.isin(table, table[target])
@@ -131,21 +169,6 @@ def _make_room(table: np.ndarray, wanted: np.ndarray) -> None:
                 queue.append(source)
     for source, target in chains[next(rank for rank in queue if wanted[rank])]:
         slot = ((table[source] >= 0) & ~np.isin(table[source], table[target])).argmax()
-        table[target, (table[target] == _EMPTY).argmax()], table[source, slot] = table[source, slot], _EMPTY
-
-
-def _swap(table: np.ndarray, piece: np.ndarray, enough: float) -> None:
-    """Trade one of the busiest rank's experts for a lighter one, until its load is low `enough` or no trade helps."""
-    for _ in range(table.size):
-        pieces = piece[table]
-        totals = pieces.sum(1)
-        if totals[busiest := totals.argmax()] <= enough:
-            return
-        same = table[busiest][:, None, None] == table
-        allowed = ~same.any(2, keepdims=True) & ~same.any(0) & (table >= 0)
-        relief = pieces[busiest][:, None, None] - pieces
-        peaks = np.where(allowed, np.maximum(totals[busiest] - relief, totals[:, None] + relief), np.inf)
-        mine, rank, theirs = np.unravel_index(peaks.argmin(), peaks.shape)
-        if peaks[mine, rank, theirs] > totals[busiest] - 1e-4:
-            return
-        table[busiest, mine], table[rank, theirs] = table[rank, theirs], table[busiest, mine]
+        expert = table[source, slot]
+        ledger.remove(expert, source)
+        ledger.add(expert, target)
