@@ -1,8 +1,8 @@
 """What defines an MoE layer."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 from ep_moe.activation import SwiGLU
 
@@ -65,7 +65,8 @@ class RouterConfig:
 
     Attributes:
         score: Turns logits into scores.
-        normalize: Make each token's chosen scores sum to 1.
+        normalize: Make each token's chosen scores sum to 1. An `MoEConfig` turns None into `top_k > 1`, because a
+            single normalized score is a constant, from which the router cannot learn.
         scale: Multiplies the weights last.
         logit_bias: Add a trained bias to the logits.
         selection_bias: Keep a bias that steers the choice and not the weights, for loss-free balancing.
@@ -75,13 +76,14 @@ class RouterConfig:
     """
 
     score: Literal["softmax", "sigmoid"] = "softmax"
-    normalize: bool = True
+    normalize: bool | None = None
     scale: float = 1.0
     logit_bias: bool = False
     selection_bias: bool = False
     num_groups: int = 1
     top_groups: int = 1
     capacity_factor: float | None = None
+    normalize_is_default: ClassVar[bool] = False  # true of an instance whose `normalize` came from `for_top_k`
 
     def __post_init__(self) -> None:
         if self.score not in ("softmax", "sigmoid"):
@@ -92,6 +94,14 @@ class RouterConfig:
         require_positive_number(scale=self.scale)
         if self.capacity_factor is not None:
             require_positive_number(capacity_factor=self.capacity_factor)
+
+    def for_top_k(self, top_k: int) -> "RouterConfig":
+        """With `normalize` decided. A default stays marked as one, so that it follows a later change of `top_k`."""
+        if self.normalize is not None and not self.normalize_is_default:
+            return self
+        decided = replace(self, normalize=top_k > 1)
+        object.__setattr__(decided, "normalize_is_default", True)
+        return decided
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,7 @@ class MoEConfig:
         require_at_most(MOST_EXPERTS, num_experts=self.num_experts)
         for name, kind in (("router", RouterConfig), ("activation", SwiGLU), ("transport", TransportConfig)):
             require_kind(name, getattr(self, name), kind)
+        object.__setattr__(self, "router", self.router.for_top_k(self.top_k))
         if self.shared_expert is not None:
             require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
         require_precision(self.precision)

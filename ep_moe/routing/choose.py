@@ -26,15 +26,29 @@ def choose_experts(
     given: Tensor | None,
     invariant: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`. Autocast does not apply."""
+    """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`, before any drop. No autocast applies."""
     with torch.autocast(x.device.type, enabled=False):
         if not (x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype):
             x, weight = (tensor.to(accumulator_dtype(x.dtype)) for tensor in (x, weight))
         logits = _Logits.apply(x, weight, backend, invariant) if invariant or x.itemsize == 2 else x @ weight.T
     if bias is not None:
         logits = logits + bias.to(logits.dtype)
+    if given is not None and config.capacity_factor is not None:
+        own, _, _ = _TopK.apply(logits.detach(), top_k, selection_bias, mask, None, backend, config)
+        given = _before_drops(given, own)
     ids, weights, load = _TopK.apply(logits, top_k, selection_bias, mask, given, backend, config)
     return ids, weights, logits if mask is None else logits.masked_fill(~mask[:, None], -math.inf), load
+
+
+def _before_drops(given: Tensor, own: Tensor) -> Tensor:
+    """Put the router's `own` best choices that `given [T, K]` lacks in place of its ids of -1.
+
+    Under a capacity, -1 stands for a choice that was dropped. It counted in the load and in normalizing the others.
+    """
+    is_given = (own[:, :, None] == given[:, None, :]).any(2)
+    lacking = own.gather(1, is_given.byte().argsort(dim=1, stable=True))
+    is_dropped = given == -1
+    return torch.where(is_dropped, lacking.gather(1, (is_dropped.cumsum(1) - 1).clamp(min=0)), given)
 
 
 class _Logits(torch.autograd.Function):
@@ -42,16 +56,17 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, backend: Backend, invariant: bool) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        needs_x, needs_weight, _, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         if invariant:
             return operators.invariant_linear(x.detach(), weight.detach(), backend)
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (x, weight), (needs_x, needs_weight, _, _) = ctx.saved_tensors, ctx.needs_input_grad
-        grad = grad.to(x.dtype)
-        return grad @ weight if needs_x else None, grad.T @ x if needs_weight else None, None, None
+        x, weight = ctx.saved_tensors
+        grad = grad.to(weight.dtype if x is None else x.dtype)
+        return None if weight is None else grad @ weight, None if x is None else grad.T @ x, None, None
 
 
 class _TopK(torch.autograd.Function):

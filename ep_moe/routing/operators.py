@@ -40,7 +40,7 @@ def _operator(
 
 def settings(config: RouterConfig) -> tuple[str, bool, float, int, int]:
     """The last arguments of `top_k` and `top_k_backward`."""
-    return config.score, config.normalize, float(config.scale), config.num_groups, config.top_groups
+    return config.score, bool(config.normalize), float(config.scale), config.num_groups, config.top_groups
 
 
 @functools.cache

@@ -26,13 +26,17 @@ class Routing(NamedTuple):
         """
         (logits, is_token), experts = self._finite_logits(), self.logits.shape[1]
         scores = logits if self.score == "softmax" else torch.nn.functional.logsigmoid(logits)
-        load, ranks = self.load.clone(), 1
+        # A token may have fewer than K assignments, so the tokens are counted too.
+        counts = torch.cat([self.load, is_token.sum(0)])
+        ranks = 1
         if group is not None:
             require_kind("group", group, ProcessGroup)
-            dist.all_reduce(load, group=group)
+            dist.all_reduce(counts, group=group)
             ranks = group.size()
+        load = counts[:-1]
         assignments = load.sum().clamp(min=1).to(scores.dtype)
-        mean_probability = (scores.softmax(-1) * is_token).sum(0) * (ranks * self.ids.shape[1] / assignments)
+        tokens = counts[-1].clamp(min=1).to(scores.dtype)
+        mean_probability = (scores.softmax(-1) * is_token).sum(0) * (ranks / tokens)
         return experts * (load / assignments * mean_probability).sum()
 
     def z_loss(self) -> Tensor:

@@ -1,6 +1,5 @@
 """The router module: its weights, its counters and loss-free balancing."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -37,9 +36,6 @@ class Router(nn.Module):
         super().__init__()
         self.config, self.top_k, self.backend = config.router, config.top_k, backend
         self.invariant = config.invariant
-        if self.top_k == 1 and self.config.normalize:
-            message = "with top_k=1 and normalize=True every routing weight is equal, so the output trains no router"
-            warnings.warn(f"{message}; to train it, set RouterConfig(normalize=False)", stacklevel=3)
         self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, device=device, dtype=dtype))
         per_expert = self.weight.new_zeros(config.num_experts)
         self.bias = nn.Parameter(per_expert.clone()) if self.config.logit_bias else None
@@ -52,8 +48,9 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None) -> Routing:
         """For `x [T, H]`. The contiguous `mask [T]` and int64 `ids [T, K]` are as `flat_inputs` makes them."""
+        given = ids
         ids, weights, logits, load = choose_experts(
-            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, ids,
+            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, given,
             self.invariant,
         )  # fmt: skip
         count(self.load, load)
@@ -61,8 +58,13 @@ class Router(nn.Module):
             count(self._load_since_update, load)
         if self.config.capacity_factor is not None:
             capacity = (self.config.capacity_factor * load.sum().double() / len(load)).ceil().long()
+            queued = load
+            if given is not None:  # what the recorded call dropped stays dropped, and takes no room
+                was_dropped = (given == -1) & (ids >= 0)
+                queued = load.index_add(0, ids.where(was_dropped, 0).flatten(), -was_dropped.flatten().long())
+                ids = ids.masked_fill(was_dropped, -1)
             ids = drop_latest(ids, len(load), capacity, self.backend)
-            count(self.dropped, (load - capacity).clamp(min=0))
+            count(self.dropped, load - queued.minimum(capacity))
         return Routing(ids, weights, logits, load, self.config.score)
 
     def update_selection_bias(self, rate: float, group: ProcessGroup | None) -> None:

@@ -28,7 +28,9 @@ def write_records(
     first_alike = (rank[:, :, None] == rank[:, None, :]).byte().argmax(2)
     by_expert, by_rank = group_by_key(ids, homes.shape[1]), group_by_key(rank.masked_fill(first_alike != k, -1), ranks)
     addresses = (by_rank.positions.gather(1, first_alike) - by_rank.offsets[rank]) * top_k + k
-    records = torch.cat([weights.contiguous().view(-1, 1).view(torch.int32), addresses.view(-1, 1)], dim=1)
+    # A fresh copy has unit strides, which a view as a narrower dtype needs. `contiguous` ignores those of size 0 or 1.
+    bits = weights.reshape(-1, 1).clone(memory_format=torch.contiguous_format).view(torch.int32)
+    records = torch.cat([bits, addresses.view(-1, 1)], dim=1)
 
     fixed, rows, totals, counts = messages.zero_().tensor_split([len(header) + i for i in range(3)], dim=1)
     fixed[:], rows[:, 0], counts[homes[0], homes[1]] = header, by_rank.offsets.diff(), by_expert.offsets.diff()
