@@ -1,11 +1,24 @@
 """What the one pipeline promises every caller: its phases, its derivatives and its sums."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 from cases import DEVICE, FORMS, Problem, assert_close
 from transports import with_room
 
-from ep_moe import AllToAll, MoE, MoEConfig, Phases, Placement, expert_parallel, reference, simulate
+from ep_moe import (
+    AllToAll,
+    MoE,
+    MoEConfig,
+    Phases,
+    Placement,
+    expert_parallel,
+    reference,
+    simulate,
+    start_expert_parallel,
+)
 from ep_moe.testing import on_ranks
 
 OWN_ACTIVATION = dict(activation=lambda pre: torch.mul(*pre.tanh().chunk(2, -1)))
@@ -31,7 +44,9 @@ def test_the_phases_one_by_one_equal_the_whole_call(kind, form, placement):
 
 
 @on_ranks(2)
-def test_the_phases_of_two_calls_can_interleave(group, kind):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_phases_of_two_calls_can_interleave(group, kind, fp8):
+    kind = functools.partial(kind, fp8=fp8)
     layer, xs = MoE(MoEConfig(16, 8, 4, 2), group, transport=kind, device=DEVICE), torch.randn(2, 6, 16, device=DEVICE)
     w13, w2, routings = layer.experts.w13, layer.experts.w2, list(map(layer.router, xs))
     calls = [Phases(x, w13, w2, r.ids, r.weights, layer.transport) for x, r in zip(xs, routings, strict=True)]
@@ -66,3 +81,45 @@ def test_more_chunks_round_the_weights_gradients_no_more(form):
         return max(reference.relative_error(got[name], exact[name]) for name in ("w13", "w2"))
 
     assert error(64) < 1.25 * error(1)
+
+
+MODES = {
+    "grad": contextlib.nullcontext,
+    "no_grad": torch.no_grad,
+    "inference": torch.inference_mode,
+    "autocast": functools.partial(torch.autocast, DEVICE, torch.bfloat16),
+}
+
+
+def begin_whole(**arguments):
+    return start_expert_parallel(**arguments).wait
+
+
+def begin_phases(**arguments):
+    phases = Phases(**arguments)
+    return lambda: phases.combine(phases.experts(phases.dispatch().wait())).wait()
+
+
+@pytest.mark.parametrize("begin", [begin_whole, begin_phases])
+@pytest.mark.parametrize("form", [{}, OWN_ACTIVATION], ids=["fused", "own_activation"])
+@pytest.mark.parametrize("at_start", MODES.values(), ids=MODES)
+def test_a_started_call_keeps_the_modes_of_its_start(begin, form, at_start):
+    problem = Problem(8, 16, 8, 4, 2, **form)
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, 4, functools.partial(AllToAll, fp8=True))
+        leaves = [tensors[name].requires_grad_() for name in ("x", "w13", "weights")]
+
+        def solve(later):
+            with at_start():
+                finish = begin(**problem.arguments(tensors), transport=transport, backend="torch")
+            with later():
+                out = finish()
+            return out, torch.autograd.grad(out.square().sum(), leaves) if out.requires_grad else ()
+
+        want = solve(at_start)
+        assert want[0].requires_grad == (at_start not in (torch.no_grad, torch.inference_mode))
+        for later in MODES.values():
+            torch.testing.assert_close(solve(later), want, rtol=0, atol=0)
+
+    simulate(on_rank, 2)

@@ -15,7 +15,7 @@ from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 class Saved(NamedTuple):
     """What a fused forward saves for its backward: never the gathered input, or the experts' outputs."""
 
-    rows: Tensor  # [R, H] the input, or its bytes in fp8; no rows unless `ExpertWeights.needs_rows`
+    rows: Tensor  # [R, H] the input, or its bytes in fp8; no rows unless `Needs.rows`
     pre: Tensor  # [A, 2I] the pre-activation
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
     shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's

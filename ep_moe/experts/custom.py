@@ -1,6 +1,6 @@
 """Experts with the caller's own code in them: it runs between the same grouped GEMMs, under autograd.
 
-Unlike the fused part, this one keeps the gathered input and the experts' outputs for the backward.
+Unlike the fused part, this one keeps the experts' outputs for the backward, and for trained weights the gathered input.
 """
 
 from collections.abc import Sequence
@@ -92,7 +92,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tensor:
         plain, ctx.packed = (w, None) if isinstance(w, Tensor) else (None, w)
-        ctx.save_for_backward(a, plain, bias)
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, plain, bias)
         ctx.groups = groups
         return groups.matmul(a, w, None if bias is None else bias.contiguous())
 

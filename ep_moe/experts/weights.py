@@ -29,6 +29,11 @@ class Needs(NamedTuple):
     lora_a2: bool = False
     lora_b2: bool = False
 
+    @property
+    def rows(self) -> bool:
+        """Whether the backward reads the experts' input."""
+        return self.w13 or self.up or self.lora_a13
+
 
 TRAINABLE, SCALES = len(Needs._fields) - 2, 3  # how many of `ExpertWeights.tensors` are of each kind
 
@@ -46,11 +51,6 @@ class ExpertWeights(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return not isinstance(self.w2, Tensor)
-
-    @property
-    def needs_rows(self) -> bool:
-        """Whether the backward may need the experts' input."""
-        return isinstance(self.w2, Tensor) or self.lora13 is not None
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """`w13`, `up`, `w2`, the biases and the adapters; and then the scales of the first three if they are packed."""

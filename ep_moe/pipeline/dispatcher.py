@@ -39,12 +39,15 @@ class Dispatcher:
         arrival = self.transport.dispatch(self.ops, self.plan, rows, keep)
         return OneWave(self.plan.grouping, self.plan.weights, arrival, self.combine)
 
-    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Waves:
-        """`dispatch` in the wire format. Rows that travel in fp8 are widened again as they arrive, unless `as_fp8`."""
+    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool, may_wait_late: bool = False) -> Waves:
+        """`dispatch` in the wire format. Rows that travel in fp8 are widened again as they arrive, unless `as_fp8`.
+
+        That copies them, so the transport need not keep them, unless another dispatch may come before the wait.
+        """
         if not (self.transport.fp8 or as_fp8):
             return self.dispatch(x, keep)
         ops, (packed, width, dtype, _) = self.ops, self.ops.quantize_rows(x)
-        waves = self.dispatch(packed, keep and as_fp8)
+        waves = self.dispatch(packed, keep and (as_fp8 or may_wait_late))
         waves.arrivals = [arrival.then(lambda rows: Fp8Rows(rows, width, dtype)) for arrival in waves.arrivals]
         if not as_fp8:
             out, new_rows = x.new_empty(waves.weights.shape[0], width), [waves.grouping.positions]

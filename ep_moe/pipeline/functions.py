@@ -7,12 +7,14 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import Precision
-from ep_moe.experts.adapters import Projection
+from ep_moe.experts.adapters import LoraWeight, Projection
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import Activation, GateUp, PostExpert
+from ep_moe.formats import PackedWeight
 from ep_moe.kernels import Backend
 from ep_moe.pipeline import autograd, operator
 from ep_moe.pipeline.checks import Call, check_call
+from ep_moe.pipeline.modes import Modes
 from ep_moe.transport.base import Transport
 from ep_moe.transport.local import local_transport
 from ep_moe.transport.pending import Pending, Ready
@@ -85,7 +87,7 @@ def expert_parallel(
     A collective, forward and backward: every rank calls it, even with no tokens. Bad input on one rank is an error on
     all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
     """
-    with shared_errors(transport, x):
+    with shared_errors(transport, x, w2):
         options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
         call = check_call(x, w13, w2, ids, weights, *options)
     return start(call, transport).wait()
@@ -108,16 +110,27 @@ def start_expert_parallel(
     invariant: bool = False,
     precision: Precision = "full",
 ) -> Pending[Tensor]:
-    """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that."""
-    with shared_errors(transport, x):
+    """`expert_parallel`, returning while the results travel back. Work issued before `.wait()` overlaps that.
+
+    The call keeps the grad mode and the autocast of its start, whichever are in force at the wait.
+    """
+    with shared_errors(transport, x, w2):
         options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
         call = check_call(x, w13, w2, ids, weights, *options)
-    return start(call, transport)
+    pending = start(call, transport)
+    return pending if torch.compiler.is_compiling() else Modes.current(x.device.type).finishing(pending)
 
 
-def shared_errors(transport: Transport, x: object) -> AbstractContextManager[None]:
+def shared_errors(transport: Transport, x: object, weight: object = None) -> AbstractContextManager[None]:
+    """A group may have a backend for each device. If `x` is on no GPU, an expert `weight` says where the peers are."""
     if not isinstance(transport, Transport):
         raise TypeError(f"transport must be a Transport, such as AllToAll(num_experts, group), not {transport!r}")
+    if isinstance(x, Tensor) and x.is_cuda:
+        return transport.shared_errors(x.device)
+    if isinstance(weight, LoraWeight):
+        weight = weight.parts[0]
+    if isinstance(weight, (Tensor, PackedWeight)) and weight.device.type == "cuda":
+        return transport.shared_errors(weight.device)
     return transport.shared_errors(x.device if isinstance(x, Tensor) else torch.device("cpu"))
 
 

@@ -72,7 +72,7 @@ def _(*arguments: Any) -> list[Tensor]:
     for part in in_chunks(ids, transport.chunks) if any(needs) else ():
         plans.append(empty := transport.empty_plan(part, x.new_empty(part.shape, dtype=accumulator_dtype(x.dtype))))
         length, rows = empty.grouping.assignments.shape[0], empty.weights.shape[0]
-        rows = 0 if not experts.needs_rows else rows if transport.max_imbalance is None else min(rows, length)
+        rows = 0 if not needs.rows else rows if transport.max_imbalance is None else min(rows, length)
         shrunk = [lora and x.new_empty(length, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
         width, in_fp8 = x.shape[1], call.compute.takes_fp8_gradient
         kept = Fp8Rows.empty(x, rows, int(width), x.dtype).packed if in_fp8 else x.new_empty(rows, width)
@@ -126,6 +126,7 @@ def _backward(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tens
 def _(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
     """With the strides that `FusedSwiGLU` gives them."""
     transposed = "w2", "lora_b13", "lora_b2"
+    arguments = grad, *arguments[1:]  # `x` may have no rows, and its gradient has the shape of `grad`
     return [
         gradient_buffer(t.mT).mT if name in transposed else gradient_buffer(t) if t.dim() == 3 else t.new_empty(t.shape)
         for name, t in compress(zip(Needs._fields, arguments, strict=False), arguments[len(_TENSORS)])
@@ -133,7 +134,10 @@ def _(grad: Tensor, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[: len(_TENSORS)], *output[1:])
+    x, *others = inputs[: len(_TENSORS)]
+    needs, *_, transport = inputs[len(_TENSORS) :]
+    reads_x = transport is None and Needs(*needs).rows  # across ranks, the rows that arrived are among the outputs
+    ctx.save_for_backward(x if reads_x else None, *others, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[len(_TENSORS) :]
@@ -141,7 +145,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     tensors, (needs, *_) = ctx.saved_tensors, ctx.options
-    arguments = *tensors[: len(_TENSORS)], *ctx.options
+    x = grads[0].new_empty(0, grads[0].shape[1]) if tensors[0] is None else tensors[0]
+    arguments = x, *tensors[1 : len(_TENSORS)], *ctx.options
     found = iter(_backward(grads[0], tensors[len(_TENSORS) :], *arguments))
     return *(next(found) if needed else None for needed in needs), *[None] * (len(arguments) - len(needs))
 

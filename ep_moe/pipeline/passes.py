@@ -57,7 +57,7 @@ def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], 
 
 def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor, weighted: bool) -> tuple[Pending[Tensor], Saved | None]:
     compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep = save and experts.needs_rows
+    keep = call.needs.rows
     waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
     experts = compute.for_forward(chunk.ops, experts)  # this and the tiles are made while rows travel
     invariant_for = experts.w2 if call.invariant else None

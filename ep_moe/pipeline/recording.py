@@ -40,9 +40,9 @@ class _RecordingDispatcher(Dispatcher):
         super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived))
         self.plain = plain
 
-    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool) -> Waves:
+    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool, may_wait_late: bool = False) -> Waves:
         with torch.no_grad():
-            (transfer,) = self.plain.dispatch_tokens(x, keep=True, as_fp8=False).arrivals
+            (transfer,) = self.plain.dispatch_tokens(x, keep=True, as_fp8=False, may_wait_late=may_wait_late).arrivals
         arrival = Pending(lambda: _Transfer.apply(transfer, self.plain.combine, x))
         return OneWave(self.plan.grouping, self.plan.weights, arrival, self.combine)
 
