@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -39,16 +40,21 @@ SIZES = {
 }
 SPARSE = dict(mlp_layer_types=["sparse"] * 4)
 MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[1, 1, 2]))
+HYBRID = dict(layer_types=["linear_attention", "full_attention"] * 2)
 PECULIAR = {
+    "bailing_hybrid": HYBRID,
     "deepseek_ocr2_text": SPARSE,
     "dots1": dict(n_shared_experts=1),
     "ernie4_5_vl_moe_text": MROPE | dict(moe_intermediate_size=[16, 8]),
     "gemma4_text": dict(enable_moe_block=True),
     "glm4v_moe_text": MROPE | dict(hidden_size=64),
     "glm5_next_text": dict(qk_rope_head_dim=0),
+    "granitemoehybrid": HYBRID,
     "hy_v4_vl_text": MROPE,
     "inkling2_loop_text": dict(unpadded_vocab_size=64),
     "inkling2_text": dict(unpadded_vocab_size=64),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "kimi_linear": HYBRID,
     "kolibri1_1": dict(head_dim=16, index_num_heads=1),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "mimo_v2_flash": dict(num_key_value_heads=2, head_dim=12),
@@ -58,6 +64,7 @@ PECULIAR = {
     "step3p5": dict(sliding_window=8),
     "zaya": dict(num_experts_per_tok=1),
 }
+WRAPPERS = {"inkling_text": "inkling_mm_model", "step3p5": "step3p7"}  # Any other drops the family's "_text".
 
 
 def tiny_config(family, **changes):
@@ -71,7 +78,10 @@ def tiny_model(family, **changes):
     config = tiny_config(family, **changes)
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     build = transformers.AutoModelForCausalLM.from_config if known else architecture(config)._from_config
-    model = build(config, experts_implementation="eager", dtype=torch.float32).eval()
+    return with_lively_experts(build(config, experts_implementation="eager", dtype=torch.float32).eval())
+
+
+def with_lively_experts(model):
     for module in expert_modules(model).values():
         for weight in module.parameters():  # biases and norms start out too plain to prove anything
             weight.data += 0.1 * torch.randn_like(weight)
@@ -89,6 +99,51 @@ def tiny_vision_language_model(family, **text):
     marks = dict(image_token_id=60, video_token_id=61, vision_start_token_id=62, vision_end_token_id=63)
     config = transformers.CONFIG_MAPPING[family](text_config=text, vision_config=vision, **marks)
     return transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
+
+
+def tiny_published_model(family, **changes):
+    """As the family's checkpoints have it: a language model, within its multimodal wrapper if there is one."""
+    text = tiny_config(family, **changes)
+    wrapper = WRAPPERS.get(family, family.removesuffix("_text"))
+    if wrapper == family:
+        config = text
+        kind = getattr(transformers, type(text).__name__.replace("Config", "ForCausalLM"), None) or architecture(text)
+    else:
+        config = tiny_wrapper_config(wrapper, text)
+        kind = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    return with_lively_experts(kind._from_config(config, experts_implementation="eager", dtype=torch.float32).eval())
+
+
+def tiny_wrapper_config(wrapper, text):
+    if wrapper == "qwen3_omni_moe":
+        thinker = tiny_wrapper_config("qwen3_omni_moe_thinker", text).to_dict()
+        return transformers.CONFIG_MAPPING[wrapper](thinker_config=thinker, enable_audio_output=False)
+    kind = transformers.CONFIG_MAPPING[wrapper]
+    settings = shrunk(kind().to_dict(), text.hidden_size)
+    return kind.from_dict(settings | dict(text_config=text.to_dict(), vision_start_token_id=62))
+
+
+def shrunk(settings, width):
+    """A config's towers at sizes up to the text's `width`. They never run, so their sizes need not fit each other."""
+    small = {}
+    for name, value in settings.items():
+        if name == "per_layer_config":
+            small[name] = {}
+        elif isinstance(value, dict) and name.endswith("_config"):
+            small[name] = shrunk(value, width)
+        elif isinstance(value, int) and re.search(r"(layers|^depth)$", name):
+            small[name] = min(value, 1)
+        elif isinstance(value, int) and name.endswith(("heads", "experts")):
+            small[name] = min(value, 2)
+        elif isinstance(value, int) and re.search(r"(size|dims?|channels|positions|embeddings|d_model)$", name):
+            small[name] = min(value, width)
+        elif name in ("hidden_sizes", "patch_sizes", "depths"):
+            small[name] = [min(value[0], 16)]
+        elif name == "downsample_channels":
+            small[name] = [16] * len(value)
+        elif name not in ("layer_types", "mlp_layer_types"):
+            small[name] = value
+    return small
 
 
 def architecture(config):

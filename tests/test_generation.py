@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import string
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ from processes import PROGRAMS, succeeded, torchrun
 from ep_moe import AllToAll, Placement, TransportConfig, simulate
 from ep_moe.cli import main
 from ep_moe.layer.shard import expert_shards
+from ep_moe.training import LoadMeter
 
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
 families = pytest.importorskip("families")
 from ep_moe.integrations.transformers import decoding, generate, parallelize  # noqa: E402
 
@@ -148,6 +152,10 @@ def test_sampling_draws_as_transformers_does():
         (dict(guidance_scale=2.0), "generate needs guidance_scale=None"),
         (dict(max_new_tokens=3), "the ranks disagree on how to generate"),
         (dict(temprature=0.5), "temprature"),
+        (dict(generation_config=transformers.GenerationConfig(num_beams=2)), "generate needs num_beams=1"),
+        (dict(penalty_alpha=0.5, top_k=4), "contrastive_search"),
+        (dict(stop_strings=["a"]), "need the model's tokenizer"),
+        (dict(prefix_allowed_tokens_fn=lambda row, ids: [5] if len(ids) < 9 else []), "empty list"),
     ],
 )
 def test_bad_input_on_one_rank_raises_on_all(change, message):
@@ -225,3 +233,127 @@ def test_the_command_gives_the_same_answers_in_any_batches(tmp_path, capsys):
 @pytest.mark.gpu
 def test_graphs_on_real_ranks(tmp_path):
     assert succeeded(torchrun(2, PROGRAMS / "gpu_generation.py", timeout=300)).count("passed") == 2 * 3
+
+
+LONGROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=16, factor=4.0)
+LONGROPE |= dict(short_factor=[1.0] * 4, long_factor=[9.0] * 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "batches"),
+    [
+        ("qwen3_next", {}, 1),
+        ("jamba", {}, 1),
+        ("jamba", dict(mamba_proj_bias=True), 5),
+        ("lfm2_moe", dict(conv_bias=True), 5),
+        ("deepseek_v4", dict(sliding_window=4), None),
+        ("unlimited_ocr_text", dict(sliding_window=4), 5),
+        ("mixtral", dict(rope_parameters=LONGROPE), 3),
+    ],
+    ids=str,
+)
+def test_each_prompt_gets_the_logits_that_it_would_alone(family, changes, batches):
+    """Prompts still share a batch where padding is harmless. In deepseek_v4, that depends on the release."""
+    if family not in families.all_families():
+        pytest.skip("this release has no such family")
+    model = families.tiny_published_model(family, **changes)
+    model.generation_config.eos_token_id = None
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    logits = []
+    model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output[:, -1]))
+    want = one_by_one(model, sorted(PROMPTS, key=len, reverse=True))
+    alone = torch.cat(logits[11::12])
+    logits.clear()
+    assert generate(model, sorted(PROMPTS, key=len, reverse=True), **GREEDY) == want
+    torch.testing.assert_close(torch.cat(logits[11::12]), alone, atol=1e-4, rtol=1e-4)
+    assert batches in (None, len(logits) // 12)
+
+
+def favour_by_position(ids, scores):
+    return scores + (torch.arange(64) == ids.shape[1]) * 99
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(min_length=8, sequence_bias=[[[2], 99.0]]),
+        dict(min_new_tokens=3, sequence_bias=[[[2], 99.0]]),
+        dict(no_repeat_ngram_size=2, sequence_bias=[[[7], 99.0]]),
+        dict(encoder_no_repeat_ngram_size=2, sequence_bias=[[[7], 99.0]]),
+        dict(sequence_bias=[[[7, 7, 9], 99.0]]),
+        dict(forced_bos_token_id=5, forced_eos_token_id=6, begin_suppress_tokens=[9], sequence_bias=[[[9], 9.0]]),
+        dict(repetition_penalty=1.5, encoder_repetition_penalty=1.2, exponential_decay_length_penalty=(3, 1.5)),
+        dict(prefix_allowed_tokens_fn=lambda _, ids: [10 + len(ids)] if len(ids) < 9 else [2] * (len(ids) == 9)),
+        dict(logits_processor=[favour_by_position]),
+        dict(stopping_criteria=[lambda ids, scores: torch.full((len(ids),), ids.shape[1] >= 9)]),
+        dict(stop_strings=["777"], sequence_bias=[[[7], 99.0]]),
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_no_option_sees_the_padding(options):
+    model = families.tiny_model("mixtral", num_hidden_layers=1)
+    if "stop_strings" in options:
+        options = options | dict(tokenizer=letter_tokenizer())
+    assert generate(model, PROMPTS, **GREEDY, **options) == one_by_one(model, PROMPTS, **options)
+
+
+def letter_tokenizer():
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(string.printable[:64])}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+
+
+def test_a_constraint_is_told_the_number_of_its_prompt():
+    model = families.tiny_model("mixtral", num_hidden_layers=1)
+    got = generate(model, PROMPTS, max_new_tokens=1, batch_size=2, prefix_allowed_tokens_fn=lambda row, _: [20 + row])
+    assert got == [[20], [21], [22], [23], [24]]
+
+
+class Recorder(list):
+    def put(self, ids):
+        self.append(ids.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def test_a_streamer_on_one_rank_gets_what_transformers_gives_it():
+    plain = families.tiny_model("mixtral", num_hidden_layers=1)
+    plain.generation_config.eos_token_id = one_by_one(plain, PROMPTS[:1])[0][2]
+    want = Recorder()
+    answers = one_by_one(plain, PROMPTS[:3], streamer=want)
+
+    def on_rank(group):
+        streamer = None if group.rank() else Recorder()
+        assert generate(parallelize(copy.deepcopy(plain), group), PROMPTS[:3], streamer=streamer, **GREEDY) == answers
+        return streamer
+
+    assert simulate(on_rank, 2)[0] == want
+
+
+def test_a_load_meter_counts_only_the_tokens_of_prompts_and_answers():
+    plain = families.tiny_model("mixtral", num_hidden_layers=1)
+    plain.generation_config.eos_token_id = one_by_one(plain, PROMPTS[:1])[0][2]
+
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group)
+        meter = LoadMeter(model)
+        generate(model, [] if group.rank() else PROMPTS, **GREEDY)
+        (ours,) = meter.take(group).values()
+        one_by_one(model, [PROMPTS[group.rank()]])
+        (theirs,) = meter.take(group).values()
+        return int(ours.sum()), int(theirs.sum())
+
+    fed = [len(prompt) + len(answer) - 1 for prompt, answer in zip(PROMPTS, one_by_one(plain, PROMPTS), strict=True)]
+    assert simulate(on_rank, 2) == [(2 * sum(fed), 2 * sum(fed[:2]))] * 2
+
+
+def test_continuous_batching_is_refused_across_ranks():
+    def on_rank(group):
+        model = parallelize(families.tiny_model("mixtral", num_hidden_layers=1), group)
+        for call in (lambda: model.generate_batch(PROMPTS), model.init_continuous_batching):
+            with pytest.raises(NotImplementedError, match="need all ranks in step"):
+                call()
+
+    simulate(on_rank, 2)

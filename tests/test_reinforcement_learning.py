@@ -144,3 +144,29 @@ def test_the_streamed_weights_are_those_of_a_plain_checkpoint(family, tmp_path):
 
     for weights in simulate(on_rank, 3):
         torch.testing.assert_close(weights, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+def test_an_open_slot_gets_the_routers_best_other_expert(family):
+    model = model_of(family, num_experts_per_tok=3)
+    own = recorded(model)[1]
+    given = torch.rand(*own.shape[:3], 6).topk(3).indices.masked_fill(torch.rand(own.shape) < 0.5, -1)
+    given[0] = torch.stack([own[0, ..., 1], *[torch.full_like(own[0, ..., 0], -1)] * 2], -1)
+    with ours.replay_routing(model, given):
+        taken = recorded(model)[1]
+    assert torch.equal(taken.where(given >= 0, -1).long(), given)
+    assert taken.sort().values.diff().all()
+    assert torch.equal(taken[0].sort().values, own[0].sort().values)
+
+
+@pytest.mark.parametrize("options", [{}, dict(num_return_sequences=3, eos_token_id=list(range(20, 40)))], ids=str)
+def test_a_record_follows_a_beam_search(options):
+    model = model_of("qwen3_moe")
+    with ours.record_routing(model) as record:
+        sequences = model.generate(TOKENS, num_beams=3, max_new_tokens=6, **options)
+    result = model.generate(TOKENS, num_beams=3, max_new_tokens=6, return_dict_in_generate=True, **options)
+    assert torch.equal(sequences, result.sequences)
+    with ours.record_routing(model) as afresh:
+        model(sequences[:, :-1])
+    was_fed = torch.arange(sequences.shape[1] - 1) < 8 + (result.beam_indices >= 0).sum(1, keepdim=True)
+    assert torch.equal(record.ids, afresh.ids.where(was_fed[..., None, None], -1))

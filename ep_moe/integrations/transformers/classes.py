@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, DeepseekV3Config, PreTrainedConfig
+from transformers import AutoConfig, DeepseekV3Config, GenerationMixin, PreTrainedConfig
 
 
 def read_config(name: str, options: dict[str, Any], hf_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -47,6 +47,24 @@ def build_outline(config: Any, remote_code: dict[str, bool]) -> Any:
         # The longest name passes over the bare AutoModel, if there is another.
         auto_class = max(remote, key=len, default="AutoModelForCausalLM")
         return getattr(transformers, auto_class).from_config(config, **remote_code)
+
+
+def causal_architecture(name: str) -> list[str] | None:
+    """The `architectures` that load a checkpoint as a causal language model. Raises for a model of another kind."""
+    config, _ = read_config(name, {"trust_remote_code": False}, {})
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if kind is not None and kind.forward is nn.Module.forward:  # It only joins other models, as Qwen3-Omni does.
+        parts = (type(getattr(config, key, None)) for key in config.sub_configs)
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = next((classes[part] for part in parts if part in classes), kind)
+    text = config.get_text_config()
+    sees_ahead = getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", "") == "all"
+    if sees_ahead or config.is_encoder_decoder or not (kind is None or issubclass(kind, GenerationMixin)):
+        raise ValueError(
+            f"{name} is a {config.model_type if kind is None else kind.__name__} that is no causal language model, so "
+            "it cannot learn to predict the next token; train it with ep_moe.integrations.transformers.Trainer"
+        )
+    return config.architectures if kind is None else [kind.__name__]
 
 
 def head_parameters(outline: Any) -> set[str]:

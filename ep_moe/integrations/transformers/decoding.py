@@ -101,9 +101,10 @@ class GraphDecoder(Decoder):
         return tree_map_only(Tensor, Tensor.data_ptr, [dict(vars(layer)) for layer in self.cache.layers])
 
 
-def choose_decoder(
-    model: Any, group: ProcessGroup | None, rows: int, graph: bool, timeout: float
-) -> Callable[[dict[str, Any], int], Decoder]:
+StartDecoder = Callable[[dict[str, Any], int], Decoder]
+
+
+def choose_decoder(model: Any, group: ProcessGroup | None, rows: int, graph: bool, timeout: float) -> StartDecoder:
     """For a batch in which no rank has more than `rows` prompts. Call it with the inputs and the longest length."""
 
     def start(inputs: dict[str, Any], length: int) -> Decoder:

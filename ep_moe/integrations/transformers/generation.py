@@ -1,22 +1,28 @@
 """Generating text for any number of prompts, with all ranks in step."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, require_positive
-from ep_moe.integrations.transformers.decoding import Decoder, choose_decoder
-from ep_moe.integrations.transformers.lockstep import spread_group
+from ep_moe.integrations.transformers.batching import padding_limit, plan_batches
+from ep_moe.integrations.transformers.choosing import FIXED_OPTIONS, Batch, Prepared, Request
+from ep_moe.integrations.transformers.decoding import StartDecoder, choose_decoder
+from ep_moe.integrations.transformers.lockstep import spread_group, uncounted_rows
 from ep_moe.integrations.transformers.steering import is_steered
 from ep_moe.training.ranks import Ranks
 
-_FIXED_OPTIONS = dict(num_beams=1, num_return_sequences=1, use_cache=True, cache_implementation=None)
-_FIXED_OPTIONS |= dict(prefill_chunk_size=None, guidance_scale=None, token_healing=False)  # these add forward passes
+_MODES = ("greedy_search", "sample", "assisted_generation")  # The last gives what the first two do.
+
+
+class _Plan(NamedTuple):
+    request: Request
+    batches: list[list[int]]  # The numbers of each batch's prompts.
 
 
 def generate(
@@ -31,8 +37,9 @@ def generate(
 ) -> list[list[int]]:
     """The new tokens for each of this rank's `prompts`, up to and including the one that ends it.
 
-    A collective: every rank calls it, with its own prompts or with none. On GPUs each decode step is one replay of a
-    CUDA graph, over a transport with no host sync. A model that cannot be captured decodes eagerly, and logs why.
+    A collective: every rank calls it, with its own prompts or with none. Each answer is what `model.generate` gives
+    for that prompt alone. On GPUs each decode step is one replay of a CUDA graph, over a transport with no host sync.
+    A model that cannot be captured decodes eagerly, and logs why.
 
     Args:
         model: From `from_pretrained` or `parallelize`, or a whole model on one device.
@@ -45,89 +52,81 @@ def generate(
     """
     group = spread_group(model)
     settings = dict(max_new_tokens=max_new_tokens, batch_size=batch_size, graph=graph)
-    check = functools.partial(_check, model, prompts, settings, options)
-    counts, all_settings = zip(*([check()] if group is None else Ranks(group).on_each(check)), strict=True)
+    plans: list[_Plan] = []
+
+    def plan() -> tuple[list[int], dict[str, Any]]:
+        plans.append(_plan(model, prompts, batch_size, options | {"max_new_tokens": max_new_tokens}))
+        return [len(numbers) for numbers in plans[0].batches], settings
+
+    all_sizes, all_settings = zip(*_on_each(group, plan), strict=True)
     if any(theirs != settings for theirs in all_settings):
         raise ValueError(f"the ranks disagree on how to generate: {', '.join(map(str, all_settings))}")
 
-    # Prompts of like length share a batch. The longest go first, so that a lack of memory shows at once.
-    order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+    request, batches = plans[0]
     answers: dict[int, list[int]] = {}
-    for first in range(0, max(counts), batch_size):
-        numbers = order[first : first + batch_size]
-        start = choose_decoder(model, group, min(batch_size, max(counts) - first), graph, timeout)
-        new_tokens = model.generate(
-            **_left_padded([prompts[number] for number in numbers] or [[0]], model),
-            **_FIXED_OPTIONS | options,
-            max_new_tokens=max_new_tokens,
-            custom_generate=functools.partial(_decode, start, group, not numbers),
-        )
-        answers |= zip(numbers, new_tokens, strict=False)
+    for turn, sizes in enumerate(itertools.zip_longest(*all_sizes, fillvalue=0)):
+        numbers = batches[turn] if turn < len(batches) else []
+        batch = Batch(request, {number: prompts[number] for number in numbers})
+        start = choose_decoder(model, group, max(sizes), graph, timeout)
+        request.run(batch.prompts, functools.partial(_decode, batch, start, group, answers))
+        _on_each(group, batch.raise_failure)
     return [answers[number] for number in range(len(prompts))]
 
 
-def _check(model: Any, prompts: Any, settings: dict[str, Any], options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    require_positive(max_new_tokens=settings["max_new_tokens"], batch_size=settings["batch_size"])
-    if is_steered(model):  # this sorts the prompts into batches, and no hook runs in a graph's replay
+def _plan(model: Any, prompts: Any, batch_size: int, options: dict[str, Any]) -> _Plan:
+    require_positive(max_new_tokens=options["max_new_tokens"], batch_size=batch_size)
+    if is_steered(model):  # This sorts the prompts into batches, and no hook runs in a graph's replay.
         raise NotImplementedError("within record_routing, replay_routing or skip_padding, call model.generate instead")
-    for name, value in _FIXED_OPTIONS.items():
-        if options.get(name, value) != value:
+    _check_prompts(prompts, model.get_input_embeddings().num_embeddings)
+    for name, value in FIXED_OPTIONS.items():
+        in_config = getattr(options.get("generation_config"), name, None)
+        if options.get(name, value if in_config is None else in_config) != value:
             raise ValueError(f"generate needs {name}={value}; call model.generate instead")
-    # A dry run, since transformers would refuse an option on this rank alone.
-    model.generate(
-        **_left_padded([[0]], model), **_FIXED_OPTIONS | options, max_new_tokens=1, custom_generate=_do_nothing
-    )
-    vocabulary = model.get_input_embeddings().num_embeddings
+    request = Request(model, options)
+    mode = request.trial.config.get_generation_mode().value
+    if mode not in _MODES:
+        raise ValueError(f"generate is greedy or samples, but the options ask for {mode}; call model.generate instead")
+
+    if request.streamer is not None:  # A streamer reads one text at a time.
+        return _Plan(request, [[number] for number in range(len(prompts))])
+    limit = 0 if request.has_callbacks else padding_limit(model, request.trial.inputs)
+    return _Plan(request, plan_batches(list(map(len, prompts)), batch_size, limit - options["max_new_tokens"]))
+
+
+def _check_prompts(prompts: Any, vocabulary: int) -> None:
     for number, prompt in enumerate(prompts):
         if not isinstance(prompt, (list, tuple)) or not all(isinstance(token, int) for token in prompt):
             raise TypeError(f"prompt {number} must be a list of token ids, such as tokenizer(text).input_ids")
         if not prompt or min(prompt) < 0 or max(prompt) >= vocabulary:
             raise ValueError(f"prompt {number} must have at least one token, and ids from 0 to {vocabulary - 1}")
-    return len(prompts), settings
-
-
-def _do_nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
-def _left_padded(prompts: list[Sequence[int]], model: Any) -> dict[str, Tensor]:
-    """With each prompt's own first token, since a repetition penalty sees the padding too."""
-    longest = max(map(len, prompts))
-    ids = [[prompt[0]] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    return dict(
-        input_ids=torch.tensor(ids, device=model.device), attention_mask=torch.tensor(mask, device=model.device)
-    )
 
 
 def _decode(
-    start: Callable[..., Decoder],
-    group: ProcessGroup | None,
-    is_idle: bool,
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **inputs: Any,
-) -> list[list[int]]:
+    batch: Batch, start: StartDecoder, group: ProcessGroup | None, answers: dict[int, list[int]], prepared: Prepared
+) -> None:
     """The loop that `model.generate` calls. A rank that is idle, or done, keeps stepping to serve the others."""
-    (rows, prompt_length), steps = input_ids.shape, generation_config.max_new_tokens
-    lengths, running = input_ids.new_zeros(rows), input_ids.new_full((rows,), not is_idle, dtype=torch.bool)
-    with start(inputs, prompt_length + steps) as decoder:
+    ids = prepared.input_ids
+    prompt_length = ids.shape[1]
+    steps = prepared.config.max_new_tokens
+    with uncounted_rows(batch.request.model, batch.running), start(prepared.inputs, prompt_length + steps) as decoder:
         for step in range(1, steps + 1):
-            logits = decoder.prefill(input_ids) if step == 1 else decoder.step(input_ids)
-            scores = logits_processor(input_ids, logits.float())
-            tokens = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, True)
-            input_ids = torch.cat([input_ids, tokens], dim=1)
-            lengths += running
-            running &= ~stopping_criteria(input_ids, None)
-            if step % decoder.steps_between_syncs == 0 and not _on_any_rank(running.any(), group):
+            logits = decoder.prefill(ids) if step == 1 else decoder.step(ids)
+            ids = batch.extend(ids, logits, prepared)
+            if step % decoder.steps_between_syncs == 0 and not _on_any_rank(batch.running.any(), group):
                 break
-    return [row[:length] for row, length in zip(input_ids[:, prompt_length:].tolist(), lengths.tolist(), strict=True)]
+    for number, row, length in zip(
+        batch.numbers, ids[:, prompt_length:].tolist(), batch.lengths.tolist(), strict=False
+    ):
+        answers[number] = row[:length]
+
+
+def _on_each(group: ProcessGroup | None, step: Callable[[], Any]) -> list[Any]:
+    """A model that is not spread generates by itself, even within a larger job."""
+    return [step()] if group is None else Ranks(group).on_each(step)
 
 
 def _on_any_rank(flag: Tensor, group: ProcessGroup | None) -> bool:
     if group is not None:
-        dist.all_reduce(flag := flag.int(), group=group)
+        flag = flag.int()
+        dist.all_reduce(flag, group=group)
     return bool(flag)

@@ -1,10 +1,12 @@
 """transformers' own `generate`, on ranks that need different numbers of forward passes."""
 
 import contextvars
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
@@ -52,8 +54,30 @@ class InLockstep:
 @torch.no_grad()
 def _serve_the_others(model: Any, ranks: Ranks) -> None:
     _is_filler.set(True)
-    while any(ranks.on_each(lambda: False)):
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
+    filler = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    with uncounted_rows(model, is_counted=filler[0].bool()):
+        while any(ranks.on_each(lambda: False)):
+            model(input_ids=filler, use_cache=False)
+
+
+@contextmanager
+def uncounted_rows(model: nn.Module, is_counted: Tensor) -> Iterator[None]:
+    """Within it, a hook on the experts, such as a `LoadMeter`'s, sees no choices in the batch's other rows.
+
+    `is_counted [batch]` is read in each forward, also in a graph's replay. Experts with no hook are spared the work.
+    """
+
+    def hide(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+        if ids.numel() and len(ids) % len(is_counted) == 0:
+            ids = ids.reshape(len(is_counted), -1).where(is_counted[:, None].to(ids.device), -1).view(ids.shape)
+        return ((args[0], ids, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"top_k_index": ids})
+
+    with ExitStack() as hooks:
+        for shard in expert_shards(model).values():
+            if shard._forward_pre_hooks:
+                hooks.enter_context(shard.register_forward_pre_hook(hide, with_kwargs=True, prepend=True))
+        yield
 
 
 class _Turns:
@@ -78,13 +102,19 @@ class _Turns:
             self.ranks.on_each(reraise)
 
 
+def generation_setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    """The value that `model.generate(**options)` goes by."""
+    if name in options:
+        return options[name]
+    given = getattr(options.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if given is None else given
+
+
 def _check(model: Any, options: dict[str, Any]) -> None:
-    settings = (
-        vars(model.generation_config) | vars(options.get("generation_config") or model.generation_config) | options
-    )
-    if settings.get("assistant_early_exit") or spread_group(options.get("assistant_model") or nn.Module()):
+    assistant = options.get("assistant_model") or nn.Module()
+    if generation_setting(model, options, "assistant_early_exit") or spread_group(assistant):
         raise NotImplementedError(
             "ranks cannot keep in step with assistant_early_exit or a parallelized assistant_model"
         )
-    if settings.get("cache_implementation") == "paged":
+    if generation_setting(model, options, "cache_implementation") == "paged":
         raise NotImplementedError("ranks cannot keep in step with cache_implementation='paged'; use another cache")

@@ -1,17 +1,34 @@
 """Recording the routers' choices, and making the routers take them again, as reinforcement learning needs."""
 
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
+from transformers import GenerationMixin
 
 from ep_moe.autograd import in_backward
 from ep_moe.config import require_kind
+from ep_moe.integrations.transformers.lockstep import generation_setting
 from ep_moe.integrations.transformers.steering import Block, Forward, Steering, chosen_ids
+
+
+class _Beams(NamedTuple):
+    """The end of a beam search."""
+
+    rows: Tensor  # For each sequence and new token, the row of the forward that chose it, or -1 past the end.
+    prompt_length: int
+
+    def follow(self, ids: Tensor) -> Tensor:
+        """The choices for the sequences that the search returned, from those for the rows of its forwards."""
+        positions = torch.arange(self.prompt_length + self.rows.shape[1] - 1, device=ids.device)
+        steps = (positions - self.prompt_length + 1).clamp(min=0)
+        rows = self.rows.to(ids.device).long()[:, steps]
+        return ids[rows, positions].masked_fill((rows < 0)[:, :, None, None], -1)
 
 
 class RoutingRecord(Steering):
@@ -20,6 +37,7 @@ class RoutingRecord(Steering):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._forwards: list[tuple[Forward, dict[int, Tensor]]] = []
+        self._beams: _Beams | None = None
 
     @property
     def ids(self) -> Tensor:
@@ -34,11 +52,12 @@ class RoutingRecord(Steering):
         for (forward, _), part in zip(self._forwards, parts, strict=True):  # a rejected draft is overwritten, or cut
             target = ids[:, forward.start : forward.start + forward.length]
             target.copy_(part[:, : target.shape[1]])
-        return ids
+        return ids if self._beams is None else self._beams.follow(ids)
 
     def begin(self, forward: Forward) -> None:
         if not forward.start:
             self._forwards.clear()
+            self._beams = None
         self._forwards.append((forward._replace(attention_mask=None), {}))
 
     def hooks(self, block: Block) -> list[RemovableHandle]:
@@ -51,6 +70,19 @@ class RoutingRecord(Steering):
 
         return [block.experts.register_forward_pre_hook(note, with_kwargs=True)]
 
+    def generate(self, model: Any, stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Stands in for `model.generate`. Only a beam search's result says which rows led to its sequences."""
+        settings = options | {"generation_config": args[1]} if len(args) > 1 else options
+        if (generation_setting(model, settings, "num_beams") or 1) == 1:
+            return stock(*args, **options)
+        if generation_setting(model, settings, "use_cache") is False:
+            raise NotImplementedError("record_routing follows a beam search only with use_cache=True")
+        result = stock(*args, **options | {"return_dict_in_generate": True})
+        # With inputs_embeds, the sequences lack the prompt, which is then the first forward.
+        prompt_length = result.sequences.shape[1] - result.beam_indices.shape[1] or self._forwards[0][0].length
+        self._beams = _Beams(result.beam_indices, prompt_length)
+        return result if generation_setting(model, settings, "return_dict_in_generate") else result.sequences
+
     @property
     def _device(self) -> torch.device:
         return next(self.blocks[0].experts.parameters()).device
@@ -59,14 +91,30 @@ class RoutingRecord(Steering):
 @contextmanager
 def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     """Record every MoE layer's choices, in a forward or over all of `model.generate`. Read the result's `ids`."""
-    with (record := RoutingRecord(model)).applied():
+    record = RoutingRecord(model)
+    with record.applied(), ExitStack() as undo:
+        for part in model.modules():
+            if isinstance(part, GenerationMixin):
+                undo.enter_context(_generating_through(record, part))
         yield record
+
+
+@contextmanager
+def _generating_through(record: RoutingRecord, model: Any) -> Iterator[None]:
+    before = vars(model).get("generate")
+    vars(model)["generate"] = functools.partial(record.generate, model, model.generate)
+    try:
+        yield
+    finally:
+        del vars(model)["generate"]
+        if before is not None:
+            vars(model)["generate"] = before
 
 
 def replay_routing(model: nn.Module, ids: Tensor) -> AbstractContextManager[None]:
     """Within it, the routers take `ids [batch, positions, MoE layers, K]`, and give them today's weights.
 
-    Where an id is -1, and past the last position, they choose for themselves.
+    Where an id is -1, and past the last position, they choose for themselves, among the experts not yet given.
     """
     return _Replay(model, ids).applied()
 
@@ -144,6 +192,17 @@ class _GivenTopK(TorchFunctionMode):
             self._masked is not None and scores is self._masked[0]
         ):  # a given expert may be in a group that is closed now
             scores = self._masked[1]
-        self.calls, given = self.calls + 1, self.ids.to(own.device).reshape(own.shape)
-        chosen = torch.where(given < 0, own, given)
+        self.calls += 1
+        chosen = _filled(self.ids.to(own.device).reshape(own.shape), own, result.values)
         return type(result)((scores.gather(-1, chosen), chosen))
+
+
+def _filled(given: Tensor, own: Tensor, own_scores: Tensor) -> Tensor:
+    """`given`, with each -1 replaced by the best of the router's `own` choices that the row does not have yet."""
+    is_open = given < 0
+    is_taken = (own[..., :, None] == given[..., None, :]).any(-1)
+    by_score = own_scores.argsort(dim=-1, descending=True, stable=True)
+    free_first = is_taken.gather(-1, by_score).byte().argsort(dim=-1, stable=True)
+    candidates = own.gather(-1, by_score.gather(-1, free_first))
+    filled = torch.where(is_open, candidates.gather(-1, (is_open.cumsum(-1) - 1).clamp(min=0)), given)
+    return torch.where(is_open.all(-1, keepdim=True), own, filled)  # The router's own order keeps its sum's rounding.
