@@ -21,6 +21,8 @@ def level_ranks(table: np.ndarray, piece: np.ndarray, enough: float) -> None:
 
 def _trade_many(table: np.ndarray, piece: np.ndarray, totals: np.ndarray, enough: float) -> bool:
     """If many trades are due, swap the busiest rank's heaviest experts for the idlest rank's lightest, all at once."""
+    if table.shape[1] < _MANY_TRADES:
+        return False
     busiest = table[totals.argmax()]
     idlest = table[totals.argmin()]
     given = _tradable_slots(busiest, idlest, piece)[::-1]
