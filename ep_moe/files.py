@@ -1,34 +1,49 @@
 """Reading text and JSON as people save them, and writing files that are never left half done."""
 
 import difflib
+import errno
 import io
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 FilePath = str | os.PathLike[str]
-_PIECE = 2**16  # characters
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
+_PIECE = 2**16  # bytes
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
 def read_pieces(path: FilePath) -> Iterator[str]:
-    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write. Lines end in a line feed."""
-    with open(path, "rb") as raw, blaming(f"{path} is not UTF-8 text"):
-        encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
-            line = 1
-            while piece := text.read(_PIECE):
-                bad = _UNDECODED.search(piece)
-                line += piece.count("\n", 0, bad.start() if bad else None)
-                if bad:
-                    raise ValueError(f"line {line} has the byte {ord(bad[0]) & 0xFF:#x}")
-                yield piece
+    with open(path, "rb") as stream:
+        yield from decode(stream, path)
+
+
+def decode(stream: _Readable, name: FilePath) -> Iterator[str]:
+    """UTF-8, or UTF-16 with the byte-order mark that Windows tools write, in pieces. Lines end in a line feed."""
+    import webencodings  # The layer itself reads no text, and runs without it.
+
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+    try:
+        pieces, _ = webencodings.iter_decode(iter(lambda: stream.read(_PIECE), b""), "utf-8", errors="strict")
+        for piece in filter(None, map(newlines.decode, pieces)):
+            line += piece.count("\n")
+            yield piece
+        if last := newlines.decode("", final=True):
+            yield last
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        raise ValueError(
+            f"{name} is not {error.encoding.upper()} text: line {line} has the byte {error.object[error.start]:#x}"
+        ) from error
 
 
 def read_text(path: FilePath) -> str:
@@ -42,6 +57,18 @@ def blaming(place: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
+
+
+@contextmanager
+def naming_a_full_disk(place: object) -> Iterator[None]:
+    """Say where the room ran out, also for a library that raises an error of its own kind."""
+    try:
+        yield
+    except Exception as error:
+        cause = next((text for text in map(os.strerror, _NO_ROOM) if text in str(error)), None)
+        if cause is None:
+            raise
+        raise OSError(f"{place} cannot be written: {cause}") from error
 
 
 def known_keys(values: dict[str, Any], known: Collection[str], prefix: str = "") -> dict[str, Any]:

@@ -1,12 +1,12 @@
 # Sourced by the other scripts. Creates .venv if need be, and puts it first on PATH.
-#   EXTRAS       what to install beside the core (default: transformers)
+#   EXTRAS       what to install beside the core (default: finetune)
 #   PYTHON       the interpreter to build .venv from (default: python3)
 #   EP_MOE_ENV   an environment that already has ep-moe; nothing is installed
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 if [[ -z ${EP_MOE_ENV:-} ]]; then
   EP_MOE_ENV=$root/.venv
-  extras=${EXTRAS:-transformers}
+  extras=${EXTRAS:-finetune}
   # The versions that the project is measured with on a GPU, and tested with on a CPU.
   if nvidia-smi -L >/dev/null 2>&1; then torch=torch==2.11.0; else torch=torch==2.13.0; fi
   stamp=$EP_MOE_ENV/.installed-$({ cat "$root/pyproject.toml"; echo "$torch $extras"; } | cksum | cut -d' ' -f1)

@@ -138,3 +138,13 @@ def test_a_folder_that_the_export_would_refuse_is_refused_before_training(train,
     out, err = capsys.readouterr()
     assert "out already holds generation_config.json" in err
     assert "loss" not in out
+
+
+def test_the_recorded_load_has_no_padding(train, tmp_path):
+    """Two steps of 20 are one epoch over the 40 chats that are not held out."""
+    train("--steps=2 --batch=20 --ranks=2 --recompute --record-load=load.json")
+    model = transformers.AutoConfig.from_pretrained("model")
+    trained = [example(number)["messages"] for number in range(43) if number not in (42, 28, 14)]
+    inputs = sum(len(chat_tokenizer().apply_chat_template(messages, return_dict=False)) - 1 for messages in trained)
+    loads = json.loads((tmp_path / "load.json").read_text())["load"].values()
+    assert {sum(load) for load in loads} == {inputs * model.num_experts_per_tok}

@@ -42,17 +42,20 @@ def test_installed_elsewhere(source, tmp_path):
 
 def test_the_core_needs_torch_alone(tmp_path):
     (tmp_path / "load.json").write_text('{"load": {"layer": [3, 1]}}')
+    (tmp_path / "book.txt").write_text("word " * 99)
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["triton", "transformers", "deepspeed", "matplotlib", "pytest"]))
+sys.modules.update(dict.fromkeys(["triton", "transformers", "deepspeed", "matplotlib", "pytest", "datasets", "ijson"]))
 import ep_moe, ep_moe.testing
 from ep_moe.cli import main
 assert main(["check", "tiny", "--ranks=2", "--device=cpu", "--transport=static"]) == 0
 assert main(["check", "tiny", "--backend=triton"]) == main(["run"]) == 1
 assert main(["balance", "{tmp_path}/load.json", "--ranks=2", "--plot=a.png"]) == 1
+assert main(["train", "tiny", "--text={tmp_path}/book.txt", "--steps=1", "--device=cpu"]) == 0
+assert main(["train", "tiny", "--text={tmp_path}/load.json"]) == 1
 ep_moe.integrations.deepspeed
 """
     errors = python("-c", program).stderr
-    assert all(f"pip install {name}" in errors for name in ("triton", "'transformers", "matplotlib", "'deepspeed")), (
-        errors
-    )
+    assert all(
+        f"pip install {name}" in errors for name in ("triton", "'transformers", "matplotlib", "datasets", "'deepspeed")
+    ), errors

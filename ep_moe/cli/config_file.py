@@ -35,12 +35,14 @@ def is_layer_config(name_or_path: str) -> bool:
 def load_config(name_or_path: str) -> MoEConfig:
     path = Path(name_or_path)
     path = path / "config.json" if (path / "config.json").is_file() else path
-    if not path.is_file():
+    if path.is_file():
+        text = files.read_text(path)
+    else:
         name = name_or_path.lower().removesuffix(".toml")
         if name not in named_configs():
             raise FileNotFoundError(f"{name_or_path} is neither a file nor one of {', '.join(named_configs())}")
         path = _NAMED / f"{name}.toml"
-    text = files.read_text(path)
+        text = path.read_text("utf-8")
     with files.blaming(path):
         if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
             return from_model_config(files.parse_json(text))

@@ -29,6 +29,11 @@ class Rank(NamedTuple):
     def is_first(self) -> bool:
         return self.group.rank() == 0
 
+    def say(self, line: str) -> None:
+        """Print it once for all ranks."""
+        if self.is_first:
+            print(line, flush=True)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.group.size()

@@ -3,19 +3,20 @@
 import argparse
 import functools
 import importlib.util
+import logging
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from ep_moe.cli import destinations, limits, ranks, resuming
 from ep_moe.cli.batches import Examples, Windows
 from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.corpus import read_corpus
+from ep_moe.cli.data.records import parse_columns
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
 from ep_moe.cli.pretrained import load_tokenizer, require_model
+from ep_moe.cli.stopping import StopRequest
 from ep_moe.cli.train_loop import Job, train
 from ep_moe.config import MoEConfig
 from ep_moe.placement.layout import Placement
@@ -33,8 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"or one of: {', '.join(named_configs())}",
     )
     parser.add_argument(
-        "--text", type=Path, action="append", required=True, metavar="FILE", help="text, JSONL or JSON; may be repeated"
+        "--text",
+        type=Path,
+        action="append",
+        required=True,
+        metavar="PATH",
+        help="plain text, JSON, JSONL, CSV, TSV or Parquet, or a folder of them; may be gzipped, and repeated",
     )
+    option("--columns", parse_columns, None, "where the records' fields are, as in prompt=q,response=a", "FIELD=COLUMN")
+    parser.add_argument("--learn-prompts", action="store_true", help="learn every token, and not only the replies")
     option("--steps", positive, 100, "the step to stop after")
     option("--batch", positive, 16, "sequences a step, on all ranks together")
     option("--length", positive, None, "tokens a sequence (default: 128, or at most 512 with --lora)")
@@ -57,15 +65,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--log-every", positive, 10, "steps between reports")
     option("--checkpoint", Path, None, "where to save", "FOLDER")
     option(
-        "--save-every", positive, None, "steps between checkpoints; also the last step, and on SIGTERM (default: 100)"
+        "--save-every",
+        positive,
+        None,
+        "steps between checkpoints; also the last step, SIGTERM and Ctrl-C (default: 100)",
     )
-    parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, at any number of ranks")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on from --checkpoint if it holds one, at any number of ranks"
+    )
     option("--export", Path, None, "write a pretrained model or its adapter, for plain transformers", "FOLDER")
     adapter = parser.add_argument_group("LoRA")
-    adapter.add_argument(
-        "--lora", type=positive, metavar="R",
-        help="train only an adapter of this rank, on the replies of chats; it goes to --export or ./adapter",
-    )  # fmt: skip
+    adapter.add_argument("--lora", type=positive, metavar="R", help="train only an adapter of this rank")
     adapter.add_argument("--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the frozen experts")
     adapter.add_argument("--eval-every", type=positive, metavar="N", help="steps between held-out losses (default: 50)")
     balancing = add_placement_arguments(parser)
@@ -92,20 +102,39 @@ def main(args: argparse.Namespace) -> int:
     config = load_config(args.config) if is_layer_config(args.config) else require_model(args.config)
     is_pretrained = not isinstance(config, MoEConfig)
     _require_agreeing_options(args, is_pretrained)
-    if args.lora and not (args.export or args.checkpoint):
-        args.export = Path("adapter")
     _require_destinations(args)
     if not args.placement and (args.spare_slots or args.rebalance_every):
         args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
     args.lr = args.lr or (2e-4 if args.lora else 2e-5 if is_pretrained else 3e-3)
-    args.length, args.save_every = args.length or (512 if args.lora else 128), args.save_every or 100
+    args.length = args.length or (512 if args.lora else 128)
+    args.save_every = args.save_every or 100
     args.eval_every = args.eval_every or 50
     limits.require_step_size(args)
+
+    saved = resuming.require_start(args.checkpoint, args.resume) if args.checkpoint else None
+    version = resuming.data_version(saved)
+    if saved and isinstance(config, MoEConfig):
+        config = resuming.with_saved_defaults(config, saved)
+    if version == 1:
+        _continue_version_1(args)
     tokenizer = load_tokenizer(args.config) if is_pretrained else None
-    corpus = read_corpus(args.text, tokenizer, replies_only=bool(args.lora))
-    job = Job(config, tokenizer, corpus, (Examples if args.lora else Windows)(corpus, args), threading.Event())
-    with _sigterm_sets(job.is_terminated) if args.checkpoint else nullcontext():
+    corpus = read_corpus(args.text, tokenizer, not args.learn_prompts, args.columns, version)
+    batches = Examples(corpus, args) if args.lora else Windows(corpus, args)
+    job = Job(config, tokenizer, corpus, batches, StopRequest())
+    keeps_something = args.checkpoint or args.record_load or is_pretrained
+    with job.stop.listening() if keeps_something else nullcontext():
         return ranks.run_on_ranks(functools.partial(train, job, args), args)
+
+
+def _continue_version_1(args: argparse.Namespace) -> None:
+    if args.columns:
+        raise ValueError(f"--resume would alter the run in {args.checkpoint}: it was started without --columns")
+    args.learn_prompts = args.learn_prompts or not args.lora
+    logging.getLogger("ep_moe").warning(
+        "%s has version 1 of the data, so this run goes on learning the tokens that it started with. "
+        "Only a new run learns exactly the replies of chats.",
+        args.checkpoint,
+    )
 
 
 def _require_agreeing_options(args: argparse.Namespace, is_pretrained: bool) -> None:
@@ -133,17 +162,7 @@ def _require_destinations(args: argparse.Namespace) -> None:
     destinations.require_folder("--checkpoint", args.checkpoint)
     destinations.require_folder("--export", args.export)
     destinations.require_file("--record-load", args.record_load, args.placement, *args.text)
-    if args.export:
+    if args.export and not args.resume:  # A resumed run may find its own export there.
         from ep_moe.integrations.transformers.staging import require_no_model
 
         require_no_model(args.export)
-    if args.checkpoint:
-        resuming.require_start(args.checkpoint, args.resume)
-
-
-@contextmanager
-def _sigterm_sets(event: threading.Event) -> Iterator[None]:
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: event.set()))
-        yield

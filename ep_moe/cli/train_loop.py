@@ -2,24 +2,23 @@
 
 import argparse
 import functools
-import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe import integrations
-from ep_moe.cli import resuming, train_models
+from ep_moe import files
+from ep_moe.cli import distributing, results, resuming, train_models
 from ep_moe.cli.batches import IGNORED, Examples, MicroBatch, Windows, seed_of
-from ep_moe.cli.corpus import Corpus
+from ep_moe.cli.corpus import Corpus, marked_example
 from ep_moe.cli.ranks import Rank
+from ep_moe.cli.stopping import StopRequest
 from ep_moe.cli.train_models import Task
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
@@ -36,50 +35,81 @@ class Job(NamedTuple):
     tokenizer: "Tokenizer | None"
     corpus: Corpus
     batches: Windows | Examples
-    is_terminated: threading.Event
+    stop: StopRequest
 
 
 def train(job: Job, args: argparse.Namespace, rank: Rank) -> int:
-    mesh, run, ranks = _mesh(args, rank), resuming.describe(job.config, job.corpus, args, rank), Ranks(rank.group)
+    mesh = distributing.make_mesh(args, rank)
+    ranks = Ranks(rank.group)
+    run = resuming.describe(job.config, job.corpus, args, rank)
     first_run = ranks.on_first(lambda: run)
     ranks.on_each(lambda: resuming.require_same(run, first_run, "the options or files differ from rank 0's"))
     with ExitStack() as stack:
+        saved_step = None
         if args.checkpoint:
-            ranks.on_first(lambda: stack.enter_context(resuming.holding(args.checkpoint, args.resume, run)))
-        return _train(job, run, mesh, args, rank)
+            saved_step = ranks.on_first(
+                lambda: stack.enter_context(resuming.holding(args.checkpoint, args.resume, run))
+            )
+        export = args.export
+        if export:
+            finished_step = saved_step if saved_step is not None and saved_step >= args.steps else None
+            if ranks.on_first(lambda: results.is_exported(args.export, args.checkpoint, finished_step)):
+                rank.say(f"Nothing is left to do: {export} holds the export of step {saved_step}")
+                return 0
+        elif not args.checkpoint and not isinstance(job.config, MoEConfig):
+            name = "adapter" if args.lora else "tuned"
+            export = ranks.on_first(lambda: stack.enter_context(results.new_folder(name)))
+            rank.say(f"The result will go to {export}; --export names another folder")
+        return _train(job, run, saved_step is not None, export, mesh, args, rank)
 
 
-def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Namespace, rank: Rank) -> int:
-    say = functools.partial(print, flush=True) if rank.is_first else lambda _: None
-    say(f"Training {args.config} on {rank.setting}, with the experts over {mesh.size(1)}")
+def _train(
+    job: Job,
+    run: dict[str, object],
+    resumes: bool,
+    export: Path | None,
+    mesh: DeviceMesh,
+    args: argparse.Namespace,
+    rank: Rank,
+) -> int:
+    ranks = Ranks(rank.group)
+    rank.say(f"Training {args.config} on {rank.setting}, with the experts over {mesh.size(1)}")
+    rank.say(f"Learning {job.corpus.target_count:,} of {len(job.corpus.tokens):,} tokens, which [[ ]] marks here:")
+    rank.say(f"  {marked_example(job.corpus, job.tokenizer)}")
     torch.manual_seed(args.seed)
     if isinstance(job.config, MoEConfig):
         task = train_models.from_scratch(job.config, args, rank, mesh.get_group("ep"))
     else:
         task = train_models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
-    model, meter = _distribute(task, mesh, args).train(), _Loads(LoadMeter(task.layers), rank)
+    model = distributing.distribute(task, mesh, args, rank).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
-    stored, adapter_only = (args.checkpoint, model, optimizer), bool(args.lora)
-    step = reported = load_checkpoint(*stored, trainable_only=adapter_only)["step"] if args.resume else 0
-    if args.resume:
-        say(f"Resumed {args.checkpoint} after step {step}")
+    step = 0
+    if resumes:
+        step = load_checkpoint(args.checkpoint, model, optimizer, trainable_only=bool(args.lora))["step"]
+        rank.say(f"Resumed {args.checkpoint} after step {step}")
+    elif args.resume:
+        rank.say(f"{args.checkpoint} holds no checkpoint yet, so this run starts from step 1")
     if step >= args.steps:
-        say(f"Nothing is left to train: --steps {args.steps} counts from the start of the first run")
+        rank.say(f"Nothing is left to train: --steps {args.steps} counts from the start of the first run")
+    results.require_keepable(model, args, export, step, ranks)
+    loads = _Loads(LoadMeter(task.layers), rank)
+    progress = _Progress(loads, args.steps, rank)
 
     def report_held_out() -> None:
         if held_out := job.batches.held_out(rank):
-            with meter.paused():
-                say(f"step {step}/{args.steps}  held-out loss {_evaluate(task, model, held_out, rank):.6f}")
+            with loads.paused():
+                rank.say(f"step {step}/{args.steps}  held-out loss {_evaluate(task, model, held_out, rank):.6f}")
 
     report_held_out()
-    sums, since = torch.zeros(2, device=rank.device), time.perf_counter()  # of losses and of tokens
+    progress.restart()
+    job.stop.has_work = True
     while step < args.steps:
         step += 1
         optimizer.param_groups[0]["lr"] = args.lr * min(step / args.warmup, 1)
-        torch.manual_seed((seed_of(args.seed, step) * 4099 + rank.group.rank()) % 2**64)  # so that dropout resumes too
+        # A seed for each step lets dropout resume too.
+        torch.manual_seed((seed_of(args.seed, step) * 4099 + rank.group.rank()) % 2**64)
         batch = job.batches.of_step(step, rank)
-        sums[0] += _backward(task, model, batch, rank)
-        sums[1] += sum(part.inputs.numel() for part in batch)
+        progress.add(_backward(task, model, batch, rank), batch)
         norm = clip_grad_norm_(model, args.clip)
         if not norm.isfinite():
             raise RuntimeError(f"the gradient of step {step} is not finite; try a lower --lr")
@@ -89,43 +119,51 @@ def _train(job: Job, run: dict[str, object], mesh: DeviceMesh, args: argparse.Na
             if isinstance(layer, MoE) and layer.config.router.selection_bias:
                 layer.update_selection_bias(group=rank.group)
 
-        if step % args.log_every == 0 or step == args.steps:
-            dist.all_reduce(sums, group=rank.group)
-            steps, loads = step - reported, meter.since("report").values()
-            busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
-            say(
-                f"step {step}/{args.steps}  loss {sums[0] / steps / rank.group.size():.6f}  gradient norm {norm:.3f}  "
-                f"busiest expert {busiest:.2f} x mean  "
-                f"{sums[1] / (time.perf_counter() - since):,.0f} tokens/s"
-            )
-            sums, reported, since = sums.zero_(), step, time.perf_counter()
-            if args.record_load:
-                Ranks(rank.group).on_first(lambda: write_record(args.record_load, meter.total))
-        if step % args.eval_every == 0 or step == args.steps:
-            report_held_out()
-        if args.rebalance_every and step % args.rebalance_every == 0 and step < args.steps:
-            moved = rebalance(task.layers, meter.since("rebalancing"), optimizer, group=rank.group)
+        is_last = step == args.steps
+        signal = None if is_last else job.stop.on_any_rank(rank)
+        if args.rebalance_every and step % args.rebalance_every == 0 and not is_last:
+            moved = rebalance(task.layers, loads.since("rebalancing"), optimizer, group=rank.group)
             if moved:
-                say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
-        must_stop = args.checkpoint and step < args.steps and _on_any_rank(job.is_terminated.is_set(), rank)
-        if must_stop or (args.checkpoint and (step % args.save_every == 0 or step == args.steps)):
-            save_checkpoint(*stored, extra={"step": step, "run": run}, trainable_only=adapter_only)
-            say(f"Saved {args.checkpoint}")
-        if must_stop:
-            say(f"Stopped by SIGTERM after step {step}; pass --resume to go on")
-            return 128 + signal.SIGTERM
-    if args.export and task.export:
-        task.export(args.export)
-        say(f"Exported {args.export}")
+                rank.say(f"Moved {moved} expert{'s' * (moved > 1)} after step {step}")
+        is_reported = step % args.log_every == 0 or is_last or signal
+        if is_reported:
+            progress.report(step, norm)
+        if args.checkpoint and (step % args.save_every == 0 or is_last or signal):
+            extra = {"step": step, "run": run}
+            with files.naming_a_full_disk(args.checkpoint):
+                save_checkpoint(args.checkpoint, model, optimizer, extra=extra, trainable_only=bool(args.lora))
+            rank.say(f"Saved {args.checkpoint}")
+        if is_reported and args.record_load:
+            ranks.on_first(lambda: write_record(args.record_load, loads.total))
+        if signal:
+            if export and not args.checkpoint:
+                _export_unfinished(task, export, step, rank)
+            rank.say(f"Stopped by {signal.name} after step {step}" + "; pass --resume to go on" * bool(args.checkpoint))
+            return 128 + signal
+        if step % args.eval_every == 0 or is_last:
+            report_held_out()
+    if export:
+        results.export(task, export, args.checkpoint, step, ranks)
+        rank.say(f"Exported {export}")
     return 0
+
+
+def _export_unfinished(task: Task, export: Path, step: int, rank: Rank) -> None:
+    """Into a folder of its own, so that it cannot be taken for the finished model."""
+    ranks = Ranks(rank.group)
+    with ExitStack() as stack:
+        folder = ranks.on_first(lambda: stack.enter_context(results.new_folder(f"{export.resolve()}-step-{step}")))
+        results.export(task, folder, None, step, ranks)
+    rank.say(f"Exported {folder}")
 
 
 class _Loads:
     """One meter for readers that come at different intervals."""
 
     def __init__(self, meter: LoadMeter, rank: Rank) -> None:
-        self._meter, self._group = meter, rank.group
         self.total: dict[str, Tensor] = {}  # up to the latest reading
+        self._meter = meter
+        self._group = rank.group
         self._seen: dict[str, dict[str, Tensor]] = {}
 
     @contextmanager
@@ -135,57 +173,60 @@ class _Loads:
         yield
         self._meter.take(self._group)
 
-    def _read(self) -> None:
-        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
-
     def since(self, reader: str) -> dict[str, Tensor]:
         """A collective."""
         self._read()
-        before, self._seen[reader] = self._seen.get(reader, {}), self.total
+        before = self._seen.get(reader, {})
+        self._seen[reader] = self.total
         return {name: load - before.get(name, 0) for name, load in self.total.items()}
 
-
-def _on_any_rank(flag: bool, rank: Rank) -> bool:
-    dist.all_reduce(count := torch.tensor(int(flag), device=rank.device), group=rank.group)
-    return bool(count)
+    def _read(self) -> None:
+        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
 
 
-def _mesh(args: argparse.Namespace, rank: Rank) -> DeviceMesh:
-    size = rank.group.size()
-    ep = args.ep or size
-    if size % ep:
-        raise ValueError(f"--ep {ep} must divide the {size} ranks")
-    if args.batch % (size * args.accumulate):
-        raise ValueError(f"--batch {args.batch} must be a multiple of {size} ranks x {args.accumulate} micro-batches")
-    return init_device_mesh(rank.device.type, (size // ep, ep), mesh_dim_names=("dp", "ep"))
+class _Progress:
+    """The means over the steps since the last report."""
+
+    def __init__(self, loads: _Loads, last_step: int, rank: Rank) -> None:
+        self._loads = loads
+        self._last_step = last_step
+        self._rank = rank
+        self.restart()
+
+    def restart(self) -> None:
+        self._loss = torch.zeros((), device=self._rank.device)
+        self._tokens = 0
+        self._steps = 0
+        self._start = time.perf_counter()
+
+    def add(self, loss: Tensor, batch: list[MicroBatch]) -> None:
+        self._loss += loss
+        self._tokens += sum(part.token_count for part in batch)
+        self._steps += 1
+
+    def report(self, step: int, norm: Tensor) -> None:
+        """A collective."""
+        sums = torch.stack([self._loss, self._loss.new_tensor(self._tokens)])
+        dist.all_reduce(sums, group=self._rank.group)
+        # Text does not reach the experts of a vision tower.
+        loads = [load for load in self._loads.since("report").values() if load.any()]
+        busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
+        self._rank.say(
+            f"step {step}/{self._last_step}  loss {sums[0] / self._steps / self._rank.group.size():.6f}  "
+            f"gradient norm {norm:.3f}  busiest expert {busiest:.2f} x mean  "
+            f"{sums[1] / (time.perf_counter() - self._start):,.0f} tokens/s"
+        )
+        self.restart()
 
 
-def _distribute(task: Task, mesh: DeviceMesh, args: argparse.Namespace) -> nn.Module:
-    if args.train_last:
-        if args.train_last > len(task.blocks):
-            raise ValueError(f"--train-last {args.train_last} exceeds the model's {len(task.blocks)} layers")
-        task.model.requires_grad_(False)
-        for parameter in task.blocks[-args.train_last :].parameters():
-            parameter.requires_grad_(parameter.is_floating_point())  # packed experts stay frozen
-    for block in task.blocks if args.recompute else ():
-        vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    if not args.fsdp:
-        return integrations.ddp.DistributedDataParallel(task.model, mesh)
-    from torch.distributed.fsdp import fully_shard
-
-    integrations.fsdp.shard_experts(task.model, mesh)
-    all_ranks = init_device_mesh(mesh.device_type, (mesh.size(),))
-    for part in (*task.blocks, task.model):
-        fully_shard(part, mesh=all_ranks)
-    return task.model
-
-
-def _losses(task: Task, model: nn.Module, part: MicroBatch, rank: Rank) -> tuple[Tensor, Tensor]:
-    """The language loss and the whole loss, both weighted."""
+def _losses(task: Task, model: Any, part: MicroBatch, rank: Rank) -> tuple[Tensor, Tensor | float]:
+    """The weighted language loss, and the auxiliary loss."""
+    if part.attention_mask is not None:
+        model = functools.partial(model, attention_mask=part.attention_mask)
     with torch.autocast(rank.device.type, torch.bfloat16, enabled=rank.dtype == torch.bfloat16):
         logits, auxiliary = task.predict(model, part.inputs)
     loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), part.labels.flatten(), ignore_index=IGNORED)
-    return part.weight * loss.detach(), part.weight * (loss + auxiliary)
+    return part.weight * loss, auxiliary
 
 
 def _backward(task: Task, model: Any, batch: list[MicroBatch], rank: Rank) -> Tensor:
@@ -193,9 +234,10 @@ def _backward(task: Task, model: Any, batch: list[MicroBatch], rank: Rank) -> Te
     total = torch.zeros((), device=rank.device)
     for number, part in enumerate(batch, 1):
         with model.no_sync() if hasattr(model, "no_sync") and number < len(batch) else nullcontext():
-            language, whole = _losses(task, model, part, rank)
-            whole.backward()
-        total += language
+            language, auxiliary = _losses(task, model, part, rank)
+            # The auxiliary loss is over all tokens, so it does not follow the number of targets.
+            (language + auxiliary / len(batch)).backward()
+        total += language.detach()
     return total
 
 

@@ -1,0 +1,1 @@
+"""From a user's files to samples: `sources` reads records, `records` interprets them, and `replies` lays out chats."""
