@@ -89,7 +89,7 @@ class Life:
         self.optimizer.step()
         self.optimizer.zero_grad()
         for layer in self.bare.layers:
-            layer.update_selection_bias(0.01, self.world)
+            layer.update_selection_bias(0.01)
 
     def evaluate(self):
         with torch.no_grad():

@@ -85,3 +85,17 @@ def test_a_stage_that_ran_before_its_pipeline_was_built_still_needs_the_pipeline
     schedule.step(x) if group.rank() == 0 else schedule.step(target=x)
     with pytest.raises(ValueError, match="pipeline_group"):
         training.clip_grad_norm_(stage, 1.0)
+
+
+@on_ranks(2)
+def test_the_routers_losses_under_tensor_parallelism_have_one_processes_gradient(group):
+    def gradient(x, group):
+        torch.manual_seed(0)
+        layer = MoE(CONFIG, group)
+        _, routing = layer(x, return_routing=True)
+        (routing.balance_loss(group) + routing.z_loss()).backward()
+        return layer.router.weight.grad
+
+    x = torch.randn(8, 16)
+    replicated = DTensor.from_local(x, init_device_mesh("cpu", (2,)))
+    torch.testing.assert_close(gradient(replicated, group), gradient(x, None))

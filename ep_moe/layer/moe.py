@@ -173,18 +173,20 @@ class MoE(nn.Module):
         meanwhile = None if shared is None else lambda: without_padding(shared(tokens), mask)
         # As `matmul` reshapes: a write in place to a true view would lose FSDP2's hook on it.
         out = torch.ops.aten._unsafe_view(self.experts(tokens, routing.ids, routing.weights, meanwhile), x.shape)
-        out = out if split is None else split.whole(out)
+        if split is not None:
+            out = split.whole(out)
+            routing = routing._replace(logits=split.averaged(routing.logits))
         return (out, routing) if return_routing else out
 
     def update_selection_bias(self, rate: float = 1e-3, group: ProcessGroup | None = None) -> None:
         """Loss-free balancing: move each expert's bias by `rate` against its training load since the last call.
 
-        Call it once a step, after the backward. The load is summed over `group`, by default the layer's own;
-        with data parallelism as well, pass all the ranks that share this router.
+        Call it once a step, after the backward. The load is summed over `group`. By default, those are the layer's own
+        ranks, and their data-parallel copies under our DDP, `shard_experts` or DeepSpeed.
         """
-        if group is None and self.transport is not None:
-            group = self.transport.group
-        self.router.update_selection_bias(rate, group)
+        own = () if self.transport is None else (self.transport.group,)
+        groups = (*own, *self.experts.data_parallel.groups) if group is None else (group,)
+        self.router.update_selection_bias(rate, *groups)
 
     def reset_parameters(self) -> None:
         """Draw matrices as `nn.Linear` does and zero the rest. One seed gives one model at any number of ranks."""

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,15 @@ from ep_moe.transport.base import Transport
 _FIRST_AUDITED_CALLS = 3  # The third is the first that can follow a whole optimizer step.
 
 
+class DataParallel(NamedTuple):
+    """The ranks that hold the same experts as this one, once a host has named them."""
+
+    groups: tuple[ProcessGroup, ...] = ()
+
+    def __deepcopy__(self, memo: object) -> "DataParallel":
+        return self  # A group cannot be copied.
+
+
 class ExpertShard(nn.Module):
     """Called as `shard(x, ids, weights)`. With no `transport`, it holds all experts.
 
@@ -40,6 +49,7 @@ class ExpertShard(nn.Module):
     dense_parts: tuple[str, ...] = ()
     wrapper: nn.Module | None = None  # set through `vars`, since it is no submodule
     ranks_per_loss = 1  # under tensor parallelism, so many ranks' tokens make up one loss
+    data_parallel = DataParallel()
     is_in_pipeline = False  # known from the first forward in one
     is_audited = True
     marks_shares = True  # False under a host that saves each rank's experts itself.
@@ -160,9 +170,7 @@ class ExpertShard(nn.Module):
             )
         if self.transport is not None:
             for name in given.keys() & expert_tensors(self).keys():
-                state_dict[prefix + name] = self._loaded_part(
-                    prefix, name, given[name], is_vouched_for=saved is not None
-                )
+                state_dict[prefix + name] = self._loaded_part(prefix, name, given[name], saved is not None)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def _loaded_part(self, prefix: str, name: str, given: Any, is_vouched_for: bool) -> Any:

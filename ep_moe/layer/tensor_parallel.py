@@ -38,6 +38,13 @@ class TokenSplit:
         cut = DTensor.from_local(out, self.mesh, [self.cut], shape=self.shape, stride=stride)
         return cut.redistribute(placements=[self.returned])
 
+    def averaged(self, logits: Tensor) -> Tensor:
+        """The router's gradients are summed over the mesh, but a loss on each rank's `logits` is one term of a mean."""
+        logits = logits.view_as(logits)
+        if logits.requires_grad:
+            logits.register_hook(lambda grad: grad / self.mesh.size())
+        return logits
+
     def replicated(self, module: nn.Module) -> Callable[..., Any]:
         """Each rank runs `module` on its own tokens, so its parameters' gradients are summed over the mesh."""
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):

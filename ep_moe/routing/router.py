@@ -67,11 +67,12 @@ class Router(nn.Module):
             count(self.dropped, load - queued.minimum(capacity))
         return Routing(ids, weights, logits, load, self.config.score)
 
-    def update_selection_bias(self, rate: float, group: ProcessGroup | None) -> None:
+    def update_selection_bias(self, rate: float, *groups: ProcessGroup) -> None:
+        """The load is summed over each of the `groups` in turn."""
         if self.selection_bias is None:
             raise RuntimeError("this router has no selection bias; set RouterConfig(selection_bias=True)")
         load = self._load_since_update
-        if group is not None:
+        for group in groups:
             dist.all_reduce(load, group=group)
         self.selection_bias += rate * (load.sum() - len(load) * load).sign()
         load.zero_()

@@ -12,11 +12,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe.layer.shard import ExpertShard, require_expert_shards
+from ep_moe.layer.shard import DataParallel, ExpertShard, require_expert_shards
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
-    """The model's expert modules, once `mesh` is seen to be (data-parallel, the group that they are spread over)."""
+    """The model's expert modules, which learn of their data-parallel copies.
+
+    Raises unless `mesh` is (data-parallel, the group that they are spread over).
+    """
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 2 or mesh.mesh_dim_names is None:
         names = "mesh_dim_names=('dp', 'ep')"
         raise ValueError(f"mesh must be a DeviceMesh with two named dimensions, as with {names}, not {mesh!r}")
@@ -27,6 +30,8 @@ def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
         if ranks != row:
             how = "was built with no group" if shard.transport is None else f"is spread over the ranks {ranks}"
             raise ValueError(f"{name} {how}, but the mesh's last dimension has {row}; build it on mesh.get_group(1)")
+    for shard in shards.values():
+        shard.data_parallel = DataParallel((mesh.get_group(0),) if mesh.size(0) > 1 else ())
     return list(shards.values())
 
 

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.integrations.deepspeed.engine import EngineShard
 from ep_moe.integrations.subclassing import extend_class
 from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import require_expert_shards
+from ep_moe.layer.shard import DataParallel, require_expert_shards
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
 
@@ -72,6 +72,7 @@ class _PreparedShard(EngineShard):
         )
         if theirs != ours:
             raise ValueError(f"the experts are spread over the ranks {ours}, but DeepSpeed's group has {theirs}")
+        self.data_parallel = DataParallel((groups._get_expert_data_parallel_group(self.expert_group_name),))
 
 
 def _split_by_expert(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, _: Any) -> None:

@@ -20,12 +20,12 @@ class SpreadAdafactor(Adafactor):
 
     knows_experts = True
 
-    def __init__(self, params: Any, *args: Any, model: nn.Module, **kwargs: Any) -> None:
+    def __init__(self, params: Any, *args: Any, spread_model: nn.Module, **kwargs: Any) -> None:
         require_overridden(SpreadAdafactor, Adafactor)
         super().__init__(params, *args, **kwargs)
-        self._experts = expert_parameters(model)
+        self._experts = expert_parameters(spread_model)
         self._layout: Transport | None = None  # Of the parameter that is being updated.
-        for name, parameter in model.named_parameters():
+        for name, parameter in spread_model.named_parameters():
             if parameter in self._experts and parameter.requires_grad and parameter.dim() < 3:
                 raise NotImplementedError(
                     f"Adafactor would factor the moments of {name} across experts; freeze it, or use another optimizer"

@@ -87,7 +87,7 @@ class Trainer(transformers.Trainer):
         if is_new and self.args.world_size > 1:
             kind, options = choice or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             if kind is Adafactor:
-                choice = functools.partial(SpreadAdafactor, model=self.model), options
+                choice = SpreadAdafactor, options | {"spread_model": self.model}
         with overriding(self, optimizer_cls_and_kwargs=choice):
             optimizer = super().create_optimizer(*args, **kwargs)
         if is_new and self.args.save_strategy != "no":

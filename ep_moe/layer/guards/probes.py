@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_TRIAL_WIDTH = 8
+_TRIAL_MATRIX = (8, 256)  # Low-bit optimizers quantize in blocks, which must not straddle the two experts.
 _TRIAL_STEPS = 3
 _log = logging.getLogger("ep_moe")
 
@@ -51,7 +51,8 @@ def _first_experts(optimizer: Optimizer, weights: Collection[Tensor], takes_clos
     generator = torch.Generator().manual_seed(0)
 
     def draw(like: Tensor, factor: float) -> Tensor:
-        values = torch.randn(2, *[_TRIAL_WIDTH] * (like.dim() - 1), generator=generator, device="cpu")
+        shape = (2, *_TRIAL_MATRIX[max(3 - like.dim(), 0) :])
+        values = torch.randn(shape, generator=generator, device="cpu")
         values[1] *= factor
         return values.to(like.device, like.dtype)
 

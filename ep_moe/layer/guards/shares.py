@@ -138,7 +138,8 @@ def own_part(place: str, tensor: Tensor, holding: Holding) -> Tensor:
         return plain
     if len(plain) != len(present) or not set(holding.experts) <= set(present):
         raise ValueError(
-            f"this state_dict has the experts {list(present)} in {place}, but this rank holds {list(holding.experts)}; {_REMEDY}"
+            f"this state_dict has the experts {list(present)} in {place}, "
+            f"but this rank holds {list(holding.experts)}; {_REMEDY}"
         )
     return plain[[present.index(expert) for expert in holding.experts]]
 
@@ -162,6 +163,7 @@ def _require_every_rank_pickles(group: ProcessGroup) -> None:
     store.add(key, 1)
     _pickled[group] = _pickled.get(group, 0) + 1
     deadline = time.monotonic() + _PATIENCE_SECONDS
+    pause = 0.001
     while group.rank() == 0 and store.add(key, 0) < _pickled[group] * group.size():
         if time.monotonic() > deadline:
             store.add(key, -1)
@@ -170,4 +172,5 @@ def _require_every_rank_pickles(group: ProcessGroup) -> None:
                 f"this state_dict has only the first rank's experts, and the other ranks did not save theirs within "
                 f"{_PATIENCE_SECONDS} s; {_REMEDY}"
             )
-        time.sleep(0.005)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)  # A simulated rank gives way to the others only when it is idle for long.
