@@ -24,9 +24,11 @@ def sharding_host(weight: object) -> str | None:
 def runs_in_pipeline() -> bool:
     """A stage leaves no mark on its module, so this looks for one among the callers, if stages can exist at all."""
     stages = sys.modules.get("torch.distributed.pipelining.stage")
-    frame = None if stages is None else inspect.currentframe()
+    if stages is None:
+        return False
+    frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals is vars(stages) and getattr(frame.f_locals.get("self"), "group_size", 1) > 1:
+        if frame.f_globals is stages.__dict__ and getattr(frame.f_locals.get("self"), "group_size", 1) > 1:
             return True
         frame = frame.f_back
     return False

@@ -114,7 +114,8 @@ class ExpertShard(nn.Module):
         `meanwhile` runs while the results travel back, and what it returns is added to them.
         """
         is_compiling = torch.compiler.is_compiling()
-        if not is_compiling and not self.is_in_pipeline and hosts.runs_in_pipeline():
+        may_train = self.training or torch.is_grad_enabled()
+        if may_train and not is_compiling and not self.is_in_pipeline and hosts.runs_in_pipeline():
             self.is_in_pipeline = True
         if self.transport is None:
             out = fused_experts(x, w13, w2, ids, weights, backend=self.backend, invariant=self.invariant, **options)

@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):
         _require_supported(self)
         self._balance_loss = JointBalanceLoss(self.model, self.args)
         for name, action in (("save_state", self._save_state), ("load_state", self._load_state)):
-            vars(self.accelerator)[name] = functools.partial(self._with_our_checkpoint, name, action)
+            setattr(self.accelerator, name, functools.partial(self._with_our_checkpoint, name, action))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """TRL's trainers load a whole reference model on every rank."""

@@ -37,7 +37,7 @@ def parametrization_mixes_experts(steps: nn.Module, tensors: Mapping[str, Tensor
     def result(given: Mapping[str, Tensor]) -> Tensor:
         buffers = {name: buffer.clone() for name, buffer in steps.named_buffers()}  # The call may update them.
         with torch.random.fork_rng(devices={tensor.device for tensor in tensors.values() if tensor.is_cuda}):
-            return torch.func.functional_call(steps, buffers | given, ())[1:]
+            return torch.func.functional_call(steps, {**buffers, **given}, ())[1:]
 
     changed = {name: tensor.clone() for name, tensor in tensors.items()}
     for tensor in changed.values():
