@@ -157,8 +157,8 @@ def test_each_reply_is_learned_as_the_model_would_write_it(name, monkeypatch):
         stop = turns[-1][1][len(whole) :]
         if all(text.startswith(prompt) and (whole + stop).startswith(text) for prompt, text in turns):
             assert "".join(part for part, _ in got) == whole + stop, kind
-            # Phi's own marks include the end of text that follows the stop token.
-            if name.endswith("_training") and not name.startswith("phi"):
+            # Phi's own marks go past the stop token, and DiffusionGemma's omit a header that the model must write.
+            if name.endswith("_training") and not name.startswith(("phi", "diffusion_gemma")):
                 generated = "".join(got[place][0] for place in learned)
                 assert "".join(generated.split()) == "".join(oracle.masked(messages).split()), kind
         checked.add(kind)
@@ -198,6 +198,12 @@ def test_a_reply_that_is_not_learned_stands_as_history(read):
     first, answer, second, last = CHATS["thinking"]
     assert read("qwen3", prompt=[first, answer, second], completion=[last]) == want
     assert read("qwen3", messages=[first, answer | dict(weight=0), second, last]) == want
+
+
+def test_the_words_beside_a_call_stand_once(read):
+    call, answer = exchange(1)
+    text = read("gemma4_v10", messages=[user("Q1"), call | dict(content="Looking"), answer, reply("A1")])
+    assert text.count("Looking") == text.count("<|tool_response>") == 1
 
 
 def test_the_records_own_options_reach_the_template(read):

@@ -41,7 +41,7 @@ def test_a_gpu_is_not_passed_over_in_silence(command, listing, usable, outcome, 
 
 @pytest.mark.parametrize("option", ["--mem=0", "--open-mode=append"])
 def test_slurm_is_asked_for_memory_and_to_keep_the_log(option):
-    assert f"\n#SBATCH {option}\n" in (LAUNCH / "slurm.sbatch").read_text().partition("\nset ")[0]
+    assert f"\n#SBATCH {option}\n" in (LAUNCH / "slurm.sbatch").read_text().partition("set -")[0]
 
 
 @pytest.mark.parametrize(("visible", "index"), [("3", 0), ("0,1,2,3", 3), ("0,1", None)])

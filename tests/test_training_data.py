@@ -172,12 +172,13 @@ layouts = {
     "lines.jsonl": ("", json.dumps(dict(text=page)) + "\\n", ""),
     "table.csv": ("text\\n", page + "\\n", ""),
 }
-for count in (300, 3000):
+for count in (1000, 5000):
     for name, (start, row, end) in layouts.items():
         with (folder / name).open("w") as file:
             file.writelines([start, *[row] * count, end])
     group = pyarrow.table(dict(text=[page] * 100))
-    with pyarrow.parquet.ParquetWriter(folder / "table.parquet", group.schema) as writer:
+    plain = dict(compression="none", use_dictionary=False)
+    with pyarrow.parquet.ParquetWriter(folder / "table.parquet", group.schema, **plain) as writer:
         for _ in range(count // 100):
             writer.write_table(group)
     for path in folder.iterdir():
@@ -186,7 +187,7 @@ for count in (300, 3000):
     print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
     small, large = map(int, succeeded(python("-c", program, tmp_path)).split())
-    assert large - small < 30_000  # KiB, where each file has grown by 58,000
+    assert large - small < 43_000  # KiB, half of what each file has grown by
 
 
 @pytest.fixture
@@ -310,6 +311,11 @@ def test_records_of_several_schemas_share_a_file(learn):
     assert learn("data.json", json.dumps(["T", dict(question="Q", answer="A")])) == "«T\n»" + ONE
 
 
+def test_a_space_after_the_separator_counts_only_if_the_header_has_none(learn):
+    assert learn("data.csv", 'prompt, completion\nQ, "A, B"\n') == "Q«A, B\n»"
+    assert learn("data.csv", "prompt,completion\nQ, A\n") == "Q« A\n»"
+
+
 def test_columns_can_be_named(learn):
     table = "Frage,Antwort,text,label\nQ,A,T,0\n"
     assert learn("data.csv", table, "prompt=Frage,response=antwort,label=") == ONE
@@ -324,8 +330,8 @@ def test_columns_can_be_named(learn):
     ("name", "content", "message"),
     [
         ("data.csv", "prompt,completion\nQ, really,A\n", "row 2: it has more cells"),
-        ("data.csv", "prompt,completion\nQ,a,b,c,d\n", "too many cells.* line 2,"),
-        ("data.csv", "prompt,completion\n" + "Q,A\n" * 63 + "Q,a,b,c\n", "too many cells.* line 65,"),
+        ("data.csv", "prompt,completion\nQ,a,b,c,d\n", "more cells than the first.* line 2,"),
+        ("data.csv", "prompt,completion\n" + "Q,A\n" * 63 + "Q,a,b,c\n", "more cells than the first.* line 65,"),
         ("data.csv", "prompt,completion\nQ,A\nQ\n", "row 3: it has fewer cells"),
         ("data.csv", 'prompt,completion\nQ,A\nQ,"A\nQ,A\n', "rows 1 to 65: .*stray quote"),
         ("data.csv", "text,text\na,b\n", "two columns named text"),

@@ -70,7 +70,10 @@ def marked_example(corpus: Corpus, tokenizer: "Tokenizer | None") -> str:
     stretches = np.split(corpus.tokens[corpus.example], changes)
 
     def decode(ids: np.ndarray) -> str:
-        text = bytes(ids).decode(errors="replace") if tokenizer is None else tokenizer.decode(ids.tolist())
+        if tokenizer is None:
+            text = bytes(ids).decode(errors="replace")
+        else:
+            text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
         return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
     shown = []

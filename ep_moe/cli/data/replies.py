@@ -14,7 +14,8 @@ from ep_moe.cli.data.templates import MARK, Template
 
 _INSTRUCTING_ROLES = ("system", "developer")
 _KNOWN_ROLES = (*_INSTRUCTING_ROLES, "user", "assistant", "tool", "environment", "document", "available_tools")
-_OPEN_THINKING, _CLOSE_THINKING = "<think>", "</think>"
+_OPEN_THINKING = "<think>"
+_CLOSE_THINKING = "</think>"
 
 
 class Stretch(NamedTuple):
@@ -201,7 +202,8 @@ def _marked(reply: Message) -> Message:
         return reply | dict(content=MARK)
     *calls, last = reply["tool_calls"]
     function = last["function"] | dict(name=last["function"]["name"] + MARK)
-    return reply | dict(tool_calls=[*calls, last | dict(function=function)])
+    # Some templates move a call's content behind the tool's answer, where it would appear a second time.
+    return reply | dict(content="", tool_calls=[*calls, last | dict(function=function)])
 
 
 def _thought(message: Message) -> str:

@@ -89,10 +89,12 @@ def _stream(kind: str, staged: Path, **options: Any) -> Iterator[Any]:
 
 
 def _read_arrow(path: Path, staged: Path) -> Iterator[Record]:
-    import pyarrow
+    import pyarrow.dataset
 
     kind = suffix_of(path).removeprefix(".")
-    options = dict(batch_size=_ROWS_AT_ONCE) if kind == "parquet" else {}
+    # By default Arrow reads far ahead, and so holds much of a large file.
+    in_pages = pyarrow.dataset.ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
+    options = dict(batch_size=_ROWS_AT_ONCE, fragment_scan_options=in_pages) if kind == "parquet" else {}
     numbers = itertools.count(1)
     try:
         with _quiet_datasets():
@@ -122,14 +124,18 @@ def _read_table(path: Path, pieces: Iterator[str], staged: Path) -> Iterator[Rec
         copy.writelines(_with_bounded_lines(path, pieces))
     limit = csv.field_size_limit(_LONGEST_RECORD)
     try:
-        separator, width = _layout(path, staged)
-        if not width:
+        separator, header = _split_header(path, staged)
+        if not header:
             return
         # A spare column shows a row that is too long, which pandas would cut short or shift.
-        names = [str(number) for number in range(width + 1)]
+        names = [str(number) for number in range(len(header) + 1)]
         # Only a converter stops pandas from reading "007" as a number. A column's type is applied after that.
         converters = dict.fromkeys(names, _unchanged)
-        options = dict(sep=separator, header=None, names=names, converters=converters, keep_default_na=False)
+        options: dict[str, Any] = dict(
+            sep=separator, header=None, names=names, converters=converters, keep_default_na=False
+        )
+        # A space is part of a cell, unless the header shows that one is typed after every separator.
+        options["skipinitialspace"] = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         with _quiet_datasets():
             tables = _stream("csv", staged, engine="python", chunksize=_ROWS_AT_ONCE, **options)
             yield from _named_cells(path, (row.values() for table in tables for row in table.to_pylist()))
@@ -141,13 +147,13 @@ def _unchanged(cell: str | None) -> str | None:
     return cell
 
 
-def _layout(path: Path, table: Path) -> tuple[str, int]:
-    """The separator that splits the header into the most names, and their number."""
+def _split_header(path: Path, table: Path) -> tuple[str, list[str]]:
+    """The separator that splits the header into the most names, and those names."""
     with table.open(encoding="utf-8") as lines:
         header = next((line for line in lines if line.strip()), "")
     separators = "\t" if suffix_of(path) == ".tsv" else ",;\t|"
-    widths = {separator: len(next(csv.reader([header], delimiter=separator))) for separator in separators}
-    return max(widths.items(), key=lambda item: item[1])
+    splits = {separator: next(csv.reader([header], delimiter=separator)) for separator in separators}
+    return max(splits.items(), key=lambda split: len(split[1]))
 
 
 def _named_cells(path: Path, rows: Iterator[Iterable[str | None]]) -> Iterator[Record]:
@@ -158,7 +164,9 @@ def _named_cells(path: Path, rows: Iterator[Iterable[str | None]]) -> Iterator[R
         except (ValueError, csv.Error) as error:
             # Rows are parsed in batches, so the bad one may be any of the next batch.
             place = f"rows {number} to {number + _ROWS_AT_ONCE}"
-            raise ValueError(f"{path}, {place}: a row has too many cells, or a stray quote ({error})") from error
+            raise ValueError(
+                f"{path}, {place}: a row has a stray quote, or more cells than the first ({error})"
+            ) from error
         if row is None:
             return
         cells = [cell for cell in row if cell is not None]
