@@ -53,7 +53,7 @@ def test_run_takes_no_layer_config(capsys):
 def test_named_configs():
     assert load_config("gpt-oss-20b").activation == SwiGLU(1.702, 7.0, 1.0)
     assert load_config("DeepSeek-V3").router == RouterConfig(
-        "sigmoid", scale=2.5, selection_bias=True, num_groups=8, top_groups=4
+        "sigmoid", normalize=True, scale=2.5, selection_bias=True, num_groups=8, top_groups=4
     )
 
 
