@@ -6,15 +6,16 @@ As a program, it tries every family of the installed release, or those named: py
 import copy
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import re
+import string
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ep_moe import reference, simulate
 from ep_moe.integrations.transformers import export, from_pretrained, parallelize
@@ -44,7 +45,11 @@ HYBRID = dict(layer_types=["linear_attention", "full_attention"] * 2)
 PECULIAR = {
     "bailing_hybrid": HYBRID,
     "deepseek_ocr2_text": SPARSE,
+    "deepseek_v4": dict(compress_rates=dict(compressed_sparse_attention=4, heavily_compressed_attention=8)),
     "dots1": dict(n_shared_experts=1),
+    "dots3_note_text": dict(swa_num_attention_heads=4, swa_num_key_value_heads=4, swa_head_dim=16)
+    | dict(swa_q_lora_rank=8, swa_kv_lora_rank=8, swa_qk_nope_head_dim=8, swa_v_head_dim=8),
+    "ergo": dict(first_dense_intermediate_size=16),
     "ernie4_5_vl_moe_text": MROPE | dict(moe_intermediate_size=[16, 8]),
     "gemma4_text": dict(enable_moe_block=True),
     "glm4v_moe_text": MROPE | dict(hidden_size=64),
@@ -105,9 +110,9 @@ def tiny_published_model(family, **changes):
     """As the family's checkpoints have it: a language model, within its multimodal wrapper if there is one."""
     text = tiny_config(family, **changes)
     wrapper = WRAPPERS.get(family, family.removesuffix("_text"))
-    if wrapper == family:
+    if wrapper == family or (family == "inkling_text" and not importlib.util.find_spec("scipy")):  # Its tower needs it.
         config = text
-        kind = getattr(transformers, type(text).__name__.replace("Config", "ForCausalLM"), None) or architecture(text)
+        kind = getattr(transformers, re.sub("(Text)?Config", "ForCausalLM", type(text).__name__))
     else:
         config = tiny_wrapper_config(wrapper, text)
         kind = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
@@ -162,6 +167,13 @@ def word_tokenizer():
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+
+
+def letter_tokenizer():
+    """Unlike one of words, it still works where a family's own class rebuilds it."""
+    letters = Tokenizer(models.BPE({letter: i for i, letter in enumerate(string.printable[:64])}, []))
+    letters.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
 
 
 def outputs_and_gradients(model, tokens):

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import string
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from ep_moe.layer.shard import expert_shards
 from ep_moe.training import LoadMeter
 
 transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
 families = pytest.importorskip("families")
 from ep_moe.integrations.transformers import decoding, generate, parallelize  # noqa: E402
 
@@ -249,6 +247,7 @@ LONGROPE |= dict(short_factor=[1.0] * 4, long_factor=[9.0] * 4)
         ("deepseek_v4", dict(sliding_window=4), None),
         ("unlimited_ocr_text", dict(sliding_window=4), 5),
         ("mixtral", dict(rope_parameters=LONGROPE), 3),
+        ("inkling2_loop_text", dict(log_scaling_n_floor=4), 5),
     ],
     ids=str,
 )
@@ -294,14 +293,8 @@ def favour_by_position(ids, scores):
 def test_no_option_sees_the_padding(options):
     model = families.tiny_model("mixtral", num_hidden_layers=1)
     if "stop_strings" in options:
-        options = options | dict(tokenizer=letter_tokenizer())
+        options = options | dict(tokenizer=families.letter_tokenizer())
     assert generate(model, PROMPTS, **GREEDY, **options) == one_by_one(model, PROMPTS, **options)
-
-
-def letter_tokenizer():
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(string.printable[:64])}, []))
-    letters.decoder = tokenizers.decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
 
 
 def test_a_constraint_is_told_the_number_of_its_prompt():

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from ep_moe import TransportConfig, simulate
+from ep_moe.integrations.ddp import DistributedDataParallel
 
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
@@ -433,3 +435,16 @@ def test_gpus_on_several_machines_do_without_gloo(variables, backend, monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     assert world.choose_backend() == backend
+
+
+def test_a_value_head_around_the_model_is_kept(plain, tmp_path):
+    head = torch.nn.Linear(32, 1)
+
+    def on_rank(model):
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "ep"))
+        whole = torch.nn.ModuleDict(dict(policy=model, value=copy.deepcopy(head)))
+        export(DistributedDataParallel(whole, mesh), tmp_path / "out")
+
+    on_ranks(plain, on_rank)
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "model"))
+    torch.testing.assert_close(tensors(tmp_path / "out/wrapper"), dict(head.named_parameters("value")))

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards
+from ep_moe.training.folder import MANIFEST
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.choice import make_transports
 
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
-_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
 class Task(NamedTuple):
@@ -46,13 +47,22 @@ def from_scratch(config: MoEConfig, args: argparse.Namespace, rank: Rank, expert
 
 def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, experts: ProcessGroup) -> Task:
     from ep_moe.integrations.transformers import from_pretrained
+    from ep_moe.integrations.transformers.classes import causal_architecture
     from ep_moe.integrations.transformers.exporting import write_model
 
     base = from_pretrained(
-        args.config, experts, transport=_transport(None, args, rank), placement=args.placement, quantize=args.quantize,
-        backend=args.backend, dtype=rank.dtype if args.lora else torch.float32,
-    ).to(rank.device)  # fmt: skip
-    model = _with_adapter(base, args.lora) if args.lora else base
+        args.config,
+        experts,
+        transport=_transport(None, args, rank),
+        placement=args.placement,
+        quantize=args.quantize,
+        backend=args.backend,
+        dtype=rank.dtype if args.lora else torch.float32,
+        architectures=causal_architecture(args.config),
+    ).to(rank.device)
+    # A vision tower may have experts too, so only the language model is searched.
+    stacks = [part for part in base.get_decoder().modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
+    model = _with_adapter(base, stacks, args) if args.lora else base
 
     def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:
         return wrapped(tokens, use_cache=False).logits, 0.0
@@ -60,21 +70,17 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
     def save(folder: Path) -> None:
         write_model(model, folder, Ranks(rank.group), tokenizer, replace=False)
 
-    blocks = next(part for part in base.modules() if isinstance(part, nn.ModuleList) and expert_shards(part))
-    return Task(model, base, blocks, predict, save)
+    return Task(model, base, stacks[0], predict, save)
 
 
-def _with_adapter(model: nn.Module, rank: int) -> nn.Module:
-    """On the experts and on attention. The routers stay as they are."""
-    from peft import LoraConfig, get_peft_model
+def _with_adapter(model: nn.Module, stacks: list[nn.ModuleList], args: argparse.Namespace) -> nn.Module:
+    from ep_moe.cli import train_adapter  # This imports PEFT, which is optional.
 
-    from ep_moe.integrations.transformers.packing import matrix_names
-
-    linear = {name.rpartition(".")[2] for name, part in model.named_modules() if isinstance(part, nn.Linear)}
-    shards = expert_shards(model).items()
-    matrices = {f"{name.rpartition('.')[2]}.{matrix}" for name, shard in shards for matrix in matrix_names(shard)}
-    targets = dict(target_modules=sorted(linear & _ATTENTION), target_parameters=sorted(matrices))
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **targets))
+    if args.resume and (args.checkpoint / MANIFEST).exists():
+        targets = train_adapter.stored_targets(model, args.checkpoint)
+    else:
+        targets = train_adapter.choose_targets(model, itertools.chain(*stacks), args.length)
+    return train_adapter.add_adapter(model, targets, args.lora)
 
 
 def _tokens_at_once(args: argparse.Namespace, rank: Rank) -> int:

@@ -41,7 +41,7 @@ def padding_limit(model: Any, inputs: dict[str, Any]) -> float:
     config = model.config.get_text_config(decoder=True)
     if _has_own_cache_layers(inputs.values()) or _convolves_a_bias(model.get_decoder(), config.hidden_size):
         return 0
-    return min(_rope_thresholds(config), default=math.inf)
+    return min(_scaling_thresholds(config), default=math.inf)
 
 
 def _has_own_cache_layers(inputs: Iterable[Any]) -> bool:
@@ -60,8 +60,10 @@ def _convolves_a_bias(decoder: nn.Module, width: int) -> bool:
     return False
 
 
-def _rope_thresholds(config: Any) -> Iterator[int]:
-    """Past its threshold, such a rotary embedding takes its frequencies from the batch's longest sequence."""
+def _scaling_thresholds(config: Any) -> Iterator[float]:
+    """Past one of these, attention is scaled by a position that counts the padding, or by the longest sequence."""
+    if floor := getattr(config, "log_scaling_n_floor", None):
+        yield floor
     settings = getattr(config, "rope_parameters", None) or {}
     for rope in (settings, *settings.values()):  # A config may have settings for each type of layer.
         if isinstance(rope, dict) and rope.get("rope_type") in _RESCALED_ROPES:

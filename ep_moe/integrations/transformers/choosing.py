@@ -13,7 +13,7 @@ from ep_moe.integrations.transformers.batching import left_padded
 from ep_moe.integrations.transformers.lockstep import generation_setting
 
 # These would add forward passes, or change the cache.
-FIXED_OPTIONS = dict(
+FIXED_OPTIONS: dict[str, Any] = dict(
     num_beams=1,
     num_return_sequences=1,
     use_cache=True,

@@ -39,7 +39,8 @@ def build_outline(config: Any, remote_code: dict[str, bool]) -> Any:
     name = (config.architectures or [""])[0]
     named: Any = getattr(transformers, name, None)
     with torch.device("meta"):
-        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        parts: list[Any] = [config, *(getattr(config, key, None) for key in config.sub_configs)]
+        for part in parts:
             if type(part) is getattr(named, "config_class", None):
                 part.dtype = part.dtype or config.dtype
                 return named._from_config(part)

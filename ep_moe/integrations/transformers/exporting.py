@@ -20,13 +20,20 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from ep_moe.integrations.transformers.companions import write_companions
 from ep_moe.integrations.transformers.origin import origin_of
-from ep_moe.integrations.transformers.plain import Source, gather_experts, outline_of, plain_sources
+from ep_moe.integrations.transformers.plain import (
+    Source,
+    gather_experts,
+    layer_of,
+    outline_of,
+    plain_sources,
+    trained_sources_around,
+)
 from ep_moe.integrations.transformers.records import is_packed
 from ep_moe.integrations.transformers.staging import flush, write_aside
 from ep_moe.training.ranks import Ranks
-from ep_moe.transport.base import Transport
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+_WRAPPER_FILE = "wrapper/model.safetensors"
 _log = logging.getLogger("ep_moe")
 
 
@@ -49,8 +56,8 @@ def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, re
 
     def write(stage: Path) -> None:
         ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder))
+        _write_wrapper(model, pretrained if adapted is None else adapted, stage, ranks)
         if adapted is None:
-            _warn_of_the_rest(model, pretrained)
             _Writer(pretrained, stage, ranks).write()
         else:
             from ep_moe.integrations.transformers.peft_saving import write_adapter
@@ -98,10 +105,20 @@ def require_plain_weights(whole: nn.Module) -> Any:
     return model
 
 
-def _warn_of_the_rest(whole: nn.Module, model: nn.Module) -> None:
-    inside = set(model.parameters())
-    if outside := [name for name, parameter in whole.named_parameters() if parameter not in inside]:
-        _log.warning("The export leaves out what is not part of %s: %s", type(model).__name__, ", ".join(outside))
+def _write_wrapper(whole: nn.Module, model: nn.Module, stage: Path, ranks: Ranks) -> None:
+    """What a module around the model trains, such as a value head, has no place in transformers' files."""
+    state = {}
+    for name, (read, transport) in trained_sources_around(whole, model).items():
+        tensor = read() if transport is None else gather_experts(read(), transport, writer=0)
+        if ranks.is_first:
+            state[name] = tensor.cpu()
+
+    def write() -> None:
+        if state:
+            (stage / _WRAPPER_FILE).parent.mkdir()
+            save_file(_unshared(state), stage / _WRAPPER_FILE, {"format": "pt"})
+
+    ranks.on_first(write)
 
 
 def _config_of(model: Any) -> Any:
@@ -142,10 +159,10 @@ class _Writer:
         self.origin = origin_of(model)
         self.outline = outline_of(model)
         self.dense: dict[str, Source] = {}
-        self.layers: dict[tuple[str, Transport], dict[str, Source]] = defaultdict(dict)
+        self.layers: dict[str, dict[str, Source]] = defaultdict(dict)
         for name, source in plain_sources(model, self.outline).items():
             if source.transport:
-                self.layers[name.rpartition(".")[0], source.transport][name] = source
+                self.layers[layer_of(name)][name] = source
             else:
                 self.dense[name] = source
         self.written: dict[str, tuple[str, int]] = {}  # Each tensor's file and size.
@@ -166,18 +183,27 @@ class _Writer:
         _write_configs(self.model, config, self.stage)
 
     def _write_experts(self) -> None:
-        writers = min((transport.group.size() for _, transport in self.layers), default=1)
+        transports = (source.transport for sources in self.layers.values() for source in sources.values())
+        writers = min((transport.group.size() for transport in transports if transport), default=1)
         mine: dict[int, dict[str, Tensor]] = {}
-        for number, ((_, transport), sources) in enumerate(self.layers.items(), 1):
-            parts = {name: source.read() for name, source in sources.items()}
-            writer = (number - 1) % writers
-            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # One data-parallel copy is enough.
-                whole = {name: gather_experts(part, transport, writer) for name, part in parts.items()}
-                if transport.group.rank() == writer:
-                    mine[number] = whole
+        for number, sources in enumerate(self.layers.values(), 1):
+            if whole := self._gather(sources, writer=(number - 1) % writers):
+                mine[number] = whole
             if number % writers == 0 or number == len(self.layers):
                 self.ranks.on_each(lambda: self._write_file(*mine.popitem()) if mine else None)
         self.written = {key: entry for part in self.ranks.on_each(lambda: self.written) for key, entry in part.items()}
+
+    def _gather(self, sources: dict[str, Source], writer: int) -> dict[str, Tensor]:
+        """A layer's experts on the rank that writes them, and nothing on the others."""
+        whole = {}
+        for name, (read, transport) in sources.items():
+            assert transport is not None
+            part = read()
+            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # One data-parallel copy is enough.
+                gathered = gather_experts(part, transport, writer)
+                if transport.group.rank() == writer:
+                    whole[name] = gathered
+        return whole
 
     def _write_dense(self) -> None:
         dense = {}

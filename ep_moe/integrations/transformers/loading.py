@@ -141,7 +141,7 @@ def _describe(
         return origin
     if type(published_outline) is type(outline):
         return origin
-    # This is a model for another task, which has the keys of its own class, and no use for the old head.
+    # This is a model for another task, which has no use for the old head, nor for a weight under the head's key.
     heads = head_parameters(published_outline)
     locate = Locator(published_outline)
     unused = {key: weight for key, weight in origin.unused.items() if locate(key, weight).parameter not in heads}

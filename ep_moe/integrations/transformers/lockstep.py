@@ -3,13 +3,14 @@
 import contextvars
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.subclassing import overrides
 from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.shard import expert_shards
 from ep_moe.training.ranks import Ranks
@@ -49,6 +50,21 @@ class InLockstep:
             record.is_generating = False
         contextvars.copy_context().run(_serve_the_others, self, turns.ranks)
         return result
+
+
+class WithoutContinuousBatching:
+    """Its scheduler runs each rank's forward passes in a thread, at that rank's own pace."""
+
+    @overrides
+    def generate_batch(self, *_: object, **__: object) -> NoReturn:
+        self.init_continuous_batching()
+
+    @overrides
+    def init_continuous_batching(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(
+            "generate_batch and continuous batching let each rank go at its own pace, but the experts need all ranks "
+            "in step; call ep_moe.integrations.transformers.generate(model, prompts) on every rank"
+        )
 
 
 @torch.no_grad()

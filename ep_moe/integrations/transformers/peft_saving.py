@@ -10,7 +10,13 @@ from typing import Any
 
 import torch.distributed as dist
 from peft import PeftModel
-from torch import Tensor
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ep_moe.integrations.transformers.plain import gather_experts, own_experts
 from ep_moe.integrations.transformers.staging import write_aside
@@ -21,6 +27,7 @@ from ep_moe.training.ranks import Ranks
 from ep_moe.transport.base import Transport
 
 _PATIENCE_SECONDS = 60
+_PREFIX = "base_model.model."  # PEFT puts this before the model's own names.
 
 
 class SavingAllExperts:
@@ -49,6 +56,35 @@ def write_adapter(model: Any, stage: Path, ranks: Ranks, *args: Any, **options: 
     ranks.on_first(lambda: _copy_model_card(stage))
     options |= dict(state_dict=state, is_main_process=ranks.is_first)
     ranks.on_each(lambda: PeftModel.save_pretrained(model, os.fspath(stage), *args, **options))
+    ranks.on_first(lambda: _keep_keys_loadable(model.get_base_model(), stage))
+
+
+def _keep_keys_loadable(base: nn.Module, stage: Path) -> None:
+    """PEFT renames an adapter's keys as transformers renames a checkpoint's, even if they have their new names already.
+
+    In a few families that spoils them, and the adapter is left out with only a warning. Such keys get their old names.
+    """
+    if not isinstance(base, PreTrainedModel) or get_checkpoint_conversion_mapping(base.config.model_type) is None:
+        return
+    rules = [rule for rule in get_model_conversion_mapping(base) if isinstance(rule, WeightRenaming)]
+
+    def renamed(key: str) -> str:
+        return rename_source_key(key, rules, [])[0]
+
+    def stored_as(key: str) -> str:
+        name = key.removeprefix(_PREFIX)
+        if ".lora_" not in name or name.endswith(renamed(name)):  # PEFT lets a rule that only drops a prefix pass.
+            return key
+        old_names = (rule.reverse_transform().rename_source_key(name)[0] for rule in rules)
+        return next((_PREFIX + old for old in old_names if renamed(old) == name), key)
+
+    for file in stage.rglob(SAFETENSORS_WEIGHTS_NAME):
+        with safe_open(file, "pt") as saved:
+            keys = {key: stored_as(key) for key in saved.keys()}  # noqa: SIM118  (This is no dict.)
+            if all(key == old for key, old in keys.items()):
+                continue
+            tensors = {old: saved.get_tensor(key).clone() for key, old in keys.items()}
+        save_file(tensors, file, {"format": "pt"})
 
 
 def _copy_model_card(stage: Path) -> None:

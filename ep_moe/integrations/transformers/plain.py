@@ -17,7 +17,7 @@ from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.transformers.origin import origin_of
 from ep_moe.layer.ownership import expert_tensors
 from ep_moe.layer.shard import expert_shards
-from ep_moe.training.state import named_tensors
+from ep_moe.training.state import named_tensors, plain_name
 from ep_moe.transport.base import Transport
 
 _PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
@@ -27,6 +27,12 @@ _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts"
 class Source(NamedTuple):
     read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
     transport: Transport | None  # if `read` gives only this rank's experts
+
+
+def layer_of(name: str) -> str:
+    """A layer's tensors are converted together, since one of a checkpoint's may join several, even of two modules."""
+    layer = re.match(r".*?\.\d+\.", name)
+    return layer[0] if layer else name.rpartition(".")[0]
 
 
 def outline_of(model: Any) -> Any:
@@ -44,9 +50,7 @@ def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
     """All that a checkpoint holds of the model, by its name in `outline`."""
     tensors = named_tensors(model)
     wanted = named_tensors(outline)
-    experts = {
-        tensor: shard.transport for shard in expert_shards(model).values() for tensor in expert_tensors(shard).values()
-    }
+    experts = _transports(model)
     sources: dict[str, Source] = {}
     for name, tensor in tensors.items():
         transport = experts.get(tensor)
@@ -69,6 +73,29 @@ def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
     return {name: source for name, source in sources.items() if name not in (model._keys_to_ignore_on_save or ())}
 
 
+def trained_sources_around(whole: nn.Module, model: nn.Module) -> dict[str, Source]:
+    """The parameters that `whole` trains and that are not part of `model`, which is within it."""
+    while whole is not model and not whole._parameters and len(whole._modules) == 1:
+        (whole,) = whole.children()  # This is a host's wrapper, such as DDP, which is no part of the names.
+    inside = set(model.parameters())
+    experts = _transports(whole)
+    return {
+        plain_name(name): Source(functools.partial(_read, whole, name, weight in experts), experts.get(weight))
+        for name, weight in whole.named_parameters()
+        if weight.requires_grad and weight not in inside
+    }
+
+
+def _transports(model: nn.Module) -> dict[Tensor, Transport]:
+    """That of each parameter and buffer that differs from rank to rank."""
+    return {
+        tensor: shard.transport
+        for shard in expert_shards(model).values()
+        if shard.transport is not None
+        for tensor in expert_tensors(shard).values()
+    }
+
+
 @torch.no_grad()
 def _read(model: nn.Module, name: str, is_expert: bool) -> Tensor:
     tensor: Any = functools.reduce(getattr, name.split("."), model)
@@ -88,7 +115,7 @@ def own_experts(tensor: Any) -> Tensor:
     """All of this rank's experts, which FSDP2 may have cut further over the data-parallel ranks."""
     if is_dtensor(tensor):
         tensor = tensor.redistribute(placements=[*[Replicate()] * (tensor.device_mesh.ndim - 1), Shard(0)]).to_local()
-    return tensor.detach()
+    return tensor.detach().as_subclass(Tensor)  # A `state_dict` gives a subclass that refuses to be sent or saved.
 
 
 def gather_experts(part: Tensor, transport: Transport, writer: int) -> Tensor:

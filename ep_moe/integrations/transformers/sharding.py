@@ -9,7 +9,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
-from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained
+from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
 from ep_moe.integrations.transformers.activations import probe_activation
 from ep_moe.integrations.transformers.interface import (
     Factors,
@@ -19,7 +19,7 @@ from ep_moe.integrations.transformers.interface import (
     is_peft_imported,
     top_k_of,
 )
-from ep_moe.integrations.transformers.lockstep import InLockstep, spread_group
+from ep_moe.integrations.transformers.lockstep import InLockstep, WithoutContinuousBatching, spread_group
 from ep_moe.integrations.transformers.origin import note_origin
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_tensors
@@ -105,16 +105,21 @@ def _cut(shard: ExpertShard, prefix: str, transport: Transport) -> None:
 
 
 def guard(model: nn.Module) -> None:
-    """Take over the methods of transformers that assume a whole model."""
+    """Take over the methods of transformers that assume a whole model, and note the weights for later audits."""
     forbid_save_pretrained(model)
     for part in model.modules():
         if getattr(type(part), "generate", None) is GenerationMixin.generate and spread_group(part):
             extend_class(part, InLockstep)
+        if isinstance(part, GenerationMixin) and spread_group(part):
+            extend_class(part, WithoutContinuousBatching)
         if isinstance(part, PreTrainedModel) and expert_shards(part):
             extend_class(part, _ShardedModel)
+        if isinstance(part, ExpertShard):
+            part.trust_weights()
 
 
 class _ShardedModel:
+    @overrides
     def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers' own loader compares shapes before a module can cut its share."""
         try:
@@ -123,22 +128,6 @@ class _ShardedModel:
             if any(shard.wrapper for shard in expert_shards(self).values()):
                 raise RuntimeError("load an adapter of the experts with peft.PeftModel.from_pretrained") from error
             raise
-
-    def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_continuous_batching(self)
-        return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
-
-    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_continuous_batching(self)
-        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
-
-
-def _refuse_continuous_batching(model: nn.Module) -> None:
-    if spread_group(model) is not None:
-        raise NotImplementedError(
-            "generate_batch and continuous batching run each rank's forward passes at its own pace, but the experts "
-            "need all ranks in step; call ep_moe.integrations.transformers.generate(model, prompts) on every rank"
-        )
 
 
 def _servable_experts(model: nn.Module) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A sharded model's whole weights, a layer at a time, to refresh an inference engine with no files."""
 
-import re
 from collections.abc import Iterator
 
 import torch.distributed as dist
@@ -8,11 +7,11 @@ from torch import Tensor, nn
 
 from ep_moe.integrations.transformers.exporting import peft_part, require_plain_weights
 from ep_moe.integrations.transformers.origin import origin_of
-from ep_moe.integrations.transformers.plain import Source, outline_of, plain_sources
+from ep_moe.integrations.transformers.plain import Source, layer_of, outline_of, plain_sources
 
 
 def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each weight under its name in transformers' checkpoints, with all experts, on every rank.
+    """Each weight under its key in the model's checkpoint, with all experts, on every rank.
 
     A collective: every rank runs it to the end. A rank holds one whole layer at a time, on the model's device. Tensors
     may share the model's memory, so copy what must outlast the next optimizer step.
@@ -23,8 +22,7 @@ def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     outline = outline_of(pretrained)
     layers: dict[str, dict[str, Source]] = {}
     for name, source in plain_sources(pretrained, outline).items():
-        layer = re.match(r".*?\.\d+\.", name)  # A checkpoint's tensor may join several of one layer.
-        layers.setdefault(layer[0] if layer else name, {})[name] = source
+        layers.setdefault(layer_of(name), {})[name] = source
     layout = origin_of(pretrained).layout
     for sources in layers.values():
         yield from layout.arrange(outline, {name: _whole(source) for name, source in sources.items()}).items()
