@@ -43,11 +43,20 @@ def compile_instead_of_launching(architecture, report):
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     capability = (0, 0) if architecture == "gfx942" else divmod(architecture, 10)
     runtime.hardware = lambda device: runtime.Hardware(132, capability)
+    torch.version.hip = "7.0" if architecture == "gfx942" else None
     triton_ops.unsupported_reason = lambda *_: None
     select = kernels.select.__wrapped__
     kernels.select = lambda backend, device, dtype: select("triton", device, dtype)
     run = triton.JITFunction.run
-    triton.JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | dict(warmup=True)))
+    chosen = {}
+
+    def compile_only(kernel, *args, grid, **options):
+        compiled = run(kernel, *args, grid=grid, **options | dict(warmup=True))
+        traits, _ = runtime._specialize(kernel, args)  # as a launch on a GPU would, to remember Triton's choice
+        assert chosen.setdefault((kernel.fn, *traits, *options.items()), compiled.hash) == compiled.hash, compiled.name
+        return report(compiled)
+
+    triton.JITFunction.run = compile_only
 
 
 def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False, rank=0, precision="full"):
@@ -153,7 +162,9 @@ def main(architecture, hopper):
     runtime.runs_hopper_kernels = lambda device: hopper
     step(512, torch.float16, "w2 b13", gpt_oss=True)
     if architecture in (100, "gfx942"):  # only the forms that need the most shared memory
-        packed_forward(ep_moe.Fp8Weight, 8)
+        out = packed_forward(ep_moe.Fp8Weight, 8)
+        if architecture == "gfx942":  # whose compiler is particular about how this backward loads its scales
+            out.backward()
         step(1, torch.bfloat16)
         return
     step(512, torch.bfloat16, "x w13 w2")

@@ -146,8 +146,8 @@ def _decode(
 ) -> tl.tensor:
     """The values of a block, the way round that it is stored."""
     expert, first_row, first_column = at
-    row = first_row + tl.arange(0, ROWS)[:, None]
     if LAYOUT.format == "mxfp4":
+        row = first_row + tl.arange(0, ROWS)[:, None]
         GROUPS: tl.constexpr = 2 * LAYOUT.width // mxfp4.BLOCK
         first_byte = tl.multiple_of(first_column // 2, COLUMNS // 2)
         codes = _load(source, LAYOUT, (expert, first_row, first_byte), ROWS, COLUMNS // 2)
@@ -158,7 +158,9 @@ def _decode(
         block = _load(source, LAYOUT, at, ROWS, COLUMNS)
         if LAYOUT.format == "fp8":
             tl.static_assert(COLUMNS <= fp8.BLOCK)
-            block = fp8.as_values(block).to(tl.float32) * _fp8_scales(scales, LAYOUT, expert, row, first_column)
+            # The scales load as a vector, because Triton 3.6 cannot compile a load of one column for an AMD GPU.
+            row_scales = _fp8_scales(scales, LAYOUT, expert, first_row + tl.arange(0, ROWS), first_column)
+            block = fp8.as_values(block).to(tl.float32) * row_scales[:, None]
     return block
 
 

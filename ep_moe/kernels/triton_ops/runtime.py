@@ -23,6 +23,8 @@ _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 # keeps one copy and unloads the other, which a CUDA graph may hold.
 _launch_lock = threading.Lock()
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
+_runtime_knobs = triton.knobs.runtime
+_compilation_knobs = triton.knobs.compilation
 _compiled: dict[tuple[object, ...], tuple[Callable[..., None], Callable[[int], int], int, object, object]] = {}
 _variable_positions: dict[object, list[int]] = {}
 
@@ -86,10 +88,13 @@ def launch(
     direct = index is not None and not (INTERPRETED or _launch_hooks.calls) and index == torch._C._cuda_getDevice()
     if direct:
         traits, values = _specialize(kernel, args)
-        key = (kernel.fn, index, *options.items(), *traits)
+        key = (kernel.fn, index, _runtime_knobs.debug, _compilation_knobs.instrumentation_mode, *traits)
+        if options:
+            key += tuple(options.items())
         if known := _compiled.get(key):
             run, current_stream, function, metadata, _ = known
-            run(*(*grid, 1, 1)[:3], current_stream(index), function, metadata, None, None, None, *values)
+            x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1)[:3]
+            run(x, y, z, current_stream(index), function, metadata, None, None, None, *values)
             return
     options = _OPTIONS | options
     if hardware(device).capability[0] >= 9:
@@ -101,8 +106,9 @@ def launch(
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if direct:
         current_stream = triton.runtime.driver.active.get_current_stream
-        # The function's handle is valid only while `compiled` lives.
-        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata, compiled
+        # The function's handle is valid only while `compiled` lives, and the key names each layout by its identity.
+        kept_alive = compiled, [getattr(arg, "layout", None) for arg in args]
+        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata, kept_alive
 
 
 def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
@@ -114,13 +120,25 @@ def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list
         if (arg := args[i]) is None:
             continue
         if type(arg) is int:
-            traits[i] = arg == 1, arg % 16 == 0, arg < 2**31
+            if -(2**31) <= arg < 2**31:
+                traits[i] = "one" if arg == 1 else arg % 16 == 0
+            else:
+                traits[i] = "wide", arg % 16 == 0, arg < 2**63
         elif isinstance(arg, Tensor):
             values[i] = address = arg.data_ptr()
             traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
-        else:  # a TMA descriptor
-            traits[i] = arg.base.dtype, *arg.block_shape
+        else:  # a TMA descriptor. Gluon's have a layout, which is a constant and slow to hash.
+            traits[i] = arg.base.dtype, id(getattr(arg, "layout", None)), *arg.block_shape
+    if torch.version.hip:
+        traits += _amd_traits(args)
     return traits, values
+
+
+def _amd_traits(args: tuple[Any, ...]) -> list[str]:
+    """Triton's AMD backend has rules of its own, such as 32-bit offsets into a storage of under 2 GiB."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    return [HIPBackend.get_tensor_specialization(arg, align=True) for arg in args if isinstance(arg, Tensor)]
 
 
 @triton.jit
