@@ -86,7 +86,7 @@ class Link:
 
     def copy(self, rows: Tensor, target: Tensor) -> None:
         listed = Listed(Grouping(self.count, self.count[:, None], self.count), 0, len(rows))
-        inbox = Inbox(target, (), _address(target.data_ptr()), 2**20, 0)
+        inbox = Inbox(target, (target,), _address(target.data_ptr()), 2**20, 0)
         triton_ops.send_listed(rows, listed, inbox, self.sent, self.sms)
 
     def all_to_all(
@@ -134,14 +134,16 @@ class Mirrored(Workspace):
     def open_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(priority=-1)
 
-    def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    def reserve(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
-        share = rows // RANKS // (2 if self.purpose == "records" else 1)
+        share = rows // RANKS // (2 if purpose == "records" else 1)
         return tuple(mine[rank * share :] for rank in range(RANKS))
 
-    def inbox(self, purpose: str, *args: object, **options: int) -> Inbox:
-        self.purpose = purpose
-        return super().inbox(purpose, *args, **options)
+    def gather(self, value: object) -> list[object]:
+        return [value] * RANKS
+
+    def _read_probes(self) -> None:
+        """A mirror shows this rank only its own."""
 
     def connect(self, link: Link, records: Tensor) -> None:
         """The peers' `records` stay in the inbox from now on, with random rows."""

@@ -40,8 +40,8 @@ def send_listed(
         runs //= 2
     launch(
         _send_listed, x.device, (sms,), x, positions, sources, scales, grouping.assignments, grouping.offsets, first,
-        end, inbox.addresses, sent, inbox.share, grouping.top_k, width, block, runs, 32 * min(_RUNS_A_WARP // runs, 4),
-        num_warps=32,
+        end, inbox.addresses, sent, inbox.share, inbox.rank, len(inbox.peers), grouping.top_k, width, block, runs,
+        32 * min(_RUNS_A_WARP // runs, 4), num_warps=32,
     )  # fmt: skip
 
 
@@ -85,13 +85,18 @@ def _send_listed(
     addresses: tl.tensor,
     sent: tl.tensor,
     SHARE: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     RUNS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Each program has one stretch of the list, so a list that is sorted by rank keeps the links to all ranks busy."""
+    """Each program has one stretch of the list, so a list that is sorted by rank keeps the links to all ranks busy.
+
+    The stretches start at about the peer after this rank, and wrap around, so the ranks do not crowd the same peers.
+    """
     PIECES: tl.constexpr = (WIDTH + RUNS * BLOCK - 1) // (RUNS * BLOCK)
     ROW_BYTES: tl.constexpr = WIDTH * x.dtype.element_ty.primitive_bitwidth // 8
     await_previous_kernel()  # the next transfer would find no SM of its own
@@ -99,10 +104,13 @@ def _send_listed(
     if sent is not None and tl.program_id(0) == 0:
         tl.atomic_add(sent, length.to(tl.int64) * ROW_BYTES, sem="relaxed")
     stretch = tl.cdiv(length, tl.num_programs(0))
-    order += start + tl.program_id(0) * stretch
+    order += start
+    head = tl.program_id(0) * stretch
+    if RANKS > 2:
+        head += length // (RANKS - 1) * RANK
     pieces = tl.minimum(stretch, length - tl.program_id(0) * stretch) * PIECES
     lane = tl.arange(0, AT_ONCE)
-    upcoming, source = _look_up(order, sources, lane // PIECES, lane < pieces, TOP_K)
+    upcoming, source = _look_up(order, length, sources, head + lane // PIECES, lane < pieces, TOP_K)
     for done in range(0, pieces, AT_ONCE):
         assignment, real, first_column = upcoming, done + lane < pieces, (done + lane) % PIECES * RUNS * BLOCK
         column = first_column[:, None] + tl.arange(0, BLOCK)[None, :]
@@ -111,7 +119,7 @@ def _send_listed(
             present = real[:, None] & (column < WIDTH - run * BLOCK)
             runs += (tl.load(row_pointers(x, source, WIDTH) + column + run * BLOCK, present),)
         following = done + AT_ONCE + lane
-        upcoming, source = _look_up(order, sources, following // PIECES, following < pieces, TOP_K)
+        upcoming, source = _look_up(order, length, sources, head + following // PIECES, following < pieces, TOP_K)
         position = assignment // TOP_K if positions is None else tl.load(positions + assignment, real, 0)
         block = tl.load(addresses + position // SHARE).to(x.dtype)
         if ROW_BYTES % 16 == 0:  # the hint lets each thread store 16 bytes at a time
@@ -126,7 +134,9 @@ def _send_listed(
 
 
 @triton.jit
-def _look_up(order: tl.tensor, sources: tl.tensor, index: tl.tensor, real: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
+def _look_up(
+    order: tl.tensor, length: tl.tensor, sources: tl.tensor, index: tl.tensor, real: tl.tensor, TOP_K: tl.constexpr
+) -> tl.tuple:
     """A round ahead of its use, so that loading the rows never waits for it."""
-    assignment = tl.load(order + index, real, 0)
+    assignment = tl.load(order + tl.where(index < length, index, index - length), real, 0)
     return assignment, assignment // TOP_K if sources is None else tl.load(sources + assignment // TOP_K, real, 0)

@@ -1,4 +1,8 @@
-"""Copying each row to several positions, and its adjoint. The target is a tensor, or rows in the peers' memory."""
+"""Copying each row to several positions, and its adjoint. The target is a tensor, or rows in the peers' memory.
+
+A switch gives each GPU one way in, so the ranks must not all write to the same peer at once. Where rows lie in the
+order of their peers, each rank starts with the peer after itself.
+"""
 
 import triton
 import triton.language as tl
@@ -51,10 +55,13 @@ def _launch(kernel: triton.JITFunction, source: Tensor, positions: Tensor, *args
 
 
 @triton.jit
-def _my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """This program's row and columns."""
+def _my_piece(WIDTH: tl.constexpr, BLOCK: tl.constexpr, FIRST_ROW: tl.constexpr = 0) -> tl.tuple:
+    """This program's row and columns. The programs start at `FIRST_ROW`, and wrap around."""
     PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    return (tl.program_id(0) // PIECES).to(tl.int64), tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) // PIECES
+    if FIRST_ROW > 0:
+        row = (row + FIRST_ROW) % (tl.num_programs(0) // PIECES)
+    return row.to(tl.int64), tl.program_id(0) % PIECES * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
@@ -105,7 +112,7 @@ def _spread_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
-    token, column = _my_piece(WIDTH, BLOCK)
+    token, column = _my_piece(WIDTH, BLOCK, 0 if SHARE is None else RANK + 1)  # there may be one row for each peer
     row = tl.load(x + token * WIDTH + column, column < WIDTH)
     targets = ()  # type: tl.tuple
     for k in tl.static_range(TOP_K):
@@ -129,7 +136,7 @@ def _sum_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = _my_piece(WIDTH, BLOCK)
+    token, column = _my_piece(WIDTH, BLOCK, 0 if SHARE is None else (RANK + 1) * SHARE)
     prefetch(positions + token * TOP_K)  # the GEMMs have evicted these from L2
     if weights is not None:
         prefetch(weights + token * TOP_K)

@@ -17,21 +17,22 @@ def address_tokens(
     ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor
 ) -> tuple[Tensor, Tensor]:
     records = as_integers(weights).new_empty(ranks, 2, share, ids.shape[1])
-    return _address(ids, weights, homes, ranks, share, tally, records, False), records
+    return _address(ids, weights, homes, ranks, share, tally, records, None), records
 
 
 def address_to_peers(ids: Tensor, weights: Tensor, homes: Tensor, inbox: Inbox, tally: Tensor) -> Tensor:
-    return _address(ids, weights, homes, len(inbox.peers), inbox.share, tally, inbox.addresses, True)
+    return _address(ids, weights, homes, len(inbox.peers), inbox.share, tally, inbox.addresses, inbox.rank)
 
 
 def _address(
-    ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor, records: Tensor, remote: bool
+    ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor, records: Tensor, me: int | None
 ) -> Tensor:
+    """With `me`, which is this rank, `records` has the addresses of an `Inbox`."""
     tokens, top_k = ids.shape
     positions, block_t = homes.new_empty(tokens, top_k), max(128 // power_of_two(top_k), 1)
     launch(
         _address_tokens, ids.device, (cdiv(share, block_t),), ids.contiguous(), as_integers(weights.contiguous()),
-        homes, positions, records, remote, tally, tokens, homes.shape[1], ranks, share, top_k, block_t,
+        homes, positions, records, me, tally, tokens, homes.shape[1], ranks, share, top_k, block_t,
     )  # fmt: skip
     return positions
 
@@ -59,7 +60,7 @@ def _address_tokens(
     homes: tl.tensor,
     positions: tl.tensor,
     records: tl.tensor,
-    REMOTE: tl.constexpr,
+    RANK: tl.constexpr,
     tally: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -68,6 +69,7 @@ def _address_tokens(
     TOP_K: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
+    REMOTE: tl.constexpr = RANK is not None
     prefetch(homes + tl.minimum(16 * tl.arange(0, 128), 2 * EXPERTS - 1))  # or the dependent loads would each miss L2
     if REMOTE:
         prefetch(records)
@@ -81,7 +83,8 @@ def _address_tokens(
     first = assigned & (tl.sum(repeats.to(tl.int32), 2) == 0)
     tl.store(positions + assignment, tl.where(first, rank * SHARE + token, -1), real)
     elsewhere, in_share = tl.where(assigned | (expert == -1), -1, -2), (token < SHARE) & (k < TOP_K)
-    for peer in tl.range(RANKS, loop_unroll_factor=8):
+    for turn in tl.range(RANKS, loop_unroll_factor=8):
+        peer = (RANK + 1 + turn) % RANKS if REMOTE else turn  # the ranks must not all write to the same peer at once
         record = tl.load(records + peer).to(weight_bits.dtype) if REMOTE else records + 2 * peer * SHARE * TOP_K
         tl.store(record + assignment, bits, in_share)
         record += (RANKS if REMOTE else 1) * SHARE * TOP_K
