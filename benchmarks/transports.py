@@ -33,11 +33,6 @@ class OneProcess(Workspace):
     alone, buffers = False, weakref.WeakValueDictionary()
     unsupported_reason = staticmethod(lambda group: None)
 
-    def gather(self, value: object) -> list:
-        values = [None] * self.ranks
-        dist.all_gather_object(values, value, group=self._group())
-        return values
-
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         self.buffers[id(mine)] = (mine := torch.zeros(rows, width, dtype=dtype, device=self.device))
         return tuple(self.buffers[key] for key in self.gather(id(mine)))

@@ -30,11 +30,6 @@ class SharedFiles(Workspace):
     def start_each(self, transfers):
         return [Ready(transfer()) for transfer in transfers]
 
-    def gather(self, value):
-        values = [None] * self.ranks
-        dist.all_gather_object(values, value, group=self._group())
-        return values
-
     def allocate(self, rows, width, dtype):
         with tempfile.NamedTemporaryFile() as file:
             os.truncate(file.name, rows * width * dtype.itemsize)

@@ -32,6 +32,15 @@ def test_exact_all_to_alls(ranks, check):
     assert succeeded(torchrun(ranks, PROGRAM, "all_to_all", check)).count(" passed ") == ranks
 
 
+@pytest.mark.parametrize(
+    ("kind", "checks"),
+    [("all_to_all", "public_calls two_backends"), ("static", "public_calls"), ("peer_memory", "growing_buffers")],
+)
+def test_what_one_transport_asks_of_torch(kind, checks):
+    output = succeeded(torchrun(2, PROGRAM, kind, *checks.split()))
+    assert output.count(" passed ") == 2 * len(checks.split())
+
+
 def test_two_nodes_of_two_ranks():
     checks = "two_nodes", "waves", "one_sync", "conformance", "invariance"
     assert "".join(map(succeeded, on_nodes([2, 2], PROGRAM, "two_level", *checks))).count(" passed ") == 4 * len(checks)

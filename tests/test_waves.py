@@ -260,3 +260,13 @@ def test_longer_gemms_hide_a_backwards_dispatch_in_fewer_waves(kind):
     problem = Problem(12, 8, 512, 16, 4)
     got, want = (solve(problem, kind, [7, 5], waves=count) for count in (7, 1))
     assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("name", ["static", "peer_memory"])
+@pytest.mark.parametrize("chunks", [2, 3])
+def test_replicas_share_each_chunk_so_an_even_load_stays_within_its_bound(name, chunks):
+    problem = Problem(4 * 24, 8, 4, 2, 1)
+    problem["ids"] = torch.tensor([0, 0, 0, 1]).repeat(24)[:, None]
+    placement = Placement([[0], [0], [0], [1]])
+    kind = with_room(QUICK_KINDS[name], 24, chunks=chunks, placement=placement, max_imbalance=1.0)
+    assert_close(problem.solve_on_ranks([24] * 4, "torch", kind), problem.exact(), torch.float32)

@@ -22,7 +22,9 @@ from ep_moe.placement.choice import require_fit
 from ep_moe.placement.layout import Placement
 from ep_moe.transport import handshake, registry, replicas, wave_count
 from ep_moe.transport.call_order import order_of
+from ep_moe.transport.collective import takes_cpu_tensors
 from ep_moe.transport.handshake import Refusal, Signature
+from ep_moe.transport.nodes import spans_launched_nodes
 from ep_moe.transport.pending import Pending, start_all_to_all
 from ep_moe.transport.slots import Slots
 from ep_moe.transport.waves import Waves
@@ -89,6 +91,7 @@ class Transport(ABC):
         first = placement or Placement.contiguous(num_experts, group.size())
         self.slots = Slots(first, group.rank(), movable=placement is not None)
         self.waves, self.most_waves = waves, self._most_waves(waves)
+        self.crosses_network = spans_launched_nodes(group) or group.size() > wave_count.RANKS_PER_NODE
         self.call_order = order_of(group)
         self.serial_number = self.call_order.number_transport()
         self.served_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # the modules that use it
@@ -163,11 +166,11 @@ class Transport(ABC):
         if self.waves != "auto":
             return self.most_waves
         costs = self.spare_sms(device, wave_count.SMS), self.seconds_a_wave
-        return wave_count.best_count(sizes, self.slots.world_size, self.slots.sections, *costs)
+        return wave_count.best_count(sizes, self.slots.world_size, self.slots.sections, *costs, self.crosses_network)
 
     def early_waves(self, sizes: wave_count.Sizes, count: int) -> int:
         """How many of a backward's `count` waves hide its dispatch. The ranks must agree on it."""
-        return wave_count.early_count(sizes, self.slots.world_size, self.slots.sections, count)
+        return wave_count.early_count(sizes, self.slots.world_size, self.slots.sections, count, self.crosses_network)
 
     def agreed_waves(self, plan: Plan, proposed: int) -> int:
         """The count to run, given the one in this rank's signature."""
@@ -198,7 +201,7 @@ class Transport(ABC):
                 f"this rank holds {self.slots.local_count} of the {self.num_experts} experts, "
                 f"but its weights have {local_experts}"
             )
-        if self.group.name() == "nccl" and not ids.is_cuda:
+        if not (ids.is_cuda or takes_cpu_tensors(self.group)):
             raise ValueError(f"the group uses NCCL, but x is on {ids.device}")
         if self.max_tokens is not None and len(ids) > self.max_tokens:
             raise ValueError(f"{len(ids)} tokens exceed the transport's max_tokens of {self.max_tokens}")
@@ -220,9 +223,13 @@ class Transport(ABC):
     def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
         """Plan every chunk before the first is sent, since a host sync in between would leave the device idle."""
         weights = weights.detach().to(accumulator_dtype(signature.dtype))
-        slots = self.slots.choose(ops, ids, functools.partial(self._gather_counts, signature))
-        chunks = zip(in_chunks(slots, self.chunks), in_chunks(weights, self.chunks), strict=True)
-        return [self.plan(ops, *chunk, signature) for chunk in chunks]
+        gather_counts = functools.partial(self._gather_counts, signature)
+        plans = []
+        for chunk_ids, chunk_weights in zip(in_chunks(ids, self.chunks), in_chunks(weights, self.chunks), strict=True):
+            # Each chunk is split over the replicas by itself, because the ranks' room and time go by the chunk.
+            slots = self.slots.choose(ops, chunk_ids, gather_counts)
+            plans.append(self.plan(ops, slots, chunk_weights, signature))
+        return plans
 
     def agree(self, signature: Signature, device: torch.device) -> None:
         """Raise ValueError on all ranks if their signatures differ, or if one calls `refuse`. Syncs with the host."""

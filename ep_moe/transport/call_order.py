@@ -55,7 +55,7 @@ class CallOrder:
             return  # a simulation compares its ranks' collectives itself
         error.add_note("Unless the other ranks failed too, they wait for this one until the process group's timeout.")
         self._failures, self._failed_at = self._failures + 1, "an unknown point"
-        with contextlib.suppress(RuntimeError):  # which must not hide `error`
+        with contextlib.suppress(RuntimeError, AttributeError):  # neither may hide `error`
             self._failed_at = repr(progress())
             group.get_group_store().set(self._key(group.rank()), self._failed_at)
 

@@ -4,6 +4,7 @@ Rows lie in one order on the way out and in another on the way back. Both ends o
 themselves, so nothing more is exchanged.
 """
 
+import contextlib
 import os
 import weakref
 from abc import abstractmethod
@@ -39,8 +40,11 @@ def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
         return 0
     if group not in _ctas:
         caps = [os.environ.get(name, "") for name in ("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")]
-        caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
-        _ctas[group] = min([_NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap))])
+        # torch has no public way to read a group's own cap. Without it, the GEMMs only leave more SMs than they must.
+        with contextlib.suppress(AttributeError):
+            caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
+        cap = min([_NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap))])
+        _ctas[group] = 1 << (cap - 1).bit_length()  # NCCL rounds an all-to-all's channels up to a power of two
     return min(_ctas[group], sms // 4)
 
 

@@ -1,13 +1,12 @@
 """Finding which ranks of a group share a machine."""
 
-import functools
 import hashlib
 import itertools
-import logging
 import os
 import socket
 import struct
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,9 +15,18 @@ from torch.distributed import ProcessGroup
 from ep_moe.transport import handshake
 from ep_moe.transport.collective import usable_device
 
-_LAUNCHERS = (  # the count of nodes, this one's number, its count of ranks, and this rank's number on it
-    ("GROUP_WORLD_SIZE", "GROUP_RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),  # torchrun
-    ("CROSS_SIZE", "CROSS_RANK", "LOCAL_SIZE", "LOCAL_RANK"),  # deepspeed
+
+class _Launch(NamedTuple):
+    """What a launcher tells each rank of the nodes."""
+
+    nodes: int
+    ranks_here: int
+    local_rank: int
+
+
+_LAUNCHERS = (  # the variables that hold a `_Launch`
+    ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),  # torchrun
+    ("CROSS_SIZE", "LOCAL_SIZE", "LOCAL_RANK"),  # deepspeed
 )
 
 
@@ -34,20 +42,44 @@ def find_ranks_per_node(group: ProcessGroup) -> int:
 
 
 def launched_ranks_per_node(group: ProcessGroup) -> int | None:
-    """From the launcher's variables, if they show equal runs of consecutive ranks. No collective, so that ranks may
-    build their layers in turn."""
-    found = [[int(os.environ[name]) for name in names] for names in _LAUNCHERS if set(names) <= set(os.environ)]
-    if not found or group.name() == "simulated":
+    """From the launcher's variables, if the group has equal runs of consecutive ranks on its nodes.
+
+    It is no collective, so that ranks may build their layers in turn, and yet all ranks must get the same answer. Each
+    knows only its own node's size, and among three or more nodes, one of the mean size cannot tell that the others
+    differ. So all go by the mean there. A transport is right for any size, and only its traffic depends on it.
+    """
+    launch = _read_launch(group)
+    if launch is None:
         return None
-    (nodes, node, size, local_rank), world = found[0], dist.get_world_size()
-    if nodes * size != world or node * size + local_rank != dist.get_rank():
-        if nodes > 2 and world % nodes == 0:  # a node of the mean size cannot tell
-            _warn_of_unequal_nodes()
+    mean_size, left_over = divmod(dist.get_world_size(), launch.nodes)
+    if left_over or (launch.nodes <= 2 and launch.ranks_here != mean_size):
         return None
     try:
-        return _equal_size([rank // size for rank in dist.get_process_group_ranks(group)])
+        return _equal_size([rank // mean_size for rank in dist.get_process_group_ranks(group)])
     except ValueError:
         return None
+
+
+def spans_launched_nodes(group: ProcessGroup) -> bool:
+    """Whether the launcher's variables show that some rank of `group` is on another node. It is no collective."""
+    launch = _read_launch(group)
+    if launch is None or launch.nodes == 1:
+        return False
+    try:
+        ranks = dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):  # a group that torch.distributed did not make
+        return False
+    first_here = dist.get_rank() - launch.local_rank
+    return any(not 0 <= rank - first_here < launch.ranks_here for rank in ranks)
+
+
+def _read_launch(group: ProcessGroup) -> _Launch | None:
+    if group.name() == "simulated" or not dist.is_initialized():
+        return None
+    for names in _LAUNCHERS:
+        if all(name in os.environ for name in names):
+            return _Launch(*(int(os.environ[name]) for name in names))
+    return None
 
 
 def _equal_size(nodes: Sequence[Hashable]) -> int:
@@ -57,10 +89,3 @@ def _equal_size(nodes: Sequence[Hashable]) -> int:
     if len(set(sizes)) > 1:
         raise ValueError(f"the group's nodes are of unequal size, with {sizes} ranks; use AllToAll")
     return sizes[0]
-
-
-@functools.cache
-def _warn_of_unequal_nodes() -> None:
-    logging.getLogger("ep_moe").warning(
-        "The nodes are of unequal size, so the ranks may not choose the same transport; name the all_to_all transport"
-    )

@@ -2,7 +2,7 @@
 
 A transfer writes to the peers' inboxes and then enters a barrier, after which each rank reads its own. An inbox may be
 written again only once every rank has read it. Any later barrier proves that, so an extra one is needed only when the
-same inbox is written twice in a row.
+same inbox is written twice in a row. All inboxes of one purpose count as the same, since they may share memory.
 """
 
 import torch
@@ -17,18 +17,19 @@ from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import ANY, Signature
+from ep_moe.transport.peer_access import NoPeerAccess
 from ep_moe.transport.peer_waves import PeerWaves
 from ep_moe.transport.pending import Pending
 from ep_moe.transport.waves import Waves
-from ep_moe.transport.workspace import Workspace, barriers_entered, unavailable, workspace_of
+from ep_moe.transport.workspace import Workspace, barriers_entered, workspace_of
 
 
 class PeerMemory(FixedLayout):
     """For the GPUs of one machine: no host sync, and only real rows move.
 
-    Its buffers are symmetric memory, which all layers on `group` share. The first call of each form allocates them,
-    and syncs. A rank that waits `timeout` seconds for another ends with an error. `TransportConfig` explains the
-    other options.
+    Its buffers are symmetric memory, which all layers on `group` share. The first call checks that writes reach
+    the peers, and the first of each form syncs. A rank that waits `timeout` seconds for another ends with an error.
+    `TransportConfig` explains the other options.
     """
 
     workspace_kind = Workspace
@@ -53,7 +54,7 @@ class PeerMemory(FixedLayout):
         )  # fmt: skip
         require_positive_number(timeout=timeout)
         if reason := self.workspace_kind.unsupported_reason(group):
-            raise RuntimeError(unavailable(reason))
+            raise NoPeerAccess(reason)
         self.timeout = timeout
         self.key += f" {timeout}"
 
@@ -96,7 +97,7 @@ class PeerMemory(FixedLayout):
         inbox = space.inbox("combine", self.share_of(plan), width, dtype)
 
         def transfer() -> Tensor:
-            self._before_writing(space, ("combine", width, dtype))
+            self._before_writing(space, "combine")
             space.ops.sum_to_peers(*terms, inbox, self.tally(space.device)[2:])
             space.barrier(self.timeout)
             return space.ops.sum_rows(inbox.rows, plan.extras[0])
@@ -160,10 +161,10 @@ class PeerMemory(FixedLayout):
         """With no plan just before, this starts a backward. A CUDA graph may have written the inbox unseen since."""
         self._before_writing(space, "dispatch", unknown_past=space.last_written != "records")
 
-    def _before_writing(self, space: Workspace, inbox: object, unknown_past: bool = False) -> None:
-        if unknown_past or space.last_written == inbox:
+    def _before_writing(self, space: Workspace, purpose: str, unknown_past: bool = False) -> None:
+        if unknown_past or space.last_written == purpose:
             space.barrier(self.timeout)
-        space.last_written = inbox
+        space.last_written = purpose
 
     def _workspace(self, device: torch.device) -> Workspace:
         return workspace_of(self.group, device, self.workspace_kind)

@@ -54,7 +54,9 @@ class PeerWaves(Waves):
     def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
         space, (_, width), dtype = self.space, terms.rows.shape, terms.rows.dtype
         inbox = space.inbox("combine", self.inbox.share, width, dtype)
-        first, self.sent_ahead, space.last_written = self.sent_ahead, waves, ("combine", width, dtype)
+        first = self.sent_ahead
+        self.sent_ahead = waves
+        space.last_written = "combine"
         # Here, with every SM: those of the link could not read several terms a row fast enough.
         space.ops.sum_listed(terms, Listed(self.returning, self.count + first, self.count + waves), self.sources)
         args = terms.rows, Listed(self.returning, first, waves), inbox, self.sent, self.spare_sms, None, self.sources

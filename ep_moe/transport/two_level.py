@@ -62,6 +62,7 @@ class TwoLevelAllToAll(AllToAll):
         ranks_per_node = find_ranks_per_node(group) if ranks_per_node is None else ranks_per_node
         require_at_most(_MOST_RANKS_PER_NODE, ranks_per_node=ranks_per_node)
         self.ranks_per_node, self.nodes = ranks_per_node, count_nodes(group.size(), ranks_per_node)
+        self.crosses_network |= self.nodes > 1
         self._node, self._local = divmod(group.rank(), ranks_per_node)
         self._sections, self._section_size = SECTIONS, self.slots.section_size
         if ranks_per_node > _MOST_IN_WAVES:

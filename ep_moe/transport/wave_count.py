@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 SMS = 132
 _FLOPS, _FLOPS_IN_FP32 = 600e12, 40e12
-_NVLINK, _NETWORK, _RANKS_A_NODE = 370e9, 50e9, 8  # bytes a second
+_NVLINK, _NETWORK = 370e9, 50e9  # bytes a second
+RANKS_PER_NODE = 8  # a larger group is taken to cross a network, whatever its launcher says
 COUNTS = 1, 3, 5, 7  # each halves the first wave, down to one section; the even ones between gain nothing
 _HOST_SECONDS_A_WAVE = 150e-6  # to launch it, which shows only if the device is done sooner
 
@@ -38,16 +39,18 @@ def cut(sections: int, waves: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_a_wave: float) -> int:
+def best_count(
+    sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_a_wave: float, crosses_network: bool
+) -> int:
     """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
     gemms, there_and_back = _gemm_seconds(sizes), (1 if sizes.fp8 else sizes.itemsize) + sizes.itemsize
 
     def seconds(waves: int) -> float:
-        transfers = _link_seconds(sizes, ranks, there_and_back)
+        transfers = _link_seconds(sizes, ranks, crosses_network, there_and_back)
         if waves == 1:
             return gemms + transfers
         slowed, first = gemms * SMS / (SMS - spare_sms), cut(sections, waves)[1] / sections
-        exposed = _link_seconds(sizes, ranks, there_and_back, first)
+        exposed = _link_seconds(sizes, ranks, crosses_network, there_and_back, first)
         on_device = max(slowed + exposed, slowed * first + transfers) + waves * seconds_a_wave
         return max(on_device, waves * _HOST_SECONDS_A_WAVE)
 
@@ -55,10 +58,10 @@ def best_count(sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_
 
 
 @functools.lru_cache(maxsize=1024)
-def early_count(sizes: Sizes, ranks: int, sections: int, waves: int) -> int:
+def early_count(sizes: Sizes, ranks: int, sections: int, waves: int, crosses_network: bool = False) -> int:
     """The first waves of a backward, whose GEMMs last until all of its rows have arrived. At most half, rounded up."""
     cuts = cut(sections, waves)
-    needed = cuts[1] + sections * _link_seconds(sizes, ranks, sizes.itemsize) / _gemm_seconds(sizes)
+    needed = cuts[1] + sections * _link_seconds(sizes, ranks, crosses_network, sizes.itemsize) / _gemm_seconds(sizes)
     return min(bisect.bisect_left(cuts, needed), (waves + 1) // 2)
 
 
@@ -68,7 +71,7 @@ def _gemm_seconds(sizes: Sizes) -> float:
     return 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
 
 
-def _link_seconds(sizes: Sizes, ranks: int, bytes_a_value: int, share: float = 1) -> float:
+def _link_seconds(sizes: Sizes, ranks: int, crosses_network: bool, bytes_a_value: int, share: float = 1) -> float:
     """Of the rows that want this `share` of a rank's experts."""
     rows = sizes.tokens * (ranks - 1) * (1 - (1 - share / ranks) ** sizes.top_k)
-    return rows * sizes.hidden * bytes_a_value / (_NVLINK if ranks <= _RANKS_A_NODE else _NETWORK)
+    return rows * sizes.hidden * bytes_a_value / (_NETWORK if crosses_network else _NVLINK)

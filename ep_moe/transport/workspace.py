@@ -1,41 +1,32 @@
 """The symmetric memory of one group, and the stream on which its transfers run. All layers share it."""
 
-import importlib.util
+import logging
 import socket
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy, outside_graphs
-from ep_moe.kernels.types import Inbox
+from ep_moe.kernels.types import BYTE_COUNTERS, Inbox
+from ep_moe.transport import peer_access
 from ep_moe.transport.handshake import WORDS
+from ep_moe.transport.peer_access import NoPeerAccess
 from ep_moe.transport.pending import Pending
 
 Result = TypeVar("Result", covariant=True)
-
-
-def unavailable(reason: str) -> str:
-    return f"PeerMemory has no symmetric memory to use: {reason}. StaticAllToAll works the same way over NCCL or gloo"
-
-
-def unreachable_reason(places: list[tuple[str, int, str]]) -> str | None:
-    """Why ranks cannot map each other's memory, from each one's host, device index and GPU's UUID."""
-    hosts, indices, gpus = map(set, zip(*places, strict=True))
-    if len(hosts) > 1:
-        return f"its ranks are on {len(hosts)} machines"
-    if len(indices) < len(gpus):
-        return "each rank sees only its own GPU; give them all one CUDA_VISIBLE_DEVICES, or Slurm's --gpus-per-node"
-    return None
+_SMALLEST_BUFFER = 2**21  # bytes; the driver maps no less
 
 
 class Workspace:
-    """Nothing is freed while the group lives, since a CUDA graph may hold the addresses."""
+    """Building one is a collective, which raises `NoPeerAccess` on all ranks unless their writes reach each other.
+
+    Nothing is freed while the group lives, since a CUDA graph may hold the addresses.
+    """
 
     backend: Backend = "auto"  # of the transfers, whichever the experts use
 
@@ -47,22 +38,18 @@ class Workspace:
         self.rank, self.ranks = group.rank(), group.size()
         self.agreed: set[tuple[object, ...]] = set()  # signatures
         self.barriers = 0  # that the host has launched, in steps
-        self.last_written: Hashable = None
+        self.last_written: str | None = None  # the purpose of that inbox
         self._inboxes: dict[Hashable, Inbox] = {}
+        self._buffers: dict[str, tuple[Tensor, ...]] = {}
         self._stream = self.open_stream()
         self._latest: Callable[[], _Join[object] | None] = lambda: None
-        self._flags = self.inbox("flags", 1, 1, torch.int64)
-        self._headers = self.inbox("headers", 1, WORDS, torch.int32)
         self._arrivals = lasting_copy(torch.tensor([0]), self.device)
+        for step in (self._open_barrier, self._write_probes, self._read_probes):
+            self._on_every_rank(step)
 
     @staticmethod
     def unsupported_reason(group: ProcessGroup) -> str | None:
-        """Why `group` cannot have a workspace, as far as one rank can tell."""
-        if not torch.cuda.is_available() or torch.version.hip:
-            return "torch sees no NVIDIA GPU"
-        if group.name() == "simulated":
-            return "simulated ranks share one process"
-        return None if importlib.util.find_spec("triton") else "Triton is not installed"
+        return peer_access.unsupported_reason(group)
 
     @staticmethod
     def choose_device(of_input: torch.device) -> torch.device:
@@ -73,15 +60,27 @@ class Workspace:
             raise RuntimeError("PeerMemory allocates on first use; run the same step once before capturing it")
 
     def inbox(self, purpose: str, share: int, width: int, dtype: torch.dtype, planes: int = 1) -> Inbox:
-        """On first use, a collective that syncs with the host."""
+        """On first use, a collective that syncs with the host. The inboxes of one `purpose` may share memory."""
         key = purpose, share, width, dtype
         if key not in self._inboxes:
             self.refuse_capture()
             with torch.inference_mode(False):
-                peers = self.allocate(planes * self.ranks * share, width, dtype)
+                peers = self.reserve(purpose, planes * self.ranks * share, width, dtype)
                 blocks = lasting_copy(torch.tensor([rows[self.rank * share].data_ptr() for rows in peers]), self.device)
                 self._inboxes[key] = Inbox(peers[self.rank], peers, blocks, share, self.rank)
         return self._inboxes[key]
+
+    def reserve(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """That much of every rank's buffer for `purpose`.
+
+        Each buffer binds one of an NVSwitch node's 128 multicast objects for good. So a purpose gets a new buffer only
+        when it outgrows its last, and then one of at least twice the size.
+        """
+        needed = rows * width * dtype.itemsize
+        size = self._buffers[purpose][0].nbytes if purpose in self._buffers else 0
+        if needed > size:
+            self._buffers[purpose] = self.allocate(1, max(needed, 2 * size, _SMALLEST_BUFFER), torch.uint8)
+        return tuple(buffer[0, :needed].view(dtype).view(rows, width) for buffer in self._buffers[purpose])
 
     def barrier(
         self, timeout: float, header: Tensor | None = None, complaints: tuple[str, ...] | None = None, steps: int = 1
@@ -112,27 +111,60 @@ class Workspace:
 
     def open_stream(self) -> torch.cuda.Stream:
         mine = socket.gethostname(), self.device.index, str(torch.cuda.get_device_properties(self.device).uuid)
-        with torch.cuda.device(self.device):
-            dist.all_gather_object(places := [mine] * self.ranks, mine, group=self._group())
-        if reason := unreachable_reason(places):
-            raise RuntimeError(unavailable(reason))
+        if reason := peer_access.unreachable_reason(self.gather(mine)):
+            raise NoPeerAccess(reason)
         return torch.cuda.Stream(self.device, priority=-1)
+
+    def gather(self, value: Any) -> list[Any]:
+        return peer_access.gather(self._group(), self.device, value)
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """A buffer of zeros on each rank, all mapped into this process."""
-        from torch.distributed import _symmetric_memory
-
         try:
+            from torch.distributed import _symmetric_memory
+
             mine = _symmetric_memory.empty(rows, width, dtype=dtype, device=self.device).zero_()
             torch.cuda.synchronize(self.device)  # a peer may write as soon as it has the address
             with outside_graphs(self.device):  # the handle keeps tables of addresses
                 handle = _symmetric_memory.rendezvous(mine, self._group())  # type: ignore[arg-type]
+            ranks = range(self.ranks)
+            return tuple(mine if r == self.rank else handle.get_remote_tensor(r, mine.shape, dtype) for r in ranks)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
-            raise RuntimeError(unavailable(str(error).partition("\n")[0])) from error
-        ranks = range(self.ranks)
-        return tuple(mine if r == self.rank else handle.get_remote_tensor(r, mine.shape, dtype) for r in ranks)
+        # The module is private and has no public counterpart, so a release may have changed it.
+        except (RuntimeError, ImportError, AttributeError, TypeError) as error:
+            raise NoPeerAccess(str(error).partition("\n")[0]) from error
+
+    # Setting up. A driver may offer peer access on a board that drops the writes, and a barrier would then spin until
+    # its timeout. So writes are tried first, and no kernel waits for them: the ranks meet on the host between steps.
+
+    def _on_every_rank(self, step: Callable[[], None]) -> None:
+        failure = None
+        try:
+            step()
+        except NoPeerAccess as error:
+            failure = error
+        for reason in self.gather(None if failure is None else failure.reason):
+            if reason is not None:
+                raise NoPeerAccess(reason) from failure
+
+    def _open_barrier(self) -> None:
+        self._flags = self.inbox("flags", 1, 1, torch.int64)
+        self._headers = self.inbox("headers", 1, WORDS, torch.int32)
+
+    def _write_probes(self) -> None:
+        """With a transfer's own kernel, since a copy engine may take another route."""
+        probe = torch.full((1, WORDS), self.rank + 1, dtype=torch.int32, device=self.device)
+        everyone = torch.arange(self.ranks, dtype=torch.int32, device=self.device)
+        sent = torch.zeros(BYTE_COUNTERS, dtype=torch.int64, device=self.device)
+        self.ops.spread_to_peers(probe, everyone[None], self._headers, sent)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _read_probes(self) -> None:
+        for writer, words in enumerate(self._headers.rows.tolist()):
+            if set(words) != {writer + 1}:
+                raise NoPeerAccess(peer_access.lost_write_reason(writer, self.rank))
 
 
 class _Join(Generic[Result]):
@@ -153,19 +185,30 @@ class _Join(Generic[Result]):
 
 
 _workspaces: "weakref.WeakKeyDictionary[ProcessGroup, Workspace]" = weakref.WeakKeyDictionary()
+_failures: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
 _available: "weakref.WeakKeyDictionary[ProcessGroup, bool]" = weakref.WeakKeyDictionary()
 
 
 def is_available(group: ProcessGroup, device: torch.device) -> bool:
-    """Whether every rank of `group` gets a workspace. On first use, a collective that syncs with the host."""
+    """Whether every rank of `group` gets a workspace. On first use, a collective that syncs, and logs why not."""
     if group not in _available:
-        try:
-            mine = not Workspace.unsupported_reason(group) and bool(workspace_of(group, device, Workspace))
-        except RuntimeError:
-            mine = False
-        dist.all_reduce(everyone := torch.tensor(int(mine), device=device), dist.ReduceOp.MIN, group)
-        _available[group] = bool(everyone)
+        reason = _unavailable_reason(group, device)
+        _available[group] = reason is None
+        if reason is not None and group.rank() == 0:
+            logging.getLogger("ep_moe").warning("StaticAllToAll takes the place of PeerMemory: %s", reason)
     return _available[group]
+
+
+def _unavailable_reason(group: ProcessGroup, device: torch.device) -> str | None:
+    # The ranks' environments may differ, and none may start to build a workspace unless all do.
+    for reason in peer_access.gather(group, device, Workspace.unsupported_reason(group)):
+        if reason is not None:
+            return reason
+    try:
+        workspace_of(group, device, Workspace)
+    except NoPeerAccess as error:
+        return error.reason
+    return None
 
 
 def barriers_entered(group: ProcessGroup) -> int:
@@ -175,5 +218,11 @@ def barriers_entered(group: ProcessGroup) -> int:
 def workspace_of(group: ProcessGroup, device: torch.device, kind: type[Workspace]) -> Workspace:
     """On first use, a collective that syncs with the host."""
     if group not in _workspaces:
-        _workspaces[group] = kind(group, device)
+        if group in _failures:  # another try would take more buffers, and the other ranks might not join it
+            raise NoPeerAccess(_failures[group])
+        try:
+            _workspaces[group] = kind(group, device)
+        except NoPeerAccess as error:
+            _failures[group] = error.reason
+            raise
     return _workspaces[group]

@@ -47,7 +47,7 @@ class OneProcess(Workspace):
     """The real streams and kernels. The first step allocates, so for that one the ranks take turns."""
 
     takes_turns, unsupported_reason = True, staticmethod(lambda group: None)
-    gather, allocate = SharedProcess.gather, SharedProcess.allocate
+    allocate = SharedProcess.allocate
 
     def barrier(self, timeout, header=None, *complaints, **steps):
         if not self.takes_turns:

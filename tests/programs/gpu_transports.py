@@ -13,7 +13,9 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -28,6 +30,7 @@ from ep_moe import (
     training,
 )
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
+from ep_moe.transport import collective
 
 RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
@@ -65,7 +68,9 @@ def waves():
 def one_sync():
     """In a forward and backward, whatever the count of waves."""
     for layers in ([build(waves=1)], [build(waves=4, fp8=True)]):
-        step(layers, x := torch.randn(200, 512, **BF16))
+        x = torch.randn(200, 512, **BF16)
+        for _ in range(4):  # a layer's first calls are audited, which syncs
+            step(layers, x)
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -73,6 +78,48 @@ def one_sync():
         torch.cuda.set_sync_debug_mode("default")
         syncs = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
         assert len(syncs) == 1, syncs
+
+
+def public_calls():
+    """The calls that a release of torch gets where the private ones have not run give the same bits."""
+    x = torch.randn(150 - 9 * RANK, 512, **BF16)
+    for layers in ([build(waves=1)], [build(waves=4, fp8=True)]):
+        want = step(layers, x)
+        with mock.patch.object(collective, "_CALLS_NCCL_DIRECTLY", False):
+            assert all(map(torch.equal, step(layers, x), want))
+    if KIND == "static":
+        with mock.patch.object(collective, "_CALLS_NCCL_DIRECTLY", False):
+            no_sync()
+            graph()
+
+
+def two_backends():
+    """A group with gloo and NCCL takes tokens on either device, and tells all ranks of one's bad input on each."""
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+    for device in ("cpu", "cuda"):
+        layers = []
+        for its_group in (group, None):
+            torch.manual_seed(0)
+            layers.append(MoE(CONFIG, its_group, device=device))
+        x = torch.randn(10 + RANK, 512, device=device)
+        with pytest.raises(ValueError, match="rank 1: x must be"):
+            layers[0](x[:, :5] if RANK == 1 else x)
+        torch.testing.assert_close(layers[0](x), layers[1](x))
+
+
+def growing_buffers():
+    """A graph stays right while calls of other forms share its buffers, and then outgrow them."""
+    first, x = build(), torch.randn(200 - RANK, 512, **BF16)
+    step([first], x)
+    with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
+        captured = step([first], x)
+    for room in (300, 5000, 300):
+        y = torch.randn(room - RANK, 512, **BF16)
+        got, want = (step([build(kind=kind, max_tokens=room)], y) for kind in (KIND, "all_to_all"))
+        assert all((a - b).norm() <= 2e-2 * b.norm() for a, b in zip(got, want, strict=True))
+        x.normal_()
+        recording.replay()
+        assert all(map(torch.equal, captured, step([first], x)))
 
 
 def two_nodes():
