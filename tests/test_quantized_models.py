@@ -284,3 +284,17 @@ def test_an_unpacked_model_is_exported_as_its_bf16_form(family, way, tmp_path):
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
     got = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+
+
+def test_the_command_trains_and_exports_the_experts_of_a_packed_checkpoint(tmp_path):
+    write_mxfp4(tmp_path / "base")
+    families.word_tokenizer().save_pretrained(tmp_path / "base")
+    (tmp_path / "text.txt").write_text("w1 w2 w3 w4 " * 20)
+    options = f"--text={tmp_path}/text.txt --device=cpu --ranks=2 --batch=2 --length=8 --checkpoint={tmp_path}/run"
+    command = ["train", f"{tmp_path}/base", *options.split()]
+    assert main([*command, "--steps=1"]) == main([*command, "--steps=2", "--resume", f"--export={tmp_path}/out"]) == 0
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    before, after = (
+        model.model.layers[0].mlp.experts.down_proj for model in (dequantized(tmp_path / "base", False), tuned)
+    )
+    assert 0 < (after - before).abs().max() < 1e-3

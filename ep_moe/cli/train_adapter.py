@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from ep_moe.integrations.transformers.packing import matrix_names
 from ep_moe.layer.shard import expert_shards
-from ep_moe.training import folder, shards
 
 # Attention, linear attention, convolutions and state-space layers have no name in common, but all take one of these.
 _MIXER_ARGUMENTS = {"attention_mask", "cache", "past_key_values", "cache_params"}
@@ -50,11 +48,9 @@ def add_adapter(model: Any, targets: Targets, rank: int) -> nn.Module:
     return get_peft_model(model, config)
 
 
-def stored_targets(model: nn.Module, checkpoint: Path) -> Targets:
-    """A run goes on with the adapter that it began with, whatever this release would choose."""
-    manifest = folder.read_manifest(checkpoint)
-    folder.verify(manifest, [".metadata"])
-    matches = map(_STORED_FACTOR.fullmatch, shards.describe(manifest.subfolder, manifest.sizes))
+def stored_targets(model: nn.Module, keys: Iterable[str]) -> Targets:
+    """From a checkpoint's keys. A run goes on with the adapter that it began with."""
+    matches = map(_STORED_FACTOR.fullmatch, keys)
     names = {match[1] for match in matches if match}
     experts = names & expert_shards(model).keys()
     return Targets(names - experts, experts)

@@ -19,7 +19,7 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.layer.shard import expert_shards
-from ep_moe.training.folder import MANIFEST
+from ep_moe.training import folder
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.choice import make_transports
 
@@ -50,6 +50,7 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
     from ep_moe.integrations.transformers.classes import causal_architecture
     from ep_moe.integrations.transformers.exporting import write_model
 
+    stored = _stored_keys(args)
     base = from_pretrained(
         args.config,
         experts,
@@ -58,26 +59,49 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
         quantize=args.quantize,
         backend=args.backend,
         dtype=rank.dtype if args.lora else torch.float32,
+        quantization_config=None if _keeps_experts_packed(args, stored) else {"dequantize": True},
         architectures=causal_architecture(args.config),
     ).to(rank.device)
     # A vision tower may have experts too, so only the language model is searched.
     stacks = [part for part in base.get_decoder().modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
-    model = _with_adapter(base, stacks, args) if args.lora else base
+    model = _with_adapter(base, stacks, stored, args) if args.lora else base
 
     def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:
         return wrapped(tokens, use_cache=False).logits, 0.0
 
-    def save(folder: Path) -> None:
-        write_model(model, folder, Ranks(rank.group), tokenizer, replace=False)
+    def save(destination: Path) -> None:
+        write_model(model, destination, Ranks(rank.group), tokenizer, replace=False)
 
     return Task(model, base, stacks[0], predict, save)
 
 
-def _with_adapter(model: nn.Module, stacks: list[nn.ModuleList], args: argparse.Namespace) -> nn.Module:
+def _stored_keys(args: argparse.Namespace) -> list[str]:
+    """Those of the checkpoint that this run resumes, if any. It decides the model's form, whatever the defaults are."""
+    from ep_moe.training import shards  # This is slow to import.
+
+    if not (args.resume and (args.checkpoint / folder.MANIFEST).exists()):
+        return []
+    manifest = folder.read_manifest(args.checkpoint)
+    folder.verify(manifest, [".metadata"])
+    return list(shards.describe(manifest.subfolder, manifest.sizes))
+
+
+def _keeps_experts_packed(args: argparse.Namespace, stored: list[str]) -> bool:
+    """Packed experts neither train nor export. They serve an adapter, or a few layers that go to a checkpoint alone."""
+    if args.lora:
+        return True
+    if stored:
+        return any(key.endswith("_codes_0") for key in stored)
+    return bool(args.train_last and args.checkpoint and not args.export)
+
+
+def _with_adapter(
+    model: nn.Module, stacks: list[nn.ModuleList], stored: list[str], args: argparse.Namespace
+) -> nn.Module:
     from ep_moe.cli import train_adapter  # This imports PEFT, which is optional.
 
-    if args.resume and (args.checkpoint / MANIFEST).exists():
-        targets = train_adapter.stored_targets(model, args.checkpoint)
+    if stored:
+        targets = train_adapter.stored_targets(model, stored)
     else:
         targets = train_adapter.choose_targets(model, itertools.chain(*stacks), args.length)
     return train_adapter.add_adapter(model, targets, args.lora)
