@@ -137,6 +137,7 @@ def test_an_index_names_nothing_outside_its_folder(way, plain, tmp_path):
 
 
 def test_the_hubs_cache_links_its_files_to_another_folder(plain, tmp_path):
+    (tmp_path / "model/preprocessor_config.json").write_text("{}")
     repository, commit = tmp_path / "models--some--one", "0" * 40
     (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
     for blob in (tmp_path / "model").rename(repository / "blobs").iterdir():
@@ -144,6 +145,8 @@ def test_the_hubs_cache_links_its_files_to_another_folder(plain, tmp_path):
     options = dict(cache_dir=tmp_path, revision=commit, local_files_only=True)
     logits = simulate(lambda group: from_pretrained("some/one", group, **options)(TOKENS).logits, 2)
     torch.testing.assert_close(logits[1], plain(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    simulate(lambda group: export(from_pretrained("some/one", group, **options), tmp_path / "out"), 2)
+    assert (tmp_path / "out/preprocessor_config.json").read_text() == "{}"
 
 
 def test_a_missing_expert_is_named_on_every_rank(plain, tmp_path):

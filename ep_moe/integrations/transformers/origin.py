@@ -92,15 +92,21 @@ def note_origin(model: Any) -> None:
     name, options = whereabouts(model.name_or_path, model.config, {})
     with suppress(OSError, ValueError, NotImplementedError):  # transformers' own rules then give the layout.
         checkpoint = read_checkpoint(find_files(name, None, options | {"local_files_only": True}), model)
+        if _is_quantized(checkpoint):  # transformers has dequantized it, by rules that not every release can reverse.
+            model._weight_conversions = checkpoint.conversions
         is_same_class = type(model).__name__ in (model.config.architectures or ())
         model_record(model).origin = Origin(name, options, Layout.of(checkpoint) if is_same_class else Layout())
 
 
 def unused_tensors(checkpoint: Checkpoint) -> dict[str, Tensor | PackedWeight]:
     """Without the scales for a quantized model's activations, which mean nothing in an export."""
-    is_quantized = any(isinstance(weight, PackedWeight) for weight, _ in checkpoint.tensors.values())
+    is_quantized = _is_quantized(checkpoint)
     return {
         key: weight
         for key, (weight, place) in checkpoint.tensors.items()
         if place.parameter is None and not (is_quantized and _RUNTIME_SCALE.search(key))
     }
+
+
+def _is_quantized(checkpoint: Checkpoint) -> bool:
+    return any(isinstance(weight, PackedWeight) for weight, _ in checkpoint.tensors.values())
