@@ -232,9 +232,29 @@ def test_an_adapter_with_nothing_of_the_experts_saves_on_one_rank(tmp_path):
     assert_saved(tmp_path, adapted(tiny(), target_parameters=None))
 
 
+def test_an_adapters_state_dict_and_counts_know_of_the_other_ranks(tmp_path):
+    plain = adapted(tiny())
+
+    def on_rank(group):
+        model = adapted(ours.parallelize(tiny(), group, placement=Placement.contiguous(6, 2, spare_slots=1)))
+        assert model.get_nb_trainable_parameters() == plain.get_nb_trainable_parameters()
+        assert model.num_parameters(exclude_embeddings=True) == plain.num_parameters(exclude_embeddings=True)
+        state = copy.deepcopy(peft.get_peft_model_state_dict(model))
+        with pytest.raises(RuntimeError, match="would lose the others"):
+            pytest.importorskip("safetensors.torch").save_file(state, tmp_path / "adapter_model.safetensors")
+        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+        torch._foreach_zero_([weight.data for weight in model.parameters() if weight.requires_grad])
+        peft.set_peft_model_state_dict(model, state)
+        assert_same_logits(model, plain)
+
+    simulate(on_rank, 2)
+    assert_saved(tmp_path, plain)
+
+
 def one_ranks_state(world):
     model = adapted(ours.parallelize(tiny(), world))
-    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model))
+    state = peft.get_peft_model_state_dict(model)
+    peft.set_peft_model_state_dict(model, {key: tensor.as_subclass(torch.Tensor) for key, tensor in state.items()})
 
 
 def after_fsdp(world):

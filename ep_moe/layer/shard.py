@@ -18,7 +18,7 @@ from ep_moe.layer import hosts
 from ep_moe.layer.guards.audit import Audit, is_capturing, is_due
 from ep_moe.layer.guards.optimizers import watch_optimizers_of
 from ep_moe.layer.guards.shares import ExpertShare, Holding, experts_in, own_part
-from ep_moe.layer.ownership import expert_tensors, local_tensors
+from ep_moe.layer.ownership import expert_tensors, expert_weights, local_tensors
 from ep_moe.pipeline.checks import ExpertOptions, check_call
 from ep_moe.pipeline.functions import fused_experts, shared_errors, start
 from ep_moe.transport.base import Transport
@@ -241,6 +241,17 @@ def expert_parameters(model: nn.Module) -> dict[Tensor, Transport]:
         if shard.transport is not None
         for tensor in expert_tensors(shard).values()
     }
+
+
+def parameters_elsewhere(model: nn.Module, only_trainable: bool = False) -> int:
+    """What a sum over this rank's parameters lacks of the whole model's count. Replicas count against it."""
+    return sum(
+        (shard.transport.num_experts - len(weight)) * weight.shape[1:].numel()
+        for shard in expert_shards(model).values()
+        if shard.transport is not None
+        for weight in expert_weights(shard).values()
+        if not is_dtensor(weight) and (weight.requires_grad or not only_trainable)
+    )
 
 
 def audit_experts(model: nn.Module, only_weights: bool = False) -> None:

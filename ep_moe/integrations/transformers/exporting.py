@@ -30,6 +30,7 @@ from ep_moe.integrations.transformers.plain import (
 )
 from ep_moe.integrations.transformers.records import is_packed
 from ep_moe.integrations.transformers.staging import flush, write_aside
+from ep_moe.layer.shard import audit_experts
 from ep_moe.training.ranks import Ranks
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
@@ -53,6 +54,7 @@ def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, re
     ranks.on_each(lambda: ranks.require_experts(model))
     pretrained = require_exportable(model)
     adapted = peft_part(model)
+    ranks.on_each(lambda: audit_experts(model, only_weights=True))
 
     def write(stage: Path) -> None:
         ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder))

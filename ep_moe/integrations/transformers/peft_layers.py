@@ -20,9 +20,10 @@ from ep_moe.integrations.subclassing import extend_class, overrides
 from ep_moe.integrations.transformers.interface import NAME, Factors, expert_modules
 from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape, unpack_experts
 from ep_moe.integrations.transformers.peft_hotswap import serve_hotswapping
-from ep_moe.integrations.transformers.peft_saving import SavingAllExperts, as_in_peft
+from ep_moe.integrations.transformers.peft_saving import WithAllExperts, as_in_peft
 from ep_moe.integrations.transformers.plain import own_experts
 from ep_moe.integrations.transformers.records import is_packed
+from ep_moe.layer.guards.shares import experts_in, own_part
 from ep_moe.layer.hosts import sharding_host
 from ep_moe.layer.shard import ExpertShard, local_weight
 
@@ -34,7 +35,7 @@ def notice(module: nn.Module, child: nn.Module) -> None:
             extend_class(module, _Tuner)
         else:
             vars(module).pop("save_pretrained", None)  # `parallelize` has put a refusal there.
-            extend_class(module, SavingAllExperts)
+            extend_class(module, WithAllExperts)
 
 
 def adopt_all(model: nn.Module) -> None:
@@ -180,6 +181,14 @@ class _FusedWrapper(ParamWrapper):
         vars(experts).pop("wrapper", None)
         return experts
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        experts = self.get_base_layer()
+        if isinstance(experts, ExpertShard) and experts.is_split and not kwargs.get("keep_vars"):
+            factors = (name for name, _ in self.named_parameters() if name.startswith(("lora_A.", "lora_B.")))
+            experts.mark_shares(state, kwargs.get("prefix", ""), factors)
+        return state
+
     @overrides
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, local_metadata: Any, *args: Any
@@ -189,6 +198,8 @@ class _FusedWrapper(ParamWrapper):
             for key in [key for key in state_dict if key.startswith(f"{prefix}lora_{letter}.")]:
                 if state_dict[key].dim() == 2:
                     state_dict[key] = self._cut(letter, state_dict[key])
+                elif experts_in(state_dict[key]) is not None:
+                    state_dict[key] = own_part(key, state_dict[key], self.get_base_layer().holding)
                 elif not (local_metadata or is_dtensor(state_dict[key])) and self.get_base_layer().is_split:
                     raise ValueError(f"{key} has only one rank's experts; save with save_pretrained on every rank")
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)

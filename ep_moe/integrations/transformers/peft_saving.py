@@ -18,10 +18,12 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ep_moe.integrations.subclassing import overrides
 from ep_moe.integrations.transformers.plain import gather_experts, own_experts
 from ep_moe.integrations.transformers.staging import write_aside
+from ep_moe.layer.guards.shares import ExpertShare
 from ep_moe.layer.ownership import adapter_weights, expert_weights
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.shard import expert_shards, parameters_elsewhere
 from ep_moe.simulation.world import is_simulated
 from ep_moe.training.ranks import Ranks
 from ep_moe.transport.base import Transport
@@ -30,7 +32,14 @@ _PATIENCE_SECONDS = 60
 _PREFIX = "base_model.model."  # PEFT puts this before the model's own names.
 
 
-class SavingAllExperts:
+class WithAllExperts:
+    """For the methods of a `PeftModel` that would see only this rank's experts."""
+
+    @overrides
+    def get_nb_trainable_parameters(self: Any) -> tuple[int, int]:
+        trained, total = super().get_nb_trainable_parameters()  # type: ignore[misc]
+        return trained + parameters_elsewhere(self, only_trainable=True), total + parameters_elsewhere(self)
+
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         """A collective, if the adapter has anything of the experts."""
         if not _spread_tensors(self):
@@ -48,6 +57,7 @@ def write_adapter(model: Any, stage: Path, ranks: Ranks, *args: Any, **options: 
     live = model.state_dict(keep_vars=True)
     spread = _spread_tensors(model)
     state = dict(options.get("state_dict") or {key: tensor.detach() for key, tensor in live.items()})
+    state |= {key: tensor.as_subclass(Tensor) for key, tensor in state.items() if isinstance(tensor, ExpertShare)}
     for key, tensor in live.items():
         if tensor in spread:
             whole = gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0)

@@ -23,7 +23,7 @@ from ep_moe.integrations.transformers.lockstep import InLockstep, WithoutContinu
 from ep_moe.integrations.transformers.origin import note_origin
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.layer.shard import ExpertShard, expert_shards, parameters_elsewhere
 from ep_moe.placement.choice import PlacementChoice
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
@@ -119,6 +119,11 @@ def guard(model: nn.Module) -> None:
 
 
 class _ShardedModel:
+    @overrides
+    def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
+        here = super().num_parameters(only_trainable, *args, **kwargs)  # type: ignore[misc]
+        return here + parameters_elsewhere(self, only_trainable)
+
     @overrides
     def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers' own loader compares shapes before a module can cut its share."""
