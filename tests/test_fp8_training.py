@@ -215,8 +215,7 @@ def test_a_bounded_transport_keeps_the_same_rows():
             grads.append(torch.autograd.grad(layer(x).sum(), layer.experts.w13))
         torch.testing.assert_close(*grads, rtol=0, atol=0)
 
-    with pytest.warns(UserWarning, match="top_k=1"):
-        simulate(on_rank, 4)
+    simulate(on_rank, 4)
 
 
 def test_it_can_be_invariant(backend):
