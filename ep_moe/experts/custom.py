@@ -35,14 +35,14 @@ class CustomActivation(ExpertCompute):
 
         gathered = _Move.apply(rows, positions, groups, True)
         biases = [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
-        parts = [_Linear.apply(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
+        parts = [_linear(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
         pre = _adapted(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), gathered, lora13, groups)
         if isinstance(self.activation, SwiGLU):
             act = self.activation(*split_gate_up(pre, self.interleaved))
         else:
             act = _checked("activation", self.activation(pre), (len(pre), w2.shape[2]))
         act = act.to(rows.dtype)
-        outputs = _adapted(_Linear.apply(act, w2, b2, groups), act, lora2, groups)
+        outputs = _adapted(_linear(act, w2, b2, groups), act, lora2, groups)
         if self.post_expert is not None:
             expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
@@ -64,7 +64,7 @@ class _Groups(NamedTuple):
 def _adapted(product: Tensor, rows: Tensor, adapter: Adapter | None, groups: _Groups) -> Tensor:
     if adapter is None:
         return product
-    return product + _Linear.apply(_Linear.apply(rows, adapter.a, None, groups), adapter.b, None, groups)
+    return product + _linear(_linear(rows, adapter.a, None, groups), adapter.b, None, groups)
 
 
 def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -88,17 +88,23 @@ class _Move(torch.autograd.Function):
         return _Move.apply(grad, *ctx.adjoint), None, None, None
 
 
+def _linear(a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tensor:
+    product, _ = _Linear.apply(a, w, bias, groups)
+    return product
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tensor:
+    def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> tuple[Tensor, Tensor]:
         plain, ctx.packed = (w, None) if isinstance(w, Tensor) else (None, w)
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, plain, bias)
+        link = a.new_empty(0)  # A frozen weight does not keep `a`, so `first_order` reaches it through this output.
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else link, plain, bias)
         ctx.groups = groups
-        return groups.matmul(a, w, None if bias is None else bias.contiguous())
+        return groups.matmul(a, w, None if bias is None else bias.contiguous()), link
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Gradients:
+    def backward(ctx: Any, saved: Sequence[Tensor], grad: Tensor, _link: Tensor) -> Gradients:
         (a, w, bias), groups, grad = saved, ctx.groups, grad.contiguous()
         w = ctx.packed if w is None else w
         needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
