@@ -21,7 +21,7 @@ from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
 from ep_moe.transport.two_level import TwoLevelAllToAll
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AllToAll",
     "Fp8Weight",
