@@ -14,7 +14,7 @@ from measure import device_ms, graphed, median_ms
 from torch import Tensor
 
 from ep_moe import AllToAll, MoE, MoEConfig, expert_parallel, simulate
-from ep_moe.cli.config_file import load_config
+from ep_moe.cli.configs.config_file import load_config
 
 MODELS = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-20b"
 CASES = (16384, False), (16384, True), (1, False), (16, False), (128, False)  # tokens, and whether it trains

@@ -4,16 +4,16 @@ from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
 from ep_moe.experts.adapters import LoraWeight
-from ep_moe.experts.swiglu import swiglu
 from ep_moe.formats import Fp8Weight, Mxfp4Weight
-from ep_moe.kernels.permutation import generate_permute_indices
 from ep_moe.layer.moe import MoE
+from ep_moe.layout.placement import Placement
+from ep_moe.layout.planning import plan_placement
+from ep_moe.operators.permutation import generate_permute_indices
+from ep_moe.operators.presorted import moe_experts_forward
+from ep_moe.operators.reorder import TokenReorderer, indices_padding_wrapper
+from ep_moe.operators.swiglu import swiglu
 from ep_moe.pipeline.functions import expert_parallel, fused_experts, start_expert_parallel
 from ep_moe.pipeline.phases import Phases
-from ep_moe.pipeline.presorted import moe_experts_forward
-from ep_moe.placement.layout import Placement
-from ep_moe.placement.planning import plan_placement
-from ep_moe.routing.reorder import TokenReorderer, indices_padding_wrapper
 from ep_moe.routing.result import Routing
 from ep_moe.simulation import simulate
 from ep_moe.transport.all_to_all import AllToAll

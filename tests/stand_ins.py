@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import PeerMemory
+from ep_moe.distributed.pending import Ready
 from ep_moe.kernels import torch_ops
-from ep_moe.transport.pending import Ready
 from ep_moe.transport.workspace import Workspace
 
 _buffers = weakref.WeakValueDictionary()

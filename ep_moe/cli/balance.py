@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from ep_moe import files
 from ep_moe.cli import destinations, plots, report
 from ep_moe.cli.options import natural, positive
-from ep_moe.placement.choice import choose_placements, write_placements
-from ep_moe.placement.layout import Placement
-from ep_moe.placement.planning import plan_placement
+from ep_moe.layout.choice import choose_placements, write_placements
+from ep_moe.layout.placement import Placement
+from ep_moe.layout.planning import plan_placement
 from ep_moe.training.load import read_record
 
 _SHADES = " .:-=+*#%@"

@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import kernels
-from ep_moe.cli import bench_report, layers, overlap, plots, ranks
-from ep_moe.cli.config_file import load_config
+from ep_moe.cli import plots, ranks
+from ep_moe.cli.configs.config_file import load_config
+from ep_moe.cli.measuring import bench_report, layers, overlap
+from ep_moe.cli.measuring.timing import Clock, Stages
 from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
-from ep_moe.cli.timing import Clock, Stages
 from ep_moe.config import FIXED_KINDS, MoEConfig
+from ep_moe.distributed.pending import Pending
 from ep_moe.layer.moe import MoE
-from ep_moe.transport.pending import Pending
 
 _STAGE_OF_OPERATION = {
     "route": "top-k",

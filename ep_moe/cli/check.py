@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe import reference
-from ep_moe.cli import layers, ranks, report
-from ep_moe.cli.config_file import load_config
+from ep_moe.cli import ranks, report
+from ep_moe.cli.configs.config_file import load_config
+from ep_moe.cli.measuring import layers
 from ep_moe.cli.options import add_rank_arguments
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ep_moe.cli.config_file import named_configs
+from ep_moe.cli.configs.config_file import named_configs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -9,17 +9,18 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from ep_moe.cli import destinations, limits, ranks, resuming
-from ep_moe.cli.batches import Examples, Windows
-from ep_moe.cli.config_file import is_layer_config, load_config, named_configs
+from ep_moe.cli import destinations, limits, ranks
+from ep_moe.cli.configs.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.corpus import read_corpus
 from ep_moe.cli.data.records import parse_columns
 from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
 from ep_moe.cli.pretrained import load_tokenizer, require_model
-from ep_moe.cli.stopping import StopRequest
 from ep_moe.cli.train_loop import Job, train
+from ep_moe.cli.training import resuming
+from ep_moe.cli.training.batches import Examples, Windows
+from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
-from ep_moe.placement.layout import Placement
+from ep_moe.layout.placement import Placement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +164,6 @@ def _require_destinations(args: argparse.Namespace) -> None:
     destinations.require_folder("--export", args.export)
     destinations.require_file("--record-load", args.record_load, args.placement, *args.text)
     if args.export and not args.resume:  # A resumed run may find its own export there.
-        from ep_moe.integrations.transformers.staging import require_no_model
+        from ep_moe.integrations.transformers.exporting.staging import require_no_model
 
         require_no_model(args.export)

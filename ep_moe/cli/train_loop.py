@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe import files
-from ep_moe.cli import distributing, results, resuming, train_models
-from ep_moe.cli.batches import IGNORED, Examples, MicroBatch, Windows, seed_of
 from ep_moe.cli.corpus import Corpus, marked_example
 from ep_moe.cli.ranks import Rank
-from ep_moe.cli.stopping import StopRequest
-from ep_moe.cli.train_models import Task
+from ep_moe.cli.training import distributing, models, results, resuming
+from ep_moe.cli.training.batches import IGNORED, Examples, MicroBatch, Windows, seed_of
+from ep_moe.cli.training.models import Task
+from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
@@ -78,9 +78,9 @@ def _train(
     rank.say(f"  {marked_example(job.corpus, job.tokenizer)}")
     torch.manual_seed(args.seed)
     if isinstance(job.config, MoEConfig):
-        task = train_models.from_scratch(job.config, args, rank, mesh.get_group("ep"))
+        task = models.from_scratch(job.config, args, rank, mesh.get_group("ep"))
     else:
-        task = train_models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
+        task = models.pretrained(job.tokenizer, args, rank, mesh.get_group("ep"))
     model = distributing.distribute(task, mesh, args, rank).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.0)
     step = 0

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.kernels.permutation import generate_permute_indices
+from ep_moe.operators.permutation import generate_permute_indices
 
 _ALIGNMENT = 8
 

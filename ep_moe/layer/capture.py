@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import nn
 
+from ep_moe.distributed.collective import uses_nccl
 from ep_moe.layer.shard import ExpertShard, expert_shards
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
-from ep_moe.transport.collective import uses_nccl
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
 from ep_moe.transport.two_level import TwoLevelAllToAll

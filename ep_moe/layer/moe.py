@@ -15,7 +15,7 @@ from ep_moe.kernels import Backend, require_backend
 from ep_moe.layer.inputs import flat_inputs, without_padding
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.layer.shared import SharedExpert
-from ep_moe.placement.choice import PlacementChoice
+from ep_moe.layout.choice import PlacementChoice
 from ep_moe.routing.result import Routing
 from ep_moe.routing.router import Router
 from ep_moe.transport.base import Transport

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.autograd import Gradients, first_order
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import SCALES, TRAINABLE, ExpertWeights, Needs
@@ -16,7 +17,6 @@ from ep_moe.pipeline.dispatcher import Dispatcher, admit, flatten, plan, unflatt
 from ep_moe.pipeline.recording import recorded
 from ep_moe.transport.base import Transport
 from ep_moe.transport.local import LocalTransport
-from ep_moe.transport.pending import Pending, Ready
 
 
 def start(call: Call, transport: Transport) -> Pending[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ep_moe import kernels
 from ep_moe.config import require_unrounded_wire
+from ep_moe.distributed.pending import Pending
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
@@ -18,7 +19,6 @@ from ep_moe.pipeline.checks import Call
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.local import LocalTransport
-from ep_moe.transport.pending import Pending
 from ep_moe.transport.wave_count import Sizes
 from ep_moe.transport.waves import OneWave, Waves
 

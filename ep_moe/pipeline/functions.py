@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import Precision
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.experts.adapters import LoraWeight, Projection
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.weights import Activation, GateUp, PostExpert
@@ -17,7 +18,6 @@ from ep_moe.pipeline.checks import Call, check_call
 from ep_moe.pipeline.modes import Modes
 from ep_moe.transport.base import Transport
 from ep_moe.transport.local import local_transport
-from ep_moe.transport.pending import Pending, Ready
 
 
 def fused_experts(

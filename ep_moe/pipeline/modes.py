@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ep_moe.transport.pending import Pending
+from ep_moe.distributed.pending import Pending
 
 
 class Modes(NamedTuple):

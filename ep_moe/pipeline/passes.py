@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
@@ -14,7 +15,6 @@ from ep_moe.pipeline import assignments
 from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher, abandon
 from ep_moe.transport.base import in_chunks
-from ep_moe.transport.pending import Pending
 from ep_moe.transport.wave_count import Sizes
 
 Arguments = ParamSpec("Arguments")

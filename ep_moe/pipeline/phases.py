@@ -4,6 +4,7 @@ from typing import Unpack
 
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
@@ -15,7 +16,6 @@ from ep_moe.pipeline.modes import Modes
 from ep_moe.pipeline.recording import recorded
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.local import local_transport
-from ep_moe.transport.pending import Pending
 
 
 class Phases:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.autograd import Gradients, first_order
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
@@ -17,7 +18,6 @@ from ep_moe.pipeline.checks import Call
 from ep_moe.pipeline.dispatcher import Dispatcher
 from ep_moe.transport.base import in_chunks
 from ep_moe.transport.local import LocalTransport
-from ep_moe.transport.pending import Pending, Ready
 from ep_moe.transport.waves import OneWave, Waves
 
 Adjoint = Callable[[Tensor], Pending[Tensor]]

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import reference
 from ep_moe.kernels import Backend
+from ep_moe.layout.placement import Placement
 from ep_moe.pipeline.functions import expert_parallel, start_expert_parallel
-from ep_moe.placement.layout import Placement
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transport
 

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.shard import expert_parameters, require_pipeline_group
-from ep_moe.transport.slots import Slots
+from ep_moe.layout.slots import Slots
 
 
 @torch.no_grad()

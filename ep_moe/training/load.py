@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe import files
 from ep_moe.layer.ownership import expert_weights
-from ep_moe.placement.layout import as_load
+from ep_moe.layout.placement import as_load
 from ep_moe.routing.operators import count
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_shards

@@ -12,17 +12,17 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe import files
+from ep_moe.distributed.pending import start_all_to_all
 from ep_moe.layer.guards.optimizers import optimizers_of
 from ep_moe.layer.hosts import sharding_host
 from ep_moe.layer.ownership import expert_tensors, expert_weights
 from ep_moe.layer.shard import ExpertShard, audit_experts
-from ep_moe.placement.choice import require_fit, require_layers
-from ep_moe.placement.layout import Placement, as_load
-from ep_moe.placement.planning import plan_placement
+from ep_moe.layout.choice import require_fit, require_layers
+from ep_moe.layout.placement import Placement, as_load
+from ep_moe.layout.planning import plan_placement
 from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_shards
 from ep_moe.transport.base import Transport
-from ep_moe.transport.pending import start_all_to_all
 
 
 class _Move(NamedTuple):

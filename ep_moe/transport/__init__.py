@@ -3,10 +3,10 @@
 The names below are for writing a transport of your own, which `ep_moe.testing.check_transport` can then check.
 """
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import Grouping, UnreducedRows
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Signature
-from ep_moe.transport.pending import Pending
 
 Terms = UnreducedRows  # its released name
 

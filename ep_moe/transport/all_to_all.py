@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import WaveCount
+from ep_moe.distributed.collective import all_to_all, usable_device
+from ep_moe.distributed.pending import Pending, start_all_to_all
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
-from ep_moe.placement.layout import Placement
+from ep_moe.layout.placement import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan, Transport
-from ep_moe.transport.collective import all_to_all, usable_device
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
 from ep_moe.transport.handshake import ANY, FIXED_WORDS, WORDS, Signature
-from ep_moe.transport.pending import Pending, start_all_to_all
 from ep_moe.transport.wave_count import cut
 from ep_moe.transport.waves import Waves, wave_keys
 

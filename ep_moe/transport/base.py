@@ -15,18 +15,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, WaveCount, require_at_most, require_waves
+from ep_moe.distributed.collective import takes_cpu_tensors
+from ep_moe.distributed.pending import Pending, start_all_to_all
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import check_ids
 from ep_moe.kernels.types import Grouping, UnreducedRows, accumulator_dtype
-from ep_moe.placement.choice import require_fit
-from ep_moe.placement.layout import Placement
-from ep_moe.transport import handshake, registry, replicas, wave_count
+from ep_moe.layout import replicas
+from ep_moe.layout.choice import require_fit
+from ep_moe.layout.placement import Placement
+from ep_moe.layout.slots import Slots
+from ep_moe.transport import handshake, registry, wave_count
 from ep_moe.transport.call_order import order_of
-from ep_moe.transport.collective import takes_cpu_tensors
 from ep_moe.transport.handshake import Refusal, Signature
 from ep_moe.transport.nodes import spans_launched_nodes
-from ep_moe.transport.pending import Pending, start_all_to_all
-from ep_moe.transport.slots import Slots
 from ep_moe.transport.waves import Waves
 
 

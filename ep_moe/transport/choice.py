@@ -6,8 +6,8 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig
-from ep_moe.placement.choice import PlacementChoice, choose_placements
-from ep_moe.placement.layout import Placement
+from ep_moe.layout.choice import PlacementChoice, choose_placements
+from ep_moe.layout.placement import Placement
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport, require_group
 from ep_moe.transport.nodes import launched_ranks_per_node

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.collective import uses_nccl
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import UnreducedRows
 from ep_moe.transport.base import Plan
-from ep_moe.transport.collective import uses_nccl
-from ep_moe.transport.pending import Pending
 from ep_moe.transport.waves import Waves
 
 OUT, BACK = 0, 1  # the two ways, which go by a row's first and by its last expert

@@ -16,8 +16,9 @@ from ep_moe.config import WaveCount, require_imbalance, require_positive
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Grouping
-from ep_moe.placement.layout import Placement
-from ep_moe.transport import handshake, replicas
+from ep_moe.layout import replicas
+from ep_moe.layout.placement import Placement
+from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan, Traffic, Transport
 from ep_moe.transport.handshake import Refusal, Signature
 

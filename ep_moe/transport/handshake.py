@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.collective import all_to_all, usable_device
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import SECTIONS
-from ep_moe.transport.collective import all_to_all, usable_device
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 STEPS = 1021  # the values that a signature's `step` can take

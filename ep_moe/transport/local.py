@@ -4,13 +4,13 @@ import functools
 
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping, UnreducedRows
-from ep_moe.placement.layout import Placement
+from ep_moe.layout.placement import Placement
+from ep_moe.layout.slots import Slots
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.handshake import Signature
-from ep_moe.transport.pending import Pending, Ready
-from ep_moe.transport.slots import Slots
 
 
 class LocalTransport(Transport):

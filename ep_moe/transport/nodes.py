@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.collective import usable_device
 from ep_moe.transport import handshake
-from ep_moe.transport.collective import usable_device
 
 
 class _Launch(NamedTuple):

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, WaveCount, require_positive_number
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import UnreducedRows, as_integers
-from ep_moe.placement.layout import Placement
+from ep_moe.layout.placement import Placement
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import ANY, Signature
 from ep_moe.transport.peer_access import NoPeerAccess
 from ep_moe.transport.peer_waves import PeerWaves
-from ep_moe.transport.pending import Pending
 from ep_moe.transport.waves import Waves
 from ep_moe.transport.workspace import Workspace, barriers_entered, workspace_of
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import Listed, UnreducedRows
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
-from ep_moe.transport.pending import Pending
 from ep_moe.transport.wave_count import cut
 from ep_moe.transport.waves import Waves, wave_keys
 from ep_moe.transport.workspace import Workspace

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping
 from ep_moe.transport.collective_waves import OUT, Exchange, Piece, piece_sizes
-from ep_moe.transport.pending import Pending
 
 
 class Relay:

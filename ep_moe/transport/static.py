@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ep_moe.distributed.collective import uses_nccl
+from ep_moe.distributed.pending import Pending, start_all_to_all
 from ep_moe.kernels import Kernels, select
 from ep_moe.kernels.types import SECTIONS, UnreducedRows
 from ep_moe.transport import handshake
 from ep_moe.transport.base import Plan
-from ep_moe.transport.collective import uses_nccl
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
 from ep_moe.transport.fixed import FixedLayout
 from ep_moe.transport.handshake import Signature
-from ep_moe.transport.pending import Pending, start_all_to_all
 from ep_moe.transport.wave_count import Sizes
 from ep_moe.transport.waves import Waves
 

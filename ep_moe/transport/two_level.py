@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import WaveCount, require_at_most
+from ep_moe.distributed.collective import usable_device
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import SECTIONS, UnreducedRows
-from ep_moe.placement.layout import Placement, count_nodes
+from ep_moe.layout.placement import Placement, count_nodes
 from ep_moe.transport import handshake
 from ep_moe.transport.all_to_all import AllToAll, ExactWaves
 from ep_moe.transport.base import Plan
-from ep_moe.transport.collective import usable_device
 from ep_moe.transport.collective_waves import Exchange
 from ep_moe.transport.handshake import WORDS, Refusal, Signature
 from ep_moe.transport.nodes import find_ranks_per_node
-from ep_moe.transport.pending import Pending, Ready
 from ep_moe.transport.relay import Relay
 from ep_moe.transport.waves import Waves
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
 from ep_moe.transport.handshake import constant
-from ep_moe.transport.pending import Pending
 
 
 class Waves(ABC):

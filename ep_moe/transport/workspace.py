@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy, outside_graphs
 from ep_moe.kernels.types import BYTE_COUNTERS, Inbox
 from ep_moe.transport import peer_access
 from ep_moe.transport.handshake import WORDS
 from ep_moe.transport.peer_access import NoPeerAccess
-from ep_moe.transport.pending import Pending
 
 Result = TypeVar("Result", covariant=True)
 _SMALLEST_BUFFER = 2**21  # bytes; the driver maps no less

@@ -16,7 +16,7 @@ from ep_moe.integrations.transformers import generate, parallelize
 
 sys.path.append(str(Path(__file__).parent.parent))
 import families
-from test_generation import GREEDY, PROMPTS, one_by_one
+from integrations.transformers.test_generation import GREEDY, PROMPTS, one_by_one
 
 dist.init_process_group("nccl", device_id=claim_gpu(share=True))
 log, said = logging.getLogger("ep_moe"), logging.handlers.BufferingHandler(100)

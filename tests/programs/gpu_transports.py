@@ -29,8 +29,8 @@ from ep_moe import (
     plan_placement,
     training,
 )
+from ep_moe.distributed import collective
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
-from ep_moe.transport import collective
 
 RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
 BF16 = dict(device="cuda", dtype=torch.bfloat16)

@@ -6,7 +6,7 @@ import emulated_gluon  # noqa: F401
 import haste
 import torch
 from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
-from test_formats import MATRICES, Packed
+from experts.test_formats import MATRICES, Packed
 
 from ep_moe import Mxfp4Weight, fused_experts, reference
 from ep_moe.kernels import hopper_ops

@@ -195,7 +195,7 @@ def refusals():
     adapted = peft.get_peft_model(load(), peft.LoraConfig(**LORA))
     if dist.get_rank() == 0:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="call it on every rank"):  # noqa: PT012
-            patch.setattr("ep_moe.integrations.transformers.peft_saving._PATIENCE_SECONDS", 0.1)
+            patch.setattr("ep_moe.integrations.transformers.peft.saving._PATIENCE_SECONDS", 0.1)
             adapted.save_pretrained(FOLDER / "alone")
     dist.barrier()
     adapted.save_pretrained(FOLDER / "together")

@@ -8,14 +8,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("this needs transformers: pip install 'transformers>=5.17'", name="transformers")
 
-from ep_moe.integrations.transformers.exporting import export
-from ep_moe.integrations.transformers.generation import generate
-from ep_moe.integrations.transformers.loading import from_pretrained
-from ep_moe.integrations.transformers.padding import skip_padding
+from ep_moe.integrations.transformers.exporting.checkpoint import export
+from ep_moe.integrations.transformers.exporting.streaming import whole_weights
+from ep_moe.integrations.transformers.generation.prompts import generate
+from ep_moe.integrations.transformers.loading.pretrained import from_pretrained
 from ep_moe.integrations.transformers.plugins import notice_peft, register
-from ep_moe.integrations.transformers.replay import record_routing, replay_routing
+from ep_moe.integrations.transformers.routing.padding import skip_padding
+from ep_moe.integrations.transformers.routing.replay import record_routing, replay_routing
 from ep_moe.integrations.transformers.sharding import parallelize
-from ep_moe.integrations.transformers.streaming import whole_weights
 
 register()
 register_module_module_registration_hook(notice_peft)
@@ -25,7 +25,7 @@ def __getattr__(name: str) -> Any:
     if name == "Trainer":  # slow to import, and the only name that needs accelerate
         if importlib.util.find_spec("accelerate") is None:
             raise ModuleNotFoundError("Trainer needs accelerate: pip install accelerate", name="accelerate")
-        return importlib.import_module(f"{__name__}.trainer").Trainer
+        return importlib.import_module(f"{__name__}.trainer.trainer").Trainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -31,7 +31,7 @@ def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -
 def notice_peft(module: nn.Module, name: str, child: nn.Module | None) -> None:
     """PEFT has no registry for what wraps a parameter, so this is a hook on every module that takes another in."""
     if name in ("model", "base_model") and child is not None and is_peft_imported():
-        importlib.import_module(f"{__package__}.peft_layers").notice(module, child)
+        importlib.import_module(f"{__package__}.peft.layers").notice(module, child)
 
 
 def _experts_forward(

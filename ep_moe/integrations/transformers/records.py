@@ -7,7 +7,7 @@ from torch import nn
 
 if TYPE_CHECKING:
     from ep_moe.integrations.transformers.activations import Probe
-    from ep_moe.integrations.transformers.origin import Origin
+    from ep_moe.integrations.transformers.exporting.origin import Origin
 
 _ATTRIBUTE = "_ep_moe"
 

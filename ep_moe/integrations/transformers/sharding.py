@@ -11,6 +11,8 @@ from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
 from ep_moe.integrations.transformers.activations import probe_activation
+from ep_moe.integrations.transformers.exporting.origin import note_origin
+from ep_moe.integrations.transformers.generation.lockstep import InLockstep, WithoutContinuousBatching, spread_group
 from ep_moe.integrations.transformers.interface import (
     Factors,
     arguments,
@@ -19,12 +21,10 @@ from ep_moe.integrations.transformers.interface import (
     is_peft_imported,
     top_k_of,
 )
-from ep_moe.integrations.transformers.lockstep import InLockstep, WithoutContinuousBatching, spread_group
-from ep_moe.integrations.transformers.origin import note_origin
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_tensors
 from ep_moe.layer.shard import ExpertShard, expert_shards, parameters_elsewhere
-from ep_moe.placement.choice import PlacementChoice
+from ep_moe.layout.choice import PlacementChoice
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
 
@@ -51,7 +51,7 @@ def parallelize(
     keep_shares(model, transports, backend)
     guard(model)
     if is_peft_imported():
-        from ep_moe.integrations.transformers.peft_layers import adopt_all
+        from ep_moe.integrations.transformers.peft.layers import adopt_all
 
         adopt_all(model)
     return model

@@ -1,0 +1,1 @@
+"""The parts of `ep-moe bench` and `ep-moe check`."""

@@ -1,0 +1,1 @@
+"""Helpers around `torch.distributed` that know nothing of experts."""

@@ -1,0 +1,247 @@
+"""Writing an expert-parallel model as a checkpoint that plain transformers loads."""
+
+import copy
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+
+from ep_moe.integrations.transformers.exporting.companions import write_companions
+from ep_moe.integrations.transformers.exporting.origin import origin_of
+from ep_moe.integrations.transformers.exporting.plain import (
+    Source,
+    gather_experts,
+    layer_of,
+    outline_of,
+    plain_sources,
+    trained_sources_around,
+)
+from ep_moe.integrations.transformers.exporting.staging import flush, write_aside
+from ep_moe.integrations.transformers.records import is_packed
+from ep_moe.layer.shard import audit_experts
+from ep_moe.training.ranks import Ranks
+
+_PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+_WRAPPER_FILE = "wrapper/model.safetensors"
+_log = logging.getLogger("ep_moe")
+
+
+def export(model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None) -> None:
+    """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed.
+
+    A collective over `group`, by default all ranks, which must see the same `folder`. That must hold no model, and is
+    left as it was if the export fails. The layers' experts go to the ranks in turn, so that a rank holds one whole
+    layer at a time, in CPU memory. Of a `PeftModel`, only the adapter is written. The tokenizer and processor files
+    that the model was published with are copied.
+    """
+    write_model(model, Path(folder), Ranks(group), tokenizer=None, replace=False)
+
+
+def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, replace: bool) -> None:
+    """With no `tokenizer`, the folder keeps its own, or gets the one that the model was published with."""
+    ranks.on_each(lambda: ranks.require_experts(model))
+    pretrained = require_exportable(model)
+    adapted = peft_part(model)
+    ranks.on_each(lambda: audit_experts(model, only_weights=True))
+
+    def write(stage: Path) -> None:
+        ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder))
+        _write_wrapper(model, pretrained if adapted is None else adapted, stage, ranks)
+        if adapted is None:
+            _Writer(pretrained, stage, ranks).write()
+        else:
+            from ep_moe.integrations.transformers.peft.saving import write_adapter
+
+            write_adapter(adapted, stage, ranks)
+
+    write_aside(folder, ranks, replace, write)
+
+
+def peft_part(whole: nn.Module) -> Any:
+    """The `PeftModel` in it, or None."""
+    kind = getattr(sys.modules.get("peft"), "PeftModel", ())
+    return next((module for module in whole.modules() if isinstance(module, kind)), None)
+
+
+def require_exportable(whole: nn.Module) -> Any:
+    """Raise if an export would refuse `whole`, and return the transformers model in it. This is no collective."""
+    model = require_plain_weights(whole)
+    if peft_part(whole) is None:
+        outline = outline_of(model)
+        plain_sources(model, outline)
+        for conversion in getattr(outline, "_weight_conversions", None) or ():
+            conversion.reverse_transform()
+        with tempfile.TemporaryDirectory() as scratch:  # transformers validates a config only as it saves it.
+            _write_configs(model, _config_of(model), Path(scratch))
+    return model
+
+
+def require_plain_weights(whole: nn.Module) -> Any:
+    """Returns the transformers model in it."""
+    model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
+    if model is None:
+        raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
+    if peft_part(whole) is not None:  # Only its adapter is written.
+        return model
+    if any(map(is_packed, model.modules())):
+        raise NotImplementedError(
+            "a model with packed experts is not exported; train an adapter, or load it with "
+            "quantization_config=Mxfp4Config(dequantize=True) or FineGrainedFP8Config(dequantize=True)"
+        )
+    if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
+        raise NotImplementedError("a model that transformers has quantized is not exported; train an adapter")
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise NotImplementedError("an adapter from add_adapter or load_adapter is not exported; use get_peft_model")
+    return model
+
+
+def _write_wrapper(whole: nn.Module, model: nn.Module, stage: Path, ranks: Ranks) -> None:
+    """What a module around the model trains, such as a value head, has no place in transformers' files."""
+    state = {}
+    for name, (read, transport) in trained_sources_around(whole, model).items():
+        tensor = read() if transport is None else gather_experts(read(), transport, writer=0)
+        if ranks.is_first:
+            state[name] = tensor.cpu()
+
+    def write() -> None:
+        if state:
+            (stage / _WRAPPER_FILE).parent.mkdir()
+            save_file(_unshared(state), stage / _WRAPPER_FILE, {"format": "pt"})
+
+    ranks.on_first(write)
+
+
+def _config_of(model: Any) -> Any:
+    """A copy, which describes all that is written, and no quantization."""
+    own = copy.deepcopy(model.config)
+    own.dtype = model.dtype
+    config = copy.deepcopy(origin_of(model).outer_config)
+    if config is None:
+        config = own
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    else:
+        part = next(name for name in config.sub_configs if type(getattr(config, name)) is type(own))
+        setattr(config, part, own)
+        config.dtype = model.dtype
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
+
+
+def _write_configs(model: Any, config: Any, folder: Path) -> None:
+    config.save_pretrained(folder)
+    if not model.can_generate():
+        return
+    if model.generation_config.to_dict() == origin_of(model).generation_settings:
+        # transformers loads settings that it refuses to save, and some models are published with those.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+    else:
+        model.generation_config.save_pretrained(folder)
+
+
+class _Writer:
+    """One file has the dense weights, and each other a layer's experts."""
+
+    def __init__(self, model: Any, stage: Path, ranks: Ranks) -> None:
+        self.model = model
+        self.stage = stage
+        self.ranks = ranks
+        self.origin = origin_of(model)
+        self.outline = outline_of(model)
+        self.dense: dict[str, Source] = {}
+        self.layers: dict[str, dict[str, Source]] = defaultdict(dict)
+        for name, source in plain_sources(model, self.outline).items():
+            if source.transport:
+                self.layers[layer_of(name)][name] = source
+            else:
+                self.dense[name] = source
+        self.written: dict[str, tuple[str, int]] = {}  # Each tensor's file and size.
+
+    def write(self) -> None:
+        self.ranks.on_first(self._write_configs)
+        self._write_experts()
+        self._write_dense()
+        self.ranks.on_first(self._write_index)
+
+    def _write_configs(self) -> None:
+        config = _config_of(self.model)
+        if not any(re.search(r"mtp|nextn", key) for key in self.dense) and not self.origin.unused:
+            for part in (config, config.get_text_config()):
+                for field in filter(vars(part).get, _PREDICTION_LAYERS):
+                    _log.warning("The model has no multi-token prediction layer, so the export's %s is 0", field)
+                    setattr(part, field, 0)
+        _write_configs(self.model, config, self.stage)
+
+    def _write_experts(self) -> None:
+        transports = (source.transport for sources in self.layers.values() for source in sources.values())
+        writers = min((transport.group.size() for transport in transports if transport), default=1)
+        mine: dict[int, dict[str, Tensor]] = {}
+        for number, sources in enumerate(self.layers.values(), 1):
+            if whole := self._gather(sources, writer=(number - 1) % writers):
+                mine[number] = whole
+            if number % writers == 0 or number == len(self.layers):
+                self.ranks.on_each(lambda: self._write_file(*mine.popitem()) if mine else None)
+        self.written = {key: entry for part in self.ranks.on_each(lambda: self.written) for key, entry in part.items()}
+
+    def _gather(self, sources: dict[str, Source], writer: int) -> dict[str, Tensor]:
+        """A layer's experts on the rank that writes them, and nothing on the others."""
+        whole = {}
+        for name, (read, transport) in sources.items():
+            assert transport is not None
+            part = read()
+            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # One data-parallel copy is enough.
+                gathered = gather_experts(part, transport, writer)
+                if transport.group.rank() == writer:
+                    whole[name] = gathered
+        return whole
+
+    def _write_dense(self) -> None:
+        dense = {}
+        for name, source in self.dense.items():
+            tensor = source.read()
+            if self.ranks.is_first:
+                dense[name] = tensor.cpu()
+        self.ranks.on_first(lambda: self._write_file(0, dense))
+
+    def _write_file(self, number: int, state: dict[str, Tensor]) -> None:
+        state = self.origin.layout.arrange(self.outline, state)
+        if number == 0:
+            for key, weight in self.origin.unused.items():
+                if key not in state and key not in self.written:
+                    state[key] = weight if isinstance(weight, Tensor) else weight.decode(self.model.dtype).squeeze(0)
+        file = f"model-{number + 1:05d}-of-{len(self.layers) + 1:05d}.safetensors"
+        save_file(_unshared(state), self.stage / file, {"format": "pt"})
+        flush(self.stage / file)  # Only this rank's machine can, on a shared file system.
+        self.written |= {key: (file, tensor.nbytes) for key, tensor in state.items()}
+
+    def _write_index(self) -> None:
+        index = {
+            "metadata": {"total_size": sum(size for _, size in self.written.values())},
+            "weight_map": {key: file for key, (file, _) in self.written.items()},
+        }
+        (self.stage / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses views of a larger tensor, and one tensor under two keys."""
+    unshared = {}
+    addresses = set()
+    for key, tensor in state.items():
+        tensor = tensor.contiguous()
+        if tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.data_ptr() in addresses:
+            tensor = tensor.clone()
+        addresses.add(tensor.data_ptr())
+        unshared[key] = tensor
+    return unshared

@@ -1,0 +1,162 @@
+"""A model's tensors as plain transformers holds them, whatever has renamed, cut, offloaded or parametrized them."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate, Shard
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.transformers.exporting.origin import origin_of
+from ep_moe.layer.ownership import expert_tensors
+from ep_moe.layer.shard import expert_shards
+from ep_moe.training.state import named_tensors, plain_name
+from ep_moe.transport.base import Transport
+
+_PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
+_AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts": ".shared_expert"}
+
+
+class Source(NamedTuple):
+    read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
+    transport: Transport | None  # if `read` gives only this rank's experts
+
+
+def layer_of(name: str) -> str:
+    """A layer's tensors are converted together, since one of a checkpoint's may join several, even of two modules."""
+    layer = re.match(r".*?\.\d+\.", name)
+    return layer[0] if layer else name.rpartition(".")[0]
+
+
+def outline_of(model: Any) -> Any:
+    """The whole model on the meta device. A model of no class of transformers has to stand for itself."""
+    names = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    if (name := next(names, "PreTrainedModel")).endswith("PreTrainedModel") or not hasattr(transformers, name):
+        return model
+    with torch.device("meta"):
+        outline = getattr(transformers, name)(copy.deepcopy(model.config))
+    outline._weight_conversions = getattr(model, "_weight_conversions", None)
+    return outline
+
+
+def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
+    """All that a checkpoint holds of the model, by its name in `outline`."""
+    tensors = named_tensors(model)
+    wanted = named_tensors(outline)
+    experts = _transports(model)
+    sources: dict[str, Source] = {}
+    for name, tensor in tensors.items():
+        transport = experts.get(tensor)
+        if name not in wanted and (match := _PARAMETRIZED.fullmatch(name)):
+            name = f"{match[1]}.{match[2]}"
+            transport = transport or (sources[name].transport if name in sources else None)
+        sources[name] = Source(functools.partial(_read, model, name, transport is not None), transport)
+    for prefix, layer in model.named_modules():
+        if getattr(layer, "_is_autoep_layer", False):
+            _undo_autoep(sources, prefix, layer, wanted)
+    if (missing := wanted.keys() - sources.keys()) and (unknown := sources.keys() - wanted.keys()):
+        raise ValueError(
+            f"plain transformers needs {min(missing)}, but the model has other weights, such as {min(unknown)}; "
+            "merge any adapters first"
+        )
+    stored = origin_of(model).layout.keys
+    for name in outline.state_dict(keep_vars=True):  # Some checkpoints have a tied weight under both its names.
+        if name in stored and name not in sources:
+            sources[name] = Source(functools.partial(_read, model, name, False), None)
+    return {name: source for name, source in sources.items() if name not in (model._keys_to_ignore_on_save or ())}
+
+
+def trained_sources_around(whole: nn.Module, model: nn.Module) -> dict[str, Source]:
+    """The parameters that `whole` trains and that are not part of `model`, which is within it."""
+    while whole is not model and not whole._parameters and len(whole._modules) == 1:
+        (whole,) = whole.children()  # This is a host's wrapper, such as DDP, which is no part of the names.
+    inside = set(model.parameters())
+    experts = _transports(whole)
+    return {
+        plain_name(name): Source(functools.partial(_read, whole, name, weight in experts), experts.get(weight))
+        for name, weight in whole.named_parameters()
+        if weight.requires_grad and weight not in inside
+    }
+
+
+def _transports(model: nn.Module) -> dict[Tensor, Transport]:
+    """That of each parameter and buffer that differs from rank to rank."""
+    return {
+        tensor: shard.transport
+        for shard in expert_shards(model).values()
+        if shard.transport is not None
+        for tensor in expert_tensors(shard).values()
+    }
+
+
+@torch.no_grad()
+def _read(model: nn.Module, name: str, is_expert: bool) -> Tensor:
+    tensor: Any = functools.reduce(getattr, name.split("."), model)
+    if is_dtensor(tensor):
+        tensor = own_experts(tensor) if is_expert else tensor.full_tensor()
+    elif hasattr(tensor, "ds_id"):
+        from deepspeed import zero
+
+        with zero.GatheredParameters(tensor):
+            tensor = tensor.data.clone()
+    elif tensor.is_meta:
+        tensor = load_offloaded_parameter(model, name)
+    return tensor.detach()
+
+
+def own_experts(tensor: Any) -> Tensor:
+    """All of this rank's experts, which FSDP2 may have cut further over the data-parallel ranks."""
+    if is_dtensor(tensor):
+        tensor = tensor.redistribute(placements=[*[Replicate()] * (tensor.device_mesh.ndim - 1), Shard(0)]).to_local()
+    return tensor.detach().as_subclass(Tensor)  # A `state_dict` gives a subclass that refuses to be sent or saved.
+
+
+def gather_experts(part: Tensor, transport: Transport, writer: int) -> Tensor:
+    """All experts, on the `writer`'s CPU. Other ranks get their own back."""
+    group = transport.group
+    if (
+        part.is_cpu and dist.get_backend_config(group) == "cuda:nccl"
+    ):  # The model is not on its GPU yet, or is offloaded.
+        part = part.cuda()
+    if group.rank() != writer:
+        if len(part):
+            dist.send(part.contiguous(), group=group, group_dst=writer)
+        return part
+    whole = torch.empty(transport.num_experts, *part.shape[1:], dtype=part.dtype, device="cpu")
+    for source in range(group.size()):
+        experts = list(transport.placement.experts[source])
+        piece = part if source == writer else part.new_empty(len(experts), *part.shape[1:])
+        if experts and source != writer:
+            dist.recv(piece, group=group, group_src=source)
+        whole[experts] = piece.cpu()
+    return whole
+
+
+def _undo_autoep(sources: dict[str, Source], prefix: str, layer: Any, wanted: dict[str, Tensor]) -> None:
+    """AutoEP holds gate and up apart, and has names of its own for the router and the shared expert."""
+    if not hasattr(layer.experts, "transport"):
+        raise ValueError("an AutoEP engine is exported only after ep_moe.integrations.deepspeed.accelerate(engine)")
+    gate, down, up = (sources.pop(f"{prefix}.experts.w{number}") for number in (1, 2, 3))
+    shape = layer.num_experts, *getattr(layer.experts.w2, "ds_shape", layer.experts.w2.shape)[1:]
+    if getattr(wanted.get(f"{prefix}.experts.down_proj"), "shape", None) != shape:
+        raise NotImplementedError(f"AutoEP has changed the layout of {prefix}; use engine.save_checkpoint")
+    sources[f"{prefix}.experts.gate_up_proj"] = gate._replace(read=lambda: torch.cat([gate.read(), up.read()], 1))
+    sources[f"{prefix}.experts.down_proj"] = down
+    originals = {_neutral(name): name for name in wanted if name.startswith(f"{prefix}.")}
+    for name in [name for name in sources if name.startswith(f"{prefix}.")]:
+        if _neutral(name) not in originals:
+            raise NotImplementedError(f"transformers has no place for AutoEP's {name}; use engine.save_checkpoint")
+        sources[originals[_neutral(name)]] = sources.pop(name)
+
+
+def _neutral(name: str) -> str:
+    for old, new in _AUTOEP_NAMES.items():
+        name = name.replace(old, new)
+    return name

@@ -1,0 +1,1 @@
+"""Generating text with all ranks in step."""

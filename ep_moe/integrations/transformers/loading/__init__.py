@@ -1,0 +1,1 @@
+"""Loading a pretrained model so that each rank reads only its own experts."""

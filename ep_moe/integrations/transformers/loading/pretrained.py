@@ -1,0 +1,212 @@
+"""Loading a pretrained model straight into its expert-parallel form."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from transformers import GenerationConfig
+
+from ep_moe.config import TransportConfig
+from ep_moe.formats import PackedWeight
+from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, unused_tensors, whereabouts
+from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.loading.classes import (
+    build_outline,
+    head_parameters,
+    published_architectures,
+    read_config,
+)
+from ep_moe.integrations.transformers.loading.files import (
+    Checkpoint,
+    Locator,
+    Stored,
+    find_files,
+    read_checkpoint,
+    take_share,
+)
+from ep_moe.integrations.transformers.loading.quantized import take_quantization
+from ep_moe.integrations.transformers.loading.world import all_ranks
+from ep_moe.integrations.transformers.packing import FORMATS, install_stored, quantize_experts, unpack_experts
+from ep_moe.integrations.transformers.records import is_packed, model_record
+from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
+from ep_moe.kernels import Backend
+from ep_moe.layer.ownership import expert_weights
+from ep_moe.layout.choice import PlacementChoice
+from ep_moe.transport.base import Transport
+from ep_moe.transport.choice import TransportChoice
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# transformers patches globals while it builds a model, and simulated ranks are threads. No collective may run under
+# this lock, since the other ranks would be waiting for it.
+_patching_globals = threading.Lock()
+Packed = dict[str, list[PackedWeight]]  # by parameter: one weight, or a gate and an up
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    group: ProcessGroup | None = None,
+    *,
+    transport: TransportChoice = TransportConfig(),
+    placement: PlacementChoice | None = None,
+    quantize: str | None = None,
+    backend: Backend = "auto",
+    **hf_kwargs: Any,
+) -> Any:
+    """`parallelize(Model.from_pretrained(...), group)`, without reading other ranks' experts.
+
+    `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
+    block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
+    experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no `group`, the
+    experts are spread over all ranks, which are joined first if need be.
+    """
+    group = all_ranks() if group is None else group
+    name = os.fspath(name_or_path)
+    is_cut_short = "num_hidden_layers" in hf_kwargs
+    dequantize = _wants_dequantized(hf_kwargs.pop("quantization_config", None), quantize, name)
+    hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
+    remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}
+    variant = hf_kwargs.pop("variant", None)
+    wants_info = hf_kwargs.pop("output_loading_info", False)
+    if folder := hf_kwargs.get("offload_folder"):  # The ranks' files have the same names.
+        hf_kwargs["offload_folder"] = os.path.join(folder, f"rank-{dist.get_rank()}")
+
+    with _patching_globals:
+        config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
+        take_quantization(config, name)
+        outline = build_outline(config, remote_code)
+        checkpoint = read_checkpoint(find_files(name, variant, hub_options), outline, hf_kwargs.get("key_mapping"))
+        origin = _describe(checkpoint, name, config, outline, hub_options, remote_code)
+    transports = transports_for(outline, group, transport, placement)  # This may be a collective.
+    shares = {prefix: built.local_experts for prefix, built in transports.items()}
+    dtype = _dtype(config, hf_kwargs)
+    state, packed = _split(take_share(checkpoint, outline, shares), transports, dtype)
+    if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
+        raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
+    with _patching_globals:
+        model, info = _born_sharded(type(outline), transports, packed, backend).from_pretrained(
+            None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
+        )
+
+    model.__class__ = type(outline)
+    model.name_or_path = model.config.name_or_path = name
+    model._weight_conversions = checkpoint.conversions  # transformers has not seen the keys of packed experts.
+    for prefix, module in expert_modules(model).items():
+        _require_loaded(module, prefix, info["missing_keys"], name)
+        install_stored(module, prefix, packed)
+        if dequantize and is_packed(module):
+            unpack_experts(module, model.dtype)
+            module.requires_grad_(True)
+        if quantize and not is_packed(module):
+            quantize_experts(module, FORMATS[quantize])
+    if model.can_generate() and "generation_config" not in hf_kwargs:
+        with contextlib.suppress(OSError):  # The file is optional.
+            model.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
+            origin = dataclasses.replace(origin, generation_settings=model.generation_config.to_dict())
+    model_record(model).origin = dataclasses.replace(origin, unused={}) if is_cut_short else origin
+    guard(model)
+    return (model, info) if wants_info else model
+
+
+def _wants_dequantized(settings: Any, quantize: str | None, name: str) -> bool:
+    """`settings` is a `quantization_config` of transformers, of which only `dequantize=True` is followed."""
+    dequantize = settings.get("dequantize") if isinstance(settings, dict) else getattr(settings, "dequantize", False)
+    if (settings and not dequantize) or quantize not in (None, *FORMATS):
+        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
+    if dequantize and quantize:
+        raise ValueError(f"dequantize=True unpacks the experts, and {quantize=} packs them; pass only one")
+    return bool(dequantize)
+
+
+def _describe(
+    checkpoint: Checkpoint,
+    name: str,
+    config: Any,
+    outline: Any,
+    hub_options: dict[str, Any],
+    remote_code: dict[str, bool],
+) -> Origin:
+    origin = Origin(*whereabouts(name, config, hub_options), Layout.of(checkpoint), unused_tensors(checkpoint))
+    published = copy.deepcopy(config)
+    published.architectures = published_architectures(name, hub_options)
+    if type(outline.config) is not type(config) and outline.can_generate():  # It is a multimodal model's language part.
+        return dataclasses.replace(origin, outer_config=published)
+    if type(outline).__name__ in (published.architectures or ()):
+        return origin
+    try:
+        published_outline = build_outline(published, remote_code)
+    except ValueError:  # The config names no class, and its family has no causal language model.
+        return origin
+    if type(published_outline) is type(outline):
+        return origin
+    # This is a model for another task, which has no use for the old head, nor for a weight under the head's key.
+    heads = head_parameters(published_outline)
+    locate = Locator(published_outline)
+    unused = {key: weight for key, weight in origin.unused.items() if locate(key, weight).parameter not in heads}
+    return dataclasses.replace(origin, layout=Layout(shapes=origin.layout.shapes), unused=unused)
+
+
+def _require_loaded(module: Any, prefix: str, missing: Collection[str], name: str) -> None:
+    """Also lets go of the mapped files."""
+    for key, weight in expert_weights(module).items():
+        if f"{prefix}.{key}" in missing and weight.numel():
+            raise ValueError(f"{name} has no weights for {prefix}.{key}")
+        if weight.untyped_storage().nbytes() > weight.nbytes:
+            weight.data = weight.data.clone()
+
+
+def _dtype(config: Any, hf_kwargs: dict[str, Any]) -> torch.dtype:
+    asked = hf_kwargs.get("dtype", hf_kwargs.get("torch_dtype"))
+    dtype = (config.dtype or torch.bfloat16) if asked in ("auto", None) else asked
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def _split(
+    stored: dict[str, Stored], transports: dict[str, Transport], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], Packed]:
+    """The state for transformers to load, and the experts that stay packed. Any other packed matrix is decoded."""
+    state = {}
+    pieces: dict[str, dict[int, dict[int, PackedWeight]]] = defaultdict(lambda: defaultdict(dict))
+    for key, (weight, (parameter, part, expert, _)) in stored.items():
+        if isinstance(weight, Tensor):
+            state[key] = weight
+        elif parameter and parameter.rpartition(".")[0] in transports:
+            pieces[parameter][part][expert or 0] = weight
+        elif parameter:
+            state[key] = weight.decode(dtype).squeeze(0)
+    stored.clear()
+    return state, {name: [_stack(parts.pop(part)) for part in sorted(parts)] for name, parts in pieces.items()}
+
+
+def _stack(by_expert: dict[int, PackedWeight]) -> PackedWeight:
+    """A copy, even of one, which lets go of the mapped file."""
+    weights = [by_expert[expert] for expert in sorted(by_expert)]
+    return type(weights[0])(*map(torch.cat, zip(*(weight.tensors for weight in weights), strict=True)))
+
+
+def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Packed, backend: Backend) -> Any:
+    """A stand-in that shards its experts before any weight loads, so that transformers' converters do the rest."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        model_class.__init__(self, *args, **kwargs)
+        keep_shares(self, transports, backend)
+        for key in packed:  # no room is made for them in the model's dtype
+            prefix, _, name = key.rpartition(".")
+            setattr(self.get_submodule(prefix), name, torch.nn.Parameter(self.get_parameter(key)[:0]))
+        if packed:
+            self._keys_to_ignore_on_load_missing = {
+                *(self._keys_to_ignore_on_load_missing or ()),
+                *(f"{re.escape(key)}$" for key in packed),
+            }
+
+    # transformers picks the converters by the class's name and module.
+    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})

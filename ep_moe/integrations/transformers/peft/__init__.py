@@ -1,0 +1,1 @@
+"""PEFT's LoRA on the experts."""

@@ -1,0 +1,1 @@
+"""Steering a model's own routers: skipping padding, and recording and replaying their choices."""

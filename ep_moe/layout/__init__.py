@@ -1,0 +1,1 @@
+"""Which rank holds which experts, and how to plan that."""

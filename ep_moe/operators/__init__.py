@@ -1,0 +1,1 @@
+"""Drop-in replacements for the operators of other MoE libraries."""

@@ -1,1 +1,0 @@
-"""Which rank holds which experts: the `Placement`, planning one, and splitting a batch over its replicas."""
