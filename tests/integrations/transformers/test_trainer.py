@@ -42,7 +42,11 @@ def test_trainers_equal_one_process(tmp_path):
     assert len(runs) == 12 + 3
     for run in runs:
         plain, tolerance = tmp_path / "plain" / run.name, 0.02 if run.name == "bf16" else 1e-4
-        assert logged(run) == pytest.approx(logged(plain), rel=tolerance, abs=1e-5), run
+        expected = logged(plain)
+        if run == tmp_path / "again" / "sft":  # TRL stores no count of tokens, so a resumed run counts from zero.
+            for key in ("num_tokens", "eval_num_tokens"):
+                expected[4, key] -= expected[3, "num_tokens"]
+        assert logged(run) == pytest.approx(expected, rel=tolerance, abs=1e-5), run
         torch.testing.assert_close(weights(run), weights(plain), rtol=0, atol=tolerance / 10, msg=f"{run}: {{}}".format)
         assert transformers.AutoTokenizer.from_pretrained(run)("w5 w7").input_ids == [5, 7]
     assert (tmp_path / "together" / "adapter_model.safetensors").exists()
