@@ -98,13 +98,13 @@ def _keeps_experts_packed(args: argparse.Namespace, stored: list[str]) -> bool:
 def _with_adapter(
     model: nn.Module, stacks: list[nn.ModuleList], stored: list[str], args: argparse.Namespace
 ) -> nn.Module:
-    from ep_moe.cli import train_adapter  # This imports PEFT, which is optional.
+    from ep_moe.cli.training import adapter  # This imports PEFT, which is optional.
 
     if stored:
-        targets = train_adapter.stored_targets(model, stored)
+        targets = adapter.stored_targets(model, stored)
     else:
-        targets = train_adapter.choose_targets(model, itertools.chain(*stacks), args.length)
-    return train_adapter.add_adapter(model, targets, args.lora)
+        targets = adapter.choose_targets(model, itertools.chain(*stacks), args.length)
+    return adapter.add_adapter(model, targets, args.lora)
 
 
 def _tokens_at_once(args: argparse.Namespace, rank: Rank) -> int:
