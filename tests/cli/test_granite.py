@@ -1,6 +1,5 @@
 import functools
 import json
-import os
 import re
 
 import pytest
@@ -54,7 +53,6 @@ def test_granite_equals_plain_transformers():
 
 
 @pytest.mark.download
-@pytest.mark.skipif(not os.environ.get("EP_MOE_SLOW_TESTS"), reason="takes over a minute; set EP_MOE_SLOW_TESTS=1")
 def test_an_adapter_learns_and_gives_the_same_loss_in_plain_peft(tmp_path, capsys):
     peft = pytest.importorskip("peft")
     chats = [
