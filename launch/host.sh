@@ -11,6 +11,6 @@ esac
 if [[ -z ${EP_MOE_ENV:-} ]]; then
   EP_MOE_ENV=.venv/$1
   [[ -x $EP_MOE_ENV/bin/pip ]] || "${PYTHON:-python3.12}" -m venv "$EP_MOE_ENV"
-  "$EP_MOE_ENV/bin/pip" install --quiet --editable . pytest "${packages[@]}"
+  "$EP_MOE_ENV/bin/pip" install --quiet --editable ".[$1]" pytest "${packages[@]}"
 fi
 exec "$EP_MOE_ENV/bin/python" -m torch.distributed.run --standalone --nproc-per-node 2 "tests/programs/$1_host.py"

@@ -1,12 +1,19 @@
-"""The package as pip installs it, away from the checkout."""
+"""The package's metadata, and the package as pip installs it, away from the checkout."""
 
+import ast
 import shutil
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from processes import python, succeeded
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+DEVELOPERS_EXTRAS = {"test", "lint", "dev"}
 PROGRAM = """
 import os, sys
 os.chdir(sys.argv[1])
@@ -18,6 +25,46 @@ assert ep_moe.__file__.startswith(sys.argv[1])
 assert command.load()("check tiny --ranks=2 --tokens=20 --device=cpu".split()) == 0
 assert command.load()(["run", sys.argv[2], "--ranks=2", "--max-new-tokens=2", "--device=cpu"]) == 0
 """
+
+
+def modules_of(requirements):
+    """The modules that the requirements provide. Each has its distribution's name, except Megatron-Core's."""
+    names = {Requirement(text).name.lower().replace("-", "_") for text in requirements}
+    return {"megatron" if name == "megatron_core" else name for name in names} - {"ep_moe"}
+
+
+def third_party_imports(folder):
+    """Each third-party module that is imported anywhere under `folder`, with one of the files that import it."""
+    found = {}
+    for file in sorted(folder.rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                found |= {alias.name.partition(".")[0]: file for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                found[node.module.partition(".")[0]] = file
+    ours_or_pythons = {"ep_moe", "_typeshed", *sys.stdlib_module_names}
+    return {module: file for module, file in found.items() if module not in ours_or_pythons}
+
+
+CORE_MODULES = modules_of(PROJECT["dependencies"])
+OPTIONAL_MODULES = modules_of(text for name in EXTRAS.keys() - DEVELOPERS_EXTRAS for text in EXTRAS[name])
+
+
+def test_the_package_declares_exactly_what_it_imports():
+    imported = third_party_imports(ROOT / "ep_moe")
+    # The helpers for users' tests run under those users' own pytest.
+    assert imported.pop("pytest").is_relative_to(ROOT / "ep_moe/testing")
+    declared = CORE_MODULES | OPTIONAL_MODULES
+    assert {module: file for module, file in imported.items() if module not in declared} == {}
+    assert declared - imported.keys() == set()
+
+
+def test_pre_commit_pins_the_same_ruff_as_ci():
+    yaml = pytest.importorskip("yaml")
+    config = yaml.safe_load((ROOT / ".pre-commit-config.yaml").read_text())
+    hooks = [hook for repo in config["repos"] for hook in repo["hooks"]]
+    pins = {pin for hook in hooks for pin in hook.get("additional_dependencies", ())}
+    assert pins == {text for text in EXTRAS["lint"] if Requirement(text).name == "ruff"}
 
 
 @pytest.mark.download
@@ -40,12 +87,13 @@ def test_installed_elsewhere(source, tmp_path):
     assert "tokens/s" in succeeded(python("-c", PROGRAM, site, tmp_path / "model"))
 
 
-def test_the_core_needs_torch_alone(tmp_path):
+def test_the_core_needs_no_extra(tmp_path):
+    absent = sorted(OPTIONAL_MODULES - {"jinja2"} | {"pytest"})  # torch itself depends on jinja2.
     (tmp_path / "load.json").write_text('{"load": {"layer": [3, 1]}}')
     (tmp_path / "book.txt").write_text("word " * 99)
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["triton", "transformers", "deepspeed", "matplotlib", "pytest", "datasets", "ijson"]))
+sys.modules.update(dict.fromkeys({absent}))
 import ep_moe, ep_moe.testing
 from ep_moe.cli import main
 assert main(["check", "tiny", "--ranks=2", "--device=cpu", "--transport=static"]) == 0
