@@ -11,6 +11,23 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults when a m
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def pytest_configure(config):
+    """launch/test.sh leaves out the slow tests, unless its caller has selected tests."""
+    option = config.option
+    # pytest gives the same empty string for `-m ''`, which selects all tests, as for no -m at all.
+    has_marker_option = option.markexpr or "-m" in config.invocation_params.args
+    has_selection = has_marker_option or option.file_or_dir or option.keyword or getattr(option, "lf", False)
+    if os.environ.get("EP_MOE_QUICK_BY_DEFAULT") and not has_selection:
+        option.markexpr = "not slow"
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before -m reads them.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("download"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
