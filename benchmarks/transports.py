@@ -4,7 +4,6 @@ All eight ranks' buffers lie on one GPU. The ranks run once, in turns, which fil
 and is timed: its writes go to the others' buffers, and its barriers find that they have arrived already.
 """
 
-import functools
 import itertools
 import weakref
 
@@ -22,8 +21,11 @@ from ep_moe import (
     reference,
     simulate,
 )
-from ep_moe.kernels import Kernels
-from ep_moe.transport import Pending, Plan, Signature, UnreducedRows, handshake
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.chunk import plan_chunks
+from ep_moe.pipeline.form import Call
+from ep_moe.pipeline.runner import ExpertRunner
+from ep_moe.transport import Pending, Plan, Signature, UnreducedRows, header
 from ep_moe.transport.workspace import Workspace
 
 RANKS, BF16 = 8, dict(device="cuda", dtype=torch.bfloat16)
@@ -54,14 +56,17 @@ class OneProcess(Workspace):
 
 
 class Peers(PeerMemory):
-    """Keeps its latest call, so that the transfers can be repeated without the experts."""
+    """Keeps a call, so that the transfers can be repeated without the experts."""
 
     workspace_kind = OneProcess
 
-    def plan_chunks(self, ops: Kernels, ids: torch.Tensor, weights: torch.Tensor, signature: Signature) -> list[Plan]:
-        self.ops, self.space = ops, self._workspace(ids.device)
-        self.plan_again = functools.partial(super().plan_chunks, ops, ids, weights, signature)
-        return self.plan_again()
+    def remember(self, call: Call) -> None:
+        self.call = call
+        self.ops = call.form.ops
+        self.space = self._workspace(call.x.device)
+
+    def plan_again(self) -> list[Plan]:
+        return [chunk.plan for chunk in plan_chunks(self.call, layer=0)]
 
 
 class StaticWithoutWire(StaticAllToAll):
@@ -73,15 +78,12 @@ class StaticWithoutWire(StaticAllToAll):
         records, dispatched, combined = (box.rows for box in list(self.space._inboxes.values())[2:])
         records = records.view(2, RANKS, self.share, -1).transpose(0, 1).contiguous()
         self.arrivals = itertools.cycle([records, dispatched, combined])
-
-    def syncs_anyway(self, device: torch.device) -> bool:
-        return False
+        self.handshake.syncs_anyway = lambda device: False
 
     def agree(self, signature: Signature, device: torch.device) -> None:
-        mine, theirs = handshake.header(signature, device), self.space._headers.rows
-        self.space.ops.assert_agreement(mine, theirs, handshake.COMPLAINTS)
+        self.space.ops.assert_agreement(header.whole(signature, device), self.space._headers.rows, header.COMPLAINTS)
 
-    def _start(self, items: torch.Tensor) -> Pending[torch.Tensor]:
+    def start_transfer(self, items: torch.Tensor) -> Pending[torch.Tensor]:
         arrived = next(self.arrivals)
         return Pending(lambda: arrived)
 
@@ -102,7 +104,9 @@ def eight_ranks(
     def on_rank(group: dist.ProcessGroup) -> Peers:
         transport, (x, ids, weights) = Peers(experts, group, tokens, placement=placement, waves=1), inputs[group.rank()]
         mine = transport.local_experts
-        expert_parallel(x, w13[mine], w2[mine], ids, weights, transport)
+        runner = ExpertRunner(ExpertOptions(), transport)
+        runner(x, ids, weights, w13[mine], w2[mine])
+        transport.remember(runner.admit(x, ids, weights, w13[mine], w2[mine], None, None))
         return transport
 
     transports = simulate(on_rank, RANKS)
@@ -127,8 +131,8 @@ def whole_forward() -> None:
     for name, ms in times.items():
         print(f"qwen3-30b, 16,384 tokens: {name}: {ms:.3f} ms, {ms / min(times.values()):.3f} x the fastest")
 
-    (plan,), ops, counters = peers.plan_again(), peers.ops, peers.tally(x.device)[2:]
-    positions, inbox = plan.extras[0], peers.space.inbox("combine", peers.share, 2048, x.dtype)
+    (plan,), ops, counters = peers.plan_again(), peers.ops, peers.counter.byte_counters(x.device)
+    positions, inbox = plan.extras.positions, peers.space.inbox("combine", peers.share, 2048, x.dtype)
     terms = UnreducedRows(inbox.rows.clone().repeat(2, 1), plan.grouping.positions, plan.weights)
     sent, assigned = int((positions >= 0).sum()), int(plan.grouping.offsets[-1])
     received, copy = int((terms.positions >= 0).any(1).sum()), torch.empty_like(inbox.rows)

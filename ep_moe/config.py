@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from ep_moe.activation import SwiGLU
+from ep_moe.support import require_compatible
 
-MOST_CHUNKS, MOST_EXPERTS, MOST_WAVES = 1024, 65536, 16
+MOST_CHUNKS = 1024
+MOST_EXPERTS = 65536
+MOST_WAVES = 16
 WaveCount = int | Literal["auto"]
 Precision = Literal["full", "fp8"]
-EXACT_KINDS = "auto", "all_to_all", "two_level"  # the transports that sync with the host to learn their sizes
+EXACT_KINDS = "auto", "all_to_all", "two_level"  # These sync with the host to learn their sizes.
 FIXED_KINDS = "static", "peer_memory"
 
 
@@ -45,11 +48,6 @@ def require_precision(precision: Precision) -> None:
 def require_imbalance(bound: float | None) -> None:
     if bound is not None and not (isinstance(bound, (int, float)) and 1 <= bound < math.inf):
         raise ValueError(f"max_imbalance must be a number of at least 1, not {bound!r}")
-
-
-def require_unrounded_wire(invariant: bool, fp8: bool) -> None:
-    if invariant and fp8:
-        raise ValueError("invariant=True takes no transport with fp8=True, since one device does not round its tokens")
 
 
 def require_kind(name: str, value: object, kind: type) -> None:
@@ -176,8 +174,7 @@ class MoEConfig:
         if self.shared_expert is not None:
             require_kind("shared_expert", self.shared_expert, SharedExpertConfig)
         require_precision(self.precision)
-        if self.invariant and self.router.capacity_factor is not None:
-            raise ValueError("invariant=True takes no capacity_factor, since the batch decides which tokens that drops")
+        require_compatible(invariant=self.invariant, capacity=self.router.capacity_factor is not None)
         group_size, left_over = divmod(self.num_experts, self.router.num_groups)
         if left_over:
             raise ValueError(f"num_groups ({self.router.num_groups}) must divide num_experts ({self.num_experts})")

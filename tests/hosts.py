@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, integrations, reference
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.layer.model import expert_parameters
 from ep_moe.training.state import named_tensors
 
 TOKENS = torch.randint(3, 64, (8, 6), generator=torch.Generator().manual_seed(0))

@@ -158,19 +158,24 @@ def _captured(step: Callable[[], None]) -> Callable[[], None]:
 
 def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: int) -> dict[str, float]:
     """Run the same layer on a backend and a transport that time each call, with no overlap."""
-    stages, backend, transport = Stages(clock), layer.experts.backend, layer.transport
-    ops, timed = kernels.select(backend, clock.device, layer.experts.w2.dtype), ModuleType("timed_ops")
-    vars(timed).update(
-        vars(ops), **{op: stages.timed(stage, getattr(ops, op)) for op, stage in _STAGE_OF_OPERATION.items()}
-    )
-    layer.experts.backend = layer.router.backend = timed
+    stages = Stages(clock)
+    experts = layer.experts
+    options = experts.runner.options
+    transport = experts.transport
+    ops = kernels.select(options.backend, clock.device, experts.w2.dtype)
+    timed_ops = ModuleType("timed_ops")
+    vars(timed_ops).update(vars(ops))
+    for operation, stage in _STAGE_OF_OPERATION.items():
+        setattr(timed_ops, operation, stages.timed(stage, getattr(ops, operation)))
+    timed_transport = copy.copy(transport)
     if transport is not None:
-        layer.experts.transport = twin = copy.copy(transport)
         transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
-        vars(twin).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1)
+        vars(timed_transport).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1)
+    layer.router.backend = timed_ops
+    experts.attach(layer.config.num_experts, timed_transport, options._replace(backend=timed_ops))
     times = stages.median_milliseconds(stages.timed("other", step), repeats)
-    layer.experts.backend = layer.router.backend = backend
-    layer.experts.transport = transport
+    layer.router.backend = options.backend
+    experts.attach(layer.config.num_experts, transport, options)
     return times
 
 

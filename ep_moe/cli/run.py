@@ -16,9 +16,9 @@ from ep_moe.cli.pretrained import load_tokenizer, require_model
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import EXACT_KINDS, TransportConfig
 from ep_moe.files import read_text
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.layer.model import expert_parameters, expert_shards
 from ep_moe.training.load import LoadMeter, write_record
-from ep_moe.transport.base import Traffic
+from ep_moe.transport.traffic import Traffic
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _DEFAULT_PROMPTS = ["What is the capital of France?", "Explain a mixture-of-experts model in one sentence."]
@@ -166,7 +166,8 @@ def _generate(
 
 
 def _traffic(model: Any) -> Traffic:
-    return sum((transport.traffic for transport in set(expert_parameters(model).values())), Traffic())
+    transports = {shard.transport for shard in expert_shards(model).values()}
+    return sum((transport.traffic for transport in transports if transport), Traffic())
 
 
 def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float, placed: bool) -> None:

@@ -21,10 +21,10 @@ from ep_moe.cli.training.batches import IGNORED, Examples, MicroBatch, Windows, 
 from ep_moe.cli.training.models import Task
 from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
 from ep_moe.training.load import LoadMeter, write_record
-from ep_moe.training.ranks import Ranks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -1,29 +1,45 @@
-"""The all-to-all, over whichever backend a group has."""
+"""Collectives over whichever backend a group has."""
 
+import contextlib
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
+
+from ep_moe.distributed.pending import Transfer
+
+Value = TypeVar("Value")
 
 # The NCCL backend's own all-to-all is private, so it is called only on the releases of torch where that has run.
 _CALLS_NCCL_DIRECTLY = torch.__version__.startswith("2.11.")
 
 
-def all_to_all(
-    group: ProcessGroup, received: Tensor, sent: Tensor, receive: list[int] | None = None,
-    send: list[int] | None = None, overlap: bool = False,
-) -> Work | None:  # fmt: skip
-    """Unless later work is to `overlap` it, NCCL runs it on the current stream, which costs the host less."""
-    device = sent.device
+def start_all_to_all(
+    group: ProcessGroup,
+    items: Tensor,
+    send: list[int] | None = None,
+    receive: list[int] | None = None,
+    out: Tensor | None = None,
+    overlap: bool = True,
+) -> Transfer:
+    """Send each rank its number of `items`, or an equal share.
+
+    Unless later work is to `overlap` the transfer, NCCL runs it on the current stream, which costs the host less.
+    """
+    items = items.contiguous()
+    if out is None:
+        length, *shape = items.shape
+        out = items.new_empty(length if receive is None else sum(receive), *shape)
+    device = items.device
     if not (_CALLS_NCCL_DIRECTLY and uses_nccl(group, device)):
-        return dist.all_to_all_single(received, sent, receive, send, group=group, async_op=overlap)
+        return Transfer(out, dist.all_to_all_single(out, items, receive, send, group=group, async_op=overlap))
     # The layers above the backend cost the host as much as a kernel launch.
     backend: Any = group._get_backend(device)
-    work = backend.alltoall_base(received, sent, receive or [], send or [], _options(overlap))
-    return work if overlap else None
+    work = backend.alltoall_base(out, items, receive or [], send or [], _options(overlap))
+    return Transfer(out, work if overlap else None)
 
 
 @functools.cache
@@ -31,6 +47,19 @@ def _options(overlap: bool) -> object:
     options: Any = torch._C._distributed_c10d.AllToAllOptions()
     options.asyncOp = overlap
     return options
+
+
+def gather_objects(value: Value, group: ProcessGroup | None, device: torch.device) -> list[Value]:
+    """Every rank's `value`, on every rank. NCCL carries it on `device`."""
+    values = [value] * dist.get_world_size(group)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def require_group(group: object) -> None:
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(f"group must be a process group, such as torch.distributed.group.WORLD, not {group!r}")
 
 
 def uses_nccl(group: ProcessGroup, device: torch.device) -> bool:
@@ -50,5 +79,5 @@ def usable_device(group: ProcessGroup, device: torch.device) -> torch.device:
 def _backends(group: ProcessGroup) -> str:
     try:
         return dist.get_backend_config(group)
-    except (TypeError, ValueError):  # a group that torch.distributed did not make
+    except (TypeError, ValueError):  # torch.distributed did not make this group.
         return ""

@@ -14,9 +14,10 @@ from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.fused import weight_gradient
-from ep_moe.experts.weights import Activation, ExpertWeights, PostExpert
+from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, Weight, split_gate_up
+from ep_moe.options import Activation, PostExpert
 
 
 class CustomActivation(ExpertCompute):

@@ -1,26 +1,42 @@
 """One rank's expert weights: as the kernels take them, and as the flat tensors that autograd takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
-from ep_moe.experts.adapters import Adapter, Projection
+from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
 from ep_moe.formats import Matrices, PackedWeight, packed
 
 GateUp = Projection | tuple[Projection, Projection]
-Activation = SwiGLU | Callable[[Tensor], Tensor]
-PostExpert = Callable[[Tensor, Tensor], Tensor]
+
+
+class WeightTensors(NamedTuple):
+    """Every tensor of `ExpertWeights`. For a packed weight, the first three are its codes."""
+
+    w13: Tensor  # This is the gate, if the gate and the up projection are a pair.
+    up: Tensor | None
+    w2: Tensor
+    b13: Tensor | None = None
+    b2: Tensor | None = None
+    lora_a13: Tensor | None = None
+    lora_b13: Tensor | None = None
+    lora_a2: Tensor | None = None
+    lora_b2: Tensor | None = None
+    # The scales of packed weights have no gradient, so they come last.
+    w13_scale: Tensor | None = None
+    up_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
 
 
 class Needs(NamedTuple):
-    """Which inputs of a call need a gradient. From `w13` on, they are the first of `ExpertWeights.tensors`."""
+    """Which inputs of a call need a gradient: the tokens, the routing weights, and then the `WeightTensors`."""
 
     x: bool = False
     weights: bool = False
-    w13: bool = False  # or the gate of a pair
-    up: bool = False  # of a pair
+    w13: bool = False
+    up: bool = False
     w2: bool = False
     b13: bool = False
     b2: bool = False
@@ -29,48 +45,105 @@ class Needs(NamedTuple):
     lora_a2: bool = False
     lora_b2: bool = False
 
+    @classmethod
+    def of(cls, x: Tensor, weights: Tensor, experts: "ExpertWeights") -> "Needs":
+        if not torch.is_grad_enabled():
+            return cls()
+        inputs = (x, weights, *experts.tensors())[: len(cls._fields)]
+        return cls(*[tensor is not None and tensor.requires_grad for tensor in inputs])
+
     @property
     def rows(self) -> bool:
         """Whether the backward reads the experts' input."""
         return self.w13 or self.up or self.lora_a13
 
 
-TRAINABLE, SCALES = len(Needs._fields) - 2, 3  # how many of `ExpertWeights.tensors` are of each kind
-
-
 class ExpertWeights(NamedTuple):
-    """Borrowed for one call: never cached, since hosts swap storage between calls."""
+    """Borrowed for one call and never cached, since hosts swap storage between calls."""
 
     w13: tuple[Matrices, ...]  # one [E, 2I, H], or gate and up [E, I, H]
-    w2: Matrices  # all tensors, or all packed in one format
+    w2: Matrices  # The matrices are all tensors, or all packed in one format.
     b13: Tensor | None
     b2: Tensor | None
     lora13: Adapter | None = None
     lora2: Adapter | None = None
 
+    @classmethod
+    def of(
+        cls, w13: GateUp, w2: Projection, b13: Tensor | None, b2: Tensor | None, dtype: torch.dtype
+    ) -> "ExpertWeights":
+        """From the checked arguments of `fused_experts`. Matrices and adapters are cast to `dtype`."""
+        if b13 is not None:
+            b13 = b13.contiguous()
+        if b2 is not None:
+            b2 = b2.contiguous()
+        if isinstance(w13, Tensor) and isinstance(w2, Tensor) and w13.dtype == w2.dtype == dtype:
+            return cls((w13,), w2, b13, b2)
+        ups = parts_of(w13)
+        up_bases = tuple([_cast(base, dtype) for base in bases_of(ups)])
+        (down_base,) = bases_of((w2,))
+        return cls(up_bases, _cast(down_base, dtype), b13, b2, Adapter.of(ups, dtype), Adapter.of((w2,), dtype))
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[Tensor | None]) -> "ExpertWeights":
+        """The inverse of `tensors`."""
+        flat = WeightTensors._make(tensors)
+        gate: Matrices = flat.w13 if flat.w13_scale is None else packed(flat.w13, flat.w13_scale)
+        down: Matrices = flat.w2 if flat.w2_scale is None else packed(flat.w2, flat.w2_scale)
+        w13: tuple[Matrices, ...] = (gate,)
+        if flat.up is not None:
+            w13 += (flat.up if flat.up_scale is None else packed(flat.up, flat.up_scale),)
+        lora13 = lora2 = None
+        if flat.lora_a13 is not None and flat.lora_b13 is not None:
+            lora13 = Adapter(flat.lora_a13, flat.lora_b13)
+        if flat.lora_a2 is not None and flat.lora_b2 is not None:
+            lora2 = Adapter(flat.lora_a2, flat.lora_b2)
+        return cls(w13, down, flat.b13, flat.b2, lora13, lora2)
+
     @property
     def is_packed(self) -> bool:
         return not isinstance(self.w2, Tensor)
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """`w13`, `up`, `w2`, the biases and the adapters; and then the scales of the first three if they are packed."""
-        matrices = self.w13[0], self.w13[1] if len(self.w13) == 2 else None, self.w2
-        others = self.b13, self.b2, *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
-        if not self.is_packed:
-            return *matrices, *others, None, None, None  # type: ignore[arg-type]
-        values, scales = zip(
-            *[w.tensors if isinstance(w, PackedWeight) else (None, None) for w in matrices], strict=True
-        )
-        return *values, *others, *scales
+    @property
+    def has_lora(self) -> bool:
+        return self.lora13 is not None or self.lora2 is not None
 
-    @classmethod
-    def from_tensors(cls, tensors: Sequence[Tensor | None]) -> "ExpertWeights":
-        matrices = zip(tensors[:3], tensors[TRAINABLE : TRAINABLE + SCALES], strict=True)
-        *w13, w2 = [data if scale is None else packed(data, scale) for data, scale in matrices if data is not None]
-        lora13, lora2 = [None if a is None or b is None else Adapter(a, b) for a, b in (tensors[5:7], tensors[7:9])]
-        return cls(tuple(w13), w2, tensors[3], tensors[4], lora13, lora2)
+    def tensors(self) -> WeightTensors:
+        gate = self.w13[0]
+        up = self.w13[1] if len(self.w13) == 2 else None
+        down = self.w2
+        gate_scale = up_scale = down_scale = None
+        if not isinstance(gate, Tensor):
+            gate, gate_scale = gate.tensors
+        if not (up is None or isinstance(up, Tensor)):
+            up, up_scale = up.tensors
+        if not isinstance(down, Tensor):
+            down, down_scale = down.tensors
+        adapters = *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
+        return WeightTensors._make((gate, up, down, self.b13, self.b2, *adapters, gate_scale, up_scale, down_scale))
+
+
+def parts_of(w13: GateUp) -> tuple[Projection, ...]:
+    """The one projection, or the gate and the up projection."""
+    return tuple(w13) if isinstance(w13, (tuple, list)) else (w13,)
+
+
+def bases_of(projections: Sequence[Projection]) -> list[Matrices]:
+    """The matrices without their adapters."""
+    bases: list[Matrices] = []
+    for projection in projections:
+        bases.extend(projection.parts if isinstance(projection, LoraWeight) else (projection,))
+    return bases
+
+
+def _cast(matrices: Matrices, dtype: torch.dtype) -> Matrices:
+    return matrices if isinstance(matrices, PackedWeight) else matrices.to(dtype)
 
 
 def gradient_buffer(w: Tensor) -> Tensor:
-    """In the weight's own orientation, so that autograd need not copy it."""
-    return w.new_empty(*w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(*w.shape)
+    """It has the weight's own orientation, so that autograd need not copy it."""
+    experts, rows, columns = w.shape
+    _, row_stride, column_stride = w.stride()
+    if row_stride < column_stride:
+        return w.new_empty(experts, columns, rows).mT
+    return w.new_empty(experts, rows, columns)

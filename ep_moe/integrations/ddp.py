@@ -15,15 +15,16 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import overrides, require_overridden
 from ep_moe.layer.guards.audit import is_capturing, is_due
 from ep_moe.layer.guards.dense import require_equal_weights
 from ep_moe.layer.hosts import refuse_ddp
+from ep_moe.layer.model import audit_experts
 from ep_moe.layer.ownership import adapter_weights, expert_tensors, expert_weights
-from ep_moe.layer.shard import ExpertShard, audit_experts
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.routing.router import Router
-from ep_moe.training.ranks import Ranks
 from ep_moe.training.reduction import shards_on_mesh, share_overflows
 
 __all__ = ["DistributedDataParallel"]
@@ -129,9 +130,9 @@ def _dense_view(module: Any, shards: list[ExpertShard]) -> Iterator[None]:
 
 def _keep_first_copies(tensor: Tensor, shard: ExpertShard) -> None:
     """Give each replica of an expert the values of its first."""
-    if shard.transport and shard.transport.slots.has_replicas:
-        is_first = shard.transport.slots.tables(tensor.device).is_first_copy
-        shard.transport.sum_replicas(tensor.mul_(is_first.view(-1, *[1] * (tensor.dim() - 1))))
+    if shard.layout.has_replicas:
+        is_first = shard.layout.slots.tables(tensor.device).is_first_copy
+        shard.layout.sum_replicas(tensor.mul_(is_first.view(-1, *[1] * (tensor.dim() - 1))))
 
 
 class _ExpertReducer:
@@ -153,7 +154,7 @@ class _ExpertReducer:
 
     def equalize(self, weights_too: bool) -> None:
         if self.dp_group.size() > 1:
-            layouts = Ranks(self.dp_group).on_each(lambda: [s.transport and s.transport.placement for s in self.shards])
+            layouts = Ranks(self.dp_group).on_each(lambda: [shard.layout.placement for shard in self.shards])
             if any(layout != layouts[0] for layout in layouts):
                 raise ValueError("the data-parallel copies of a layer must have the same placement")
             for shard in self.shards if weights_too else ():
@@ -211,7 +212,7 @@ class _ExpertReducer:
         self.detach()
         if self.syncs and self.ep_group.size() > 1:
             # A rank that holds no expert can only learn of an overflow from a dense gradient.
-            is_spread_thin = any(not all(s.transport.placement.experts) for s in self.shards if s.transport)
+            is_spread_thin = any(not all(shard.layout.placement.experts) for shard in self.shards)
             watched = self.model.parameters() if is_spread_thin else self.weights()
             if gradients := [weight.grad for weight in watched if weight.grad is not None]:
                 share_overflows(gradients, self.ep_group)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, SupportsIndex, TypeVar, cast
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.model import expert_shards
 
 Kind = TypeVar("Kind")
 Method = TypeVar("Method", bound=Callable[..., Any])

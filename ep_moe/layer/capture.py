@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from ep_moe.distributed.collective import uses_nccl
-from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.layer.model import expert_shards
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
 from ep_moe.transport.peer_memory import PeerMemory
@@ -39,7 +40,8 @@ def without_host_sync(
     """Over `PeerMemory` where the ranks can have it, or else `StaticAllToAll`. A collective."""
 
     def stand_in(own: Transport) -> Transport:
-        sizes, placement = (own.num_experts, own.group, max_tokens), own.placement if own.slots.movable else None
+        sizes = own.num_experts, own.group, max_tokens
+        placement = own.layout.placement if own.layout.is_movable else None
         if type(own) is not StaticAllToAll and is_available(own.group, device):
             return PeerMemory(*sizes, fp8=own.fp8, placement=placement, timeout=timeout)
         return StaticAllToAll(*sizes, fp8=own.fp8, placement=placement)
@@ -61,9 +63,9 @@ def _replaced(model: nn.Module, replace: Callable[[Transport], Transport | None]
             shard.transport = transport
     for transport, stand_in in stand_ins.items():
         if stand_in is not None and stand_in is not transport:
-            transport.add_traffic(stand_in.traffic)
+            transport.counter.on_host += stand_in.traffic
 
 
 def _moves_nothing(transport: Transport) -> bool:
-    slots = transport.slots
-    return type(transport) is AllToAll and slots.world_size == 1 and not (slots.movable or transport.fp8)
+    layout = transport.layout
+    return type(transport) is AllToAll and not (layout.is_split or layout.is_movable or transport.fp8)

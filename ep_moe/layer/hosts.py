@@ -2,16 +2,13 @@
 
 import inspect
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.ownership import expert_weights
-
-if TYPE_CHECKING:
-    from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.ownership import ExpertHolder, expert_weights
 
 
 def sharding_host(weight: object) -> str | None:
@@ -46,7 +43,7 @@ def refuse_ddp() -> NoReturn:
     )
 
 
-def refuse_unaware_wrappers(shard: "ExpertShard") -> None:
+def refuse_unaware_wrappers(shard: ExpertHolder) -> None:
     """Call this during the forward of a module whose parameters differ from rank to rank."""
     ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
     if ddp is not None and _averages(ddp, shard):
@@ -57,11 +54,11 @@ def refuse_unaware_wrappers(shard: "ExpertShard") -> None:
         if any(type(step).__module__.startswith("peft.") for step in steps):
             raise NotImplementedError(
                 "PEFT takes this rank's experts for all; across ranks it serves only a LoraConfig on a model from "
-                "ep_moe.integrations.transformers. In a module of your own, use ep_moe.LoraWeight"
+                "ep_moe.integrations.transformers. For an MoE, call its add_lora"
             )
 
 
-def _averages(ddp: DistributedDataParallel, shard: "ExpertShard") -> bool:
+def _averages(ddp: DistributedDataParallel, shard: ExpertHolder) -> bool:
     if getattr(ddp, "_knows_experts", False):
         return False
     if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph

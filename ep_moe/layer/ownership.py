@@ -6,60 +6,79 @@ tensors.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from ep_moe.dtensors import is_dtensor
-
-if TYPE_CHECKING:
-    from ep_moe.layer.shard import ExpertShard
+from ep_moe.layout.expert_layout import ExpertLayout
 
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
-def expert_tensors(shard: "ExpertShard") -> dict[str, Tensor]:
+class ExpertHolder(nn.Module):
+    """A module whose parameters and buffers have this rank's experts along their first dimension.
+
+    Attributes:
+        layout: Which ranks hold which experts.
+        dense_parts: The names of the submodules and tensors that are whole on every rank instead.
+        wrapper: A module around this one with more parameters of the experts, such as an adapter. It is set through
+            `vars`, since it is no submodule.
+    """
+
+    layout: ExpertLayout
+    dense_parts: tuple[str, ...] = ()
+    wrapper: nn.Module | None = None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold some of the experts."""
+        return self.layout.is_split
+
+
+def expert_tensors(holder: ExpertHolder) -> dict[str, Tensor]:
     """The parameters and buffers that have this rank's experts along their first dimension, by name."""
-    return {**expert_weights(shard), **_declared(shard, shard.named_buffers())}
+    return {**expert_weights(holder), **_declared(holder, holder.named_buffers())}
 
 
-def expert_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
+def expert_weights(holder: ExpertHolder) -> dict[str, nn.Parameter]:
     """The parameters among the `expert_tensors`, with those of an adapter."""
-    return _declared(shard, shard.named_parameters()) | adapter_weights(shard)
+    return _declared(holder, holder.named_parameters()) | adapter_weights(holder)
 
 
-def local_tensors(shard: "ExpertShard") -> dict[str, Tensor]:
+def local_tensors(holder: ExpertHolder) -> dict[str, Tensor]:
     """The `expert_tensors` that are plain and in memory: neither cut further by FSDP2 or ZeRO 3, nor offloaded."""
     return {
         name: tensor
-        for name, tensor in expert_tensors(shard).items()
+        for name, tensor in expert_tensors(holder).items()
         if not (is_dtensor(tensor) or hasattr(tensor, "ds_id") or tensor.is_meta)
     }
 
 
-def adapter_weights(shard: "ExpertShard") -> dict[str, nn.Parameter]:
-    """Those that `shard.wrapper` adds around it, by their path from the shard."""
-    if shard.wrapper is None:
+def adapter_weights(holder: ExpertHolder) -> dict[str, nn.Parameter]:
+    """Those that the `wrapper` adds around it, by their path from the holder."""
+    if holder.wrapper is None:
         return {}
-    inside = set(shard.parameters())
-    return {name: p for name, p in shard.wrapper.named_parameters("wrapper") if p not in inside}
+    inside = set(holder.parameters())
+    return {name: p for name, p in holder.wrapper.named_parameters("wrapper") if p not in inside}
 
 
-def _declared(shard: "ExpertShard", tensors: Iterable[tuple[str, AnyTensor]]) -> dict[str, AnyTensor]:
-    return {name: tensor for name, tensor in tensors if _is_experts(shard, name, tensor)}
+def _declared(holder: ExpertHolder, tensors: Iterable[tuple[str, AnyTensor]]) -> dict[str, AnyTensor]:
+    return {name: tensor for name, tensor in tensors if _is_experts(holder, name, tensor)}
 
 
-def _is_experts(shard: "ExpertShard", name: str, tensor: Tensor) -> bool:
-    if not tensor.dim() or any(f"{name}.".startswith(f"{part}.") for part in shard.dense_parts):
+def _is_experts(holder: ExpertHolder, name: str, tensor: Tensor) -> bool:
+    if not tensor.dim() or any(f"{name}.".startswith(f"{part}.") for part in holder.dense_parts):
         return False
+    layout = holder.layout
     # ZeRO 3 empties a parameter between its uses, so its shape says nothing.
-    if shard.transport is None or hasattr(tensor, "ds_id"):
+    if layout.group is None or hasattr(tensor, "ds_id"):
         return True
-    count = shard.transport.num_experts if is_dtensor(tensor) else shard.transport.slots.local_count
+    count = layout.num_experts if is_dtensor(tensor) else layout.slots.local_count
     # While a checkpoint loads, a packed weight's place is held by a parameter with no rows.
     if len(tensor) == count or not tensor.numel():
         return True
-    if shard.is_split:
+    if layout.is_split:
         raise ValueError(
             f"the experts' tensor {name} is {list(tensor.shape)}. If it differs from expert to expert, give it a "
             f"first dimension of {count}; if all experts share it, add its name to the module's dense_parts"

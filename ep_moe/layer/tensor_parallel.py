@@ -4,22 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ep_moe.transport.base import Transport
+from ep_moe.layout.expert_layout import ExpertLayout
 
 
 class TokenSplit:
     """How one call's DTensor is cut. A sequence-parallel input is cut already, and stays so."""
 
-    def __init__(self, x: Any, transport: Transport | None) -> None:
-        self.mesh, self.shape = x.device_mesh, x.shape
+    def __init__(self, x: Any, layout: ExpertLayout) -> None:
+        self.mesh = x.device_mesh
+        self.shape = x.shape
         if self.mesh.ndim != 1 or x.dim() < 2:
             raise ValueError(f"a DTensor x must be [..., T, H] on a one-dimensional mesh, not {x.shape} on {self.mesh}")
-        holders = [dist.get_rank()] if transport is None else dist.get_process_group_ranks(transport.group)
-        if not set(self.mesh.mesh.tolist()) <= set(holders):
+        if not set(self.mesh.mesh.tolist()) <= set(layout.global_ranks):
             raise ValueError("x is a DTensor, so build the layer on a group that includes all ranks of its mesh")
         (given,) = x.placements
         is_cut = type(given) is Shard and given.dim % x.dim() < x.dim() - 1

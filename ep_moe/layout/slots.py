@@ -21,56 +21,63 @@ class Tables(NamedTuple):
     split: SplitTables
     experts: Tensor  # [local slots]
     is_first_copy: Tensor  # [local slots]
-    replica_numbers: Tensor  # [local slots], or -1
+    replica_numbers: Tensor  # [local slots], or -1 for an expert with one copy
     replica_slots: Tensor  # [spare slots] each replicated expert's local slot, or -1
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return *self.split, *self[1:]
+        return *self.split, self.experts, self.is_first_copy, self.replica_numbers, self.replica_slots
+
+
+class Homes(dict[torch.device, Tensor]):
+    """`[2, slots]`: each slot's rank, and its index on that rank. A device gets its copy on first use."""
+
+    def __init__(self, slots_per_rank: list[int]) -> None:
+        self._slots_per_rank = slots_per_rank
+
+    def __missing__(self, device: torch.device) -> Tensor:
+        pairs = [(rank, index) for rank, count in enumerate(self._slots_per_rank) for index in range(count)]
+        on_host = torch.tensor(pairs, dtype=torch.int32, device="cpu").T.contiguous()
+        self[device] = lasting_copy(on_host, device)
+        return self[device]
 
 
 class Slots:
-    """Numbered rank by rank, from 0 to `count`. Unless `movable`, slot `e` holds expert `e` for good."""
+    """The places for experts, numbered rank by rank from 0 to `count`."""
 
-    def __init__(self, placement: Placement, rank: int, movable: bool) -> None:
-        self.placement, self.rank, self.movable = placement, rank, movable
-        self.holders, self.world_size = holders(placement), placement.world_size
-        self._starts = tuple(itertools.accumulate(map(len, placement.experts), initial=0))
-        self.count, self.local_count = self._starts[-1], len(self.on(rank))
-        self.has_replicas = placement.spare_slots > 0
+    def __init__(self, placement: Placement, rank: int) -> None:
+        slots_per_rank = [len(experts) for experts in placement.experts]
+        self.placement = placement
+        self.holders = holders(placement)
+        self.rank = rank
+        self.world_size = placement.world_size
+        self.count = sum(slots_per_rank)
+        self.local_count = slots_per_rank[rank]
+        self.most_on_a_rank = max(slots_per_rank)
+        self.homes = Homes(slots_per_rank)
         # The ranks compare this to see that they began with one placement. A move keeps it: a CUDA graph may hold it.
         self.digest = zlib.crc32(repr(placement.experts).encode()) % 2**31
-        self.most_on_a_rank = max(map(len, placement.experts))
-        self.section_size = -(-self.most_on_a_rank // SECTIONS)  # waves are cut between these runs of a rank's slots
+        # A section is a run of a rank's slots. Waves are cut between sections.
+        self.section_size = -(-self.most_on_a_rank // SECTIONS)
         self.sections = -(-self.most_on_a_rank // self.section_size)
+        self._starts = tuple(itertools.accumulate(slots_per_rank, initial=0))
         self._tables: dict[torch.device, Tables] = {}
-        self._homes: dict[torch.device, Tensor] = {}
 
     def on(self, rank: int) -> range:
         return range(self._starts[rank], self._starts[rank + 1])
 
     def starts_of(self, sections: Iterable[int]) -> tuple[int, ...]:
-        """The local slot at which each of these starts."""
+        """The local slot at which each of these sections starts."""
         return tuple(min(section * self.section_size, self.local_count) for section in sections)
-
-    def homes(self, device: torch.device) -> Tensor:
-        """`[2, count]`: each slot's rank, and its index there."""
-        if device not in self._homes:
-            pairs = [(rank, index) for rank in range(self.world_size) for index in range(len(self.on(rank)))]
-            self._homes[device] = lasting_copy(
-                torch.tensor(pairs, dtype=torch.int32, device="cpu").T.contiguous(), device
-            )
-        return self._homes[device]
 
     def choose(self, ops: Kernels, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
         """The slot that serves each of a call's `ids`. With replicas, all ranks' counts decide that."""
-        if not self.movable:
-            return ids
         split = self.tables(ids.device).split
-        if not self.has_replicas:
+        if not self.placement.spare_slots:
             return ops.choose_slots(split, ids, None, None)
-        _, positions, offsets, _ = ops.group_by_key(ids, self.placement.num_experts, strict=False)
-        return ops.choose_slots(split, ids, positions, ops.cut_groups(split, gather(offsets), self.rank))
+        grouping = ops.group_by_key(ids, self.placement.num_experts, strict=False)
+        cuts = ops.cut_groups(split, gather(grouping.offsets), self.rank)
+        return ops.choose_slots(split, ids, grouping.positions, cuts)
 
     def tables(self, device: torch.device) -> Tables:
         if device not in self._tables:
@@ -79,8 +86,9 @@ class Slots:
         return self._tables[device]
 
     def move_to(self, placement: Placement) -> None:
-        """In place, since a CUDA graph may hold the tables' addresses. Each rank keeps its number of slots."""
-        self.placement, self.holders = placement, holders(placement)
+        """The tables change in place, since a CUDA graph may hold their addresses."""
+        self.placement = placement
+        self.holders = holders(placement)
         for tables in self._tables.values():
             for table, values in zip(tables.tensors, self._on_host().tensors, strict=True):
                 table.copy_(values)
@@ -90,11 +98,14 @@ class Slots:
         replicated = [expert for expert, ranks in enumerate(self.holders) if len(ranks) > 1]
         numbers = {expert: number for number, expert in enumerate(replicated)}
         slots = [self.holders[expert].get(self.rank, -1) for expert in replicated]
-        local = (
-            mine,
-            [min(self.holders[expert]) == self.rank for expert in mine],
-            [numbers.get(expert, -1) for expert in mine],
-            slots + [-1] * (self.placement.spare_slots - len(slots)),
+        return Tables(
+            split=split_tables(self.placement.experts),
+            experts=_table(mine),
+            is_first_copy=_table(min(self.holders[expert]) == self.rank for expert in mine),
+            replica_numbers=_table(numbers.get(expert, -1) for expert in mine),
+            replica_slots=_table(slots + [-1] * (self.placement.spare_slots - len(slots))),
         )
-        tables = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in local)
-        return Tables(split_tables(self.placement.experts), *tables)
+
+
+def _table(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int64, device="cpu")

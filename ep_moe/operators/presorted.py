@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from ep_moe import kernels
-from ep_moe.activation import SwiGLU
 from ep_moe.config import require_positive
+from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Backend
-from ep_moe.pipeline import autograd
-from ep_moe.pipeline.checks import Call, check_experts, fused_compute, needed_gradients
-from ep_moe.pipeline.dispatcher import Dispatcher
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.autograd import run_sorted
+from ep_moe.pipeline.checks import check_experts
 from ep_moe.transport.base import Plan
-from ep_moe.transport.local import local_transport
 
 
 def moe_experts_forward(
@@ -37,7 +36,10 @@ def moe_experts_forward(
         topk: The most assignments that one token has.
         backend: As in `fused_experts`.
     """
-    x, experts = check_experts(hidden_states, w13, w2, None, None, gated=True, interleaved=False)
+    options = ExpertOptions(backend=backend)
+    dtype = check_experts(options, hidden_states, w13, w2, None, None)
+    x = hidden_states.to(dtype)
+    experts = ExpertWeights.of(w13, w2, None, None, dtype)
     require_positive(topk=topk)
     if sorted_tok_ids.dim() != 1 or sorted_weights.shape != sorted_tok_ids.shape:
         shapes = f"{tuple(sorted_tok_ids.shape)} and {tuple(sorted_weights.shape)}"
@@ -52,6 +54,4 @@ def moe_experts_forward(
     # Position -1 picks some weight, which is then ignored.
     weights = sorted_weights if len(sorted_weights) else torch.nn.functional.pad(sorted_weights, (0, 1))
     weights = weights.to(x.device)[grouping.positions]
-    compute, needs = fused_compute(experts, SwiGLU(), interleaved=False), needed_gradients(x, weights, experts)
-    call = Call(x, grouping.positions, weights, experts, compute, backend, needs)
-    return autograd.run([Dispatcher(ops, local_transport(len(experts.w2)), Plan(grouping, weights, ()))], call).wait()
+    return run_sorted(options, x, Plan(grouping, weights, ()), experts)

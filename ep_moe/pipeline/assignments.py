@@ -8,13 +8,6 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import Kernels
-from ep_moe.pipeline.checks import Call
-from ep_moe.transport.base import Transport
-from ep_moe.transport.local import LocalTransport
-
-
-def travel_apart(call: Call, transport: Transport) -> bool:
-    return call.invariant and type(transport) is not LocalTransport
 
 
 def repeated(rows: Tensor, top_k: int) -> Tensor:

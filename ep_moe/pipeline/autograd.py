@@ -1,7 +1,8 @@
 """The pipeline under autograd. With a fused part, the whole layer is one node, whose backward is the pipeline's."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,54 +11,96 @@ from ep_moe.autograd import Gradients, first_order
 from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import SCALES, TRAINABLE, ExpertWeights, Needs
+from ep_moe.experts.weights import ExpertWeights, Needs, WeightTensors
+from ep_moe.options import ExpertOptions
 from ep_moe.pipeline import passes
-from ep_moe.pipeline.checks import Call
-from ep_moe.pipeline.dispatcher import Dispatcher, admit, flatten, plan, unflatten
+from ep_moe.pipeline.chunk import Chunk, flatten, plan_chunks, unflatten
+from ep_moe.pipeline.form import Call, Form, decide
 from ep_moe.pipeline.recording import recorded
-from ep_moe.transport.base import Transport
-from ep_moe.transport.local import LocalTransport
+from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.local import local_transport
+
+_WEIGHT_TENSORS = len(WeightTensors._fields)
+# The node's inputs are its forward, the tokens, the routing weights and the weight tensors, which end with the scales.
+_NO_SCALE_GRADIENTS = (None,) * (2 + _WEIGHT_TENSORS - len(Needs._fields))
 
 
-def start(call: Call, transport: Transport) -> Pending[Tensor]:
+def start(call: Call, layer: int) -> Pending[Tensor]:
     """The whole call, with its last combine in flight."""
-    ops, compute = admit(call, transport), call.compute
-    may_skip_sort = type(transport) is LocalTransport and not (any(call.needs) or call.invariant)
-    if may_skip_sort and isinstance(compute, FusedSwiGLU):  # noqa: SIM102
-        if (out := compute.unsorted(ops, call.experts, call.x, call.ids, call.weights)) is not None:
+    form = call.form
+    if form.may_skip_sort:
+        out = cast(FusedSwiGLU, form.compute).unsorted(form.ops, call.experts, call.x, call.ids, call.weights)
+        if out is not None:
             return Ready(out)
-    return run(plan(ops, call, transport), call)
+    return run(plan_chunks(call, layer), call)
 
 
-def run(chunks: Sequence[Dispatcher], call: Call) -> Pending[Tensor]:
-    """The forward of a planned call, differentiable. Its node is made at the wait, after any work in between."""
-    if not isinstance(call.compute, FusedCompute):
-        return passes.forward(*recorded(chunks, call))[0]
-    if not any(call.needs):
-        return passes.forward(chunks, call)[0]
+def run(chunks: Sequence[Chunk], call: Call) -> Pending[Tensor]:
+    """The differentiable forward of a planned call. Its node is made at the wait, after any work in between."""
+    if not isinstance(call.form.compute, FusedCompute):
+        out, _ = passes.forward(*recorded(chunks, call))
+        return out
+    if not call.form.has_backward:
+        out, _ = passes.forward(chunks, call)
+        return out
     with torch.no_grad():
         out, saved = passes.forward(chunks, call)
-    inputs = call.x, call.weights, *call.experts.tensors()
-    return Pending(lambda: _Layer.apply(call.compute, chunks, saved, out, *inputs)[0])
+    return Pending(functools.partial(_make_node, _Forward(call.form, chunks, saved, out), call))
+
+
+def run_sorted(options: ExpertOptions, rows: Tensor, plan: Plan, experts: ExpertWeights) -> Tensor:
+    """The experts on one device, for checked `rows` whose assignments the caller has sorted already."""
+    transport = local_transport(len(experts.w2))
+    positions = plan.grouping.positions  # These have the shape of the ids, whose values nothing reads any more.
+    form = decide(options, transport, rows, positions, experts, Needs.of(rows, plan.weights, experts))
+    call = Call(form, transport, rows, positions, plan.weights, experts)
+    return run([Chunk(form.ops, transport, plan)], call).wait()
+
+
+class _Forward(NamedTuple):
+    """A forward that has run, but whose node autograd has not seen yet."""
+
+    form: Form
+    chunks: Sequence[Chunk]
+    saved: list[Saved]
+    out: Pending[Tensor]
+
+
+class _Settings(NamedTuple):
+    """What the backward needs beside tensors."""
+
+    form: Form
+    transport: Transport
+    headroom: float
+    waves: int
+    call_number: int
+
+
+def _make_node(forward: _Forward, call: Call) -> Tensor:
+    out, _ = _Layer.apply(forward, call.x, call.weights, *call.experts.tensors())
+    return out
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, compute: FusedCompute, chunks: Sequence[Dispatcher], saved: list[Saved], out: Pending[Tensor],
-        x: Tensor, weights: Tensor, *experts: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        link, first = x.new_empty(0), chunks[0]  # `x` is not saved, so `first_order` reaches it through this output
-        ctx.save_for_backward(*experts, link, *flatten([chunk.plan for chunk in chunks], saved))
-        ctx.settings = first.ops, first.transport, first.plan.grouping.headroom, first.call, first.waves
-        ctx.compute, ctx.top_k = compute, weights.shape[1]
-        return out.wait(), link
+        ctx: Any, forward: _Forward, x: Tensor, weights: Tensor, *weight_tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        first = forward.chunks[0]
+        plans = [chunk.plan for chunk in forward.chunks]
+        # The tokens are not saved, so `first_order` reaches them through this empty output.
+        link = x.new_empty(0)
+        ctx.save_for_backward(link, *weight_tensors, *flatten(plans, forward.saved))
+        headroom = first.plan.grouping.headroom
+        ctx.settings = _Settings(forward.form, first.transport, headroom, first.waves, first.call_number)
+        return forward.out.wait(), link
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _: Tensor) -> Gradients:
-        experts = ExpertWeights.from_tensors(tensors)
-        chunks, saved = unflatten(tensors[TRAINABLE + SCALES + 1 :], experts, *ctx.settings)
-        needs = Needs._make(ctx.needs_input_grad[4:-SCALES])
-        grads = passes.backward(chunks, ctx.compute, experts, saved, grad, needs, ctx.top_k)
-        return *[None] * 4, *grads, *[None] * SCALES
+    def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _grad_link: Tensor) -> Gradients:
+        form, transport, headroom, waves, call_number = ctx.settings
+        _link, *tensors = tensors
+        experts = ExpertWeights.from_tensors(tensors[:_WEIGHT_TENSORS])
+        plans, saved = unflatten(tensors[_WEIGHT_TENSORS:], transport, headroom)
+        chunks = [Chunk(form.ops, transport, plan, waves, call_number) for plan in plans]
+        return None, *passes.backward(chunks, form, experts, saved, grad), *_NO_SCALE_GRADIENTS

@@ -1,23 +1,18 @@
 """The public ways into the pipeline."""
 
-from contextlib import AbstractContextManager
-
 import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
 from ep_moe.config import Precision
-from ep_moe.distributed.pending import Pending, Ready
-from ep_moe.experts.adapters import LoraWeight, Projection
-from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import Activation, GateUp, PostExpert
-from ep_moe.formats import PackedWeight
+from ep_moe.distributed.pending import Pending
+from ep_moe.experts.adapters import Projection
+from ep_moe.experts.weights import GateUp
 from ep_moe.kernels import Backend
-from ep_moe.pipeline import autograd, operator
-from ep_moe.pipeline.checks import Call, check_call
+from ep_moe.options import Activation, ExpertOptions, PostExpert
 from ep_moe.pipeline.modes import Modes
+from ep_moe.pipeline.runner import ExpertRunner, share_error
 from ep_moe.transport.base import Transport
-from ep_moe.transport.local import local_transport
 
 
 def fused_experts(
@@ -60,9 +55,8 @@ def fused_experts(
         precision: "fp8" runs the GEMMs in block fp8, but for the weights' own gradients. With packed weights, it rounds
             only the forward's activations.
     """
-    options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
-    call = check_call(x, w13, w2, ids, weights, *options)
-    return start(call, None).wait()
+    options = ExpertOptions(activation, post_expert, interleaved, precision, invariant, backend)
+    return ExpertRunner(options)(x, ids, weights, w13, w2, b13, b2)
 
 
 def expert_parallel(
@@ -87,10 +81,8 @@ def expert_parallel(
     A collective, forward and backward: every rank calls it, even with no tokens. Bad input on one rank is an error on
     all. An expert's gradient is the sum over all ranks' tokens, unscaled, on each of its replicas.
     """
-    with shared_errors(transport, x, w2):
-        options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
-        call = check_call(x, w13, w2, ids, weights, *options)
-    return start(call, transport).wait()
+    options = ExpertOptions(activation, post_expert, interleaved, precision, invariant, backend)
+    return runner_across_ranks(options, transport, x, w2)(x, ids, weights, w13, w2, b13, b2)
 
 
 def start_expert_parallel(
@@ -114,47 +106,23 @@ def start_expert_parallel(
 
     The call keeps the grad mode and the autocast of its start, whichever are in force at the wait.
     """
-    with shared_errors(transport, x, w2):
-        options = activation, interleaved, b13, b2, post_expert, backend, invariant, precision
-        call = check_call(x, w13, w2, ids, weights, *options)
-    pending = start(call, transport)
-    return pending if torch.compiler.is_compiling() else Modes.current(x.device.type).finishing(pending)
+    options = ExpertOptions(activation, post_expert, interleaved, precision, invariant, backend)
+    pending = runner_across_ranks(options, transport, x, w2).start(x, ids, weights, w13, w2, b13, b2)
+    if torch.compiler.is_compiling():
+        return pending
+    return Modes.current(x.device.type).finishing(pending)
 
 
-def shared_errors(transport: Transport, x: object, weight: object = None) -> AbstractContextManager[None]:
-    """A group may have a backend for each device. If `x` is on no GPU, an expert `weight` says where the peers are."""
+def runner_across_ranks(
+    options: ExpertOptions, transport: Transport, x: Tensor, w2: Projection, for_phases: bool = False
+) -> ExpertRunner:
+    """The runner for one call. The other ranks are already in that call, so they must hear of bad options."""
     if not isinstance(transport, Transport):
         raise TypeError(f"transport must be a Transport, such as AllToAll(num_experts, group), not {transport!r}")
-    if isinstance(x, Tensor) and x.is_cuda:
-        return transport.shared_errors(x.device)
-    if isinstance(weight, LoraWeight):
-        weight = weight.parts[0]
-    if isinstance(weight, (Tensor, PackedWeight)) and weight.device.type == "cuda":
-        return transport.shared_errors(weight.device)
-    return transport.shared_errors(x.device if isinstance(x, Tensor) else torch.device("cpu"))
-
-
-def start(call: Call, transport: Transport | None) -> Pending[Tensor]:
-    """Eagerly, or under `torch.compile` as the operator."""
-    if not torch.compiler.is_compiling():
-        return _start_eagerly(call, transport)
-    if not isinstance(call.compute, FusedSwiGLU):
-        torch._dynamo.graph_break(msg="ep_moe runs an activation that is no SwiGLU, or a post_expert, eagerly")
-    elif transport is not None and any(call.needs) and not transport.has_empty_plan:
-        torch._dynamo.graph_break(msg="ep_moe runs a transport that has no empty_plan method eagerly")
-    elif transport is not None and any(call.needs) and call.invariant and transport.max_tokens:
-        torch._dynamo.graph_break(msg="ep_moe trains with invariant=True and a max_tokens eagerly")
-    else:
-        return Ready(operator.run(call, call.compute, transport))
-    return torch.compiler.disable(_start_unnamed)(call, transport)
-
-
-def _start_unnamed(call: Call, transport: Transport | None) -> Pending[Tensor]:
-    """Compiled code does not say which layer it is."""
-    if transport is not None:
-        transport.call_order.is_hidden = True
-    return _start_eagerly(call, transport)
-
-
-def _start_eagerly(call: Call, transport: Transport | None) -> Pending[Tensor]:
-    return autograd.start(call, local_transport(call.experts.w2.shape[0]) if transport is None else transport)
+    try:
+        if for_phases:
+            options.check(phases=True, chunks=transport.chunks > 1)
+        return ExpertRunner(options, transport)
+    except Exception as error:
+        share_error(transport, error, x, w2)
+        raise

@@ -31,7 +31,7 @@ class Modes(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        if self == self.current(self.device_type):  # the usual case, in which the three contexts would only cost time
+        if self == self.current(self.device_type):  # Usually nothing has changed, and the contexts would cost time.
             yield
             return
         with (

@@ -1,153 +1,222 @@
-"""The forward and the backward. Each takes a chunk of tokens through dispatch, the experts and combine in waves."""
+"""The forward and the backward. Each takes one chunk after another through dispatch, the experts and combine.
+
+Dispatch and combine are each other's adjoint, so the backward moves its rows in the same order as the forward.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
 from ep_moe.experts.compute import FusedCompute, Results, Saved
-from ep_moe.experts.weights import ExpertWeights, Needs
-from ep_moe.kernels.types import UnreducedRows, accumulator_dtype
+from ep_moe.experts.weights import ExpertWeights
+from ep_moe.kernels.types import TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
-from ep_moe.pipeline.checks import Call
-from ep_moe.pipeline.dispatcher import Dispatcher, abandon
-from ep_moe.transport.base import in_chunks
-from ep_moe.transport.wave_count import Sizes
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Pass = Callable[Concatenate[Sequence[Dispatcher], Arguments], Result]
+from ep_moe.pipeline.chunk import Chunk, in_chunks
+from ep_moe.pipeline.form import Call, Form
+from ep_moe.transport import wave_count
+from ep_moe.transport.exchange import Exchange
 
 
-def _collective(run: Pass[Arguments, Result]) -> Pass[Arguments, Result]:
-    """A failure here leaves the other ranks between two collectives, which the transport must know."""
-
-    @functools.wraps(run)
-    def guarded(chunks: Sequence[Dispatcher], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
-            return run(chunks, *args, **kwargs)
-        except BaseException as error:
-            abandon(chunks[0].transport, error)
-            raise
-
-    return guarded
-
-
-@_collective
-def forward(chunks: Sequence[Dispatcher], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
+def forward(chunks: Sequence[Chunk], call: Call) -> tuple[Pending[Tensor], list[Saved]]:
     """The output, with its last combine in flight, and what a fused part saves of each chunk."""
+    form = call.form
+    tokens = call.x
+    if form.splits_assignments:
+        tokens = assignments.repeated(tokens, form.signature.top_k)
     outputs: list[Pending[Tensor]] = []
-    saved, apart = [], assignments.travel_apart(call, chunks[0].transport)
-    tokens = assignments.repeated(call.x, call.ids.shape[1]) if apart else call.x
-    for chunk, x in zip(chunks, in_chunks(tokens, len(chunks)), strict=True):
-        if outputs:
-            outputs[-1].wait()  # which frees the previous chunk's memory
-        out, kept = _forward_chunk(chunk, call, x, weighted=not apart)
-        outputs.append(out)
-        if kept is not None:
-            saved.append(kept)
+    saved = []
+    try:
+        for chunk, x in zip(chunks, in_chunks(tokens, len(chunks)), strict=True):
+            if outputs:
+                outputs[-1].wait()  # This frees the previous chunk's memory.
+            output, kept = _forward_chunk(chunk, form, call.experts, x)
+            outputs.append(output)
+            if kept is not None:
+                saved.append(kept)
+    except BaseException as error:
+        call.transport.handshake.abandon(error)
+        raise
     out = _concatenated(outputs)
-    if apart:
-        out = out.then(functools.partial(assignments.weighted_sum, chunks[0].ops, call.ids, call.weights))
+    if form.splits_assignments:
+        out = out.then(functools.partial(assignments.weighted_sum, form.ops, call.ids, call.weights))
     return out, saved
 
 
-def _forward_chunk(chunk: Dispatcher, call: Call, x: Tensor, weighted: bool) -> tuple[Pending[Tensor], Saved | None]:
-    compute, experts, save = call.compute, call.experts, any(call.needs)
-    keep = call.needs.rows
-    waves, results = chunk.dispatch_tokens(x, keep and not chunk.compacts, compute.takes_fp8(experts)), Results()
-    experts = compute.for_forward(chunk.ops, experts)  # this and the tiles are made while rows travel
-    invariant_for = experts.w2 if call.invariant else None
-    by_wave = [chunk.plan_tiles(waves, x.dtype, wave, wave + 1, True, invariant_for) for wave in range(chunk.waves)]
-    for wave, tiles in enumerate(by_wave):
+def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) -> tuple[Pending[Tensor], Saved | None]:
+    ops = form.ops
+    transport_keeps_rows = form.keeps_rows and not chunk.compacts
+    if form.takes_fp8:
+        exchange = chunk.dispatch_in_fp8(x, transport_keeps_rows)
+    elif chunk.transport.fp8:
+        exchange = chunk.dispatch_through_fp8(x, keep=False)
+    else:
+        exchange = chunk.dispatch(x, transport_keeps_rows)
+
+    # The weights and the tiles are prepared while the rows travel.
+    if form.takes_fp8:
+        experts = form.compute.for_forward(ops, experts)
+    invariant_for = experts.w2 if form.is_invariant else None
+    tiles_by_wave = []
+    for wave in range(chunk.waves):
+        bounds = None if exchange.bounds is None else exchange.bounds[wave : wave + 2]
+        tiles_by_wave.append(ops.plan_tiles(exchange.grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
+
+    results = Results()
+    for wave, tiles in enumerate(tiles_by_wave):
         if isinstance(results.outputs, UnreducedRows):
-            waves.send_ahead(results.outputs, wave)
-        results = compute.forward(chunk.ops, experts, tiles, waves.arrivals[wave].wait(), waves.weights, save, results)
-        if not weighted and isinstance(results.outputs, UnreducedRows):
+            exchange.send_ahead(results.outputs, wave)
+        rows = exchange.arrivals[wave].wait()
+        results = form.compute.forward(ops, experts, tiles, rows, exchange.weights, form.has_backward, results)
+        if form.splits_assignments and isinstance(results.outputs, UnreducedRows):
             results = results._replace(outputs=results.outputs._replace(weights=None))
-    outputs = results.outputs
-    out = waves.combine(outputs) if isinstance(outputs, UnreducedRows) else chunk.combine(cast(Tensor, outputs))
+
+    if isinstance(results.outputs, UnreducedRows):
+        output = exchange.combine(results.outputs)
+    else:
+        output = chunk.combine_reduced(cast(Tensor, results.outputs))
     if results.pre is None:
-        return out, None
-    rows = chunk.keep(waves) if keep else x.new_empty(0, x.shape[1])
-    return out, Saved(rows, results.pre, results.shrunk, results.shrunk_act)
+        return output, None
+    kept_rows = chunk.keep(exchange, rows) if form.keeps_rows else x.new_empty(0, x.shape[1])
+    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act)
 
 
-@_collective
+class _ChunkGradients(NamedTuple):
+    x: Pending[Tensor] | None
+    routing_weights: Pending[Tensor] | None
+    experts: list[Tensor | None]
+
+
 def backward(
-    chunks: Sequence[Dispatcher],
-    compute: FusedCompute,
-    experts: ExpertWeights,
-    saved: Sequence[Saved],
-    grad: Tensor,
-    needs: Needs,
-    top_k: int,
+    chunks: Sequence[Chunk], form: Form, experts: ExpertWeights, saved: Sequence[Saved], grad: Tensor
 ) -> list[Tensor | None]:
-    """A gradient for each of `needs`. Dispatch and combine are each other's adjoint, so the order is the forward's."""
-    chunks[0].note_backward()
-    if apart := chunks[0].plan.grouping.top_k < top_k:
-        grad = assignments.repeated(grad, top_k)
-    of_x: list[Pending[Tensor]] = []
-    of_weights: list[Pending[Tensor]] = []
-    of_experts: list[Tensor | None] = []
-    for chunk, kept, part in zip(chunks, saved, in_chunks(grad, len(chunks)), strict=True):
-        if of_x:
-            of_x[-1].wait()
-        its_x, its_weights, terms = _backward_chunk(chunk, compute, experts, kept, part, needs)
-        of_x += [its_x] if its_x else []
-        of_weights += [its_weights] if its_weights else []
-        of_experts = list(map(_added, of_experts, terms)) if of_experts else terms
-    chunks[0].sum_replicas(of_experts)
-    grad_x, grad_weights = (_concatenated(parts).wait() if parts else None for parts in (of_x, of_weights))
-    if apart:
-        grad_x = None if grad_x is None else grad_x.unflatten(0, (-1, top_k)).sum(1)
-        grad_weights = None if grad_weights is None else grad_weights.view(-1, top_k)
-    return [grad_x, grad_weights, *of_experts]
+    """One gradient for each field of the form's `needs`, or None where it is not needed."""
+    first = chunks[0]
+    transport = first.transport
+    top_k = form.signature.top_k
+    if first.call_number:
+        transport.handshake.order.note_backward(first.call_number)
+    grad_x_parts: list[Pending[Tensor]] = []
+    grad_routing_parts: list[Pending[Tensor]] = []
+    grad_experts: list[Tensor | None] = []
+    try:
+        if form.splits_assignments:
+            grad = assignments.repeated(grad, top_k)
+        for chunk, kept, chunk_grad in zip(chunks, saved, in_chunks(grad, len(chunks)), strict=True):
+            if grad_x_parts:
+                grad_x_parts[-1].wait()  # This frees the previous chunk's memory.
+            gradients = _backward_chunk(chunk, form, experts, kept, chunk_grad)
+            if gradients.x is not None:
+                grad_x_parts.append(gradients.x)
+            if gradients.routing_weights is not None:
+                grad_routing_parts.append(gradients.routing_weights)
+            grad_experts = list(map(_added, grad_experts, gradients.experts)) if grad_experts else gradients.experts
+        if transport.layout.has_replicas:
+            first.sum_replicas(grad_experts)
+        grad_x = _concatenated(grad_x_parts).wait() if grad_x_parts else None
+        grad_routing_weights = _concatenated(grad_routing_parts).wait() if grad_routing_parts else None
+    except BaseException as error:
+        transport.handshake.abandon(error)
+        raise
+    if form.splits_assignments and grad_x is not None:
+        grad_x = grad_x.unflatten(0, (-1, top_k)).sum(1)
+    if form.splits_assignments and grad_routing_weights is not None:
+        grad_routing_weights = grad_routing_weights.view(-1, top_k)
+    return [grad_x, grad_routing_weights, *grad_experts]
 
 
-def _backward_chunk(
-    chunk: Dispatcher, compute: FusedCompute, experts: ExpertWeights, saved: Saved, grad: Tensor, needs: Needs
-) -> tuple[Pending[Tensor] | None, Pending[Tensor] | None, list[Tensor | None]]:
-    """The early waves run one by one, and hide the dispatch. The others run together, on all SMs.
+def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Saved, grad: Tensor) -> _ChunkGradients:
+    """docs/architecture.md draws this schedule."""
+    compute = cast(FusedCompute, form.compute)
+    needs = form.needs
+    if compute.takes_fp8_gradient:
+        exchange = chunk.dispatch_in_fp8(grad, keep=False)
+    else:
+        exchange = chunk.dispatch(grad.contiguous(), keep=False)
+    # The gradient of w13 is computed last, while the tokens' gradient travels back.
+    wgrad_hides_combine = needs.w13 or needs.up
+    tiles = _backward_tiles(chunk, form, exchange, experts, wgrad_hides_combine)
+    if chunk.compacts and form.keeps_rows:
+        saved = saved._replace(rows=chunk.expand(exchange, saved.rows))
+    steps = compute.backward(form.ops, experts, saved, exchange.weights, needs)
 
-    The up projection's weight gradient then covers the combine. Without one, all waves but the last are early.
-    """
-    ops, count, waves = chunk.ops, chunk.waves, chunk.dispatch_gradient(grad, compute.takes_fp8_gradient)
-    is_covered = needs.w13 or needs.up
-    early = count - 1
-    if early and is_covered:  # by one token's sizes, which are the same on all ranks
-        _, hidden, intermediate = experts.w2.shape
-        sizes = Sizes(1, waves.grouping.top_k, hidden, intermediate, grad.itemsize, fp8=False)
-        early = min(early, chunk.transport.early_waves(sizes, count))
-    plan_tiles = functools.partial(chunk.plan_tiles, waves, grad.dtype)
-    by_wave, rest = [plan_tiles(wave, wave + 1) for wave in range(early)], plan_tiles(early, count, not is_covered)
-    down, up = (plan_tiles(0, count, not is_covered), plan_tiles(0, count)) if early else (rest, rest)
-    steps = compute.backward(ops, experts, saved._replace(rows=chunk.restore(waves, saved.rows)), waves.weights, needs)
-
-    terms = None
-    for wave, tiles in enumerate(by_wave):
-        steps.through_activation(tiles, waves.arrivals[wave].wait())
+    # The early waves run one by one, and hide the dispatch of the others.
+    early_waves = len(tiles.early)
+    grad_rows = None
+    for wave, wave_tiles in enumerate(tiles.early):
+        steps.through_activation(wave_tiles, exchange.arrivals[wave].wait())
         if needs.x:
-            terms = steps.input_gradient(tiles, terms)
-            if not is_covered or wave + 1 < early:  # the next wave spares the SMs for it
-                waves.send_ahead(terms, wave + 1)
-    *_, arrived = (arrival.wait() for arrival in waves.arrivals[early:])
-    steps.through_activation(rest, arrived)
-    grad_weights = steps.down_gradients(down, arrived)
-    terms = steps.input_gradient(rest, terms) if needs.x else None
-    of_weights = None if grad_weights is None else chunk.combine(waves.in_plan_order(grad_weights))
-    of_x = None if terms is None else waves.combine(terms)
-    del terms
-    return of_x, of_weights, steps.up_gradients(up, arrived)
+            grad_rows = steps.input_gradient(wave_tiles, grad_rows)
+            next_gemms_spare_sms = wave + 1 < early_waves or not wgrad_hides_combine
+            if next_gemms_spare_sms:
+                exchange.send_ahead(grad_rows, wave + 1)
+
+    # The late waves run together.
+    for arrival in exchange.arrivals[early_waves:]:
+        grad_outputs = arrival.wait()
+    steps.through_activation(tiles.late, grad_outputs)
+    grad_arrived_weights = steps.down_gradients(tiles.down_wgrad, grad_outputs)
+    if needs.x:
+        grad_rows = steps.input_gradient(tiles.late, grad_rows)
+
+    grad_routing_weights = None
+    if grad_arrived_weights is not None:
+        grad_routing_weights = chunk.combine_reduced(exchange.in_plan_order(grad_arrived_weights))
+    grad_x = None if grad_rows is None else exchange.combine(grad_rows)
+    del grad_rows  # The last step allocates the largest gradient, and can reuse this memory.
+    return _ChunkGradients(grad_x, grad_routing_weights, steps.up_gradients(tiles.up_wgrad, grad_outputs))
+
+
+class _BackwardTiles(NamedTuple):
+    early: list[TilePlan]  # There is one plan for each early wave.
+    late: TilePlan  # This covers all the other waves.
+    down_wgrad: TilePlan  # These two cover all waves.
+    up_wgrad: TilePlan
+
+
+def _backward_tiles(
+    chunk: Chunk, form: Form, exchange: Exchange, experts: ExpertWeights, wgrad_hides_combine: bool
+) -> _BackwardTiles:
+    """A GEMM leaves SMs to the transfers only if rows travel while it runs."""
+    plan_tiles = functools.partial(form.ops.plan_tiles, exchange.grouping, form.dtype)
+    bounds = exchange.bounds
+    if bounds is None:
+        whole = plan_tiles()
+        return _BackwardTiles([], whole, whole, whole)
+    early_waves = chunk.waves - 1
+    if wgrad_hides_combine:
+        early_waves = min(early_waves, _waves_that_hide_dispatch(chunk, form, exchange, experts))
+    spare_sms = exchange.spare_sms
+    late_spare_sms = 0 if wgrad_hides_combine else spare_sms
+    early = [plan_tiles(bounds[wave : wave + 2], spare_sms) for wave in range(early_waves)]
+    late = plan_tiles(bounds[early_waves:], late_spare_sms)
+    if not early:
+        return _BackwardTiles([], late, late, late)
+    return _BackwardTiles(early, late, plan_tiles(bounds, late_spare_sms), plan_tiles(bounds, spare_sms))
+
+
+def _waves_that_hide_dispatch(chunk: Chunk, form: Form, exchange: Exchange, experts: ExpertWeights) -> int:
+    """All ranks must find the same count, so it goes by the sizes of one token."""
+    if exchange.early_waves is not None:
+        return exchange.early_waves
+    _, hidden, intermediate = experts.w2.shape
+    sizes = wave_count.Sizes(1, exchange.grouping.top_k, hidden, intermediate, form.dtype.itemsize, fp8=False)
+    transport = chunk.transport
+    slots = transport.slots
+    return wave_count.early_count(sizes, slots.world_size, slots.sections, chunk.waves, transport.crosses_network)
 
 
 def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    """In fp32, so that more chunks do not mean more roundings."""
-    return None if total is None or term is None else total.to(accumulator_dtype(total.dtype)).add_(term)
+    """The sum is in fp32, so that more chunks do not mean more roundings."""
+    if total is None or term is None:
+        return None
+    return total.to(accumulator_dtype(total.dtype)).add_(term)
 
 
-def _concatenated(chunks: Sequence[Pending[Tensor]]) -> Pending[Tensor]:
-    return chunks[0] if len(chunks) == 1 else Pending(lambda: torch.cat([chunk.wait() for chunk in chunks]))
+def _concatenated(parts: Sequence[Pending[Tensor]]) -> Pending[Tensor]:
+    if len(parts) == 1:
+        return parts[0]
+    return Pending(lambda: torch.cat([part.wait() for part in parts]))

@@ -1,9 +1,12 @@
-"""The same forward while autograd records it: the caller's own code may have parameters and hooks that only autograd
-knows. Each transfer is then a node whose backward is the opposite transfer."""
+"""The same forward while autograd records it, for experts with the caller's own code in them.
 
+That code may have parameters and hooks that only autograd knows. Each transfer is then a node whose backward is the
+opposite transfer.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,47 +17,62 @@ from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows, accumulator_dtype
-from ep_moe.pipeline.checks import Call
-from ep_moe.pipeline.dispatcher import Dispatcher
-from ep_moe.transport.base import in_chunks
-from ep_moe.transport.local import LocalTransport
-from ep_moe.transport.waves import OneWave, Waves
+from ep_moe.pipeline.chunk import Chunk, in_chunks
+from ep_moe.pipeline.form import Call
+from ep_moe.transport.exchange import Exchange, OneWave
 
 Adjoint = Callable[[Tensor], Pending[Tensor]]
 
 
-def recorded(chunks: Sequence[Dispatcher], call: Call) -> tuple[Sequence[Dispatcher], Call]:
+def recorded(chunks: Sequence[Chunk], call: Call) -> tuple[Sequence[Chunk], Call]:
     """The same chunks and call, with every collective of their backward attached as an autograd node."""
-    if type(chunks[0].transport) is LocalTransport:
+    if not call.transport.moves_rows:
         return chunks, call
-    if chunks[0].transport.slots.has_replicas:
-        call = call._replace(experts=ExpertWeights.from_tensors(_Replicated.apply(chunks[0], *call.experts.tensors())))
+    if call.transport.layout.has_replicas:
+        tensors = _Replicated.apply(chunks[0], *call.experts.tensors())
+        call = call._replace(experts=ExpertWeights.from_tensors(tensors))
     if len(chunks) > 1:
-        call = call._replace(compute=_SummingInFp32(call.compute, call.experts))
-    return list(map(_RecordingDispatcher, chunks, in_chunks(call.weights, len(chunks)))), call
+        compute = _SummingInFp32(call.form.compute, call.experts)
+        call = call._replace(form=call.form._replace(compute=compute))
+    return list(map(_RecordedChunk, chunks, in_chunks(call.weights, len(chunks)))), call
 
 
-class _RecordingDispatcher(Dispatcher):
-    def __init__(self, plain: Dispatcher, weights: Tensor) -> None:
-        arrived = _Transfer.apply(Pending(plain.plan.weights.clone), plain.combine, weights)
-        super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived))
+class _RecordedChunk(Chunk):
+    """It runs as one wave. The transport always keeps its rows, since autograd may save them."""
+
+    def __init__(self, plain: Chunk, weights: Tensor) -> None:
+        arrived_weights = _Transfer.apply(Pending(plain.plan.weights.clone), plain.combine_reduced, weights)
+        super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived_weights))
         self.plain = plain
 
-    def dispatch_tokens(self, x: Tensor, keep: bool, as_fp8: bool, may_wait_late: bool = False) -> Waves:
+    def dispatch(self, rows: Tensor, keep: bool) -> Exchange:
         with torch.no_grad():
-            (transfer,) = self.plain.dispatch_tokens(x, keep=True, as_fp8=False, may_wait_late=may_wait_late).arrivals
-        arrival = Pending(lambda: _Transfer.apply(transfer, self.plain.combine, x))
-        return OneWave(self.plan.grouping, self.plan.weights, arrival, self.combine)
+            exchange = self.plain.dispatch(rows, keep=True)
+        return self._recorded(exchange, rows)
 
-    def combine(self, results: UnreducedRows | Tensor) -> Pending[Tensor]:
-        assert isinstance(results, Tensor), "a part that autograd differentiates makes its own sums"
+    def dispatch_through_fp8(self, x: Tensor, keep: bool) -> Exchange:
         with torch.no_grad():
-            transfer = self.plain.combine(results)
-        return Pending(lambda: _Transfer.apply(transfer, partial(_start_backward, self.plain), results))
+            exchange = self.plain.dispatch_through_fp8(x, keep)
+        return self._recorded(exchange, x)
+
+    def combine_reduced(self, rows: Tensor) -> Pending[Tensor]:
+        with torch.no_grad():
+            transfer = self.plain.combine_reduced(rows)
+        adjoint = functools.partial(_dispatch_gradient, self.plain)
+        return Pending(lambda: _Transfer.apply(transfer, adjoint, rows))
+
+    def _recorded(self, exchange: Exchange, source: Tensor) -> Exchange:
+        (transfer,) = exchange.arrivals
+        arrival = Pending(lambda: _Transfer.apply(transfer, self.plain.combine_reduced, source))
+        return OneWave(self.plan.grouping, self.plan.weights, arrival, _refuse_unreduced)
 
 
-def _start_backward(chunk: Dispatcher, grad: Tensor) -> Pending[Tensor]:
-    chunk.note_backward()
+def _refuse_unreduced(outputs: UnreducedRows) -> NoReturn:
+    raise AssertionError("a part that autograd differentiates must make its own sums")
+
+
+def _dispatch_gradient(chunk: Chunk, grad: Tensor) -> Pending[Tensor]:
+    chunk.transport.handshake.order.note_backward(chunk.call_number)
     return chunk.dispatch(grad, keep=True).arrivals[0]
 
 
@@ -63,20 +81,30 @@ class _SummingInFp32(ExpertCompute):
 
     def __init__(self, compute: ExpertCompute, experts: ExpertWeights) -> None:
         self.compute = compute
-        self.sums = [
-            _linked(t.new_zeros((), dtype=accumulator_dtype(t.dtype)).expand(t.shape), t)
-            if t is not None and t.requires_grad
-            else None
-            for t in experts.tensors()
-        ]
+        self.sums = [_fp32_stand_in(tensor) for tensor in experts.tensors()]
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        tiles: TilePlan,
+        rows: Rows,
+        weights: Tensor,
+        save: bool,
         earlier: Results,
-    ) -> Results:  # fmt: skip
-        pairs = zip(experts.tensors(), self.sums, strict=True)
-        lent = [t if t is None or total is None else _linked(t.detach(), total) for t, total in pairs]
-        return self.compute.forward(ops, ExpertWeights.from_tensors(lent), tiles, rows, weights, save, earlier)
+    ) -> Results:
+        tensors = [
+            tensor if tensor is None or total is None else _linked(tensor.detach(), total)
+            for tensor, total in zip(experts.tensors(), self.sums, strict=True)
+        ]
+        return self.compute.forward(ops, ExpertWeights.from_tensors(tensors), tiles, rows, weights, save, earlier)
+
+
+def _fp32_stand_in(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or not tensor.requires_grad:
+        return None
+    zero = tensor.new_zeros((), dtype=accumulator_dtype(tensor.dtype))
+    return _linked(zero.expand(tensor.shape), tensor)
 
 
 def _linked(values: Tensor, source: Tensor) -> Tensor:
@@ -102,10 +130,12 @@ class _Replicated(torch.autograd.Function):
     """The experts' tensors as they are, with gradients that are summed over their replicas."""
 
     @staticmethod
-    def forward(ctx: Any, chunk: Dispatcher, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.chunk, aliases = chunk, [None if tensor is None else tensor.detach() for tensor in tensors]
-        frozen = (alias for alias, needed in zip(aliases, ctx.needs_input_grad[1:], strict=True) if not needed)
-        ctx.mark_non_differentiable(*(alias for alias in frozen if alias is not None))
+    def forward(ctx: Any, chunk: Chunk, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.chunk = chunk
+        aliases = [None if tensor is None else tensor.detach() for tensor in tensors]
+        _, *is_trained = ctx.needs_input_grad
+        frozen = [alias for alias, trained in zip(aliases, is_trained, strict=True) if not trained]
+        ctx.mark_non_differentiable(*[alias for alias in frozen if alias is not None])
         ctx.set_materialize_grads(False)
         return tuple(aliases)
 

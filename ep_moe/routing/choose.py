@@ -1,5 +1,6 @@
 """From tokens to experts and weights, with the backward."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe import kernels
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.config import RouterConfig
-from ep_moe.kernels import Backend
+from ep_moe.kernels import Backend, Kernels
 from ep_moe.kernels.types import accumulator_dtype
-from ep_moe.routing import operators
+from ep_moe.routing.operators import TracedKernels
 
 
 def choose_experts(
@@ -27,9 +29,13 @@ def choose_experts(
     invariant: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns `ids [T, K]`, `weights [T, K]`, `logits [T, E]` and `load [E]`, before any drop. No autocast applies."""
-    with torch.autocast(x.device.type, enabled=False):
+    device_type = x.device.type
+    is_autocast = torch.is_autocast_enabled(device_type)
+    with torch.autocast(device_type, enabled=False) if is_autocast else contextlib.nullcontext():
         if not (x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype):
-            x, weight = (tensor.to(accumulator_dtype(x.dtype)) for tensor in (x, weight))
+            precise = accumulator_dtype(x.dtype)
+            x = x.to(precise)
+            weight = weight.to(precise)
         logits = _Logits.apply(x, weight, backend, invariant) if invariant or x.itemsize == 2 else x @ weight.T
     if bias is not None:
         logits = logits + bias.to(logits.dtype)
@@ -37,7 +43,15 @@ def choose_experts(
         own, _, _ = _TopK.apply(logits.detach(), top_k, selection_bias, mask, None, backend, config)
         given = _before_drops(given, own)
     ids, weights, load = _TopK.apply(logits, top_k, selection_bias, mask, given, backend, config)
-    return ids, weights, logits if mask is None else logits.masked_fill(~mask[:, None], -math.inf), load
+    if mask is not None:
+        logits = logits.masked_fill(~mask[:, None], -math.inf)
+    return ids, weights, logits, load
+
+
+def _kernels_for(backend: Backend, tensor: Tensor) -> Kernels | TracedKernels:
+    if torch.compiler.is_compiling():
+        return TracedKernels(backend)
+    return kernels.select(backend, tensor.device, tensor.dtype)
 
 
 def _before_drops(given: Tensor, own: Tensor) -> Tensor:
@@ -59,31 +73,41 @@ class _Logits(torch.autograd.Function):
         needs_x, needs_weight, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         if invariant:
-            return operators.invariant_linear(x.detach(), weight.detach(), backend)
+            return _kernels_for(backend, x).invariant_linear(x.detach(), weight.detach())
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
         grad = grad.to(weight.dtype if x is None else x.dtype)
-        return None if weight is None else grad @ weight, None if x is None else grad.T @ x, None, None
+        grad_x = None if weight is None else grad @ weight
+        grad_weight = None if x is None else grad.T @ x
+        return grad_x, grad_weight, None, None
 
 
 class _TopK(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, top_k: int, selection_bias: Tensor | None, mask: Tensor | None, given: Tensor | None,
-        backend: Backend, config: RouterConfig,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        settings = operators.settings(config)
-        ids, weights, load = operators.top_k(logits.detach(), top_k, selection_bias, mask, given, backend, *settings)
+        ctx: Any,
+        logits: Tensor,
+        top_k: int,
+        selection_bias: Tensor | None,
+        mask: Tensor | None,
+        given: Tensor | None,
+        backend: Backend,
+        config: RouterConfig,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ops = _kernels_for(backend, logits)
+        ids, weights, load = ops.route(logits.detach(), selection_bias, config, top_k, mask, given)
         ctx.save_for_backward(logits, ids, weights)
-        ctx.backend, ctx.config = backend, config
+        ctx.backend = backend
+        ctx.config = config
         return ids, weights, load
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[Tensor], _ids: Tensor, grad: Tensor, _load: Tensor) -> Gradients:
-        logits, ids, weights = (tensor.detach() for tensor in saved)
-        found = operators.top_k_backward(logits, ids, weights, grad, ctx.backend, *operators.settings(ctx.config))
-        return found, *[None] * 6
+        logits, ids, weights = saved
+        ops = _kernels_for(ctx.backend, logits)
+        grad_logits = ops.route_backward(logits.detach(), ids, weights.detach(), grad, ctx.config)
+        return grad_logits, None, None, None, None, None, None

@@ -1,8 +1,10 @@
-"""The router's steps that `torch.compile` cannot trace. It calls each as a custom operator."""
+"""The router's steps that `torch.compile` cannot trace, as custom operators.
+
+Eager calls go around them, since dispatching an operator costs more host time than the work.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,33 +15,38 @@ from ep_moe.config import RouterConfig
 from ep_moe.kernels import Backend
 from ep_moe.kernels.types import accumulator_dtype
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-_CHOICE = "(Tensor, Tensor, Tensor)"
-_CONFIG = "str score, bool normalize, float scale, int num_groups, int top_groups"
+_SETTINGS = "str score, bool normalize, float scale, int num_groups, int top_groups"
+_ROUTE_INPUTS = "Tensor logits, Tensor? bias, int top_k, Tensor? mask, Tensor? given"
+_ROUTE_BACKWARD_INPUTS = "Tensor logits, Tensor ids, Tensor weights, Tensor grad"
 
 
-def _operator(
-    schema: str, empty: Callable[..., object], mutates: tuple[str, ...] = ()
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Eager calls go around the operator, whose dispatch costs more host time than the work."""
+class TracedKernels(NamedTuple):
+    """Stands in for a backend's routing kernels while `torch.compile` traces."""
 
-    def decorate(function: Callable[Arguments, Result]) -> Any:
-        name = f"ep_moe::{function.__name__}"
-        operator = torch.library.custom_op(name, function, mutates_args=mutates, schema=schema)
-        operator.register_fake(empty)
+    backend: Backend
 
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            return (operator if torch.compiler.is_compiling() else function)(*args)  # type: ignore[call-arg]
+    def invariant_linear(self, x: Tensor, w: Tensor) -> Tensor:
+        return _invariant_linear(x, w, self.backend)
 
-        return call
+    def route(
+        self,
+        logits: Tensor,
+        selection_bias: Tensor | None,
+        config: RouterConfig,
+        top_k: int,
+        mask: Tensor | None,
+        given: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return _route(logits, selection_bias, top_k, mask, given, self.backend, *_settings(config))
 
-    return decorate
+    def route_backward(
+        self, logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, config: RouterConfig
+    ) -> Tensor:
+        return _route_backward(logits, ids, weights, grad, self.backend, *_settings(config))
 
 
-def settings(config: RouterConfig) -> tuple[str, bool, float, int, int]:
-    """The last arguments of `top_k` and `top_k_backward`."""
+def _settings(config: RouterConfig) -> tuple[str, bool, float, int, int]:
+    """An operator takes only plain values."""
     return config.score, bool(config.normalize), float(config.scale), config.num_groups, config.top_groups
 
 
@@ -50,58 +57,66 @@ def _config(
     return RouterConfig(score, normalize, scale, num_groups=num_groups, top_groups=top_groups)
 
 
-def _empty_choice(logits: Tensor, k: int, *_: object) -> tuple[Tensor, ...]:
-    ids = logits.new_empty(logits.shape[0], k, dtype=torch.int64)
-    return ids, logits.new_empty(ids.shape), ids.new_empty(logits.shape[1])
+def _operator(name: str, schema: str, mutates: tuple[str, ...] = ()) -> Any:
+    return torch.library.custom_op(f"ep_moe::{name}", mutates_args=mutates, schema=schema)
 
 
-def _empty_as_first(first: Tensor, *_: object) -> Tensor:
+def _empty_like_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-def _empty_logits(x: Tensor, weight: Tensor, _: str) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=accumulator_dtype(x.dtype))
-
-
-@_operator("(Tensor x, Tensor weight, str backend) -> Tensor", _empty_logits)
-def invariant_linear(x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
+@_operator("invariant_linear", "(Tensor x, Tensor weight, str backend) -> Tensor")
+def _invariant_linear(x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
     return kernels.select(backend, x.device, x.dtype).invariant_linear(x, weight)
 
 
-@_operator(
-    f"(Tensor logits, int k, Tensor? bias, Tensor? mask, Tensor? given, str backend, {_CONFIG}) -> {_CHOICE}",
-    _empty_choice,
-)
-def top_k(
+@_invariant_linear.register_fake
+def _(x: Tensor, weight: Tensor, backend: Backend) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=accumulator_dtype(x.dtype))
+
+
+@_operator("top_k", f"({_ROUTE_INPUTS}, str backend, {_SETTINGS}) -> (Tensor, Tensor, Tensor)")
+def _route(
     logits: Tensor,
-    k: int,
     bias: Tensor | None,
+    top_k: int,
     mask: Tensor | None,
     given: Tensor | None,
     backend: Backend,
-    *config: Any,
+    *settings: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return kernels.select(backend, logits.device, logits.dtype).route(logits, bias, _config(*config), k, mask, given)
+    ops = kernels.select(backend, logits.device, logits.dtype)
+    return ops.route(logits, bias, _config(*settings), top_k, mask, given)
 
 
-@_operator(
-    f"(Tensor logits, Tensor ids, Tensor weights, Tensor grad, str backend, {_CONFIG}) -> Tensor", _empty_as_first
-)
-def top_k_backward(
-    logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, backend: Backend, *config: Any
+@_route.register_fake
+def _(logits: Tensor, bias: Tensor | None, top_k: int, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, experts = logits.shape
+    ids = logits.new_empty(tokens, top_k, dtype=torch.int64)
+    return ids, logits.new_empty(ids.shape), ids.new_empty(experts)
+
+
+@_operator("top_k_backward", f"({_ROUTE_BACKWARD_INPUTS}, str backend, {_SETTINGS}) -> Tensor")
+def _route_backward(
+    logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, backend: Backend, *settings: Any
 ) -> Tensor:
     ops = kernels.select(backend, logits.device, logits.dtype)
-    return ops.route_backward(logits, ids, weights, grad, _config(*config))
+    return ops.route_backward(logits, ids, weights, grad, _config(*settings))
 
 
-@_operator("(Tensor ids, int num_experts, Tensor capacity, str backend) -> Tensor", _empty_as_first)
+@_operator("drop_latest", "(Tensor ids, int num_experts, Tensor capacity, str backend) -> Tensor")
 def drop_latest(ids: Tensor, num_experts: int, capacity: Tensor, backend: Backend) -> Tensor:
     """Each expert keeps its earliest tokens, so that a token's fate does not depend on later ones."""
     grouping = kernels.select(backend, ids.device, ids.dtype).group_by_key(ids, num_experts)
     return ids.masked_fill(grouping.positions - grouping.offsets[ids] >= capacity, -1)
 
 
-@_operator("(Tensor(a!) counter, Tensor counts) -> ()", lambda *_: None, mutates=("counter",))
+@_operator("count", "(Tensor(a!) counter, Tensor counts) -> ()", mutates=("counter",))
 def count(counter: Tensor, counts: Tensor) -> None:
-    if not in_backward():  # activation checkpointing runs the forward again during the backward
+    if not in_backward():
         counter.add_(counts)
+
+
+_route_backward.register_fake(_empty_like_first)
+drop_latest.register_fake(_empty_like_first)
+count.register_fake(lambda counter, counts: None)

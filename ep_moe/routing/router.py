@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ep_moe.autograd import in_backward
 from ep_moe.config import MoEConfig
 from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend
+from ep_moe.routing import operators
 from ep_moe.routing.choose import choose_experts
-from ep_moe.routing.operators import count, drop_latest
 from ep_moe.routing.result import Routing
 
 
@@ -34,7 +35,9 @@ class Router(nn.Module):
         self, config: MoEConfig, backend: Backend, device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:
         super().__init__()
-        self.config, self.top_k, self.backend = config.router, config.top_k, backend
+        self.config = config.router
+        self.top_k = config.top_k
+        self.backend = backend
         self.invariant = config.invariant
         self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, device=device, dtype=dtype))
         per_expert = self.weight.new_zeros(config.num_experts)
@@ -47,23 +50,31 @@ class Router(nn.Module):
         initialize([self.weight], (self.bias, *self.buffers()), generator)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None) -> Routing:
-        """For `x [T, H]`. The contiguous `mask [T]` and int64 `ids [T, K]` are as `flat_inputs` makes them."""
+        """For `x [T, H]`. The boolean `mask [T]` and the int64 `ids [T, K]` must be contiguous."""
         given = ids
         ids, weights, logits, load = choose_experts(
-            self.backend, x, self.weight, self.bias, self.selection_bias, self.config, self.top_k, mask, given,
+            self.backend,
+            x,
+            self.weight,
+            self.bias,
+            self.selection_bias,
+            self.config,
+            self.top_k,
+            mask,
+            given,
             self.invariant,
-        )  # fmt: skip
+        )
         count(self.load, load)
         if self.training and self.selection_bias is not None:
             count(self._load_since_update, load)
         if self.config.capacity_factor is not None:
             capacity = (self.config.capacity_factor * load.sum().double() / len(load)).ceil().long()
             queued = load
-            if given is not None:  # what the recorded call dropped stays dropped, and takes no room
+            if given is not None:  # What the recorded call dropped stays dropped, and takes no room.
                 was_dropped = (given == -1) & (ids >= 0)
                 queued = load.index_add(0, ids.where(was_dropped, 0).flatten(), -was_dropped.flatten().long())
                 ids = ids.masked_fill(was_dropped, -1)
-            ids = drop_latest(ids, len(load), capacity, self.backend)
+            ids = operators.drop_latest(ids, len(load), capacity, self.backend)
             count(self.dropped, load - queued.minimum(capacity))
         return Routing(ids, weights, logits, load, self.config.score)
 
@@ -98,6 +109,14 @@ class Router(nn.Module):
         super()._load_from_state_dict(*args)
         for name, buffer in self.named_buffers():
             setattr(self, name, _moved(buffer.float() if buffer.is_floating_point() else buffer, self.weight.device))
+
+
+def count(counter: Tensor, counts: Tensor) -> None:
+    """Add to `counter`, unless activation checkpointing is running the forward again during the backward."""
+    if torch.compiler.is_compiling():
+        operators.count(counter, counts)
+    elif not in_backward():
+        counter.add_(counts)
 
 
 def _moved(buffer: Tensor, device: torch.device) -> Tensor:

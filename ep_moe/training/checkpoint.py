@@ -14,10 +14,10 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe.config import require_kind
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.guards.optimizers import notice
-from ep_moe.layer.shard import audit_experts, expert_shards, require_pipeline_group
+from ep_moe.layer.model import audit_experts, expert_shards, require_all_experts, require_pipeline_group
 from ep_moe.training import folder
-from ep_moe.training.ranks import Ranks
 from ep_moe.training.stages import join_stages, without_parameters
 from ep_moe.training.stored_state import StoredState
 
@@ -49,7 +49,7 @@ def save_checkpoint(
     objects = {"extra": extra, "optimizer": None}
 
     def gather_state() -> dict[str, torch.dtype]:
-        ranks.require_experts(model)
+        require_all_experts(model, ranks.group)
         require_pipeline_group(model, pipeline_group)
         objects["optimizer"] = None if optimizer is None else state.add_optimizer(optimizer)
         return {key: tensor.dtype for key, tensor in state.tensors.items()}

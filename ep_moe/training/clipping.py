@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.shard import expert_parameters, require_pipeline_group
+from ep_moe.layer.model import expert_parameters, require_pipeline_group
 from ep_moe.layout.slots import Slots
 
 
@@ -34,9 +34,10 @@ def clip_grad_norm_(
             groups, local = _local_part(parameter)
             spread[groups].append(local)
         elif parameter.grad is not None:
-            spread[(experts[parameter].group,) if parameter in experts else ()].append(parameter.grad)
-            if parameter in experts and experts[parameter].slots.has_replicas:
-                counted[parameter.grad] = _first_copies(parameter.grad, experts[parameter].slots, norm_type)
+            layout = experts.get(parameter)
+            spread[(layout.group,) if layout and layout.group else ()].append(parameter.grad)
+            if layout and layout.has_replicas:
+                counted[parameter.grad] = _first_copies(parameter.grad, layout.slots, norm_type)
     if not spread:  # a frozen stage must still join the others
         spread[()].append(torch.zeros(1, device=next(model.parameters(), torch.empty(0)).device))
 

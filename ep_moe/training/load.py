@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ep_moe import files
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layout.placement import as_load
-from ep_moe.routing.operators import count
-from ep_moe.training.ranks import Ranks
+from ep_moe.routing.router import count
 from ep_moe.training.state import named_shards
 
 _VERSION = 1
@@ -32,8 +32,7 @@ class LoadMeter:
         padding = _Padding(model, set(shards.values()))
         for name, shard in shards.items():
             weight = next(iter(expert_weights(shard).values()))
-            experts = len(weight) if shard.transport is None else shard.transport.num_experts
-            self._counts[name] = torch.zeros(experts + 1, dtype=torch.int64, device=weight.device)
+            self._counts[name] = torch.zeros(shard.layout.num_experts + 1, dtype=torch.int64, device=weight.device)
             shard.register_forward_pre_hook(functools.partial(_count, self._counts[name], padding), with_kwargs=True)
 
     def take(self, group: ProcessGroup | None = None) -> dict[str, Tensor]:

@@ -12,21 +12,21 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from ep_moe import files
-from ep_moe.distributed.pending import start_all_to_all
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.guards.optimizers import optimizers_of
 from ep_moe.layer.hosts import sharding_host
+from ep_moe.layer.model import audit_experts, require_all_experts
 from ep_moe.layer.ownership import expert_tensors, expert_weights
-from ep_moe.layer.shard import ExpertShard, audit_experts
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.choice import require_fit, require_layers
+from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.layout.placement import Placement, as_load
 from ep_moe.layout.planning import plan_placement
-from ep_moe.training.ranks import Ranks
 from ep_moe.training.state import named_shards
-from ep_moe.transport.base import Transport
 
 
 class _Move(NamedTuple):
-    transport: Transport
+    layout: ExpertLayout
     target: Placement
     tensors: list[Tensor]  # each with this rank's slots along its first dimension
     device: torch.device  # On which they travel. A copy of the model may be kept elsewhere.
@@ -53,13 +53,13 @@ def rebalance(
     def plan() -> dict[str, Any]:
         shards = named_shards(model)
         _refuse_sharded_optimizers(shards, optimizer)
-        ranks.require_experts(model)
+        require_all_experts(model, ranks.group)
         require_layers(layers, list(shards))
         if any(len(list(shard.copies)) > 1 or set(optimizers_of(shard)) - {optimizer} for shard in shards.values()):
             gc.collect()  # All ranks must agree on which of them still exist.
-        for transport, names in _by_transport(shards).items():
+        for layout, names in _by_layout(shards).items():
             with files.blaming(names[0]):
-                target = _target(transport.placement, [layers[name] for name in names])
+                target = _target(layout.placement, [layers[name] for name in names])
                 moves[names[0]] = _moves([shards[name] for name in names], target, optimizer)
         return {name: list(map(_outline, its)) for name, its in moves.items()}
 
@@ -73,9 +73,9 @@ def rebalance(
     ranks.on_each(lambda: audit_experts(model, only_weights=True))  # The move would hide what a tool has done.
     arrivals = 0
     for own, *of_copies in moves.values():
-        arrivals += _carry_out(*own)
+        arrivals += own.layout.move_to(own.target, own.tensors, own.device)
         for move in of_copies:
-            _carry_out(*move)
+            move.layout.move_to(move.target, move.tensors, move.device)
     for shard in named_shards(model).values():
         for copy in shard.copies:
             copy.trust_weights()
@@ -83,19 +83,19 @@ def rebalance(
 
 
 def _moves(shards: list[ExpertShard], target: Placement, optimizer: Optimizer | None) -> list[_Move]:
-    """For layers that share a transport, and for their copies, each of which has a transport of its own."""
-    tensors: dict[Any, list[Tensor]] = {shards[0].transport: []}
+    """For layers that share a layout, and for their copies, each of which has a layout of its own."""
+    tensors: dict[ExpertLayout, list[Tensor]] = {shards[0].layout: []}
     for shard in shards:
         for copy in shard.copies:
             optimizers = dict.fromkeys(filter(None, [optimizer, *optimizers_of(copy)]))
-            tensors.setdefault(copy.transport, []).extend(_per_slot(copy, optimizers))
+            tensors.setdefault(copy.layout, []).extend(_per_slot(copy, optimizers))
     device = next(shards[0].parameters()).device
-    return [_Move(transport, target, its, device) for transport, its in tensors.items()]
+    return [_Move(layout, target, moved, device) for layout, moved in tensors.items()]
 
 
 def _outline(move: _Move) -> object:
     """What must be equal on all ranks."""
-    return move.transport.placement.experts, move.target.experts, [(t.shape[1:], t.dtype) for t in move.tensors]
+    return move.layout.placement.experts, move.target.experts, [(t.shape[1:], t.dtype) for t in move.tensors]
 
 
 def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: object) -> None:
@@ -127,17 +127,17 @@ def _per_slot(shard: ExpertShard, optimizers: Iterable[Optimizer]) -> list[Tenso
     return [tensor for tensor in tensors if not tensor.is_meta]
 
 
-def _by_transport(shards: Mapping[str, ExpertShard]) -> dict[Transport, list[str]]:
-    """Layers that share a transport share a placement."""
+def _by_layout(shards: Mapping[str, ExpertShard]) -> dict[ExpertLayout, list[str]]:
+    """Layers that share a transport share its layout."""
     names = defaultdict(list)
     for name, shard in shards.items():
-        if shard.transport is None or not shard.transport.slots.movable:
+        if not shard.layout.is_movable:
             raise ValueError(
                 f"{name}: its experts are fixed; build it with a placement, such as placement=Placement.contiguous"
             )
-        if any(layer.transport is shard.transport for layer in shard.transport.served_layers - set(shards.values())):
+        if any(layer.layout is shard.layout for layer in shard.layout.modules - set(shards.values())):
             raise ValueError(f"{name} shares its transport with a layer outside this model; rebalance them together")
-        names[shard.transport].append(name)
+        names[shard.layout].append(name)
     return names
 
 
@@ -152,29 +152,3 @@ def _target(current: Placement, wishes: list[Tensor | Placement]) -> Placement:
     if (sizes := list(map(len, target.experts))) != (present := list(map(len, current.experts))):
         raise ValueError(f"the ranks have {present} slots, but the new placement needs {sizes}")
     return target
-
-
-@torch.no_grad()
-def _carry_out(transport: Transport, target: Placement, tensors: list[Tensor], device: torch.device) -> int:
-    current, group, me = transport.placement, transport.group, transport.group.rank()
-    if target == current:
-        return 0
-    outgoing, incoming = ([list[int]() for _ in range(group.size())] for _ in range(2))
-    arrivals = 0
-    for rank, wanted in enumerate(target.experts):
-        for slot, expert in enumerate(wanted):
-            if expert != current.experts[rank][slot]:
-                holders = transport.slots.holders[expert]
-                source = rank if rank in holders else list(holders)[rank % len(holders)]
-                arrivals += source != rank
-                if source == me:
-                    outgoing[rank].append(holders[me])
-                if rank == me:
-                    incoming[source].append(slot)
-    sent, written = ([slot for slots in side for slot in slots] for side in (outgoing, incoming))
-    for tensor in tensors:  # as bytes, since gloo lacks some dtypes
-        rows = tensor[sent].to(device).contiguous().unsqueeze(-1).view(torch.uint8)
-        arrived = start_all_to_all(group, rows, list(map(len, outgoing)), list(map(len, incoming))).wait()
-        tensor[written] = arrived.view(tensor.dtype).squeeze(-1).to(tensor.device)
-    transport.slots.move_to(target)
-    return arrivals

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe.layer.shard import DataParallel, ExpertShard, require_expert_shards
+from ep_moe.layer.model import require_expert_shards
+from ep_moe.layer.shard import DataParallel, ExpertShard
 
 
 def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
@@ -26,9 +27,9 @@ def shards_on_mesh(model: nn.Module, mesh: DeviceMesh) -> list[ExpertShard]:
     shards = require_expert_shards(model)
     row = dist.get_process_group_ranks(mesh.get_group(1))
     for name, shard in shards.items():
-        ranks = [dist.get_rank()] if shard.transport is None else dist.get_process_group_ranks(shard.transport.group)
+        ranks = shard.layout.global_ranks
         if ranks != row:
-            how = "was built with no group" if shard.transport is None else f"is spread over the ranks {ranks}"
+            how = "was built with no group" if shard.layout.group is None else f"is spread over the ranks {ranks}"
             raise ValueError(f"{name} {how}, but the mesh's last dimension has {row}; build it on mesh.get_group(1)")
     for shard in shards.values():
         shard.data_parallel = DataParallel((mesh.get_group(0),) if mesh.size(0) > 1 else ())

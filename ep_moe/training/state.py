@@ -5,7 +5,8 @@ import re
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ep_moe.layer.shard import ExpertShard, expert_shards, require_expert_shards
+from ep_moe.layer.model import expert_shards, require_expert_shards
+from ep_moe.layer.shard import ExpertShard
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 

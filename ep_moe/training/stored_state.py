@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.guards.shares import ExpertShare, Holding
+from ep_moe.layer.model import expert_shards
 from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import expert_shards
 from ep_moe.training import blockwise
 from ep_moe.training.state import named_tensors
 
@@ -28,7 +28,7 @@ class StoredState:
         self._holdings: dict[Tensor, Holding] = {
             tensor: shard.holding
             for shard in expert_shards(model).values()
-            if shard.transport is not None
+            if shard.layout.group is not None
             for tensor in expert_tensors(shard).values()
             if not is_dtensor(tensor)
         }

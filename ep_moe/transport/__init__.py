@@ -6,8 +6,6 @@ The names below are for writing a transport of your own, which `ep_moe.testing.c
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import Grouping, UnreducedRows
 from ep_moe.transport.base import Plan, Transport
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.header import Signature
 
-Terms = UnreducedRows  # its released name
-
-__all__ = ["Grouping", "Pending", "Plan", "Signature", "Terms", "Transport", "UnreducedRows"]
+__all__ = ["Grouping", "Pending", "Plan", "Signature", "Transport", "UnreducedRows"]

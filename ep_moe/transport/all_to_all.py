@@ -1,11 +1,12 @@
-"""The default transport: exact-size all-to-alls over NCCL or gloo, for one host sync a forward.
+"""The default transport: exact-size all-to-alls over NCCL or gloo, for one host sync per forward.
 
-A token travels once to each rank that holds any of its experts. Ahead of the rows go records, one for each
-assignment and sorted by expert, that name its row and carry its routing weight. The counts of both
-ride on the header. So does each rank's count of waves, of which all take the least, and the rows of each section.
+A token travels once to each rank that holds any of its experts. Ahead of the rows go records, one for each assignment
+and sorted by expert, that name its row and carry its routing weight. The counts of rows and records ride on the header.
+So do each rank's count of waves, of which all take the least, and the count of rows in each section.
 """
 
-import contextlib
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,36 +14,145 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import WaveCount
-from ep_moe.distributed.collective import all_to_all, usable_device
-from ep_moe.distributed.pending import Pending, start_all_to_all
+from ep_moe.distributed.collective import start_all_to_all, usable_device
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
 from ep_moe.layout.placement import Placement
-from ep_moe.transport import handshake
+from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
-from ep_moe.transport.handshake import ANY, FIXED_WORDS, WORDS, Signature
+from ep_moe.transport.constants import constant
+from ep_moe.transport.exchange import Exchange, needs_sections, wave_keys
+from ep_moe.transport.handshake import Flagged, Handshake
+from ep_moe.transport.header import ANY, FIXED_WORDS, WAVES_WORD, WORDS, Signature
 from ep_moe.transport.wave_count import cut
-from ep_moe.transport.waves import Waves, wave_keys
 
-_ROWS, _RECORDS, _COUNTS = range(FIXED_WORDS, FIXED_WORDS + 3)  # where `write_records` puts them in a message
-_WAVES, _SECTION_COUNTS = 1 + Signature._fields.index("waves"), WORDS - 2 * SECTIONS
-_FEW_ROWS = 256  # whose transfer is shorter than the host's work of moving it to another stream
+# A message to one rank has these words after its fixed ones. `write_records` writes the first three kinds.
+_ROW_COUNT = FIXED_WORDS
+_RECORD_COUNT = FIXED_WORDS + 1
+_EXPERT_COUNTS = FIXED_WORDS + 2
+_SECTION_COUNTS = WORDS - 2 * SECTIONS
+
+# Counts for both directions have these two indices along their first dimension.
+SENT = 0
+RECEIVED = 1
+
+_FEW_ROWS = 256  # A transfer of no more rows is shorter than the host's work of moving it to another stream.
 
 
-class _Refused(Exception):
-    """Some rank's header has the failure flag."""
+class Routes(NamedTuple):
+    """The extras of `AllToAll`'s plans. Only a plan that may run in waves has the last three."""
+
+    positions: Tensor  # [T, K] each token's row in the send buffer, once for each rank and otherwise -1
+    splits: Tensor  # [sent or received, ranks] the counts of rows, on the CPU
+    sections: Tensor | None = None  # [2, T, K] from `find_sections`
+    section_counts: Tensor | None = None  # [sent or received, ranks, 2 * SECTIONS], on the CPU
+    waves: Tensor | None = None  # [] the least count that any rank proposed, on the CPU
 
 
-class AllToAll(Transport):
+class ExactHandshake(Handshake):
+    """A kernel finds a bad id, so the first header only flags a failure. A second one carries the error's text."""
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        _verify(header.exchange(self.group, header.whole(signature, device)).tolist())
+
+    def agreed_waves(self, extras: Any, proposed: int) -> int:
+        return int(extras.waves)
+
+    def finds_bad_ids(self, device: torch.device) -> bool:
+        return True
+
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        header.exchange(self.group, header.refusal(error, usable_device(self.group, device)))
+        header.explain(self.group, error, device)
+
+
+class ExactSizeTransport(Transport):
+    """What the transports share that sync with the host, in order to send only real rows."""
+
+    handshake_type = ExactHandshake
+    has_idle_rows = False
+
+    def spare_sms(self, device: torch.device, sms: int) -> int:
+        return nccl_sms(self.group, device, sms)
+
+    def plan_directly(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[Routes]:
+        """The plan for rows that go straight to their experts' ranks."""
+        slots = self.slots
+        device = ids.device
+        homes = slots.homes[device]
+        headers = torch.empty(2, slots.world_size, WORDS, dtype=torch.int32, device=device)
+        sent, received = headers.unbind()
+
+        # A header has a fixed size. Counts that outgrow it follow in a message of their own.
+        message_words = _EXPERT_COUNTS + slots.most_on_a_rank
+        counts_fit = message_words <= _SECTION_COUNTS
+        messages = sent if counts_fit else sent.new_empty(slots.world_size, max(message_words, WORDS))
+        positions, records = ops.write_records(ids, weights, homes, header.fixed_words(signature, device), messages)
+        if not counts_fit:
+            sent.copy_(messages[:, :WORDS])
+        sections = None
+        if needs_sections(signature, self.most_waves):
+            sections = ops.find_sections(ids, homes, slots.section_size, sent[:, _SECTION_COUNTS:].zero_())
+        start_all_to_all(self.group, sent, out=received, overlap=False)
+
+        words = headers.cpu().numpy()  # This is the only host sync.
+        has_failed = words[SENT, 0, 0]
+        if has_failed or words[RECEIVED, :, :FIXED_WORDS].tobytes() != words[SENT, :, :FIXED_WORDS].tobytes():
+            _verify(words[RECEIVED].tolist())
+        splits = words[:, :, _ROW_COUNT].astype("int64")
+        rows_sent, rows_received = map(sum, splits.tolist())
+        records_sent, records_received = words[:, :, _RECORD_COUNT].tolist()
+        assignments = sum(records_sent)
+        traffic = self.counter.on_host
+        traffic.assignments += assignments
+        traffic.rows += rows_sent
+
+        if not counts_fit:
+            received = start_all_to_all(self.group, messages, overlap=False).wait()
+        records = self.start_transfer(records[:assignments], records_sent, records_received, overlap=False).wait()
+        top_k = ids.shape[1]
+        grouping, weights = ops.read_records(records, received, FIXED_WORDS, slots.local_count, rows_received, top_k)
+        if sections is None:
+            return Plan(grouping, weights, Routes(positions, torch.from_numpy(splits)))
+        section_counts = torch.tensor(words[:, :, _SECTION_COUNTS:], device="cpu")
+        waves = torch.tensor(words[RECEIVED, :, WAVES_WORD].min(), device="cpu")
+        return Plan(grouping, weights, Routes(positions, torch.from_numpy(splits), sections, section_counts, waves))
+
+    def empty_direct_plan(self, ids: Tensor, weights: Tensor) -> Plan[Routes]:
+        rows = torch.library.get_ctx().new_dynamic_size()
+        records = torch.library.get_ctx().new_dynamic_size()
+        top_k = ids.shape[1]
+        positions = ids.new_empty(ids.shape, dtype=torch.int32)
+        splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
+        routes = Routes(positions, splits)
+        if self.most_waves > 1:
+            routes = routes._replace(
+                sections=positions.new_empty(2, *ids.shape),
+                section_counts=splits.new_empty(*splits.shape, 2 * SECTIONS, dtype=torch.int32),
+                waves=splits.new_empty((), dtype=torch.int32),
+            )
+        grouping = Grouping.empty(positions, records, rows, top_k, self.slots.local_count)
+        return Plan(grouping, weights.new_empty(rows, top_k), routes)
+
+    def start_transfer(
+        self, items: Tensor, send: list[int], receive: list[int], out: Tensor | None = None, overlap: bool = True
+    ) -> Pending[Tensor]:
+        """An all-to-all of `items [N, width]` that counts its bytes."""
+        length, width = items.shape
+        self.counter.on_host.bytes += (length - send[self.slots.rank]) * width * items.itemsize
+        return start_all_to_all(self.group, items, send, receive, out, overlap)
+
+
+class AllToAll(ExactSizeTransport):
     """Expert parallelism over `group`, where rank r holds the r-th contiguous block of experts.
 
     If the ranks do not divide `num_experts`, the first ones hold one more. `local_experts` is this rank's block,
     and `traffic` counts what it has sent. A `placement` arranges them otherwise. `TransportConfig` explains the rest.
     """
 
-    has_idle_rows = False
+    extras_type = Routes
 
     def __init__(
         self,
@@ -56,122 +166,84 @@ class AllToAll(Transport):
     ) -> None:
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
 
-    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan:
-        slots, device = self.slots, ids.device
-        headers = torch.empty(2, slots.world_size, WORDS, dtype=torch.int32, device=device)
-        sent, received = headers.unbind()
-        # A header has a fixed size. Counts that outgrow it follow in a message of their own.
-        fits = (width := _COUNTS + slots.most_on_a_rank) <= _SECTION_COUNTS
-        messages = sent if fits else sent.new_empty(slots.world_size, max(width, WORDS))
-        header = handshake.fixed_words(signature, device)
-        positions, records = ops.write_records(ids, weights, slots.homes(device), header, messages)
-        sent, sections = sent if fits else sent.copy_(messages[:, :WORDS]), None
-        if self.needs_sections(signature):
-            sections = ops.find_sections(
-                ids, slots.homes(device), slots.section_size, sent[:, _SECTION_COUNTS:].zero_()
-            )
-        all_to_all(self.group, received, sent)
+    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[Routes]:
+        return self.plan_directly(ops, ids, weights, signature)
 
-        words = headers.cpu().numpy()  # the only host sync
-        if words[0, 0, 0] or words[1, :, :FIXED_WORDS].tobytes() != words[0, :, :FIXED_WORDS].tobytes():
-            _verify(words[1].tolist())
-        splits, (send, receive) = torch.from_numpy(words[:, :, _ROWS].astype("int64")), words[:, :, _RECORDS].tolist()
-        assignments, (rows_sent, rows) = sum(send), map(sum, splits.tolist())
-        self._sent.assignments += assignments
-        self._sent.rows += rows_sent
+    def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan[Routes]:
+        return self.empty_direct_plan(ids, weights)
 
-        received = received if fits else start_all_to_all(self.group, messages, overlap=False).wait()
-        records = self._start(records[:assignments], send, receive, overlap=False).wait()
-        grouping, weights = ops.read_records(records, received, FIXED_WORDS, slots.local_count, rows, ids.shape[1])
-        if sections is None:
-            return Plan(grouping, weights, (positions, splits))
-        counts, waves = torch.tensor(words[:, :, _SECTION_COUNTS:], device="cpu"), words[1, :, _WAVES].min()
-        return Plan(grouping, weights, (positions, splits, sections, counts, torch.tensor(waves, device="cpu")))
+    def dispatch(self, ops: Kernels, plan: Plan[Routes], rows: Tensor, keep: bool) -> Pending[Tensor]:
+        send, receive = plan.extras.splits.tolist()
+        spread = ops.spread_rows(rows, plan.extras.positions, sum(send))
+        return self.start_transfer(spread, send, receive, overlap=False)
 
-    def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        positions, (send, receive) = plan.extras[0], plan.extras[1].tolist()
-        return self._start(ops.spread_rows(rows, positions, sum(send)), send, receive, overlap=False)
+    def combine(self, ops: Kernels, plan: Plan[Routes], outputs: UnreducedRows) -> Pending[Tensor]:
+        return self._send_back(ops, plan.extras, ops.sum_rows(*outputs))
 
-    def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
-        positions, (receive, send) = plan.extras[0], plan.extras[1].tolist()
-        is_long = sum(send) > _FEW_ROWS or not terms.rows.is_cuda
-        returning = self._start(ops.sum_rows(*terms), send, receive, overlap=is_long)
-        return returning.then(lambda rows: ops.sum_rows(rows, positions))
+    def combine_reduced(self, ops: Kernels, plan: Plan[Routes], rows: Tensor) -> Pending[Tensor]:
+        if self.has_own_transfers:
+            return super().combine_reduced(ops, plan, rows)
+        return self._send_back(ops, plan.extras, rows)
 
-    def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan:
-        rows, records = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
-        indices, top_k = ids.new_empty(ids.shape, dtype=torch.int32), ids.shape[1]
-        grouping = Grouping.empty(indices, records, rows, top_k, self.slots.local_count)
-        splits = torch.empty(2, self.group.size(), dtype=torch.int64, device="cpu")
-        extras = [indices, splits]
-        if self.most_waves > 1:
-            counts = splits.new_empty(*splits.shape, 2 * SECTIONS, dtype=torch.int32)
-            extras += [indices.new_empty(2, *ids.shape), counts, counts.new_empty(())]
-        return Plan(grouping, weights.new_empty(rows, top_k), tuple(extras))
+    def start_waves(self, ops: Kernels, plan: Plan[Routes], rows: Tensor, count: int) -> Exchange:
+        routes = plan.extras
+        assert routes.sections is not None
+        assert routes.section_counts is not None
+        return ExactWaves(self, ops, plan, rows, count, routes.sections, routes.section_counts)
 
-    def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
-        return ExactWaves(self, ops, plan, rows, count, *plan.extras[2:4])
-
-    def spare_sms(self, device: torch.device, sms: int) -> int:
-        return nccl_sms(self.group, device, sms)
-
-    def agreed_waves(self, plan: Plan, proposed: int) -> int:
-        return int(plan.extras[-1]) if proposed > 1 else 1
-
-    def finds_bad_ids(self, device: torch.device) -> bool:
-        return True
-
-    def plan_chunks(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> list[Plan]:
-        """A bad id is found on the device, so the first header only flags it. A second one carries the error's text."""
-        with contextlib.suppress(_Refused):
-            return super().plan_chunks(ops, ids, weights, signature)
-        handshake.explain(self.group, first_bad_id(ids, self.num_experts), ids.device)
-
-    def agree(self, signature: Signature, device: torch.device) -> None:
-        _verify(handshake.exchange(self.group, handshake.header(signature, device)).tolist())
-
-    def refuse(self, error: Exception, device: torch.device) -> None:
-        handshake.exchange(self.group, handshake.refusal(error, usable_device(self.group, device)))
-        handshake.explain(self.group, error, device)
-
-    def _start(
-        self, items: Tensor, send: list[int], receive: list[int], out: Tensor | None = None, overlap: bool = True
-    ) -> Pending[Tensor]:
-        length, width = items.shape
-        self._sent.bytes += (length - send[self.slots.rank]) * width * items.itemsize
-        return start_all_to_all(self.group, items, send, receive, out, overlap)
+    def _send_back(self, ops: Kernels, routes: Routes, rows: Tensor) -> Pending[Tensor]:
+        receive, send = routes.splits.tolist()
+        is_long = sum(send) > _FEW_ROWS or not rows.is_cuda
+        returning = self.start_transfer(rows, send, receive, overlap=is_long)
+        return returning.then(functools.partial(ops.sum_rows, positions=routes.positions))
 
 
 class ExactWaves(CollectiveWaves):
-    """One piece for each wave and way, with just its rows: by rank, and then by token."""
+    """There is one piece for each wave and direction. It has just that wave's rows, by rank and then by token."""
+
+    bounds: Tensor
 
     def __init__(
-        self, transport: AllToAll, ops: Kernels, plan: Plan, rows: Tensor, count: int, sections: Tensor, counts: Tensor
+        self,
+        transport: ExactSizeTransport,
+        ops: Kernels,
+        plan: Plan[Any],
+        rows: Tensor,
+        count: int,
+        sections: Tensor,
+        section_counts: Tensor,
     ) -> None:
-        slots, device, self.sections = transport.slots, rows.device, sections
-        self.cuts, ranks = cut(slots.sections, count), slots.world_size
-        self.count, self.groups, self.keys = count, count * ranks, wave_keys(self.cuts, ranks, None, device)
-        self.bounds = handshake.constant(slots.starts_of(self.cuts), device)
+        slots = transport.slots
+        device = rows.device
+        self.sections = sections
+        self.count = count
+        self.cuts = cut(slots.sections, count)
+        self.groups = count * slots.world_size
+        self.keys = wave_keys(self.cuts, slots.world_size, None, device)
+        self.bounds = constant(slots.starts_of(self.cuts), device)
         sms = transport.spare_sms(device, ops.count_sms(device))
-        super().__init__(ops, plan, rows, self.cut_pieces(counts), transport._start, sms)
+        super().__init__(ops, plan, rows, self.cut_pieces(section_counts), transport.start_transfer, sms)
 
-    def cut_pieces(self, counts: Tensor) -> list[list[Piece]]:
-        """Those of each way, from `counts [of tokens or of experts, ranks, 2 * SECTIONS]`."""
-        by_wave = np.add.reduceat(counts.numpy().reshape(2, -1, 2, SECTIONS), self.cuts[:-1], axis=3)
-        waves = range(self.count)
-        return [[Piece(wave, *by_wave[:, :, way, wave].tolist()) for wave in waves] for way in (OUT, BACK)]
+    def cut_pieces(self, section_counts: Tensor) -> list[list[Piece]]:
+        """The pieces of each direction, from `section_counts [token side or expert side, ranks, 2 * SECTIONS]`."""
+        by_section = section_counts.numpy().reshape(2, -1, 2, SECTIONS)
+        by_wave = np.add.reduceat(by_section, self.cuts[:-1], axis=3)
+        return [
+            [Piece(wave, *by_wave[:, :, direction, wave].tolist()) for wave in range(self.count)]
+            for direction in (OUT, BACK)
+        ]
 
-    def place_tokens(self, way: int) -> Tensor:
-        return self.ops.group_by_key(self.keys[self.sections[way]], self.groups).positions
+    def place_tokens(self, direction: int) -> Tensor:
+        return self.ops.group_by_key(self.keys[self.sections[direction]], self.groups).positions
 
-    def place_rows(self, way: int) -> Tensor:
-        assert self.bounds is not None
-        return self.ops.group_by_key(self.ops.find_waves(self.plan.grouping, self.bounds)[way], self.count).positions
+    def place_rows(self, direction: int) -> Tensor:
+        waves = self.ops.find_waves(self.plan.grouping, self.bounds)[direction]
+        return self.ops.group_by_key(waves, self.count).positions
 
 
 def _verify(headers: list[list[int]]) -> None:
-    if any(failed for failed, *_ in headers):
-        raise _Refused
+    if header.any_failed(headers):
+        raise Flagged
     for words in headers:
-        words[_WAVES] = ANY
-    handshake.verify(headers)
+        words[WAVES_WORD] = ANY  # The ranks may propose different counts.
+    header.verify(headers)

@@ -7,8 +7,12 @@ from collections.abc import Callable
 import torch
 from torch.distributed import ProcessGroup
 
-from ep_moe.transport.handshake import ANY, STEPS
+from ep_moe.transport.header import ANY, STEPS
 
+# These primes spread small numbers over a digest's values, so that different orders seldom share one.
+_CALL_STRIDE = 211
+_LAYER_STRIDE = 97
+_DIGEST_BASE = 31
 _OUT_OF_STEP = (
     "an earlier call failed on this rank between two collectives, and not at the same point on all the others, so the "
     "ranks are out of step; restart the job"
@@ -19,29 +23,37 @@ class CallOrder:
     """What this rank has done on one group, as far as the others must have done the same."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self._group = weakref.ref(group)  # the group owns this, so this must not own the group
+        self._group = weakref.ref(group)  # The group owns this object, so the reverse would be a cycle.
         self.calls = 0
-        self.is_hidden = False  # a CUDA graph or compiled code holds calls, and the host cannot tell which
-        self._built = self._backwards = 0  # since the last call: the transports built, and a digest of the backwards
-        self._failures, self._failed_at = 0, ""
+        # This is set for good once a CUDA graph or compiled code has made a call, since the host cannot follow those.
+        self.order_check_disabled = False
+        self._transports_built = 0  # This counts from the last call.
+        self._backwards = 0  # This is a digest of the backwards since the last call.
+        self._failures = 0
+        self._failed_at = ""
 
     def number_transport(self) -> int:
-        """Counted from the last call, so that a transport which only one rank built shifts no numbers after that."""
-        self._built += 1
-        return 211 * self.calls + self._built
+        """Numbers restart at each call, so a transport that only one rank built shifts no number after that call."""
+        self._transports_built += 1
+        return _CALL_STRIDE * self.calls + self._transports_built
 
     def note_backward(self, call: int) -> None:
         """A backward has no header of its own, so the next call's header vouches for it."""
-        self._backwards = (31 * self._backwards + self.calls - call + 1) % STEPS
+        self._backwards = (_DIGEST_BASE * self._backwards + self.calls - call + 1) % STEPS
 
-    def next_call(self, layer: int, device: torch.device) -> int:
-        """The `step` of its signature. Every rank comes here once a call, even one that refuses it."""
+    def next_call(self, transport: int, layer: int, device: torch.device) -> int:
+        """The `step` of the call's signature, from the numbers of its transport and of its layer.
+
+        Every rank comes here once per call, even a rank that refuses it.
+        """
         if self._failed_at:
             self._require_equal_failures()
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self.is_hidden = True
-        step = ANY if self.is_hidden else (layer + self._backwards) % STEPS
-        self.calls, self._built, self._backwards = self.calls + 1, 0, 0
+            self.order_check_disabled = True
+        step = ANY if self.order_check_disabled else (transport + _LAYER_STRIDE * layer + self._backwards) % STEPS
+        self.calls += 1
+        self._transports_built = 0
+        self._backwards = 0
         return step
 
     def abandon_call(self, error: BaseException, progress: Callable[[], object]) -> None:
@@ -52,10 +64,11 @@ class CallOrder:
         """
         group = self._group()
         if group is None or group.size() == 1 or group.name() == "simulated" or self._failed_at:
-            return  # a simulation compares its ranks' collectives itself
+            return  # A simulation compares its ranks' collectives itself.
         error.add_note("Unless the other ranks failed too, they wait for this one until the process group's timeout.")
-        self._failures, self._failed_at = self._failures + 1, "an unknown point"
-        with contextlib.suppress(RuntimeError, AttributeError):  # neither may hide `error`
+        self._failures += 1
+        self._failed_at = "an unknown point"
+        with contextlib.suppress(RuntimeError, AttributeError):  # Neither may hide `error`.
             self._failed_at = repr(progress())
             group.get_group_store().set(self._key(group.rank()), self._failed_at)
 
@@ -64,11 +77,12 @@ class CallOrder:
         assert group is not None
         try:
             points = {group.get_group_store().get(self._key(rank)).decode() for rank in range(group.size())}
-        except RuntimeError as error:  # the store has timed out
+        except RuntimeError as error:  # The store has timed out.
             raise RuntimeError(_OUT_OF_STEP) from error
         if points != {self._failed_at}:
             raise RuntimeError(_OUT_OF_STEP)
-        self._failed_at, self._backwards = "", 0
+        self._failed_at = ""
+        self._backwards = 0
 
     def _key(self, rank: int) -> str:
         return f"ep_moe/failure/{self._failures}/{rank}"

@@ -6,10 +6,11 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig
+from ep_moe.distributed.collective import require_group
 from ep_moe.layout.choice import PlacementChoice, choose_placements
 from ep_moe.layout.placement import Placement
 from ep_moe.transport.all_to_all import AllToAll
-from ep_moe.transport.base import Transport, require_group
+from ep_moe.transport.base import Transport
 from ep_moe.transport.nodes import launched_ranks_per_node
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
@@ -19,13 +20,22 @@ TransportChoice = TransportConfig | Transport | Callable[..., Transport]
 
 
 def make_transports(
-    choice: TransportChoice, layers: Mapping[str, int], top_k: int, group: ProcessGroup,
+    choice: TransportChoice,
+    layers: Mapping[str, int],
+    top_k: int,
+    group: ProcessGroup,
     placement: PlacementChoice | None,
-) -> dict[str, Transport]:  # fmt: skip
-    """One for each of `layers`, which maps names to numbers of experts."""
+) -> dict[str, Transport]:
+    """One transport for each of `layers`, which maps names to numbers of experts."""
     require_group(group)
     placements = {} if placement is None else choose_placements(placement, layers, group.size())
-    return {name: _build(choice, count, top_k, group, placements.get(name)) for name, count in layers.items()}
+    transports = {}
+    for name, num_experts in layers.items():
+        if isinstance(choice, TransportConfig):
+            transports[name] = _from_config(choice, num_experts, top_k, group, placements.get(name))
+        else:
+            transports[name] = _from_user(choice, num_experts, group, placements.get(name))
+    return transports
 
 
 def make_transport(
@@ -34,25 +44,30 @@ def make_transport(
     return make_transports(choice, {"": num_experts}, top_k, group, placement)[""]
 
 
-def _build(
-    choice: TransportChoice, num_experts: int, top_k: int, group: ProcessGroup, placement: Placement | None
+def _from_config(
+    config: TransportConfig, num_experts: int, top_k: int, group: ProcessGroup, placement: Placement | None
 ) -> Transport:
-    """From a config, from a function of `(num_experts, group)`, or as it stands."""
-    if isinstance(choice, TransportConfig):
-        kind, max_tokens, bound = choice.kind, choice.max_tokens, choice.max_imbalance
-        common: dict[str, Any] = dict(chunks=choice.chunks, fp8=choice.fp8, placement=placement, waves=choice.waves)
-        node = launched_ranks_per_node(group) if kind == "auto" else None
-        if node and pays_off(group.size(), node, top_k, choice.waves):
-            return TwoLevelAllToAll(num_experts, group, node, **common)
-        if kind in ("auto", "all_to_all"):
-            return AllToAll(num_experts, group, **common)
-        if kind == "two_level":
-            return TwoLevelAllToAll(num_experts, group, **common)
-        if max_tokens is None:
-            raise ValueError(f"the {kind} transport needs max_tokens, the most tokens a rank passes in one call")
-        if kind == "static":
-            return StaticAllToAll(num_experts, group, max_tokens, max_imbalance=bound, **common)
-        return PeerMemory(num_experts, group, max_tokens, max_imbalance=bound, timeout=choice.timeout, **common)
+    options: dict[str, Any] = dict(chunks=config.chunks, fp8=config.fp8, placement=placement, waves=config.waves)
+    if config.kind == "auto":
+        ranks_per_node = launched_ranks_per_node(group)
+        if ranks_per_node and pays_off(group.size(), ranks_per_node, top_k, config.waves):
+            return TwoLevelAllToAll(num_experts, group, ranks_per_node, **options)
+    if config.kind in ("auto", "all_to_all"):
+        return AllToAll(num_experts, group, **options)
+    if config.kind == "two_level":
+        return TwoLevelAllToAll(num_experts, group, **options)
+    if config.max_tokens is None:
+        raise ValueError(f"the {config.kind} transport needs max_tokens, the most tokens a rank passes in one call")
+    options["max_imbalance"] = config.max_imbalance
+    if config.kind == "static":
+        return StaticAllToAll(num_experts, group, config.max_tokens, **options)
+    return PeerMemory(num_experts, group, config.max_tokens, timeout=config.timeout, **options)
+
+
+def _from_user(
+    choice: Transport | Callable[..., Transport], num_experts: int, group: ProcessGroup, placement: Placement | None
+) -> Transport:
+    """The user's transport as it stands, or the result of the user's function."""
     options = {} if placement is None else {"placement": placement}
     if options and isinstance(choice, Transport):
         raise ValueError("the transport is built already; pass the placement to it instead")
@@ -79,5 +94,5 @@ def _not_a_transport(value: object) -> TypeError:
 
 
 def require_default_placement(transport: Transport | None, host: str) -> None:
-    if transport is not None and transport.slots.movable:
+    if transport is not None and transport.layout.is_movable:
         raise NotImplementedError(f"{host} shards and saves experts in contiguous blocks, so it takes no placement")

@@ -1,4 +1,4 @@
-"""Waves over all-to-alls: each buffer is a row of pieces, and each piece is one collective.
+"""Waves over all-to-alls: each buffer is a run of pieces, and each piece is one collective.
 
 Rows lie in one order on the way out and in another on the way back. Both ends of a transfer work that order out for
 themselves, so nothing more is exchanged.
@@ -9,7 +9,7 @@ import os
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,18 +20,40 @@ from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import UnreducedRows
 from ep_moe.transport.base import Plan
-from ep_moe.transport.waves import Waves
+from ep_moe.transport.exchange import Exchange
 
-OUT, BACK = 0, 1  # the two ways, which go by a row's first and by its last expert
-_NCCL_CTAS = 32  # of an all-to-all, unless the user has capped them
+# On the way out a row travels with the wave of its first expert, and on the way back with that of its last.
+OUT = 0
+BACK = 1
+
+_NCCL_CTAS = 32  # NCCL runs an all-to-all on this many SMs, unless the user has capped them.
 _ctas: "weakref.WeakKeyDictionary[ProcessGroup, int]" = weakref.WeakKeyDictionary()
-Exchange = Callable[[Tensor, list[int], list[int], Tensor], Pending[Tensor]]
+
+# This starts an all-to-all, given the rows, the counts to send and to receive, and the receive buffer.
+StartTransfer = Callable[[Tensor, list[int], list[int], Tensor], Pending[Tensor]]
 
 
 class Piece(NamedTuple):
-    wave: int  # that waits for it on the way out, or that it waits for on the way back
-    of_tokens: list[int]  # how many of this rank's tokens it has for each rank
-    of_experts: list[int]  # and how many of each rank's for this rank's experts
+    """The rows of one collective.
+
+    Attributes:
+        wave: In a dispatch, the wave that needs this piece. In a combine, the wave that produces it.
+        token_side: For each rank, how many of this rank's tokens the piece has.
+        expert_side: For each rank, how many of that rank's tokens the piece has for this rank's experts.
+    """
+
+    wave: int
+    token_side: list[int]
+    expert_side: list[int]
+
+
+class _Departure(NamedTuple):
+    """A piece of the combine, with its parts of the tensors."""
+
+    piece: Piece
+    positions: Tensor
+    weights: Tensor
+    target: Tensor
 
 
 def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
@@ -44,56 +66,75 @@ def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
         with contextlib.suppress(AttributeError):
             caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
         cap = min([_NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap))])
-        _ctas[group] = 1 << (cap - 1).bit_length()  # NCCL rounds an all-to-all's channels up to a power of two
+        _ctas[group] = 1 << (cap - 1).bit_length()  # NCCL rounds an all-to-all's channels up to a power of two.
     return min(_ctas[group], sms // 4)
 
 
-class CollectiveWaves(Waves):
+class CollectiveWaves(Exchange):
     def __init__(
-        self, ops: Kernels, plan: Plan, rows: Tensor, pieces: Sequence[Sequence[Piece]], exchange: Exchange, sms: int
+        self,
+        ops: Kernels,
+        plan: Plan[Any],
+        rows: Tensor,
+        pieces: Sequence[Sequence[Piece]],
+        start_transfer: StartTransfer,
+        sms: int,
     ) -> None:
-        """`pieces` has those of each way, in the order of its buffer."""
-        self.ops, self.plan, self.exchange, self.spare_sms = ops, plan, exchange, sms
+        """`pieces` has those of each direction, in the order of that direction's buffer."""
+        self.ops = ops
+        self.plan = plan
+        self.start_transfer = start_transfer
+        self.spare_sms = sms
+
         sent_sizes, arriving_sizes = piece_sizes(pieces[OUT])
         sent = ops.spread_rows(rows, self.place_tokens(OUT), sum(sent_sizes))
         arrived = rows.new_empty(sum(arriving_sizes), rows.shape[1])
-        send = self.start_way(OUT, rows)
-        self.arrivals = [
-            send(source, piece.of_tokens, piece.of_experts, target).then(lambda _: arrived)
-            for piece, source, target in zip(
-                pieces[OUT], sent.split(sent_sizes), arrived.split(arriving_sizes), strict=True
-            )
-        ]
-        self.arrivals += self.arrivals[-1:] * (max(piece.wave for piece in pieces[BACK]) + 1 - len(self.arrivals))
+        send = self.open_direction(OUT, rows)
+        self.arrivals = []
+        for piece, source, target in zip(
+            pieces[OUT], sent.split(sent_sizes), arrived.split(arriving_sizes), strict=True
+        ):
+            transfer = send(source, piece.token_side, piece.expert_side, target)
+            self.arrivals.append(transfer.then(lambda _: arrived))
+        # There may be fewer pieces than waves. The later waves then wait for the last piece.
+        count = max(piece.wave for piece in pieces[BACK]) + 1
+        self.arrivals += [self.arrivals[-1]] * (count - len(self.arrivals))
+
         self._places = self.place_rows(OUT)
         self.grouping, self.weights = ops.reorder_rows(plan.grouping, plan.weights, self._places)
-        self._pieces, self._sent_ahead = pieces[BACK], 0
+        self._returning_pieces = pieces[BACK]
+        self._waves_sent = 0
         self._returns: list[Pending[Tensor]] = []
 
     @abstractmethod
-    def place_tokens(self, way: int) -> Tensor:
-        """`[T, K]`: where this rank's tokens lie in its buffer of that way, once for each rank and otherwise -1."""
+    def place_tokens(self, direction: int) -> Tensor:
+        """`[T, K]`: where this rank's tokens lie in its buffer, once for each rank and otherwise -1."""
 
     @abstractmethod
-    def place_rows(self, way: int) -> Tensor:
-        """`[R, 1]`: where the plan's rows lie in the experts' buffer of that way, or -1 if they are idle."""
+    def place_rows(self, direction: int) -> Tensor:
+        """`[R, 1]`: where the plan's rows lie in the experts' buffer, or -1 if they are idle."""
 
-    def start_way(self, way: int, like: Tensor) -> Exchange:
-        """What moves the pieces of that way, whose rows are `like` these."""
-        return self.exchange
+    def open_direction(self, direction: int, like: Tensor) -> StartTransfer:
+        """The function that moves this direction's pieces, whose rows are `like` these."""
+        return self.start_transfer
 
-    def send_ahead(self, terms: UnreducedRows, waves: int) -> None:
-        if not self._sent_ahead:
-            self._prepare_return(terms.rows)
+    def send_ahead(self, outputs: UnreducedRows, waves: int) -> None:
+        if not self._waves_sent:
+            self._prepare_return(outputs.rows)
         for piece, positions, weights, target in self._departures:
-            if self._sent_ahead <= piece.wave < waves:
-                sums = self.ops.sum_rows(terms.rows, positions, None if terms.weights is None else weights, True)
-                self._returns.append(self._send_back(sums, piece.of_experts, piece.of_tokens, target))
-        self._sent_ahead = waves
+            if self._waves_sent <= piece.wave < waves:
+                scales = None if outputs.weights is None else weights
+                sums = self.ops.sum_rows(outputs.rows, positions, scales, skip_idle=True)
+                self._returns.append(self._send_back(sums, piece.expert_side, piece.token_side, target))
+        self._waves_sent = waves
 
-    def combine(self, terms: UnreducedRows) -> Pending[Tensor]:
-        self.send_ahead(terms, len(self.arrivals))
-        ops, returns, returned, places = self.ops, self._returns, self._returned, self.place_tokens(BACK)
+    def combine(self, outputs: UnreducedRows) -> Pending[Tensor]:
+        self.send_ahead(outputs, len(self.arrivals))
+        # `finish` must not hold `self`, which holds the rows that arrived.
+        ops = self.ops
+        returns = self._returns
+        returned = self._returned
+        places = self.place_tokens(BACK)
 
         def finish() -> Tensor:
             for transfer in returns:
@@ -106,14 +147,21 @@ class CollectiveWaves(Waves):
         return rows[self._places[:, 0]]
 
     def _prepare_return(self, like: Tensor) -> None:
-        """Left until the first wave's GEMMs are launched, so that the host does not hold them up."""
-        returning_sizes, sizes = piece_sizes(self._pieces)
+        """This waits until the first wave's GEMMs are launched, so that the host does not hold them up."""
+        returning_sizes, leaving_sizes = piece_sizes(self._returning_pieces)
         grouping, weights = self.ops.reorder_rows(self.plan.grouping, self.plan.weights, self.place_rows(BACK))
         self._returned = like.new_empty(sum(returning_sizes), like.shape[1])
-        self._send_back = self.start_way(BACK, like)
-        parts = grouping.positions.split(sizes), weights.split(sizes), self._returned.split(returning_sizes)
-        self._departures = sorted(zip(self._pieces, *parts, strict=True), key=lambda departure: departure[0].wave)
+        self._send_back = self.open_direction(BACK, like)
+        departures = map(
+            _Departure,
+            self._returning_pieces,
+            grouping.positions.split(leaving_sizes),
+            weights.split(leaving_sizes),
+            self._returned.split(returning_sizes),
+        )
+        self._departures = sorted(departures, key=lambda departure: departure.piece.wave)
 
 
 def piece_sizes(pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
-    return [sum(piece.of_tokens) for piece in pieces], [sum(piece.of_experts) for piece in pieces]
+    """Each piece's rows on the token side, and on the expert side."""
+    return [sum(piece.token_side) for piece in pieces], [sum(piece.expert_side) for piece in pieces]

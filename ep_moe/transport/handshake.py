@@ -1,130 +1,105 @@
-"""The header that opens every call. It settles, on all ranks at once, whether the call is valid.
+"""How the ranks agree on each call before any row moves, and how one rank's error reaches the others."""
 
-Its size depends on no argument of the call, because gloo and NCCL abort or hang when sizes differ. It holds a failure
-flag and the signature. The rest is for the transport's use or, after a failure, for the error's text.
-"""
-
-import functools
-import struct
-from typing import NamedTuple, NoReturn
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.distributed.collective import all_to_all, usable_device
-from ep_moe.kernels.memory import lasting_copy
-from ep_moe.kernels.types import SECTIONS
+from ep_moe.distributed.collective import start_all_to_all
+from ep_moe.layout.expert_layout import ExpertLayout
+from ep_moe.transport import header
+from ep_moe.transport.call_order import order_of
+from ep_moe.transport.header import Refusal, Signature
+from ep_moe.transport.traffic import TrafficCounter
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-STEPS = 1021  # the values that a signature's `step` can take
-ANY = -1  # a word that agrees with every other
-_REFUSED, _OUT_OF_MEMORY = 1, 2  # the failure flag
-_STRIDE = 32  # words from one step's header to the next, which keeps them all equally aligned
-
-
-class Refusal(ValueError):
-    """Raised on every rank at the same point, so the group stays usable."""
+_COPY_OFFSET = 499  # This prime keeps a copy's serial number away from those of its neighbours.
 
 
-class PeerOutOfMemory(Refusal, torch.OutOfMemoryError):
-    """So that a caller who retries with a smaller batch does so on every rank."""
+class Flagged(Exception):
+    """Some rank's header has the failure flag, and no text. Every rank must now call `header.explain`."""
 
 
-class Signature(NamedTuple):
-    """What the ranks must agree on, since it decides which transfers follow and how wide they are."""
+class Handshake:
+    """This one compares the ranks' headers on the host. A transport whose header travels otherwise has a subclass."""
 
-    num_experts: int
-    hidden_size: int
-    top_k: int
-    dtype: torch.dtype
-    x_requires_grad: bool
-    weights_require_grad: bool
-    output_requires_grad: bool
-    max_tokens: int  # 0 for no limit
-    chunks: int
-    fp8: bool
-    placement: int  # a digest
-    replica_gradient_size: int  # of one expert, if there are replicas
-    max_imbalance_percent: int = 0  # 0 for no bound
-    invariant: bool = False  # each assignment is then planned as a token of its own
-    fp8_precision: bool = False
-    waves: int = 1  # by this rank's sizes
-    step: int = ANY  # a digest of which layer this is, and of the backwards since the last call
+    def __init__(self, layout: ExpertLayout, counter: TrafficCounter) -> None:
+        assert layout.group is not None
+        self.group: ProcessGroup = layout.group
+        self.num_experts = layout.num_experts
+        self.counter = counter
+        self.order = order_of(self.group)
+        self.serial_number = self.order.number_transport()
+        self._layers = 0
+        self._counts_device: torch.device | None = None  # With replicas, the ranks share their counts on this device.
 
+    def number_layer(self) -> int:
+        """Layers may share a transport, and each needs a number of its own in the order of calls."""
+        self._layers += 1
+        return self._layers - 1
 
-FIXED_WORDS = 1 + len(Signature._fields)
-WORDS = FIXED_WORDS + 261 + 2 * SECTIONS
-_OUT_OF_STEP = "out of step: all ranks must build their layers, call them and run their backwards in the same order"
-# What it means when a rank's header first differs at each word.
-COMPLAINTS = (
-    "refused the call, for bad input or for more than max_tokens tokens; its own error names the cause",
-    *(f"disagrees on {name}" for name in Signature._fields[:-1]),
-    f"is {_OUT_OF_STEP}",
-)
-_TEXT = struct.Struct(f"<{WORDS - FIXED_WORDS}i")
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        header.verify(header.exchange(self.group, header.whole(signature, device)).tolist())
 
+    def agreed_waves(self, extras: Any, proposed: int) -> int:
+        """The count of waves to run, given a plan's `extras` and the count in this rank's signature."""
+        return proposed
 
-@functools.cache  # never evicted, since a CUDA graph may hold the address
-def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
-    return lasting_copy(torch.tensor(values, dtype=torch.int32, device="cpu"), device)
+    def finds_bad_ids(self, device: torch.device) -> bool:
+        """Whether the transport's `plan` refuses an id that names no expert. If not, the host must look for one."""
+        return False
 
+    # Errors
 
-@functools.cache
-def header(signature: Signature, device: torch.device) -> Tensor:
-    """Past its fixed words it holds those of later steps, which nobody reads."""
-    return _headers(signature._replace(step=ANY), device)[(signature.step - ANY) * _STRIDE :][:WORDS]
+    def refuse(self, error: Exception, device: torch.device) -> None:
+        """Take the place of `agree` on a rank whose call has failed. Raises `Refusal`, as the other ranks then do."""
+        header.explain(self.group, error, device)
 
+    def share_error(self, error: Exception, device: torch.device) -> None:
+        """Tell the other ranks that this one failed before its plan.
 
-@functools.cache
-def _headers(signature: Signature, device: torch.device) -> Tensor:
-    """Those of all steps at once, so that a new step copies nothing to the device."""
-    words = [_DTYPES.index(field) if isinstance(field, torch.dtype) else int(field) for field in signature]
-    table = torch.zeros(STEPS + WORDS // _STRIDE + 2, _STRIDE, dtype=torch.int32, device="cpu")
-    table[:, 1:FIXED_WORDS] = torch.tensor(words, device="cpu")
-    table[:, FIXED_WORDS - 1] += torch.arange(len(table), device="cpu")
-    return lasting_copy(table.flatten(), device)
+        For bad input this raises the same error as they do. Otherwise it returns, and the caller raises its own.
+        """
+        self.order.next_call(self.serial_number, 0, device)
+        if self._counts_device is not None:  # The others send their counts before their headers.
+            self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self._counts_device))
+        is_bad_input = type(error) is RuntimeError or isinstance(error, (TypeError, ValueError))
+        try:
+            self.refuse(error, device)
+        except Refusal:
+            if is_bad_input:
+                raise
 
+    def abandon(self, error: BaseException) -> None:
+        """Note that this rank failed between two collectives, where the others may still wait."""
+        if not isinstance(error, Refusal):
+            self.order.abandon_call(error, self.collectives_started)
 
-@functools.cache
-def fixed_words(signature: Signature, device: torch.device) -> Tensor:
-    return header(signature, device)[:FIXED_WORDS]
+    def collectives_started(self) -> tuple[int, ...]:
+        """torch has no public count of a group's collectives."""
+        return (self.group._get_sequence_number_for_group(),)  # type: ignore[attr-defined]
 
+    # Counts that precede the header
 
-def refusal(error: Exception | None, device: torch.device) -> Tensor:
-    """The header of a call that has failed: on this rank with `error`, or else on another."""
-    text = b"" if error is None else (str(error) or repr(error)).encode()[: _TEXT.size]
-    flag = _OUT_OF_MEMORY if isinstance(error, (torch.OutOfMemoryError, MemoryError)) else _REFUSED
-    words = *[flag] * FIXED_WORDS, *_TEXT.unpack(text.ljust(_TEXT.size))
-    return torch.tensor(words, dtype=torch.int32, device=device)
+    def gather(self, words: Tensor) -> Tensor:
+        """Every rank's few int32 `words`, as `[ranks, len(words)]`. They are valid until the next plan."""
+        ranks = self.group.size()
+        self.counter.on_host.bytes += words.nbytes * (ranks - 1)
+        return start_all_to_all(self.group, words.expand(ranks, -1)).wait()
 
+    def gather_counts(self, signature: Signature, offsets: Tensor) -> Tensor:
+        """`gather` for the counts that split a batch over replicas."""
+        if self._counts_device is None:
+            # A rank whose placement has no replicas sends no counts, so the ranks first agree on the placement.
+            self.agree(signature, offsets.device)
+            self._counts_device = offsets.device
+        return self.gather(offsets)
 
-def exchange(group: ProcessGroup, sent: Tensor) -> Tensor:
-    """Send all ranks one header `[WORDS]`, or each its own, and return theirs."""
-    received = sent.new_empty(group.size(), WORDS)
-    all_to_all(group, received, sent.expand_as(received).contiguous())
-    return received
-
-
-def verify(headers: list[list[int]], cause: Exception | None = None) -> None:
-    """Raise ValueError if a rank has refused the call, or if the ranks' signatures differ."""
-    if any(failed for failed, *_ in headers):
-        raise _refusals(headers) from cause
-    for word, (name, kind) in enumerate(Signature.__annotations__.items(), 1):
-        if len({words[word] for words in headers} - {ANY}) > 1:
-            if name == "step":
-                raise Refusal(f"the ranks are {_OUT_OF_STEP}")
-            values = [_DTYPES[words[word]] if kind is torch.dtype else kind(words[word]) for words in headers]
-            opinions = ", ".join(f"rank {rank} has {value}" for rank, value in enumerate(values))
-            raise Refusal(f"the ranks disagree on {name}: {opinions}")
-
-
-def explain(group: ProcessGroup, error: Exception | None, device: torch.device) -> NoReturn:
-    """Raise, on every rank, the errors of those that have one."""
-    raise _refusals(exchange(group, refusal(error, usable_device(group, device))).tolist()) from error
-
-
-def _refusals(headers: list[list[int]]) -> Refusal:
-    texts = {rank: _TEXT.pack(*words[FIXED_WORDS:]).strip() for rank, words in enumerate(headers) if words[0]}
-    kind = PeerOutOfMemory if any(flag == _OUT_OF_MEMORY for flag, *_ in headers) else Refusal
-    return kind("; ".join(f"rank {r}: {text.decode(errors='replace')}" for r, text in texts.items() if text))
+    def for_copy(self, counter: TrafficCounter) -> Self:
+        """The handshake of a deep copy of the transport, whose calls must not pass for the original's."""
+        twin = copy.copy(self)
+        twin.counter = counter
+        twin.serial_number += _COPY_OFFSET + self.order.calls
+        twin._counts_device = None
+        return twin

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ep_moe.distributed.collective import usable_device
-from ep_moe.transport import handshake
+from ep_moe.transport import header
 
 
 class _Launch(NamedTuple):
@@ -24,7 +24,8 @@ class _Launch(NamedTuple):
     local_rank: int
 
 
-_LAUNCHERS = (  # the variables that hold a `_Launch`
+# Each launcher puts the fields of a `_Launch` in these variables.
+_LAUNCHERS = (
     ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),  # torchrun
     ("CROSS_SIZE", "LOCAL_SIZE", "LOCAL_RANK"),  # deepspeed
 )
@@ -36,8 +37,8 @@ def find_ranks_per_node(group: ProcessGroup) -> int:
     name = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
     digest = struct.unpack("<2i", hashlib.blake2b(name.encode(), digest_size=8).digest())
     device = usable_device(group, torch.device("cpu"))
-    words = torch.tensor([*digest, *[0] * (handshake.WORDS - 2)], dtype=torch.int32, device=device)
-    nodes = [tuple(header[:2]) for header in handshake.exchange(group, words).tolist()]
+    sent = torch.tensor([*digest, *[0] * (header.WORDS - 2)], dtype=torch.int32, device=device)
+    nodes = [tuple(words[:2]) for words in header.exchange(group, sent).tolist()]
     return _equal_size(nodes)
 
 
@@ -67,7 +68,7 @@ def spans_launched_nodes(group: ProcessGroup) -> bool:
         return False
     try:
         ranks = dist.get_process_group_ranks(group)
-    except (KeyError, ValueError):  # a group that torch.distributed did not make
+    except (KeyError, ValueError):  # torch.distributed did not make this group.
         return False
     first_here = dist.get_rank() - launch.local_rank
     return any(not 0 <= rank - first_here < launch.ranks_here for rank in ranks)

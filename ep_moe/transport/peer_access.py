@@ -1,15 +1,10 @@
 """Whether the ranks of a group may write into each other's memory, and why not."""
 
-import contextlib
 import importlib.util
 import os
-from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
-
-Value = TypeVar("Value")
 
 
 class NoPeerAccess(RuntimeError):
@@ -62,11 +57,3 @@ def lost_write_reason(writer: int, reader: int) -> str:
         f"what rank {writer} wrote into rank {reader}'s memory did not arrive, as on PCIe boards with ACS or an IOMMU "
         "switched on; switch those off, or set NCCL_P2P_DISABLE=1"
     )
-
-
-def gather(group: ProcessGroup | None, device: torch.device, value: Value) -> list[Value]:
-    """Every rank's `value`. A collective that uses no peer memory."""
-    values = [value] * dist.get_world_size(group)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        dist.all_gather_object(values, value, group=group)
-    return values

@@ -2,22 +2,29 @@
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ep_moe.transport.base import Transport
-
-_serial_numbers = itertools.count()
-_alive: "weakref.WeakValueDictionary[int, Transport]" = weakref.WeakValueDictionary()
+from typing import Generic, Protocol, TypeVar
 
 
-def enrol(transport: "Transport", shared_key: str | None) -> str:
-    """Returns its key. Transports that share one can stand in for each other, so their layers share compiled code."""
-    number = next(_serial_numbers)
-    _alive[number] = transport
-    return shared_key or str(number)
+class _HasKey(Protocol):
+    key: str
 
 
-def find(key: str) -> "Transport":
-    """The newest with that `key`: an older one may belong to a destroyed group of the same name."""
-    return next(transport for transport in reversed(list(_alive.values())) if transport.key == key)
+Entry = TypeVar("Entry", bound=_HasKey)
+
+
+class Registry(Generic[Entry]):
+    """It keeps no entry alive."""
+
+    def __init__(self) -> None:
+        self._serial_numbers = itertools.count()
+        self._alive: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+
+    def enrol(self, entry: Entry, shared_key: str | None) -> str:
+        """Returns its key. Entries that share a key can stand in for each other, so they share compiled code."""
+        number = next(self._serial_numbers)
+        self._alive[number] = entry
+        return shared_key or str(number)
+
+    def find(self, key: str) -> Entry:
+        """The newest entry with that `key`. An older one may belong to a destroyed group of the same name."""
+        return next(entry for entry in reversed(list(self._alive.values())) if entry.key == key)

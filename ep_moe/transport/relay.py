@@ -1,4 +1,4 @@
-"""Passing one way's waves on between the network and a node's ranks.
+"""Passing one direction's waves on between the network and a node's ranks.
 
 A relay has a buffer for each hop, ordered by wave. Its kernels run on a stream of their own, so that the experts wait
 for neither hop of a later wave. The experts' stream owns the buffers, so they are held until it has waited.
@@ -14,45 +14,57 @@ from torch import Tensor
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Grouping
-from ep_moe.transport.collective_waves import OUT, Exchange, Piece, piece_sizes
+from ep_moe.transport.collective_waves import OUT, Piece, StartTransfer, piece_sizes
 
 
 class Relay:
-    """An `Exchange` over both hops, to be called for each wave in turn."""
+    """A `StartTransfer` over both hops, to be called for each wave in turn."""
 
     def __init__(
-        self, ops: Kernels, start: Exchange, way: int, pieces: Sequence[Piece], places: Tensor, by_rank: Grouping,
+        self,
+        ops: Kernels,
+        start_transfer: StartTransfer,
+        direction: int,
+        pieces: Sequence[Piece],
+        places: Tensor,
+        by_rank: Grouping,
         like: Tensor,
-    ) -> None:  # fmt: skip
-        """`places [rows, 1]` and `by_rank` say where its rows lie in the network's buffer and in the node's."""
-        self.ops, self.start, self.way = ops, start, way
-        across, within = piece_sizes(pieces)
-        self.across, self.within = (like.new_empty(sum(sizes), like.shape[1]) for sizes in (across, within))
-        if way == OUT:
-            sources = places[by_rank.assignments[: sum(within)] // by_rank.top_k, 0].split(within)
+    ) -> None:
+        """`places [rows, 1]` says where its rows lie in the network's buffer, and `by_rank` where in the node's."""
+        self.ops = ops
+        self.start_transfer = start_transfer
+        self.direction = direction
+        network_sizes, node_sizes = piece_sizes(pieces)
+        self.network_buffer = like.new_empty(sum(network_sizes), like.shape[1])
+        self.node_buffer = like.new_empty(sum(node_sizes), like.shape[1])
+        # For each row of the second hop, the sources are the rows of the first hop that it is made of.
+        if direction == OUT:
+            rows = by_rank.assignments[: sum(node_sizes)] // by_rank.top_k
+            sources = places[rows, 0].split(node_sizes)
         else:
-            sources = ops.spread_rows(by_rank.positions, places, sum(across)).split(across)
-        self.steps = list(zip(pieces, sources, self.across.split(across), self.within.split(within), strict=True))
-        self.waves_started = 0
+            sources = ops.spread_rows(by_rank.positions, places, sum(network_sizes)).split(network_sizes)
+        self.waves = zip(
+            pieces, sources, self.network_buffer.split(network_sizes), self.node_buffer.split(node_sizes), strict=True
+        )
 
     def __call__(self, items: Tensor, send: list[int], receive: list[int], out: Tensor) -> Pending[Tensor]:
-        piece, sources, across, within = self.steps[self.waves_started]
-        self.waves_started += 1
-        if self.way == OUT:
-            first = self.start(items, send, piece.of_tokens, across)
+        piece, sources, on_network, in_node = next(self.waves)
+        if self.direction == OUT:
+            first_hop = self.start_transfer(items, send, piece.token_side, on_network)
         else:
-            first = self.start(items, send, piece.of_experts, within)
+            first_hop = self.start_transfer(items, send, piece.expert_side, in_node)
         with torch.cuda.stream(_stream(items.device)) if items.is_cuda else contextlib.nullcontext():
-            first.wait()
-            if self.way == OUT:
-                torch.index_select(self.across, 0, sources, out=within)
-                second = self.start(within, piece.of_experts, receive, out)
+            first_hop.wait()
+            if self.direction == OUT:
+                torch.index_select(self.network_buffer, 0, sources, out=in_node)
+                second_hop = self.start_transfer(in_node, piece.expert_side, receive, out)
             else:
-                second = self.start(self.ops.sum_rows(self.within, sources, out=across), piece.of_tokens, receive, out)
-        return second.then(functools.partial(_holding, (self, items)))
+                sums = self.ops.sum_rows(self.node_buffer, sources, out=on_network)
+                second_hop = self.start_transfer(sums, piece.token_side, receive, out)
+        return second_hop.then(functools.partial(_keeping_alive, (self, items)))
 
 
-def _holding(_: object, rows: Tensor) -> Tensor:
+def _keeping_alive(_buffers: object, rows: Tensor) -> Tensor:
     return rows
 
 

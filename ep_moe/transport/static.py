@@ -2,77 +2,93 @@
 
 import functools
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ep_moe.distributed.collective import uses_nccl
-from ep_moe.distributed.pending import Pending, start_all_to_all
+from ep_moe.distributed.collective import start_all_to_all, uses_nccl
+from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels, select
 from ep_moe.kernels.types import SECTIONS, UnreducedRows
-from ep_moe.transport import handshake
+from ep_moe.transport import header
 from ep_moe.transport.base import Plan
 from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece, nccl_sms
-from ep_moe.transport.fixed import FixedLayout
-from ep_moe.transport.handshake import Signature
+from ep_moe.transport.constants import constant
+from ep_moe.transport.exchange import Exchange
+from ep_moe.transport.fixed import DeviceHandshake, FixedRoutes, FixedSizeTransport
+from ep_moe.transport.header import Signature
 from ep_moe.transport.wave_count import Sizes
-from ep_moe.transport.waves import Waves
 
 
-class StaticAllToAll(FixedLayout):
+class _StaticHandshake(DeviceHandshake):
+    def syncs_anyway(self, device: torch.device) -> bool:
+        return not uses_nccl(self.group, device)
+
+    def agree(self, signature: Signature, device: torch.device) -> None:
+        """Over NCCL this asserts on the device, before any transfer whose size the ranks could disagree on."""
+        if self.syncs_anyway(device):
+            super().agree(signature, device)
+            return
+        mine = header.whole(signature, device)
+        ops = select("auto", device, torch.int32)
+        ops.assert_agreement(mine, header.exchange(self.group, mine), header.COMPLAINTS)
+
+
+class StaticAllToAll(FixedSizeTransport):
     """`AllToAll` with static shapes and, over NCCL, no host sync, so a CUDA graph can hold it.
 
     Each rank sends every other `max_tokens` rows, used or not. Nothing is dropped, and unused rows cost the experts
     no time. `TransportConfig` explains the options.
     """
 
+    handshake_type = _StaticHandshake
+
     def exchange_records(
         self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature
     ) -> tuple[Tensor, Tensor]:
-        ranks, device = self.group.size(), ids.device
+        device = ids.device
         self.agree(signature, device)
-        homes, tally = self.slots.homes(device), self.tally(device)
-        positions, records = ops.address_tokens(ids, weights, homes, ranks, self.share_for(signature), tally)
-        return positions, self._start(records).wait().transpose(0, 1).contiguous().flatten(1, 2)
+        positions, records = ops.address_tokens(
+            ids,
+            weights,
+            self.slots.homes[device],
+            self.slots.world_size,
+            self.share_for(signature),
+            self.counter.tally(device),
+        )
+        by_sender = self.start_transfer(records).wait()
+        return positions, by_sender.transpose(0, 1).contiguous().flatten(1, 2)
 
-    def agree(self, signature: Signature, device: torch.device) -> None:
-        """Over NCCL this asserts on the device, before any transfer whose size the ranks could disagree on."""
-        if self.syncs_anyway(device):
-            super().agree(signature, device)
-        else:
-            mine, ops = handshake.header(signature, device), select("auto", device, torch.int32)
-            ops.assert_agreement(mine, handshake.exchange(self.group, mine), handshake.COMPLAINTS)
+    def dispatch(self, ops: Kernels, plan: Plan[FixedRoutes], rows: Tensor, keep: bool) -> Pending[Tensor]:
+        return self.start_transfer(ops.spread_rows(rows, plan.extras.positions, plan.weights.shape[0]))
 
-    def dispatch(self, ops: Kernels, plan: Plan, rows: Tensor, keep: bool) -> Pending[Tensor]:
-        return self._start(ops.spread_rows(rows, plan.extras[0], plan.weights.shape[0]))
+    def combine(self, ops: Kernels, plan: Plan[FixedRoutes], outputs: UnreducedRows) -> Pending[Tensor]:
+        returning = self.start_transfer(ops.sum_rows(*outputs, skip_idle=True))
+        return returning.then(functools.partial(ops.sum_rows, positions=plan.extras.positions))
 
-    def combine(self, ops: Kernels, plan: Plan, terms: UnreducedRows) -> Pending[Tensor]:
-        positions = plan.extras[0]
-        return self._start(ops.sum_rows(*terms, skip_idle=True)).then(lambda rows: ops.sum_rows(rows, positions))
-
-    def start_waves(self, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> Waves:
-        return _StaticWaves(self, ops, plan, rows, count)
+    def count_waves(self, sizes: Sizes, device: torch.device) -> int:
+        """It goes by the size of the transfers, which is the same on every rank."""
+        return super().count_waves(sizes._replace(tokens=self.share), device)
 
     def spare_sms(self, device: torch.device, sms: int) -> int:
         return nccl_sms(self.group, device, sms)
 
-    def count_waves(self, sizes: Sizes, device: torch.device) -> int:
-        """By the size of the transfers, which is the same on every rank."""
-        return super().count_waves(sizes._replace(tokens=self.share), device)
+    def start_waves(self, ops: Kernels, plan: Plan[FixedRoutes], rows: Tensor, count: int) -> Exchange:
+        return _StaticWaves(self, ops, plan, rows, count)
 
-    def early_waves(self, sizes: Sizes, count: int) -> int:
-        """Its pieces have sizes of their own, and half of the waves wait for one."""
-        return (count + 1) // 2
-
-    def syncs_anyway(self, device: torch.device) -> bool:
-        return not uses_nccl(self.group, device)
-
-    def _start(
+    def start_transfer(
         self, items: Tensor, send: list[int] | None = None, receive: list[int] | None = None, out: Tensor | None = None
     ) -> Pending[Tensor]:
-        self._sent.bytes += items.nbytes - items.nbytes // self.group.size()
+        """An all-to-all of equal parts that counts its bytes."""
+        self.counter.on_host.bytes += items.nbytes - items.nbytes // self.slots.world_size
         return start_all_to_all(self.group, items, send, receive, out)
+
+
+class _Sorted(NamedTuple):
+    places: Tensor  # each key's row in the buffer, or -1
+    whole_sections: Tensor  # for each cut between two pieces, the sections that lie wholly before it on all ranks
 
 
 class _StaticWaves(CollectiveWaves):
@@ -82,50 +98,62 @@ class _StaticWaves(CollectiveWaves):
     The early waves each run the sections that have arrived whole. The way back mirrors that over the late waves.
     """
 
-    def __init__(self, transport: StaticAllToAll, ops: Kernels, plan: Plan, rows: Tensor, count: int) -> None:
-        slots, device = transport.slots, rows.device
-        self.ranks, self.share = slots.world_size, transport.share_of(plan)
-        self.cuts = _doubling(self.share, count // 2 + 1), _doubling(self.share, count - count // 2)
-        pieces = [
-            [Piece(count - 1 - i if way == BACK else i, *[[size] * self.ranks] * 2) for i, size in enumerate(sizes)]
-            for way, sizes in enumerate([end - start for start, end in pairwise(cuts)] for cuts in self.cuts)
-        ]
-        self._section_starts = handshake.constant(slots.starts_of(range(SECTIONS + 1)), device)
+    def __init__(
+        self, transport: StaticAllToAll, ops: Kernels, plan: Plan[FixedRoutes], rows: Tensor, count: int
+    ) -> None:
+        slots = transport.slots
+        device = rows.device
+        self.ranks = slots.world_size
+        self.share = transport.share_of(plan)
+        self.early_waves = (count + 1) // 2  # Half of the waves wait for a piece.
+        self.cuts = {OUT: _doubling(self.share, count // 2 + 1), BACK: _doubling(self.share, count - count // 2)}
+        self._section_starts = constant(slots.starts_of(range(SECTIONS + 1)), device)
+        pieces = [self._pieces(OUT, range(count)), self._pieces(BACK, range(count - 1, -1, -1))]
         sms = transport.spare_sms(device, ops.count_sms(device))
-        super().__init__(ops, plan, rows, pieces, transport._start, sms)
-        (_, arrived), (_, undone) = self._sorted_rows
-        inner = torch.cat([arrived, SECTIONS - undone]).sort().values
-        self.bounds = self._section_starts[pad(pad(inner, (1, 0)), (0, 1), value=SECTIONS)]
+        super().__init__(ops, plan, rows, pieces, transport.start_transfer, sms)
 
-    def place_tokens(self, way: int) -> Tensor:
-        return self._sort(self.plan.extras[1][way], way)[0]
+        arrived = self._sorted_rows[OUT].whole_sections
+        still_to_run = self._sorted_rows[BACK].whole_sections
+        inner_bounds = torch.cat([arrived, SECTIONS - still_to_run]).sort().values
+        self.bounds = self._section_starts[pad(pad(inner_bounds, (1, 0)), (0, 1), value=SECTIONS)]
 
-    def place_rows(self, way: int) -> Tensor:
-        return self._sorted_rows[way][0]
+    def place_tokens(self, direction: int) -> Tensor:
+        return self._sort(self.plan.extras.sections[direction], direction).places
+
+    def place_rows(self, direction: int) -> Tensor:
+        return self._sorted_rows[direction].places
+
+    def _pieces(self, direction: int, waves: range) -> list[Piece]:
+        pieces = []
+        for wave, (start, end) in zip(waves, pairwise(self.cuts[direction]), strict=False):
+            sizes = [end - start] * self.ranks
+            pieces.append(Piece(wave, sizes, sizes))
+        return pieces
 
     @functools.cached_property
-    def _sorted_rows(self) -> list[tuple[Tensor, Tensor]]:
+    def _sorted_rows(self) -> list[_Sorted]:
         sections = self.ops.find_waves(self.plan.grouping, self._section_starts).view(2, self.ranks, self.share)
-        sources = torch.arange(self.ranks, dtype=torch.int32, device=sections.device)[:, None]
-        keys = torch.where(sections < 0, -1, sources * SECTIONS + sections).view(2, -1, 1)
-        return [self._sort(keys[way], way) for way in (OUT, BACK)]
+        senders = torch.arange(self.ranks, dtype=torch.int32, device=sections.device)[:, None]
+        keys = torch.where(sections < 0, -1, senders * SECTIONS + sections).view(2, -1, 1)
+        return [self._sort(keys[direction], direction) for direction in (OUT, BACK)]
 
-    def _sort(self, keys: Tensor, way: int) -> tuple[Tensor, Tensor]:
-        """The place of each `rank * SECTIONS + section`, and how many sections lie wholly before each inner cut."""
-        keys = keys if way == OUT else (keys ^ SECTIONS - 1).clamp_(min=-1)  # the last section first
-        _, positions, offsets, _ = self.ops.group_by_key(keys, self.ranks * SECTIONS)
-        cuts, rank, block_starts = (
-            handshake.constant(self.cuts[way], keys.device),
-            keys // SECTIONS,
-            offsets[::SECTIONS],
-        )
-        index = positions - block_starts[rank]
-        piece = torch.bucketize(index, cuts[1:-1], right=True)
-        places = index + (self.ranks - 1 - rank) * cuts[piece] + rank * cuts[piece + 1]
-        fullest = (offsets[1:].view(self.ranks, SECTIONS) - block_starts[:-1, None]).amax(0)
-        return places.masked_fill_(keys < 0, -1), torch.bucketize(cuts[1:-1], fullest, right=True)
+    def _sort(self, keys: Tensor, direction: int) -> _Sorted:
+        """Each key is `rank * SECTIONS + section`, or -1."""
+        if direction == BACK:
+            keys = (keys ^ SECTIONS - 1).clamp_(min=-1)  # This puts each rank's last section first.
+        grouping = self.ops.group_by_key(keys, self.ranks * SECTIONS)
+        cuts = constant(self.cuts[direction], keys.device)
+        inner_cuts = cuts[1:-1]
+        rank = keys // SECTIONS
+        block_starts = grouping.offsets[::SECTIONS]
+        index_in_block = grouping.positions - block_starts[rank]
+        piece = torch.bucketize(index_in_block, inner_cuts, right=True)
+        places = index_in_block + (self.ranks - 1 - rank) * cuts[piece] + rank * cuts[piece + 1]
+        section_ends = grouping.offsets[1:].view(self.ranks, SECTIONS) - block_starts[:-1, None]
+        whole_sections = torch.bucketize(inner_cuts, section_ends.amax(0), right=True)
+        return _Sorted(places.masked_fill_(keys < 0, -1), whole_sections)
 
 
 def _doubling(length: int, pieces: int) -> tuple[int, ...]:
-    """Where each piece starts, and the end."""
+    """Where each piece starts, and the end. Each piece is twice as long as the one before."""
     return tuple(length * (2**i - 1) // (2**pieces - 1) for i in range(pieces + 1))

@@ -9,23 +9,35 @@ import functools
 from itertools import accumulate
 from typing import NamedTuple
 
+from ep_moe.config import WaveCount
+from ep_moe.layout.slots import Slots
+
 SMS = 132
-_FLOPS, _FLOPS_IN_FP32 = 600e12, 40e12
-_NVLINK, _NETWORK = 370e9, 50e9  # bytes a second
-RANKS_PER_NODE = 8  # a larger group is taken to cross a network, whatever its launcher says
-COUNTS = 1, 3, 5, 7  # each halves the first wave, down to one section; the even ones between gain nothing
-_HOST_SECONDS_A_WAVE = 150e-6  # to launch it, which shows only if the device is done sooner
+RANKS_PER_NODE = 8  # A larger group is taken to cross a network, whatever its launcher says.
+COUNTS = 1, 3, 5, 7  # Each count halves the first wave, down to one section. The even counts gain nothing.
+_FLOPS = 600e12
+_FLOPS_IN_FP32 = 40e12
+_NVLINK_BYTES_PER_SECOND = 370e9
+_NETWORK_BYTES_PER_SECOND = 50e9
+_HOST_SECONDS_PER_WAVE = 150e-6  # The time to launch a wave shows only if the device is done sooner.
 
 
 class Sizes(NamedTuple):
-    """Of one chunk on one rank."""
+    """The sizes of one chunk on one rank."""
 
     tokens: int
     top_k: int
     hidden: int
     intermediate: int
     itemsize: int
-    fp8: bool  # on the way out
+    fp8: bool  # The tokens are dispatched in fp8.
+
+
+def most_waves(asked: WaveCount, slots: Slots) -> int:
+    """The most waves that any call can get."""
+    if asked == "auto":
+        return slots.sections if slots.world_size > 1 else 1
+    return min(asked, slots.sections)
 
 
 @functools.cache
@@ -34,25 +46,31 @@ def cut(sections: int, waves: int) -> tuple[int, ...]:
 
     Nothing hides the first wave's dispatch or the last one's combine, and a wave can hide only a somewhat longer one's.
     """
-    ends = list(accumulate((min(wave + 1, waves - wave) for wave in range(waves)), initial=0))
-    return tuple(min(max(round(sections * end / ends[-1]), i), sections - waves + i) for i, end in enumerate(ends))
+    lengths = [min(wave + 1, waves - wave) for wave in range(waves)]
+    starts = []
+    for wave, start in enumerate(accumulate(lengths, initial=0)):
+        section = round(sections * start / sum(lengths))
+        starts.append(min(max(section, wave), sections - waves + wave))  # Every wave gets at least one section.
+    return tuple(starts)
 
 
 @functools.lru_cache(maxsize=1024)
 def best_count(
-    sizes: Sizes, ranks: int, sections: int, spare_sms: int, seconds_a_wave: float, crosses_network: bool
+    sizes: Sizes, ranks: int, sections: int, spare_sms: int, wave_overhead_seconds: float, crosses_network: bool
 ) -> int:
     """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
-    gemms, there_and_back = _gemm_seconds(sizes), (1 if sizes.fp8 else sizes.itemsize) + sizes.itemsize
+    gemms = _gemm_seconds(sizes)
+    round_trip_bytes = (1 if sizes.fp8 else sizes.itemsize) + sizes.itemsize
+    transfers = _link_seconds(sizes, ranks, crosses_network, round_trip_bytes)
 
     def seconds(waves: int) -> float:
-        transfers = _link_seconds(sizes, ranks, crosses_network, there_and_back)
         if waves == 1:
             return gemms + transfers
-        slowed, first = gemms * SMS / (SMS - spare_sms), cut(sections, waves)[1] / sections
-        exposed = _link_seconds(sizes, ranks, crosses_network, there_and_back, first)
-        on_device = max(slowed + exposed, slowed * first + transfers) + waves * seconds_a_wave
-        return max(on_device, waves * _HOST_SECONDS_A_WAVE)
+        slowed_gemms = gemms * SMS / (SMS - spare_sms)
+        first_share = cut(sections, waves)[1] / sections
+        exposed = _link_seconds(sizes, ranks, crosses_network, round_trip_bytes, first_share)
+        on_device = max(slowed_gemms + exposed, slowed_gemms * first_share + transfers) + waves * wave_overhead_seconds
+        return max(on_device, waves * _HOST_SECONDS_PER_WAVE)
 
     return min((min(count, sections) for count in COUNTS), key=seconds)
 
@@ -66,12 +84,13 @@ def early_count(sizes: Sizes, ranks: int, sections: int, waves: int, crosses_net
 
 
 def _gemm_seconds(sizes: Sizes) -> float:
-    """Of a forward, or of the two that lead to the input's gradient."""
-    tokens, top_k, hidden, intermediate, itemsize, _ = sizes
-    return 6 * tokens * top_k * hidden * intermediate / (_FLOPS if itemsize <= 2 else _FLOPS_IN_FP32)
+    """The time of a forward's two GEMMs. The two that lead to the input's gradient take as long."""
+    flops = 6 * sizes.tokens * sizes.top_k * sizes.hidden * sizes.intermediate
+    return flops / (_FLOPS if sizes.itemsize <= 2 else _FLOPS_IN_FP32)
 
 
-def _link_seconds(sizes: Sizes, ranks: int, crosses_network: bool, bytes_a_value: int, share: float = 1) -> float:
-    """Of the rows that want this `share` of a rank's experts."""
+def _link_seconds(sizes: Sizes, ranks: int, crosses_network: bool, bytes_per_value: int, share: float = 1) -> float:
+    """The time to move the rows that want this `share` of a rank's experts."""
     rows = sizes.tokens * (ranks - 1) * (1 - (1 - share / ranks) ** sizes.top_k)
-    return rows * sizes.hidden * bytes_a_value / (_NETWORK if crosses_network else _NVLINK)
+    rate = _NETWORK_BYTES_PER_SECOND if crosses_network else _NVLINK_BYTES_PER_SECOND
+    return rows * sizes.hidden * bytes_per_value / rate

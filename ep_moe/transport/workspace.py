@@ -10,35 +10,41 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.collective import gather_objects
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy, outside_graphs
 from ep_moe.kernels.types import BYTE_COUNTERS, Inbox
 from ep_moe.transport import peer_access
-from ep_moe.transport.handshake import WORDS
+from ep_moe.transport.constants import constant
+from ep_moe.transport.header import WORDS, Signature
 from ep_moe.transport.peer_access import NoPeerAccess
 
 Result = TypeVar("Result", covariant=True)
-_SMALLEST_BUFFER = 2**21  # bytes; the driver maps no less
+_SMALLEST_BUFFER = 2**21  # The driver maps no fewer bytes than this.
 
 
 class Workspace:
     """Building one is a collective, which raises `NoPeerAccess` on all ranks unless their writes reach each other.
 
-    Nothing is freed while the group lives, since a CUDA graph may hold the addresses.
+    An inbox may be written again only once every rank has read it. Any later barrier proves that, so an extra one is
+    needed only when the same inbox is written twice in a row. All inboxes of one purpose count as the same, since they
+    may share memory. Nothing is freed while the group lives, since a CUDA graph may hold the addresses.
     """
 
-    backend: Backend = "auto"  # of the transfers, whichever the experts use
+    backend: Backend = "auto"  # The transfers use this backend, whichever the experts use.
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
-        self._group = weakref.ref(group)  # the group owns this, so this must not own the group
+        self._group = weakref.ref(group)  # The group owns the workspace, so the reverse would be a cycle.
         self.device = self.choose_device(device)
         self.ops = select(self.backend, self.device, torch.int32)
         self.refuse_capture()
-        self.rank, self.ranks = group.rank(), group.size()
-        self.agreed: set[tuple[object, ...]] = set()  # signatures
-        self.barriers = 0  # that the host has launched, in steps
-        self.last_written: str | None = None  # the purpose of that inbox
+        self.rank = group.rank()
+        self.ranks = group.size()
+        self.all_ranks = constant(tuple(range(self.ranks)), self.device)
+        self.agreed: set[Signature] = set()  # The hosts have compared these signatures.
+        self.barriers = 0  # This counts the steps of the barriers that the host has launched.
+        self.last_written: str | None = None  # This is the purpose of the inbox that was written last.
         self._inboxes: dict[Hashable, Inbox] = {}
         self._buffers: dict[str, tuple[Tensor, ...]] = {}
         self._stream = self.open_stream()
@@ -90,6 +96,26 @@ class Workspace:
         self.ops.barrier(self._arrivals, self._flags, self._headers, header, complaints, timeout, steps)
         return self._headers.rows
 
+    def before_writing(self, purpose: str, timeout: float) -> None:
+        """Make sure that every rank has read the inboxes of that `purpose`."""
+        if self.last_written == purpose:
+            self.barrier(timeout)
+        self.last_written = purpose
+
+    def before_dispatch(self, timeout: float) -> None:
+        """A dispatch that follows no plan starts a backward. A CUDA graph may have written the inbox unseen since."""
+        if self.last_written != "records":
+            self.barrier(timeout)
+        self.last_written = "dispatch"
+
+    def swap_rows(self, purpose: str, rows: Tensor, ranks: Tensor, byte_counters: Tensor, timeout: float) -> Tensor:
+        """Write each of `rows` to its `ranks`, and return the one row that each rank wrote here."""
+        inbox = self.inbox(purpose, 1, rows.shape[1], rows.dtype)
+        self.before_writing(purpose, timeout)
+        self.ops.spread_to_peers(rows, ranks, inbox, byte_counters)
+        self.barrier(timeout)
+        return inbox.rows
+
     def start(self, transfer: Callable[[], Result]) -> Pending[Result]:
         return self.start_each([transfer])[0]
 
@@ -106,17 +132,19 @@ class Workspace:
 
     def catch_up(self) -> None:
         """Make the current stream wait for the transfers in flight, so that it may use the buffers itself."""
-        if join := self._latest():
+        join = self._latest()
+        if join is not None:
             join()
 
     def open_stream(self) -> torch.cuda.Stream:
         mine = socket.gethostname(), self.device.index, str(torch.cuda.get_device_properties(self.device).uuid)
-        if reason := peer_access.unreachable_reason(self.gather(mine)):
+        reason = peer_access.unreachable_reason(self.gather(mine))
+        if reason is not None:
             raise NoPeerAccess(reason)
         return torch.cuda.Stream(self.device, priority=-1)
 
     def gather(self, value: Any) -> list[Any]:
-        return peer_access.gather(self._group(), self.device, value)
+        return gather_objects(value, self._group(), self.device)
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """A buffer of zeros on each rank, all mapped into this process."""
@@ -124,8 +152,8 @@ class Workspace:
             from torch.distributed import _symmetric_memory
 
             mine = _symmetric_memory.empty(rows, width, dtype=dtype, device=self.device).zero_()
-            torch.cuda.synchronize(self.device)  # a peer may write as soon as it has the address
-            with outside_graphs(self.device):  # the handle keeps tables of addresses
+            torch.cuda.synchronize(self.device)  # A peer may write as soon as it has the address.
+            with outside_graphs(self.device):  # The handle keeps tables of addresses.
                 handle = _symmetric_memory.rendezvous(mine, self._group())  # type: ignore[arg-type]
             ranks = range(self.ranks)
             return tuple(mine if r == self.rank else handle.get_remote_tensor(r, mine.shape, dtype) for r in ranks)
@@ -153,11 +181,10 @@ class Workspace:
         self._headers = self.inbox("headers", 1, WORDS, torch.int32)
 
     def _write_probes(self) -> None:
-        """With a transfer's own kernel, since a copy engine may take another route."""
+        """The probes are written by a transfer's own kernel, since a copy engine may take another route."""
         probe = torch.full((1, WORDS), self.rank + 1, dtype=torch.int32, device=self.device)
-        everyone = torch.arange(self.ranks, dtype=torch.int32, device=self.device)
         sent = torch.zeros(BYTE_COUNTERS, dtype=torch.int64, device=self.device)
-        self.ops.spread_to_peers(probe, everyone[None], self._headers, sent)
+        self.ops.spread_to_peers(probe, self.all_ranks[None], self._headers, sent)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -171,7 +198,10 @@ class _Join(Generic[Result]):
     """Makes the current stream wait for a transfer, and holds the transfer's tensors until then."""
 
     def __init__(self, stream: torch.cuda.Stream, transfer: Callable[[], Result], result: Result) -> None:
-        self.device, self.done, self.transfer, self.result = stream.device, stream.record_event(), transfer, result
+        self.device = stream.device
+        self.done = stream.record_event()
+        self.transfer = transfer
+        self.result = result
         self.awaited = False
 
     def __call__(self) -> Result:
@@ -180,7 +210,7 @@ class _Join(Generic[Result]):
         return self.result
 
     def __del__(self) -> None:
-        if not self.awaited:  # an abandoned transfer must not lose its memory either
+        if not self.awaited:  # An abandoned transfer must not lose its memory either.
             self()
 
 
@@ -201,7 +231,7 @@ def is_available(group: ProcessGroup, device: torch.device) -> bool:
 
 def _unavailable_reason(group: ProcessGroup, device: torch.device) -> str | None:
     # The ranks' environments may differ, and none may start to build a workspace unless all do.
-    for reason in peer_access.gather(group, device, Workspace.unsupported_reason(group)):
+    for reason in gather_objects(Workspace.unsupported_reason(group), group, device):
         if reason is not None:
             return reason
     try:
@@ -218,7 +248,7 @@ def barriers_entered(group: ProcessGroup) -> int:
 def workspace_of(group: ProcessGroup, device: torch.device, kind: type[Workspace]) -> Workspace:
     """On first use, a collective that syncs with the host."""
     if group not in _workspaces:
-        if group in _failures:  # another try would take more buffers, and the other ranks might not join it
+        if group in _failures:  # Another try would take more buffers, and the other ranks might not join it.
             raise NoPeerAccess(_failures[group])
         try:
             _workspaces[group] = kind(group, device)

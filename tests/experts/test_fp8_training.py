@@ -236,9 +236,9 @@ def test_refusals(kind):
     x, w13, w2, ids, weights = map(problem.tensors.get, ("x", "w13", "w2", "ids", "weights"))
     with pytest.raises(ValueError, match="precision must be 'full' or 'fp8', not 'bf16'"):
         MoEConfig(8, 8, 2, 2, precision="bf16")
-    with pytest.raises(ValueError, match="takes no LoRA"):
+    with pytest.raises(ValueError, match="cannot be combined with LoRA"):
         in_fp8(x, w13, LoraWeight(w2, w2[:, :4], w2[..., :4]), ids, weights)
-    with pytest.raises(ValueError, match="needs a SwiGLU"):
+    with pytest.raises(ValueError, match="precision='fp8' cannot be combined with a"):
         in_fp8(x, w13, w2, ids, weights, activation=lambda pre: pre[:, ::2])
 
     def on_rank(group):

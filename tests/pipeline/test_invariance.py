@@ -165,15 +165,15 @@ def test_compiled_code_gives_the_same_bits_and_gradients(transport, fullgraph):
 
 def test_what_cannot_be_invariant_is_refused():
     problem = Problem(4, 8, 8, 4, 2)
-    with pytest.raises(ValueError, match="no capacity_factor"):
+    with pytest.raises(ValueError, match="invariant=True cannot be combined with a capacity_factor"):
         dataclasses.replace(layer_config(), router=RouterConfig(capacity_factor=1.0))
-    with pytest.raises(ValueError, match="no transport with fp8"):
+    with pytest.raises(ValueError, match="cannot be combined with a transport with fp8"):
         simulate(lambda group: MoE(layer_config(), group, transport=TransportConfig(fp8=True)), 2)
-    with pytest.raises(ValueError, match="no transport with fp8"):
+    with pytest.raises(ValueError, match="cannot be combined with a transport with fp8"):
         problem.solve_on_ranks([2, 2], "torch", functools.partial(AllToAll, fp8=True), invariant=True)
-    with pytest.raises(ValueError, match="cannot be invariant"):
+    with pytest.raises(ValueError, match="invariant=True cannot be combined with Phases"):
         simulate(lambda group: problem.solve(Phases, transport=AllToAll(4, group), invariant=True), 1)
-    with pytest.raises(ValueError, match="needs a SwiGLU"):
+    with pytest.raises(ValueError, match="cannot be combined with a post_expert"):
         problem.solve(fused_experts, post_expert=lambda rows, _: rows, invariant=True)
 
 

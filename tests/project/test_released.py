@@ -1,6 +1,6 @@
 """What a release promised: its names still take its arguments, and its files still open.
 
-Add to `released/`, and never edit or regenerate what is there.
+Never edit or regenerate a stored file in `released/`. A name leaves names.json only with a row in CHANGELOG.md.
 """
 
 import inspect
@@ -26,7 +26,7 @@ def test_public_names_keep_their_parameters(module_name):
     for host in {"transformers", "deepspeed", "megatron", "torchtitan"}.intersection(module_name.split(".")):
         pytest.importorskip(host)
     module = pkgutil.resolve_name(module_name)
-    assert set(module.__all__) == set(NAMES[module_name]), "every export is kept for good, so list new ones"
+    assert set(module.__all__) == set(NAMES[module_name]), "names.json lists what the user docs promise"
     for name, parameters in NAMES[module_name].items():
         if parameters is not None:
             positional, _, keywords = (part.split() for part in parameters.partition("*"))

@@ -13,7 +13,7 @@ from transports import KINDS, conform
 
 from ep_moe import AllToAll, MoE, MoEConfig, Placement, TransportConfig, expert_parallel, plan_placement, simulate
 from ep_moe.cli import main
-from ep_moe.layer.shard import expert_parameters
+from ep_moe.layer.model import expert_parameters
 from ep_moe.training import LoadMeter, clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
 from ep_moe.training.state import named_tensors
 
@@ -123,10 +123,10 @@ def adam(model):
 
 
 def assert_replicas_are_identical(model, optimizer, group):
-    for weight, transport in expert_parameters(model).items():
+    for weight, layout in expert_parameters(model).items():
         tensors = torch.stack([weight.detach(), *(t for t in optimizer.state[weight].values() if t.dim())], 1)
         everyone, seen = [None] * group.size(), {}
-        dist.all_gather_object(everyone, dict(zip(transport.local_experts, tensors, strict=True)), group=group)
+        dist.all_gather_object(everyone, dict(zip(layout.local_experts, tensors, strict=True)), group=group)
         assert all(torch.equal(seen.setdefault(e, t), t) for theirs in everyone for e, t in theirs.items())
 
 
@@ -188,7 +188,7 @@ def test_layers_that_share_a_transport_move_together_with_their_copies():
         gradients = dict(zip(shared.local_experts, model[1].experts.w2.grad.clone(), strict=True))
         target = Placement([[5, 4, 3, 0], [0, 1, 2]])
         assert rebalance(model, {"0.experts": target, "1.experts": target}) == 5
-        assert (shared.placement, twin[0].transport.placement) == (target, target)
+        assert (shared.layout.placement, twin[0].transport.layout.placement) == (target, target)
         torch.testing.assert_close([model(x), twin(x)], [want, want])
         everyone = [None, None]
         dist.all_gather_object(everyone, gradients, group=group)

@@ -102,7 +102,7 @@ def test_the_same_eight_ranks_take_waves_across_nodes_and_none_within_one(kind, 
 
 
 def test_two_levels_know_of_their_network_with_no_launcher(monkeypatch):
-    monkeypatch.setattr(AllToAll, "spare_sms", lambda *_: 32)
+    monkeypatch.setattr(TwoLevelAllToAll, "spare_sms", lambda *_: 32)
 
     def waves(group):
         return [TwoLevelAllToAll(128, group, size).count_waves(QWEN3_235B, torch.device("cpu")) for size in (8, 4)]

@@ -17,6 +17,7 @@ from ep_moe import (
     MoEConfig,
     PeerMemory,
     SharedExpertConfig,
+    StaticAllToAll,
     TransportConfig,
     expert_parallel,
     kernels,
@@ -160,7 +161,7 @@ def test_a_group_is_not_taken_for_a_transport():
 @pytest.mark.skipif(GPU, reason="there the assert would end the process")
 def test_a_bad_id_is_not_dropped_when_the_host_cannot_check_it(monkeypatch):
     """As over NCCL, with the torch backend: the mark that travels instead must stop every rank's sort."""
-    monkeypatch.setattr(KINDS["static"].func, "check", lambda *_: None)
+    monkeypatch.setattr(StaticAllToAll.handshake_type, "finds_bad_ids", lambda *_: True)
     problem = Problem(4, 8, 4, 4, 1)
     problem["ids"][3] = 99
 

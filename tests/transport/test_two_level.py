@@ -64,7 +64,7 @@ def test_any_count_of_waves_gives_the_bits_and_the_traffic_of_one(seed):
 def test_nodes_too_large_for_waves():
     problem, kind = Problem(54, 8, 4, 40, 4), functools.partial(TwoLevelAllToAll, ranks_per_node=9)
     assert_close(problem.solve_on_ranks([3] * 18, "torch", kind), problem.exact(), torch.float32)
-    with pytest.raises(ValueError, match="nodes of over 8 ranks run as one wave"):
+    with pytest.raises(ValueError, match="several waves cannot be combined with nodes of over 8 ranks"):
         simulate(lambda group: kind(40, group, waves=2), 9)
 
 

@@ -173,7 +173,7 @@ def test_a_subclass_with_transfers_of_its_own_is_never_bypassed():
             return super().dispatch(*args)
 
     assert simulate(lambda group: Own(64, group).most_waves, 2) == [1, 1]
-    with pytest.raises(ValueError, match="Own has transfers of its own, which run as one wave"):
+    with pytest.raises(ValueError, match="cannot be combined with a transport with its own plan"):
         simulate(lambda group: Own(64, group, waves=2), 1)
 
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from ep_moe.integrations.transformers.packing import matrix_names
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.model import expert_shards
 
 # Attention, linear attention, convolutions and state-space layers have no name in common, but all take one of these.
 _MIXER_ARGUMENTS = {"attention_mask", "cache", "past_key_values", "cache_params"}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.training.ranks import Ranks
+from ep_moe.distributed.ranks import Ranks
 
 _BYTES_IN_ALL = 2**28
 _LEAST_BYTES = 2**12  # of each tensor

@@ -17,10 +17,10 @@ from ep_moe.cli import limits
 from ep_moe.cli.options import choose_transport
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
+from ep_moe.distributed.ranks import Ranks
+from ep_moe.layer.model import expert_shards
 from ep_moe.layer.moe import MoE
-from ep_moe.layer.shard import expert_shards
 from ep_moe.training import folder
-from ep_moe.training.ranks import Ranks
 from ep_moe.transport.choice import make_transports
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from ep_moe import files
 from ep_moe.cli import report
 from ep_moe.cli.training import fingerprint
 from ep_moe.cli.training.models import Task
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.shard import expert_parameters
-from ep_moe.training.ranks import Ranks
+from ep_moe.layer.model import expert_parameters
 from ep_moe.training.state import named_tensors
 
 # In the checkpoint's folder. It lets a run that is started again recognize its own export.

@@ -15,9 +15,9 @@ from ep_moe.cli.options import DTYPES
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.training import fingerprint
 from ep_moe.config import MoEConfig
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.training import folder
 from ep_moe.training.checkpoint import read_extra
-from ep_moe.training.ranks import Ranks
 
 _OPTIONS = ("batch", "length", "lr", "warmup", "clip", "seed", "train_last", "lora", "quantize", "learn_prompts")
 _DATA_VERSION = "the data's version"

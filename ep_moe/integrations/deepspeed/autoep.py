@@ -8,13 +8,13 @@ from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer, RouterOutput
 from deepspeed.moe.ep_experts import apply_expert_activation
 from torch import Tensor, nn
 
-from ep_moe.activation import SwiGLU
 from ep_moe.config import TransportConfig
 from ep_moe.integrations.deepspeed.engine import EngineShard, ExpertEngine
 from ep_moe.integrations.recognition import recognize
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
 from ep_moe.kernels import Backend
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.model import expert_shards
+from ep_moe.options import ExpertOptions
 from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
 
 
@@ -38,8 +38,8 @@ def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), b
             built = make_transport(transport, *sizes, layer.ep_group) if layer.ep_size > 1 else None
             require_default_placement(built, "DeepSpeed")
             experts = extend_class(layer.experts, _AcceleratedExperts)
-            experts.transport, experts.backend = built, backend
-            experts.swiglu = recognize(experts.gated, 64, interleaved=False)
+            swiglu = recognize(experts.gated, 64, interleaved=False)
+            experts.attach(layer.num_experts, built, ExpertOptions(swiglu or experts.gated, backend=backend))
             extend_class(layer, _AcceleratedLayer)
     forbid_save_pretrained(engine.module)
     extend_class(engine, ExpertEngine).count_experts_in_norm()  # it may be older than this module's import
@@ -62,10 +62,8 @@ def _check_servable(layer: AutoEPMoELayer, name: str) -> None:
 class _AcceleratedExperts(EngineShard):
     """Still called as a module, because that is when ZeRO 3 gathers its weights."""
 
-    swiglu: SwiGLU | None
-
     def forward(self: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return self.run(x, ids, weights, (self.w1, self.w3), self.w2, activation=self.swiglu or self.gated)
+        return self.run(x, ids, weights, (self.w1, self.w3), self.w2)
 
     def gated(self: Any, pre: Tensor) -> Tensor:
         form = self.activation, self.activation_alpha, self.activation_limit

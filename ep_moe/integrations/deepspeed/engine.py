@@ -18,8 +18,9 @@ from torch.torch_version import TorchVersion
 
 from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
 from ep_moe.integrations.subclassing import extend_class, overrides
+from ep_moe.layer.model import expert_shards
 from ep_moe.layer.ownership import expert_weights
-from ep_moe.layer.shard import ExpertShard, expert_shards
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.training.clipping import clip_grad_norm_
 
 _engines: weakref.WeakSet["ExpertEngine"] = weakref.WeakSet()

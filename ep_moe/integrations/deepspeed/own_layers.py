@@ -11,8 +11,9 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.integrations.deepspeed.engine import EngineShard
 from ep_moe.integrations.subclassing import extend_class
+from ep_moe.layer.model import require_expert_shards
 from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import DataParallel, require_expert_shards
+from ep_moe.layer.shard import DataParallel
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import require_default_placement
 

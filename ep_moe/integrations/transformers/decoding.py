@@ -13,10 +13,10 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.capture import capture_unsupported_reason, without_host_sync, without_idle_transports
-from ep_moe.layer.shard import expert_shards
-from ep_moe.training.ranks import Ranks
+from ep_moe.layer.model import expert_shards
 
 _CACHE_BLOCK = 64  # attention kernels want aligned lengths, and cuDNN plans anew for each
 

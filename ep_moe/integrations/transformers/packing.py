@@ -1,8 +1,4 @@
-"""Experts that stay packed inside a transformers model.
-
-Their codes and scales are frozen parameters of integer types, so that they move with the model, count as this rank's
-experts, and survive a cast such as `model.bfloat16()`.
-"""
+"""Experts that stay packed inside a transformers model."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,7 +9,7 @@ from torch import nn
 
 from ep_moe.formats import Fp8Weight, Mxfp4Weight, PackedWeight
 from ep_moe.integrations.transformers.records import experts_record, is_packed
-from ep_moe.layer.shard import local_weight
+from ep_moe.layer.packed import store_packed, stored_packed
 
 FORMATS: dict[str, type[PackedWeight]] = {"fp8": Fp8Weight, "mxfp4": Mxfp4Weight}
 
@@ -61,7 +57,7 @@ def install_stored(module: Any, prefix: str, packed: Mapping[str, list[PackedWei
         for name, parts in stored.items():
             placeholder = getattr(module, name)
             _, rows, columns = (placeholder.mT if module.is_transposed else placeholder).shape
-            want = [len(module.transport.local_experts), rows // len(parts), columns]
+            want = [module.layout.slots.local_count, rows // len(parts), columns]
             if found := [list(part.shape) for part in parts if list(part.shape) != want]:
                 return f"the packed weights for {prefix}.{name} make {found[0]} on this rank, not {want}"
         return None
@@ -81,15 +77,9 @@ def _transposed(weight: PackedWeight) -> PackedWeight:
 
 def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> None:
     """Replace the parameter `name` by one packed weight `[E, out, in]`, or by a gate and an up."""
-    if (device := getattr(module, name).device).type == "meta":
+    if getattr(module, name).is_meta:
         raise NotImplementedError("packed experts cannot be offloaded; keep their layers on a device in device_map")
-    delattr(module, name)
-    for number, part in enumerate(parts):
-        codes, scales = part.to(device).tensors
-        if isinstance(part, Fp8Weight):
-            codes, scales = codes.view(torch.uint8), scales.float().view(torch.int32)
-        for role, tensor in (("codes", codes), ("scales", scales)):
-            setattr(module, f"{name}_{role}_{number}", nn.Parameter(tensor, requires_grad=False))
+    store_packed(module, name, parts)
     experts_record(module).packed_parts[name] = len(parts)
 
 
@@ -100,11 +90,4 @@ def packed_weight(module: nn.Module, name: str) -> Any:
 
 
 def _packed_parts(module: nn.Module, name: str) -> list[PackedWeight]:
-    parts: list[PackedWeight] = []
-    for number in range(experts_record(module).packed_parts[name]):
-        codes, scales = (local_weight(module, f"{name}_{role}_{number}") for role in ("codes", "scales"))
-        if scales.dtype == torch.uint8:
-            parts.append(Mxfp4Weight(codes, scales))
-        else:
-            parts.append(Fp8Weight(codes.view(torch.float8_e4m3fn), scales.view(torch.float32)))
-    return parts
+    return [stored_packed(module, name, number) for number in range(experts_record(module).packed_parts[name])]

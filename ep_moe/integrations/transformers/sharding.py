@@ -22,9 +22,12 @@ from ep_moe.integrations.transformers.interface import (
     top_k_of,
 )
 from ep_moe.kernels import Backend
+from ep_moe.layer.model import expert_shards, parameters_elsewhere
 from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import ExpertShard, expert_shards, parameters_elsewhere
+from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.choice import PlacementChoice
+from ep_moe.layout.expert_layout import ExpertLayout
+from ep_moe.options import ExpertOptions
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
 
@@ -73,9 +76,7 @@ def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Bac
         shard = extend_class(module, _InterfaceShard)
         shard.dense_parts = dense_parts
         _cut(shard, prefix, built)
-        shard.transport = built
-        shard.backend = backend
-        shard._all_experts = built.num_experts
+        shard.attach(built.num_experts, built, ExpertOptions(backend=backend))
 
 
 def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
@@ -92,6 +93,7 @@ def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
 
 @torch.no_grad()
 def _cut(shard: ExpertShard, prefix: str, transport: Transport) -> None:
+    shard.layout = ExpertLayout(transport.num_experts)  # It still holds them all.
     computed = {name: getattr(shard, name)[transport.local_experts] for name in getattr(shard, "parametrizations", ())}
     for name, whole in expert_tensors(shard).items():
         owner, _, attribute = name.rpartition(".")
@@ -154,16 +156,13 @@ def _servable_experts(model: nn.Module) -> dict[str, Any]:
 class _InterfaceShard(ExpertShard):
     """Ignores `experts_implementation`, since any other would run a share of the experts as if it were all."""
 
-    _all_experts: int
-
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors) -> Tensor:
-        call = arguments(self, hidden_states, top_k_index, top_k_weights, self._all_experts, **adapters)
-        if norm := call["post_expert"]:  # its weights are whole, so it takes global ids
-            call["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
-        return self.run(**call).to(hidden_states.dtype)
+        call = arguments(self, hidden_states, top_k_index, top_k_weights, self.layout.num_experts, **adapters)
+        options = {name: call.pop(name) for name in ("activation", "interleaved", "post_expert")}
+        if norm := options["post_expert"]:  # Its weights are whole, so it takes global ids.
+            options["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
+        return self.run(**call, runner=self.runner.with_options(**options)).to(hidden_states.dtype)
 
     def _global_ids(self, local: Tensor) -> Tensor:
-        if self.transport is None:
-            return local
-        experts = self.transport.slots.tables(local.device).experts
+        experts = self.layout.slots.tables(local.device).experts
         return experts[local] if len(experts) else local

@@ -1,26 +1,23 @@
 """From time to time, the ranks of a layer compare samples, to see whether a tool has mixed their experts."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
+from ep_moe.distributed.collective import gather_objects
 from ep_moe.layer.guards import evidence
 from ep_moe.layer.guards.evidence import GradientEvidence, WeightEvidence, on_host, sample
 from ep_moe.layer.guards.probes import parametrization_mixes_experts
-from ep_moe.layer.ownership import expert_weights, local_tensors
-
-if TYPE_CHECKING:
-    from ep_moe.layer.shard import ExpertShard
+from ep_moe.layer.ownership import ExpertHolder, expert_weights, local_tensors
 
 Value = TypeVar("Value")
 _LONGEST_INTERVAL = 128
+_FIRST_AUDITED_CALLS = 3  # The third is the first that can follow a whole optimizer step.
 CLIPPING_REMEDY = "clip with ep_moe.training.clip_grad_norm_, since torch's function sees only one rank's experts"
 
 
@@ -31,14 +28,6 @@ def is_due(call: int, first_calls: int) -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def exchange(value: Value, group: ProcessGroup, device: torch.device) -> list[Value]:
-    """Every rank's `value`, on every rank."""
-    values: list[Any] = [None] * group.size()
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        dist.all_gather_object(values, value, group=group)
-    return values
 
 
 class _Report(NamedTuple):
@@ -55,6 +44,7 @@ class Audit:
 
     def __init__(self) -> None:
         self.calls = 0
+        self.next_due = 1
         # Until the first audit, the user may have written any weights.
         self.may_be_set_by_hand = True
         self._trusted: dict[str, Tensor] = {}
@@ -102,11 +92,17 @@ class Audit:
 
     # The audit
 
-    def run(self, shard: "ExpertShard", device: torch.device, only_weights: bool = False) -> None:
+    def run_when_due(self, shard: ExpertHolder, device: torch.device) -> None:
+        """For the layer's call whose number is `next_due`."""
+        later_calls = itertools.count(self.calls + 1)
+        self.next_due = next(call for call in later_calls if is_due(call, _FIRST_AUDITED_CALLS))
+        if not is_capturing(device):
+            self.run(shard, device)
+
+    def run(self, shard: ExpertHolder, device: torch.device, only_weights: bool = False) -> None:
         """Raise on every rank of the shard's group if something has mixed the experts."""
-        assert shard.transport is not None
         tensors = local_tensors(shard)
-        reports = exchange(self._report(shard, tensors), shard.transport.group, device)
+        reports = gather_objects(self._report(shard, tensors), shard.layout.group, device)
         _judge_weights(reports)
         if not only_weights:
             self._steps.clear()
@@ -116,7 +112,7 @@ class Audit:
         self.trust(tensors)
         self.may_be_set_by_hand = False
 
-    def _report(self, shard: "ExpertShard", tensors: Mapping[str, Tensor]) -> _Report:
+    def _report(self, shard: ExpertHolder, tensors: Mapping[str, Tensor]) -> _Report:
         weights = {
             name: evidence.weight_evidence(tensor, self._trusted[name])
             for name, tensor in tensors.items()
@@ -128,7 +124,7 @@ class Audit:
         }
         return _Report(weights, gradients, self._mixing_parametrizations(shard, tensors), self.may_be_set_by_hand)
 
-    def _mixing_parametrizations(self, shard: "ExpertShard", tensors: Mapping[str, Tensor]) -> list[str]:
+    def _mixing_parametrizations(self, shard: ExpertHolder, tensors: Mapping[str, Tensor]) -> list[str]:
         """Each one is tried until it has passed once."""
         mixing = []
         for name, steps in getattr(shard, "parametrizations", {}).items():
@@ -162,9 +158,9 @@ def _judge_weights(reports: list[_Report]) -> None:
             )
 
 
-def _refuse_shared_parameters_with_replicas(shard: "ExpertShard") -> None:
+def _refuse_shared_parameters_with_replicas(shard: ExpertHolder) -> None:
     """Each replica gets its expert's whole gradient, so what all experts' weights share would get it several times."""
-    if shard.transport is None or not shard.transport.slots.has_replicas:
+    if not shard.layout.has_replicas:
         return
     experts = expert_weights(shard)
     for name, parameter in shard.named_parameters():

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.layer.guards.audit import CLIPPING_REMEDY, exchange
+from ep_moe.distributed.collective import gather_objects
+from ep_moe.layer.guards.audit import CLIPPING_REMEDY
 from ep_moe.layer.guards.evidence import sample
 
 
@@ -16,7 +17,7 @@ def require_equal_weights(weights: Mapping[str, Tensor], group: ProcessGroup, de
     samples = [sample(weight).to(device) for weight in weights.values()]
     on_host = torch.cat(samples).cpu().split([len(values) for values in samples]) if samples else ()
     digests = {name: zlib.crc32(values.numpy().tobytes()) for name, values in zip(weights, on_host, strict=True)}
-    first, *others = exchange(digests, group, device)
+    first, *others = gather_objects(digests, group, device)
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first if theirs.get(name) != first[name]]:
             raise RuntimeError(

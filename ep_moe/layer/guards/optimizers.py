@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,25 +13,23 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ep_moe.layer.guards.guarded import GuardedExperts
 from ep_moe.layer.guards.probes import optimizer_mixes_experts
 from ep_moe.layer.guards.shares import ExpertShare, experts_in, own_part
 from ep_moe.layer.ownership import local_tensors
 
-if TYPE_CHECKING:
-    from ep_moe.layer.shard import ExpertShard
-
 _lock = threading.Lock()  # Simulated ranks are threads.
-_shards: "weakref.WeakSet[ExpertShard]" = weakref.WeakSet()
+_shards: "weakref.WeakSet[GuardedExperts]" = weakref.WeakSet()
 _held: "weakref.WeakKeyDictionary[Optimizer, _HeldExperts]" = weakref.WeakKeyDictionary()
 
 
-def watch_optimizers_of(shard: "ExpertShard") -> None:
+def watch_optimizers_of(shard: GuardedExperts) -> None:
     with _lock:
         _install_hooks()
         _shards.add(shard)
 
 
-def optimizers_of(shard: "ExpertShard") -> list[Optimizer]:
+def optimizers_of(shard: GuardedExperts) -> list[Optimizer]:
     """Those that have been noticed to hold some of its weights, in the order in which they were."""
     with _lock:
         return [optimizer for optimizer, held in _held.items() if shard in held.weights]
@@ -51,7 +49,7 @@ class _HeldExperts:
     """One optimizer's parameters that hold experts, by their module and their name in it."""
 
     def __init__(self) -> None:
-        self.weights: weakref.WeakKeyDictionary[ExpertShard, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+        self.weights: weakref.WeakKeyDictionary[GuardedExperts, dict[str, Tensor]] = weakref.WeakKeyDictionary()
         self.is_checked = False
         self._has_hooks = False
         self._parameter_count = -1
@@ -75,7 +73,7 @@ class _HeldExperts:
         self._parameter_count = count
         self.is_checked = False
 
-    def __iter__(self) -> Iterator[tuple["ExpertShard", Tensor]]:
+    def __iter__(self) -> Iterator[tuple[GuardedExperts, Tensor]]:
         return ((shard, weight) for shard, weights in self.weights.items() for weight in weights.values())
 
     def _mark_shares(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from processes import PROGRAMS, succeeded, torchrun
 
 from ep_moe import AllToAll, Placement, TransportConfig, simulate
 from ep_moe.cli import main
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.model import expert_shards
 from ep_moe.training import LoadMeter
 
 transformers = pytest.importorskip("transformers")

@@ -290,7 +290,7 @@ def in_both_ddps(world):
         (one_ranks_state, "only one rank's experts"),
         (after_fsdp, "add the adapter first"),
         (on_a_bias, "would mix experts"),
-        (on_our_own_layer, "use ep_moe.LoraWeight"),
+        (on_our_own_layer, "add_lora"),
         (as_a_mixed_model, "takes this rank's experts for all"),
         (in_torchs_ddp, "ep_moe.integrations.transformers.Trainer"),
         (in_both_ddps, "ep_moe.integrations.transformers.Trainer"),

@@ -20,11 +20,11 @@ transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
+from ep_moe.distributed.ranks import Ranks  # noqa: E402
 from ep_moe.integrations.transformers import export, from_pretrained, parallelize, whole_weights  # noqa: E402
 from ep_moe.integrations.transformers.exporting import staging  # noqa: E402
 from ep_moe.integrations.transformers.exporting.checkpoint import require_exportable, write_model  # noqa: E402
 from ep_moe.integrations.transformers.loading import world  # noqa: E402
-from ep_moe.training.ranks import Ranks  # noqa: E402
 
 TOKENS = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
 

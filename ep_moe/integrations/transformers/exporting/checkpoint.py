@@ -11,18 +11,17 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.transformers.exporting.companions import write_companions
 from ep_moe.integrations.transformers.exporting.origin import origin_of
 from ep_moe.integrations.transformers.exporting.plain import (
     Source,
-    gather_experts,
     layer_of,
     outline_of,
     plain_sources,
@@ -30,8 +29,7 @@ from ep_moe.integrations.transformers.exporting.plain import (
 )
 from ep_moe.integrations.transformers.exporting.staging import flush, write_aside
 from ep_moe.integrations.transformers.records import is_packed
-from ep_moe.layer.shard import audit_experts
-from ep_moe.training.ranks import Ranks
+from ep_moe.layer.model import audit_experts, require_all_experts
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 _WRAPPER_FILE = "wrapper/model.safetensors"
@@ -51,7 +49,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup
 
 def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, replace: bool) -> None:
     """With no `tokenizer`, the folder keeps its own, or gets the one that the model was published with."""
-    ranks.on_each(lambda: ranks.require_experts(model))
+    ranks.on_each(lambda: require_all_experts(model, ranks.group))
     pretrained = require_exportable(model)
     adapted = peft_part(model)
     ranks.on_each(lambda: audit_experts(model, only_weights=True))
@@ -110,8 +108,8 @@ def require_plain_weights(whole: nn.Module) -> Any:
 def _write_wrapper(whole: nn.Module, model: nn.Module, stage: Path, ranks: Ranks) -> None:
     """What a module around the model trains, such as a value head, has no place in transformers' files."""
     state = {}
-    for name, (read, transport) in trained_sources_around(whole, model).items():
-        tensor = read() if transport is None else gather_experts(read(), transport, writer=0)
+    for name, (read, layout) in trained_sources_around(whole, model).items():
+        tensor = read() if layout is None else layout.gather_whole(read(), writer=0)
         if ranks.is_first:
             state[name] = tensor.cpu()
 
@@ -163,7 +161,7 @@ class _Writer:
         self.dense: dict[str, Source] = {}
         self.layers: dict[str, dict[str, Source]] = defaultdict(dict)
         for name, source in plain_sources(model, self.outline).items():
-            if source.transport:
+            if source.layout:
                 self.layers[layer_of(name)][name] = source
             else:
                 self.dense[name] = source
@@ -185,8 +183,8 @@ class _Writer:
         _write_configs(self.model, config, self.stage)
 
     def _write_experts(self) -> None:
-        transports = (source.transport for sources in self.layers.values() for source in sources.values())
-        writers = min((transport.group.size() for transport in transports if transport), default=1)
+        layouts = (source.layout for sources in self.layers.values() for source in sources.values())
+        writers = min((layout.world_size for layout in layouts if layout), default=1)
         mine: dict[int, dict[str, Tensor]] = {}
         for number, sources in enumerate(self.layers.values(), 1):
             if whole := self._gather(sources, writer=(number - 1) % writers):
@@ -198,12 +196,12 @@ class _Writer:
     def _gather(self, sources: dict[str, Source], writer: int) -> dict[str, Tensor]:
         """A layer's experts on the rank that writes them, and nothing on the others."""
         whole = {}
-        for name, (read, transport) in sources.items():
-            assert transport is not None
+        for name, (read, layout) in sources.items():
+            assert layout is not None
             part = read()
-            if self.ranks.first in dist.get_process_group_ranks(transport.group):  # One data-parallel copy is enough.
-                gathered = gather_experts(part, transport, writer)
-                if transport.group.rank() == writer:
+            if self.ranks.first in layout.global_ranks:  # One data-parallel copy is enough.
+                gathered = layout.gather_whole(part, writer)
+                if layout.rank == writer:
                     whole[name] = gathered
         return whole
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
@@ -15,10 +14,10 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.transformers.exporting.origin import origin_of
-from ep_moe.layer.ownership import expert_tensors
-from ep_moe.layer.shard import expert_shards
+from ep_moe.layer.model import expert_parameters
+from ep_moe.layer.shard import ExpertShard
+from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.training.state import named_tensors, plain_name
-from ep_moe.transport.base import Transport
 
 _PARAMETRIZED = re.compile(r"(.*)\.parametrizations\.(\w+)\..*")
 _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts": ".shared_expert"}
@@ -26,7 +25,7 @@ _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts"
 
 class Source(NamedTuple):
     read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
-    transport: Transport | None  # if `read` gives only this rank's experts
+    layout: ExpertLayout | None  # if `read` gives only this rank's experts
 
 
 def layer_of(name: str) -> str:
@@ -50,14 +49,14 @@ def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
     """All that a checkpoint holds of the model, by its name in `outline`."""
     tensors = named_tensors(model)
     wanted = named_tensors(outline)
-    experts = _transports(model)
+    experts = expert_parameters(model)
     sources: dict[str, Source] = {}
     for name, tensor in tensors.items():
-        transport = experts.get(tensor)
+        layout = experts.get(tensor)
         if name not in wanted and (match := _PARAMETRIZED.fullmatch(name)):
             name = f"{match[1]}.{match[2]}"
-            transport = transport or (sources[name].transport if name in sources else None)
-        sources[name] = Source(functools.partial(_read, model, name, transport is not None), transport)
+            layout = layout or (sources[name].layout if name in sources else None)
+        sources[name] = Source(functools.partial(_read, model, name, layout is not None), layout)
     for prefix, layer in model.named_modules():
         if getattr(layer, "_is_autoep_layer", False):
             _undo_autoep(sources, prefix, layer, wanted)
@@ -78,21 +77,11 @@ def trained_sources_around(whole: nn.Module, model: nn.Module) -> dict[str, Sour
     while whole is not model and not whole._parameters and len(whole._modules) == 1:
         (whole,) = whole.children()  # This is a host's wrapper, such as DDP, which is no part of the names.
     inside = set(model.parameters())
-    experts = _transports(whole)
+    experts = expert_parameters(whole)
     return {
         plain_name(name): Source(functools.partial(_read, whole, name, weight in experts), experts.get(weight))
         for name, weight in whole.named_parameters()
         if weight.requires_grad and weight not in inside
-    }
-
-
-def _transports(model: nn.Module) -> dict[Tensor, Transport]:
-    """That of each parameter and buffer that differs from rank to rank."""
-    return {
-        tensor: shard.transport
-        for shard in expert_shards(model).values()
-        if shard.transport is not None
-        for tensor in expert_tensors(shard).values()
     }
 
 
@@ -118,33 +107,13 @@ def own_experts(tensor: Any) -> Tensor:
     return tensor.detach().as_subclass(Tensor)  # A `state_dict` gives a subclass that refuses to be sent or saved.
 
 
-def gather_experts(part: Tensor, transport: Transport, writer: int) -> Tensor:
-    """All experts, on the `writer`'s CPU. Other ranks get their own back."""
-    group = transport.group
-    if (
-        part.is_cpu and dist.get_backend_config(group) == "cuda:nccl"
-    ):  # The model is not on its GPU yet, or is offloaded.
-        part = part.cuda()
-    if group.rank() != writer:
-        if len(part):
-            dist.send(part.contiguous(), group=group, group_dst=writer)
-        return part
-    whole = torch.empty(transport.num_experts, *part.shape[1:], dtype=part.dtype, device="cpu")
-    for source in range(group.size()):
-        experts = list(transport.placement.experts[source])
-        piece = part if source == writer else part.new_empty(len(experts), *part.shape[1:])
-        if experts and source != writer:
-            dist.recv(piece, group=group, group_src=source)
-        whole[experts] = piece.cpu()
-    return whole
-
-
 def _undo_autoep(sources: dict[str, Source], prefix: str, layer: Any, wanted: dict[str, Tensor]) -> None:
     """AutoEP holds gate and up apart, and has names of its own for the router and the shared expert."""
-    if not hasattr(layer.experts, "transport"):
+    if not isinstance(layer.experts, ExpertShard):
         raise ValueError("an AutoEP engine is exported only after ep_moe.integrations.deepspeed.accelerate(engine)")
     gate, down, up = (sources.pop(f"{prefix}.experts.w{number}") for number in (1, 2, 3))
-    shape = layer.num_experts, *getattr(layer.experts.w2, "ds_shape", layer.experts.w2.shape)[1:]
+    w2: Any = layer.experts.w2
+    shape = layer.num_experts, *getattr(w2, "ds_shape", w2.shape)[1:]
     if getattr(wanted.get(f"{prefix}.experts.down_proj"), "shape", None) != shape:
         raise NotImplementedError(f"AutoEP has changed the layout of {prefix}; use engine.save_checkpoint")
     sources[f"{prefix}.experts.gate_up_proj"] = gate._replace(read=lambda: torch.cat([gate.read(), up.read()], 1))

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from ep_moe.training.ranks import Ranks
+from ep_moe.distributed.ranks import Ranks
 
 STAGE = ".ep-moe-export"
 _MOVING = ".moving"  # This file lists the others, so that a move that was killed can be undone.

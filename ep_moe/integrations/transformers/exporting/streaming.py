@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_plain_weights
@@ -29,15 +28,5 @@ def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _whole(source: Source) -> Tensor:
-    part, transport = source.read(), source.transport
-    if transport is None:
-        return part
-    whole = part.new_empty(transport.num_experts, *part.shape[1:])
-    for rank, experts in enumerate(transport.placement.experts):
-        if experts:
-            piece = (
-                part.contiguous() if rank == transport.group.rank() else part.new_empty(len(experts), *part.shape[1:])
-            )
-            dist.broadcast(piece, group=transport.group, group_src=rank)
-            whole[list(experts)] = piece
-    return whole
+    part = source.read()
+    return part if source.layout is None else source.layout.gather_whole(part)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import overrides
 from ep_moe.integrations.transformers.records import model_record
-from ep_moe.layer.shard import expert_shards
-from ep_moe.training.ranks import Ranks
+from ep_moe.layer.model import expert_shards
 
 _is_filler = contextvars.ContextVar("is_filler", default=False)
 is_filler = _is_filler.get  # whether this forward only serves the other ranks, with a token that means nothing

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, require_positive
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.transformers.decoding import StartDecoder, choose_decoder
 from ep_moe.integrations.transformers.generation.batching import padding_limit, plan_batches
 from ep_moe.integrations.transformers.generation.choosing import FIXED_OPTIONS, Batch, Prepared, Request
 from ep_moe.integrations.transformers.generation.lockstep import spread_group, uncounted_rows
 from ep_moe.integrations.transformers.routing.steering import is_steered
-from ep_moe.training.ranks import Ranks
 
 _MODES = ("greedy_search", "sample", "assisted_generation")  # The last gives what the first two do.
 

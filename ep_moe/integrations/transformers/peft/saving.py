@@ -18,15 +18,15 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.subclassing import overrides
-from ep_moe.integrations.transformers.exporting.plain import gather_experts, own_experts
+from ep_moe.integrations.transformers.exporting.plain import own_experts
 from ep_moe.integrations.transformers.exporting.staging import write_aside
 from ep_moe.layer.guards.shares import ExpertShare
+from ep_moe.layer.model import expert_shards, parameters_elsewhere
 from ep_moe.layer.ownership import adapter_weights, expert_weights
-from ep_moe.layer.shard import expert_shards, parameters_elsewhere
+from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.simulation.world import is_simulated
-from ep_moe.training.ranks import Ranks
-from ep_moe.transport.base import Transport
 
 _PATIENCE_SECONDS = 60
 _PREFIX = "base_model.model."  # PEFT puts this before the model's own names.
@@ -60,7 +60,7 @@ def write_adapter(model: Any, stage: Path, ranks: Ranks, *args: Any, **options: 
     state |= {key: tensor.as_subclass(Tensor) for key, tensor in state.items() if isinstance(tensor, ExpertShare)}
     for key, tensor in live.items():
         if tensor in spread:
-            whole = gather_experts(own_experts(state.get(key, tensor)), spread[tensor], writer=0)
+            whole = spread[tensor].gather_whole(own_experts(state.get(key, tensor)), writer=0)
             factor = re.search(r"\.lora_([AB])\.", key)
             state[key] = as_in_peft(factor[1], whole) if factor else whole
     ranks.on_first(lambda: _copy_model_card(stage))
@@ -108,16 +108,16 @@ def as_in_peft(letter: str, stacked: Tensor) -> Tensor:
     return stacked.flatten(0, 1) if letter == "A" else stacked.permute(1, 2, 0).flatten(1)
 
 
-def _spread_tensors(model: Any) -> dict[Tensor, Transport]:
+def _spread_tensors(model: Any) -> dict[Tensor, ExpertLayout]:
     """What PEFT may save of the experts: their adapters, their biases, and copies that `modules_to_save` made."""
-    spread = {}
+    spread: dict[Tensor, ExpertLayout] = {}
     has_biases = any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())
     for prefix, shard in expert_shards(model).items():
         saved = set(adapter_weights(shard).values())
-        for name, weight in expert_weights(shard).items() if shard.transport else ():
+        for name, weight in expert_weights(shard).items() if shard.layout.group else ():
             if weight in saved or ".modules_to_save." in prefix or (has_biases and name.endswith("bias")):
-                spread[weight] = shard.transport
-    return spread  # type: ignore[return-value]
+                spread[weight] = shard.layout
+    return spread
 
 
 def _require_every_rank() -> None:

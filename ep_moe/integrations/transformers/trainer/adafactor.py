@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
 from ep_moe.integrations.subclassing import overrides, overriding, require_overridden
-from ep_moe.layer.shard import expert_parameters
-from ep_moe.transport.base import Transport
+from ep_moe.layer.model import expert_parameters
+from ep_moe.layout.expert_layout import ExpertLayout
 
 
 class SpreadAdafactor(Adafactor):
@@ -24,7 +24,7 @@ class SpreadAdafactor(Adafactor):
         require_overridden(SpreadAdafactor, Adafactor)
         super().__init__(params, *args, **kwargs)
         self._experts = expert_parameters(spread_model)
-        self._layout: Transport | None = None  # Of the parameter that is being updated.
+        self._layout: ExpertLayout | None = None  # Of the parameter that is being updated.
         for name, parameter in spread_model.named_parameters():
             if parameter in self._experts and parameter.requires_grad and parameter.dim() < 3:
                 raise NotImplementedError(

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.ddp import DistributedDataParallel
 from ep_moe.integrations.subclassing import overrides, overriding, require_overridden
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_exportable, write_model
@@ -25,9 +26,8 @@ from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
-from ep_moe.layer.shard import expert_shards, require_expert_shards
+from ep_moe.layer.model import expert_shards, require_expert_shards
 from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
-from ep_moe.training.ranks import Ranks
 from ep_moe.training.stored_state import StoredState
 
 _STATE = "ep_moe"  # in each of Trainer's checkpoints: the weights and the optimizer, for any number of ranks
@@ -250,10 +250,11 @@ def _has_transformers_model(model: nn.Module) -> bool:
 
 def _spread_like(reference: nn.Module, policy: nn.Module) -> None:
     """If the reference is whole, and has the policy's layers of experts."""
-    layouts = {name: shard.transport for name, shard in expert_shards(policy).items() if shard.transport is not None}
+    layouts = {name: shard.layout for name, shard in expert_shards(policy).items() if shard.layout.group is not None}
     if layouts and not expert_shards(reference) and layouts.keys() == expert_modules(reference).keys():
-        placements = {name: layout.placement for name, layout in layouts.items() if layout.slots.movable}
-        parallelize(reference, next(iter(layouts.values())).group, placement=placements or None)
+        placements = {name: layout.placement for name, layout in layouts.items() if layout.is_movable}
+        group: Any = next(iter(layouts.values())).group
+        parallelize(reference, group, placement=placements or None)
 
 
 def _check_state_after_first_step(optimizer: Optimizer, model: nn.Module) -> None:
@@ -268,8 +269,7 @@ def _check_state_after_first_step(optimizer: Optimizer, model: nn.Module) -> Non
 
 def _mesh(model: nn.Module, device: torch.device) -> DeviceMesh:
     """The experts' groups, one to a row."""
-    transport = next(iter(expert_shards(model).values())).transport
-    mine = dist.get_process_group_ranks(transport.group) if transport else [dist.get_rank()]
+    mine = next(iter(expert_shards(model).values())).layout.global_ranks
     rows = sorted(set(Ranks(None).on_each(lambda: tuple(mine))))
     return DeviceMesh(device.type, rows, mesh_dim_names=("dp", "ep"))
 

@@ -5,10 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed import ProcessGroup
-
-from ep_moe.layer.shard import expert_shards
 
 Result = TypeVar("Result")
 _KINDS = FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, NotImplementedError, torch.OutOfMemoryError
@@ -21,17 +18,6 @@ class Ranks:
         self.group = dist.group.WORLD if group is None and dist.is_initialized() else group
         self.is_first = self.group is None or self.group.rank() == 0
         self.first = 0 if self.group is None else dist.get_global_rank(self.group, 0)
-
-    def require_experts(self, model: nn.Module) -> None:
-        """Raise unless these ranks hold all of the model's experts between them."""
-        members = set() if self.group is None else set(dist.get_process_group_ranks(self.group))
-        for name, shard in expert_shards(model).items():
-            if (
-                shard.transport
-                and shard.is_split
-                and not members >= set(dist.get_process_group_ranks(shard.transport.group))
-            ):
-                raise ValueError(f"the group lacks some of the ranks that hold {name}")
 
     def share(self, items: list[Result]) -> list[Result]:
         """This rank's part of `items`."""

@@ -1,0 +1,24 @@
+"""Choosing the part that computes a rank's experts."""
+
+from ep_moe.activation import SwiGLU
+from ep_moe.experts.compute import ExpertCompute
+from ep_moe.experts.custom import CustomActivation
+from ep_moe.experts.fp8 import FrozenFp8, FusedFp8
+from ep_moe.experts.fused import FusedSwiGLU
+from ep_moe.experts.lora import FusedLora
+from ep_moe.experts.weights import ExpertWeights
+from ep_moe.options import ExpertOptions
+from ep_moe.support import require_compatible
+
+
+def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertCompute:
+    activation = options.activation
+    if not isinstance(activation, SwiGLU) or options.post_expert is not None:
+        return CustomActivation(activation, options.interleaved, options.post_expert)
+    require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora)
+    kind: type[FusedSwiGLU]
+    if options.precision == "fp8":
+        kind = FrozenFp8 if experts.is_packed else FusedFp8
+    else:
+        kind = FusedLora if experts.has_lora else FusedSwiGLU
+    return kind(activation, options.interleaved)

@@ -1,0 +1,181 @@
+"""What is decided once for all calls of one form: those with the same dtypes, widths and needed gradients."""
+
+from collections.abc import Hashable
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe import kernels
+from ep_moe.experts.adapters import LoraWeight
+from ep_moe.experts.choice import choose_compute
+from ep_moe.experts.compute import ExpertCompute, FusedCompute
+from ep_moe.experts.fused import FusedSwiGLU
+from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.formats import PackedWeight
+from ep_moe.kernels import Kernels
+from ep_moe.options import ExpertOptions
+from ep_moe.transport.base import Transport
+from ep_moe.transport.header import Signature
+from ep_moe.transport.wave_count import Sizes
+
+
+class Form(NamedTuple):
+    """It holds no tensor and no transport, so keeping it keeps neither alive.
+
+    Attributes:
+        ops: The backend's kernels.
+        compute: The part that runs the experts.
+        dtype: The dtype that it computes in.
+        needs: The gradients that the backward must give.
+        has_backward: Whether there is any.
+        keeps_rows: Whether the backward reads the rows that arrived.
+        takes_fp8: Whether the part wants those rows in fp8.
+        is_invariant: Whether a token's bits must not depend on the batch.
+        splits_assignments: Whether each assignment travels as a token of its own, as `assignments.py` explains.
+        may_skip_sort: Whether a call with few tokens may run the experts without sorting them.
+        checks_ids: Whether the host must look for an id that names no expert, because no kernel does.
+        signature: What the ranks must agree on. Each call adds its `step`.
+        tokens: The count of tokens of the latest call. Only the signature's `waves` depends on it.
+    """
+
+    ops: Kernels
+    compute: ExpertCompute
+    dtype: torch.dtype
+    needs: Needs
+    has_backward: bool
+    keeps_rows: bool
+    takes_fp8: bool
+    is_invariant: bool
+    splits_assignments: bool
+    may_skip_sort: bool
+    checks_ids: bool
+    signature: Signature
+    tokens: int
+
+
+class Call(NamedTuple):
+    """The checked arguments of one call. The tokens and the matrices are in the form's dtype."""
+
+    form: Form
+    transport: Transport
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    experts: ExpertWeights
+
+
+def form_key(x: object, ids: object, weights: object, *expert_weights: object) -> Hashable:
+    """Arguments with equal keys pass the same checks and have the same form, whatever their count of tokens.
+
+    It is None if the first three are not even matrices with one row for each token.
+    """
+    if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
+        return None
+    x_shape = x.shape
+    ids_shape = ids.shape
+    if len(x_shape) != 2 or len(ids_shape) != 2 or x_shape[0] != ids_shape[0] or weights.shape != ids_shape:
+        return None
+    device = x.device
+    key: list[Hashable] = [
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        (x_shape[1], x.dtype, device, x.requires_grad),
+        (ids_shape[1], ids.dtype, ids.device),
+        (weights.dtype, weights.device, weights.requires_grad),
+    ]
+    for weight in expert_weights:
+        key.append(None if weight is None else _weight_key(weight))
+    return tuple(key)
+
+
+def _weight_key(weight: object) -> Hashable:
+    if isinstance(weight, Tensor):
+        return weight.shape, weight.dtype, weight.device, weight.requires_grad
+    if isinstance(weight, PackedWeight):
+        return type(weight), weight.shape, weight.device
+    if isinstance(weight, LoraWeight):
+        return LoraWeight, _weight_key(weight.base), _weight_key(weight.a), _weight_key(weight.b)
+    if isinstance(weight, (tuple, list)):
+        return tuple(map(_weight_key, weight))
+    return type(weight).__name__  # The checks refuse it.
+
+
+def decide(
+    options: ExpertOptions, transport: Transport, x: Tensor, ids: Tensor, experts: ExpertWeights, needs: Needs
+) -> Form:
+    """The form of a call whose tensors have been checked and cast. Raises if the transport cannot take them."""
+    local_count = experts.w2.shape[0]
+    if transport.moves_rows and local_count != transport.slots.local_count:
+        raise ValueError(
+            f"this rank holds {transport.slots.local_count} of the {transport.num_experts} experts, "
+            f"but its weights have {local_count}"
+        )
+    transport.check(ids, options.invariant)
+    compute = choose_compute(options, experts)
+    ops = kernels.select(options.backend, x.device, x.dtype)
+    has_backward = any(needs)
+    takes_fp8 = compute.takes_fp8(experts)
+    if transport.moves_rows:
+        checks_ids = not transport.handshake.finds_bad_ids(x.device)
+    else:
+        checks_ids = not x.is_cuda or ops.NAME == "torch"  # Triton's first kernel asserts it, with no host sync.
+    is_plain_inference = not (transport.moves_rows or has_backward or options.invariant)
+    signature = Signature(
+        num_experts=transport.num_experts,
+        hidden_size=x.shape[1],
+        top_k=ids.shape[1],
+        dtype=x.dtype,
+        x_requires_grad=needs.x,
+        weights_require_grad=needs.weights,
+        output_requires_grad=has_backward,
+        max_tokens=transport.max_tokens or 0,
+        chunks=transport.chunks,
+        fp8=transport.fp8 or takes_fp8,
+        placement=transport.slots.digest,
+        replica_gradient_size=_trained_values(experts, needs) % 2**31 if transport.layout.has_replicas else 0,
+        max_imbalance_percent=round(100 * (transport.max_imbalance or 0)),
+        invariant=options.invariant,
+        fp8_precision=options.precision == "fp8",
+    )
+    return Form(
+        ops=ops,
+        compute=compute,
+        dtype=x.dtype,
+        needs=needs,
+        has_backward=has_backward,
+        keeps_rows=needs.rows,
+        takes_fp8=takes_fp8,
+        is_invariant=options.invariant,
+        splits_assignments=options.invariant and transport.moves_rows,
+        may_skip_sort=is_plain_inference and isinstance(compute, FusedSwiGLU),
+        checks_ids=checks_ids,
+        signature=_with_waves(signature, compute, transport, ids, experts),
+        tokens=ids.shape[0],
+    )
+
+
+def for_other_tokens(form: Form, transport: Transport, ids: Tensor, experts: ExpertWeights) -> Form:
+    """The same form for another count of tokens. Raises if the transport has no room for them."""
+    transport.check(ids, form.is_invariant)
+    signature = _with_waves(form.signature, form.compute, transport, ids, experts)
+    return form._replace(signature=signature, tokens=ids.shape[0])
+
+
+def _with_waves(
+    signature: Signature, compute: ExpertCompute, transport: Transport, ids: Tensor, experts: ExpertWeights
+) -> Signature:
+    """Add the count of waves that this rank proposes. A forward that autograd records is one wave."""
+    if transport.most_waves == 1 or not isinstance(compute, FusedCompute):
+        return signature
+    tokens, top_k = ids.shape
+    _, hidden, intermediate = experts.w2.shape
+    sizes = Sizes(tokens // transport.chunks, top_k, hidden, intermediate, signature.dtype.itemsize, signature.fp8)
+    return signature._replace(waves=transport.count_waves(sizes, ids.device))
+
+
+def _trained_values(experts: ExpertWeights, needs: Needs) -> int:
+    """How many values one expert's gradients have."""
+    trained = compress((None, None, *experts.tensors()), needs)
+    return sum(weight.shape[1:].numel() for weight in trained if weight is not None)
