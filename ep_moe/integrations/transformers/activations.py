@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ep_moe.activation import SwiGLU
 from ep_moe.integrations.recognition import recognize
-from ep_moe.integrations.transformers.packing import matrix_shape
-from ep_moe.integrations.transformers.records import experts_record
 
 Constants = tuple[tuple[str, float | None], ...]
 
@@ -33,21 +30,18 @@ class Probe:
         return _are_unchanged(module, self.constants) and _are_unchanged(self.act_fn, self.act_fn_constants)
 
 
-@torch.compiler.disable
-def probe_activation(module: Any) -> Probe:
+def probe_activation(module: Any, width: int) -> Probe:
+    """`width` is that of the first projection's output."""
     act_fn = _act_fn(module)
-    probe = Probe(_as_swiglu(module), _gate_function(module), act_fn, _constants(module), _constants(act_fn))
-    experts_record(module).probe = probe
-    return probe
+    return Probe(_as_swiglu(module, width), _gate_function(module), act_fn, _constants(module), _constants(act_fn))
 
 
-def _as_swiglu(module: Any) -> SwiGLU | None:
+def _as_swiglu(module: Any, width: int) -> SwiGLU | None:
     act_fn = _act_fn(module)
     parts = list(act_fn.modules()) if isinstance(act_fn, nn.Module) else []
     has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
     if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
         return None
-    width = matrix_shape(module, "gate_up_proj")[1 if module.is_transposed else 0]
     return recognize(module._apply_gate, width, not module.is_concatenated)
 
 

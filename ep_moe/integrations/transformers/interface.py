@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.experts.adapters import LoraWeight
-from ep_moe.integrations.transformers.activations import probe_activation
-from ep_moe.integrations.transformers.packing import matrix_names, packed_weight
+from ep_moe.integrations.transformers.activations import Probe, probe_activation
+from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape, packed_weight
 from ep_moe.integrations.transformers.records import experts_record
 from ep_moe.layer.shard import local_weight
 
@@ -51,6 +51,14 @@ def check_servable(module: Any, name: str) -> None:
     raise NotImplementedError(f"ep_moe cannot run {name}: {reason}")
 
 
+@torch.compiler.disable
+def note_activation(module: Any) -> Probe:
+    up, _ = matrix_names(module)
+    probe = probe_activation(module, matrix_shape(module, up)[1 if module.is_transposed else 0])
+    experts_record(module).probe = probe
+    return probe
+
+
 def arguments(
     module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int, **adapters: Factors
 ) -> dict[str, Any]:
@@ -60,7 +68,7 @@ def arguments(
     if probe is None and not record.packed_parts:
         check_servable(module, type(module).__name__)
     if probe is None or not probe.holds_for(module):
-        probe = probe_activation(module)
+        probe = note_activation(module)
     up, down = matrix_names(module)
     if record.packed_parts:
         w13, w2 = packed_weight(module, up), packed_weight(module, down)

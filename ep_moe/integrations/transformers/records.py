@@ -1,33 +1,36 @@
 """All that ep_moe keeps on transformers' objects: one record on a model, and one on each module of experts."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import nn
 
-if TYPE_CHECKING:
-    from ep_moe.integrations.transformers.activations import Probe
-    from ep_moe.integrations.transformers.exporting.origin import Origin
+from ep_moe.integrations.transformers.activations import Probe
+from ep_moe.integrations.transformers.exporting.origin import Origin, whereabouts
 
 _ATTRIBUTE = "_ep_moe"
 
 
 @dataclass
 class ModelRecord:
-    origin: "Origin | None" = None
+    origin: Origin | None = None
     decoding_notice: str | None = None  # The latest message on how the model decodes, which is not logged twice.
     is_generating: bool = False
 
 
 @dataclass
 class ExpertsRecord:
-    probe: "Probe | None" = None
+    probe: Probe | None = None
     packed_parts: dict[str, int] = field(default_factory=dict)  # A packed matrix is whole (1), or a gate and an up (2).
 
 
 def model_record(model: nn.Module) -> ModelRecord:
     """Read through `vars`, since a wrapper such as PEFT's would hand out the record of the model inside it."""
     return vars(model).setdefault(_ATTRIBUTE, ModelRecord())
+
+
+def origin_of(model: Any) -> Origin:
+    return model_record(model).origin or Origin(*whereabouts(model.name_or_path, model.config, {}))
 
 
 def experts_record(module: nn.Module) -> ExpertsRecord:

@@ -10,8 +10,6 @@ from transformers import GenerationMixin, PreTrainedModel
 from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
-from ep_moe.integrations.transformers.activations import probe_activation
-from ep_moe.integrations.transformers.exporting.origin import note_origin
 from ep_moe.integrations.transformers.generation.lockstep import InLockstep, WithoutContinuousBatching, spread_group
 from ep_moe.integrations.transformers.interface import (
     Factors,
@@ -19,8 +17,10 @@ from ep_moe.integrations.transformers.interface import (
     check_servable,
     expert_modules,
     is_peft_imported,
+    note_activation,
     top_k_of,
 )
+from ep_moe.integrations.transformers.loading.describing import note_origin
 from ep_moe.kernels import Backend
 from ep_moe.layer.model import expert_shards, parameters_elsewhere
 from ep_moe.layer.ownership import expert_tensors
@@ -71,7 +71,7 @@ def transports_for(
 def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Backend) -> None:
     for prefix, built in transports.items():
         module = model.get_submodule(prefix)
-        probe_activation(module)  # now, since it would break a compiled graph
+        note_activation(module)  # now, since it would break a compiled graph
         dense_parts = _dense_parts(module, built.num_experts)
         shard = extend_class(module, _InterfaceShard)
         shard.dense_parts = dense_parts

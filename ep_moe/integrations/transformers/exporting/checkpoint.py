@@ -19,7 +19,6 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.transformers.exporting.companions import write_companions
-from ep_moe.integrations.transformers.exporting.origin import origin_of
 from ep_moe.integrations.transformers.exporting.plain import (
     Source,
     layer_of,
@@ -28,7 +27,7 @@ from ep_moe.integrations.transformers.exporting.plain import (
     trained_sources_around,
 )
 from ep_moe.integrations.transformers.exporting.staging import flush, write_aside
-from ep_moe.integrations.transformers.records import is_packed
+from ep_moe.integrations.transformers.records import is_packed, origin_of
 from ep_moe.layer.model import audit_experts, require_all_experts
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"

@@ -1,21 +1,15 @@
 """What an export needs to know of the checkpoint that a model was loaded from."""
 
 import os
-import re
-from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ep_moe.formats import Mxfp4Weight, PackedWeight
-from ep_moe.integrations.transformers.loading.files import Checkpoint, find_files, read_checkpoint
-from ep_moe.integrations.transformers.records import model_record
+from ep_moe.formats import PackedWeight
 
 _PLACE_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder")  # A token must never reach a pickle.
-_RUNTIME_SCALE = re.compile(r"\.(input|activation|[qkv])_scale$")
 
 
 @dataclass(frozen=True)
@@ -24,17 +18,6 @@ class Layout:
 
     keys: dict[str, list[str]] = field(default_factory=dict)  # Of each of the model's tensors that is stored as it is.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of every key, as it would be without packing.
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
-        keys = defaultdict(list)
-        shapes = {}
-        for key, (weight, place) in checkpoint.tensors.items():
-            if place.parameter and not place.is_converted:
-                keys[place.parameter].append(key)
-            # MXFP4's blocks run along the input, so they do not say how the plain matrix would be stored.
-            shapes[key] = () if isinstance(weight, Mxfp4Weight) else tuple(weight.shape)
-        return cls(dict(keys), shapes)
 
     def arrange(self, outline: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """Some of a model's tensors as its checkpoint has them. `outline` is the whole model on the meta device."""
@@ -71,10 +54,6 @@ class Origin:
         return self
 
 
-def origin_of(model: Any) -> Origin:
-    return model_record(model).origin or Origin(*whereabouts(model.name_or_path, model.config, {}))
-
-
 def whereabouts(name: str, config: Any, hub_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A name and options that still lead to the same files after the working folder or the Hub's branch has changed."""
     options = {option: hub_options[option] for option in _PLACE_OPTIONS if option in hub_options}
@@ -83,30 +62,3 @@ def whereabouts(name: str, config: Any, hub_options: dict[str, Any]) -> tuple[st
     if commit := getattr(config, "_commit_hash", None):
         options["revision"] = commit
     return name, options
-
-
-def note_origin(model: Any) -> None:
-    """For a whole model that transformers has loaded. Its files only give the layout, since they may have changed."""
-    if not model.name_or_path or getattr(model, "_weight_conversions", None) is None:
-        return
-    name, options = whereabouts(model.name_or_path, model.config, {})
-    with suppress(OSError, ValueError, NotImplementedError):  # transformers' own rules then give the layout.
-        checkpoint = read_checkpoint(find_files(name, None, options | {"local_files_only": True}), model)
-        if _is_quantized(checkpoint):  # transformers has dequantized it, by rules that not every release can reverse.
-            model._weight_conversions = checkpoint.conversions
-        is_same_class = type(model).__name__ in (model.config.architectures or ())
-        model_record(model).origin = Origin(name, options, Layout.of(checkpoint) if is_same_class else Layout())
-
-
-def unused_tensors(checkpoint: Checkpoint) -> dict[str, Tensor | PackedWeight]:
-    """Without the scales for a quantized model's activations, which mean nothing in an export."""
-    is_quantized = _is_quantized(checkpoint)
-    return {
-        key: weight
-        for key, (weight, place) in checkpoint.tensors.items()
-        if place.parameter is None and not (is_quantized and _RUNTIME_SCALE.search(key))
-    }
-
-
-def _is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(isinstance(weight, PackedWeight) for weight, _ in checkpoint.tensors.values())

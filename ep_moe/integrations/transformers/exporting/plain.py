@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.integrations.transformers.exporting.origin import origin_of
+from ep_moe.integrations.transformers.records import origin_of
 from ep_moe.layer.model import expert_parameters
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.expert_layout import ExpertLayout

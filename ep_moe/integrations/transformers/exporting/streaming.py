@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_plain_weights
-from ep_moe.integrations.transformers.exporting.origin import origin_of
 from ep_moe.integrations.transformers.exporting.plain import Source, layer_of, outline_of, plain_sources
+from ep_moe.integrations.transformers.records import origin_of
 
 
 def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

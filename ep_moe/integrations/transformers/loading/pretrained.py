@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 
 from ep_moe.config import TransportConfig
 from ep_moe.formats import PackedWeight
-from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, unused_tensors, whereabouts
+from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.loading.classes import (
     build_outline,
@@ -26,6 +26,7 @@ from ep_moe.integrations.transformers.loading.classes import (
     published_architectures,
     read_config,
 )
+from ep_moe.integrations.transformers.loading.describing import layout_of, unused_tensors
 from ep_moe.integrations.transformers.loading.files import (
     Checkpoint,
     Locator,
@@ -135,7 +136,7 @@ def _describe(
     hub_options: dict[str, Any],
     remote_code: dict[str, bool],
 ) -> Origin:
-    origin = Origin(*whereabouts(name, config, hub_options), Layout.of(checkpoint), unused_tensors(checkpoint))
+    origin = Origin(*whereabouts(name, config, hub_options), layout_of(checkpoint), unused_tensors(checkpoint))
     published = copy.deepcopy(config)
     published.architectures = published_architectures(name, hub_options)
     if type(outline.config) is not type(config) and outline.can_generate():  # It is a multimodal model's language part.
