@@ -1,7 +1,7 @@
 """One rank's expert weights: as the kernels take them, and as the flat tensors that autograd takes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,9 +85,9 @@ class ExpertWeights(NamedTuple):
         return cls(up_bases, _cast(down_base, dtype), b13, b2, Adapter.of(ups, dtype), Adapter.of((w2,), dtype))
 
     @classmethod
-    def from_tensors(cls, tensors: Sequence[Tensor | None]) -> "ExpertWeights":
-        """The inverse of `tensors`."""
-        flat = WeightTensors._make(tensors)
+    def from_tensors(cls, tensors: Sequence[Any]) -> "ExpertWeights":
+        """The inverse of `tensors`. Those at the end may be left out if they are None."""
+        flat = WeightTensors(*tensors)
         gate: Matrices = flat.w13 if flat.w13_scale is None else packed(flat.w13, flat.w13_scale)
         down: Matrices = flat.w2 if flat.w2_scale is None else packed(flat.w2, flat.w2_scale)
         w13: tuple[Matrices, ...] = (gate,)

@@ -11,7 +11,7 @@ from ep_moe.autograd import Gradients, first_order
 from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.experts.compute import FusedCompute, Saved
 from ep_moe.experts.fused import FusedSwiGLU
-from ep_moe.experts.weights import ExpertWeights, Needs, WeightTensors
+from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline import passes
 from ep_moe.pipeline.chunk import Chunk, flatten, plan_chunks, unflatten
@@ -19,10 +19,6 @@ from ep_moe.pipeline.form import Call, Form, decide
 from ep_moe.pipeline.recording import recorded
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.local import local_transport
-
-_WEIGHT_TENSORS = len(WeightTensors._fields)
-# The node's inputs are its forward, the tokens, the routing weights and the weight tensors, which end with the scales.
-_NO_SCALE_GRADIENTS = (None,) * (2 + _WEIGHT_TENSORS - len(Needs._fields))
 
 
 def start(call: Call, layer: int) -> Pending[Tensor]:
@@ -77,7 +73,8 @@ class _Settings(NamedTuple):
 
 
 def _make_node(forward: _Forward, call: Call) -> Tensor:
-    out, _ = _Layer.apply(forward, call.x, call.weights, *call.experts.tensors())
+    weight_tensors = call.experts.tensors()[: call.form.weight_tensors]  # Autograd takes time even for a None.
+    out, _ = _Layer.apply(forward, call.x, call.weights, *weight_tensors)
     return out
 
 
@@ -91,16 +88,21 @@ class _Layer(torch.autograd.Function):
         # The tokens are not saved, so `first_order` reaches them through this empty output.
         link = x.new_empty(0)
         ctx.save_for_backward(link, *weight_tensors, *flatten(plans, forward.saved))
+        ctx.set_materialize_grads(False)
         headroom = first.plan.grouping.headroom
         ctx.settings = _Settings(forward.form, first.transport, headroom, first.waves, first.call_number)
         return forward.out.wait(), link
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor, _grad_link: Tensor) -> Gradients:
+    def backward(ctx: Any, tensors: Sequence[Tensor], grad: Tensor | None, _grad_link: None) -> Gradients:
         form, transport, headroom, waves, call_number = ctx.settings
-        _link, *tensors = tensors
-        experts = ExpertWeights.from_tensors(tensors[:_WEIGHT_TENSORS])
-        plans, saved = unflatten(tensors[_WEIGHT_TENSORS:], transport, headroom)
+        link, *tensors = tensors
+        if grad is None:  # The other ranks may have a gradient, and they need this one in their transfers.
+            grad = link.new_zeros(form.tokens, form.signature.hidden_size)
+        experts = ExpertWeights.from_tensors(tensors[: form.weight_tensors])
+        plans, saved = unflatten(tensors[form.weight_tensors :], transport, headroom)
         chunks = [Chunk(form.ops, transport, plan, waves, call_number) for plan in plans]
-        return None, *passes.backward(chunks, form, experts, saved, grad), *_NO_SCALE_GRADIENTS
+        grad_x, grad_routing_weights, *grad_experts = passes.backward(chunks, form, experts, saved, grad)
+        grad_experts += [None] * (form.weight_tensors - len(grad_experts))  # The scales have no gradient.
+        return None, grad_x, grad_routing_weights, *grad_experts[: form.weight_tensors]

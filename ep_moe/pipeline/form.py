@@ -30,6 +30,7 @@ class Form(NamedTuple):
         dtype: The dtype that it computes in.
         needs: The gradients that the backward must give.
         has_backward: Whether there is any.
+        weight_tensors: How many of the experts' `tensors` there are, up to the last that is not None.
         keeps_rows: Whether the backward reads the rows that arrived.
         takes_fp8: Whether the part wants those rows in fp8.
         is_invariant: Whether a token's bits must not depend on the batch.
@@ -45,6 +46,7 @@ class Form(NamedTuple):
     dtype: torch.dtype
     needs: Needs
     has_backward: bool
+    weight_tensors: int
     keeps_rows: bool
     takes_fp8: bool
     is_invariant: bool
@@ -145,6 +147,7 @@ def decide(
         dtype=x.dtype,
         needs=needs,
         has_backward=has_backward,
+        weight_tensors=max(count for count, tensor in enumerate(experts.tensors(), 1) if tensor is not None),
         keeps_rows=needs.rows,
         takes_fp8=takes_fp8,
         is_invariant=options.invariant,

@@ -145,3 +145,23 @@ def test_a_step_enters_few_files_and_functions_outside_the_kernels():
     calls = simulate(on_rank, 2)[0]
     assert len(calls) <= 20, calls
     assert calls.total() <= 130, calls
+
+
+def test_a_rank_whose_output_gets_no_gradient_still_serves_the_others():
+    class StopsGradient(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, out: out.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    problem = Problem(6, 8, 4, 4, 2)
+
+    def on_rank(group):
+        def layer(**arguments):
+            out = expert_parallel(**arguments)
+            return StopsGradient.apply(out) if group.rank() else out
+
+        tensors, transport = problem.share(group, [3, 3])
+        return problem.solve(layer, tensors, transport=transport, backend="torch")["w2"]
+
+    got = torch.cat(simulate(on_rank, 2))
+    problem["grad"][3:] = 0
+    assert_close(dict(w2=got), dict(w2=problem.exact()["w2"]), torch.float32)
