@@ -172,7 +172,7 @@ layouts = {
     "lines.jsonl": ("", json.dumps(dict(text=page)) + "\\n", ""),
     "table.csv": ("text\\n", page + "\\n", ""),
 }
-for count in (1000, 5000):
+for count in (1000, 9000):
     for name, (start, row, end) in layouts.items():
         with (folder / name).open("w") as file:
             file.writelines([start, *[row] * count, end])
@@ -187,7 +187,8 @@ for count in (1000, 5000):
     print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
     small, large = map(int, succeeded(python("-c", program, tmp_path)).split())
-    assert large - small < 43_000  # KiB, half of what each file has grown by
+    # In KiB, this is half of what each file has grown by. Arrow's threads alone add a few steps of 16 MiB.
+    assert large - small < 86_000
 
 
 @pytest.fixture
