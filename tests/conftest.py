@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 
 import haste
 import pytest
@@ -21,11 +22,17 @@ def pytest_configure(config):
         option.markexpr = "not slow"
 
 
+def is_slow_by_rule(item):
+    if item.get_closest_marker("download"):
+        return True
+    marker = item.get_closest_marker("slow_unless")
+    return marker is not None and not re.search(marker.args[0], item.callspec.id)
+
+
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before -m reads them.
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("download"):
-            item.add_marker(pytest.mark.slow)
+    for item in filter(is_slow_by_rule, items):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -198,6 +198,7 @@ def test_a_signal_saves(ranks, number, train, monkeypatch):
     assert (before + train(f"--steps=4 --resume --ranks={ranks}"))[:4] == want
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_rank_saves_on_all(train):
     Path("program.py").write_text("""
 import signal
@@ -215,6 +216,7 @@ import ep_moe.__main__
     assert losses(report) + train("--steps=4 --resume") == pytest.approx(want, 1e-5)
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_torchrun_saves(train):
     launcher = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     command = f"{launcher} --nproc-per-node=2 -m -- ep_moe {COMMAND} --steps=99999 --save-every=99999"

@@ -57,6 +57,7 @@ def test_the_usual_recipe_computes_the_layer():
     assert_close({name: torch.cat([r[name] for r in results]) for name in results[0]}, problem.exact(), problem.dtype)
 
 
+@pytest.mark.slow
 def test_the_script_for_several_nodes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
@@ -71,6 +72,7 @@ def test_the_script_for_several_nodes():
     assert "PASSED" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "evidence"), [("raise", "all_to_all", "rank 1 broke"), ("kill", "static", "SIGKILL")]
 )

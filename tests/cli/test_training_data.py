@@ -158,6 +158,7 @@ def test_memory_does_not_grow_with_the_corpus(name, tmp_path, monkeypatch):
     assert peaks[1] - peaks[0] < 20 * len(page)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_peak_of_resident_memory_does_not_grow_either(tmp_path):
     """Arrow and the JSON parser allocate where tracemalloc does not see."""

@@ -91,6 +91,38 @@ def test_the_readmes_two_lines_change_the_kernels_and_not_the_logits(model_folde
     torch.testing.assert_close(after(tokens).logits, before(tokens).logits)
 
 
+TRAINER_SCRIPT = """
+import sys
+import torch
+import transformers
+import ep_moe.integrations.transformers
+
+name, folder = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+data = [dict(input_ids=row, labels=row) for row in torch.arange(32).view(4, 8).tolist()]
+step = dict(max_steps=1, per_device_train_batch_size=2, optim="sgd", learning_rate=0.5, max_grad_norm=0)
+args = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", **step)
+{two_lines}
+trainer.train()
+trainer.save_model()
+"""
+
+
+def test_the_two_lines_for_a_trainer_take_the_step_of_one_process(model_folder, tmp_path):
+    pytest.importorskip("accelerate")
+    load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
+    two_lines = "\n".join(re.findall(r"^\+(.*)", PAGES["finetuning.md"], re.MULTILINE))
+    script = tmp_path / "script.py"
+    script.write_text(TRAINER_SCRIPT.format(two_lines=two_lines))
+    succeeded(torchrun(2, script, model_folder, tmp_path / "tuned", **ON_CPUS))
+
+    plain = load(model_folder, experts_implementation="eager")
+    tokens = torch.arange(32).view(4, 8)
+    plain(tokens, labels=tokens).loss.backward()
+    torch.optim.SGD(plain.parameters(), lr=0.5).step()
+    torch.testing.assert_close(load(tmp_path / "tuned").state_dict(), plain.state_dict())
+
+
 @pytest.mark.parametrize("page", COMMANDS)
 def test_a_pages_commands_report_and_write_their_results(page, model_folder, monkeypatch, capsys):
     """The commands run in order, on simulated ranks, with tiny models and a few steps."""
@@ -166,6 +198,7 @@ def test_the_one_device_example_trains_as_plain_transformers_does(model_folder, 
     assert printed_losses(capsys.readouterr().out) == losses_in_plain_transformers(model_folder, [tokens.cpu()])
 
 
+@pytest.mark.slow
 def test_the_ddp_example_trains_as_one_process_does(tmp_path):
     losses, generators = run_as_its_docstring_says("with_ddp.py", tmp_path)
     torch.manual_seed(0)
@@ -182,6 +215,7 @@ def test_the_ddp_example_trains_as_one_process_does(tmp_path):
 SHARDED_EXAMPLES = {"with_fsdp.py": 1.0, "with_deepspeed.py": 1.0, "with_autoep.py": float("inf")}
 
 
+@pytest.mark.slow_unless("with_deepspeed")
 @pytest.mark.parametrize("name", SHARDED_EXAMPLES)
 def test_a_sharded_example_trains_as_plain_transformers_does(name, model_folder):
     if name != "with_fsdp.py" and importlib.util.find_spec("deepspeed") is None:

@@ -85,6 +85,10 @@ def test_marked(): ...
 
 @pytest.mark.download
 def test_download(): ...
+
+@pytest.mark.slow_unless("^small$")
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_case(size): ...
 """
 
 
@@ -92,9 +96,9 @@ def test_download(): ...
 @pytest.mark.parametrize(
     ("folder", "arguments", "selected"),
     [
-        (".", "--numprocesses=1", {"quick"}),
-        (".", "-m slow", {"marked", "download"}),
-        (".", "-m ''", {"quick", "marked", "download"}),
+        (".", "--numprocesses=1", {"quick", "case[small]"}),
+        (".", "-m slow", {"marked", "download", "case[large]"}),
+        (".", "-m ''", {"quick", "marked", "download", "case[small]", "case[large]"}),
         (".", "-k marked", {"marked"}),
         ("tests", "test_sample.py::test_marked", {"marked"}),
     ],
@@ -109,7 +113,7 @@ def test_the_test_script_runs_the_quick_tests_unless_others_are_selected(folder,
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     variables["EP_MOE_ENV"] = sys.prefix
     result = subprocess.run(command, cwd=tmp_path / folder, env=variables, capture_output=True, text=True, check=False)
-    assert set(re.findall(r"PASSED \S+::test_(\w+)", succeeded(result))) == selected
+    assert set(re.findall(r"PASSED \S+::test_(\S+)", succeeded(result))) == selected
 
 
 @pytest.mark.parametrize(("visible", "index"), [("3", 0), ("0,1,2,3", 3), ("0,1", None)])
