@@ -215,7 +215,7 @@ def test_the_ddp_example_trains_as_one_process_does(tmp_path):
 SHARDED_EXAMPLES = {"with_fsdp.py": 1.0, "with_deepspeed.py": 1.0, "with_autoep.py": float("inf")}
 
 
-@pytest.mark.slow_unless("with_deepspeed")
+@pytest.mark.slow_unless("with_autoep")
 @pytest.mark.parametrize("name", SHARDED_EXAMPLES)
 def test_a_sharded_example_trains_as_plain_transformers_does(name, model_folder):
     if name != "with_fsdp.py" and importlib.util.find_spec("deepspeed") is None:
