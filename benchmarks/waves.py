@@ -26,7 +26,7 @@ from triton.language.extra.cuda import globaltimer
 from ep_moe import AllToAll, PeerMemory, expert_parallel, fused_experts
 from ep_moe.kernels import triton_ops
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.listed import send_listed
+from ep_moe.kernels.triton_ops.communication.listed import send_listed
 from ep_moe.kernels.types import Grouping, Inbox, Listed
 from ep_moe.transport import Transport
 from ep_moe.transport.wave_count import Sizes

@@ -17,7 +17,7 @@ class LoraWeight:
 
     Attributes:
         base: `[E, out, in]`, plain or packed. As `w13` it may also be a `(gate, up)` pair, which `b` then spans.
-        a: `[E, r, in]`, in any floating-point dtype: it is cast to the tokens'.
+        a: `[E, r, in]`, in any floating-point dtype. It is cast to the tokens' dtype.
         b: `[E, out, r]`, likewise.
         scale: PEFT's `lora_alpha / r`.
     """
@@ -40,7 +40,8 @@ class LoraWeight:
                 raise TypeError(f"{name} must be a floating-point tensor, not {getattr(factor, 'dtype', type(factor))}")
             if factor.device != parts[0].device:
                 raise ValueError(f"{name} is on {factor.device}, but base is on {parts[0].device}")
-        (experts, _, depth), height = parts[0].shape, sum([part.shape[1] for part in parts])
+        experts, _, depth = parts[0].shape
+        height = sum([part.shape[1] for part in parts])
         rank = self.a.shape[1] if self.a.dim() == 3 else 0
         if not rank or self.a.shape != (experts, rank, depth) or self.b.shape != (experts, height, rank):
             raise ValueError(
@@ -62,24 +63,38 @@ class Adapter(NamedTuple):
 
     @classmethod
     def of(cls, parts: Sequence[Projection], dtype: torch.dtype) -> "Adapter | None":
-        """One for all the `parts` of a projection. A gate and an up each get their own columns of its `b`."""
+        """One adapter for all the `parts` of a projection, or None if no part has one.
+
+        The factors of a gate and an up projection are joined along the rank, so the joint `b` is block-diagonal.
+        """
         if not isinstance(parts[0], LoraWeight) and not isinstance(parts[-1], LoraWeight):
             return None
-        a, b, above, height = [], [], 0, sum([_height(part) for part in parts])
+        a_factors = []
+        b_factors = []
+        rows_above = 0
+        rows_below = sum([_height(part) for part in parts])
         for part in parts:
+            rows_below -= _height(part)
             if isinstance(part, LoraWeight):
-                below = height - above - _height(part)
-                a.append(part.a.to(dtype))
-                b.append(_padded((part.b * part.scale).to(dtype), 0, 0, above, below))
-            above += _height(part)
-        spare = -sum([factor.shape[1] for factor in a]) % RANK_MULTIPLE
-        whole_a, whole_b = (a[0], b[0]) if len(a) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
-        return cls(_padded(whole_a, 0, 0, 0, spare).contiguous(), _padded(whole_b, 0, spare).contiguous())
+                a_factors.append(part.a.to(dtype))
+                b_factors.append(_padded((part.b * part.scale).to(dtype), above=rows_above, below=rows_below))
+            rows_above += _height(part)
+        a = _joined(a_factors, dim=1)
+        b = _joined(b_factors, dim=2)
+        padding = -a.shape[1] % RANK_MULTIPLE
+        return cls(_padded(a, below=padding).contiguous(), _padded(b, right=padding).contiguous())
 
 
 def _height(part: Projection) -> int:
-    return (part.b if isinstance(part, LoraWeight) else part).shape[1]
+    return part.b.shape[1] if isinstance(part, LoraWeight) else part.shape[1]
 
 
-def _padded(tensor: Tensor, *sides: int) -> Tensor:
-    return torch.nn.functional.pad(tensor, sides) if any(sides) else tensor
+def _joined(factors: list[Tensor], dim: int) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors, dim)
+
+
+def _padded(matrices: Tensor, above: int = 0, below: int = 0, right: int = 0) -> Tensor:
+    """With rows and columns of zeros. There is no copy if none is added."""
+    if not (above or below or right):
+        return matrices
+    return torch.nn.functional.pad(matrices, (0, right, above, below))

@@ -13,7 +13,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import ExpertCompute, Results
-from ep_moe.experts.fused import weight_gradient
+from ep_moe.experts.fused import bias_gradient, weight_gradient
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, Weight, split_gate_up
@@ -22,33 +22,43 @@ from ep_moe.options import Activation, PostExpert
 
 class CustomActivation(ExpertCompute):
     def __init__(self, activation: Activation, interleaved: bool, post_expert: PostExpert | None) -> None:
-        self.activation, self.interleaved, self.post_expert = activation, interleaved, post_expert
+        self.activation = activation
+        self.interleaved = interleaved
+        self.post_expert = post_expert
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        tiles: TilePlan,
+        rows: Rows,
+        weights: Tensor,
+        save: bool,
         earlier: Results,
-    ) -> Results:  # fmt: skip
+    ) -> Results:
         assert isinstance(rows, Tensor)
-        (w13, w2, b13, b2, lora13, lora2), (_, positions, offsets, _) = experts, tiles.grouping
-        tiles = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
-        order = tiles.grouping.assignments
-        groups = _Groups(ops, tiles, (order >= offsets[-1])[:, None])
+        positions = tiles.grouping.positions
+        offsets = tiles.grouping.offsets
+        in_order = tiles.grouping.of_sorted_rows()
+        unused = (in_order.assignments >= offsets[-1])[:, None]
+        groups = _Groups(ops, tiles._replace(grouping=in_order), unused)
 
-        gathered = _Move.apply(rows, positions, groups, True)
-        biases = [None] * 2 if b13 is None else b13.chunk(len(w13), 1)
-        parts = [_linear(gathered, w, bias, groups) for w, bias in zip(w13, biases, strict=False)]
-        pre = _adapted(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), gathered, lora13, groups)
-        if isinstance(self.activation, SwiGLU):
-            act = self.activation(*split_gate_up(pre, self.interleaved))
-        else:
-            act = _checked("activation", self.activation(pre), (len(pre), w2.shape[2]))
-        act = act.to(rows.dtype)
-        outputs = _adapted(_linear(act, w2, b2, groups), act, lora2, groups)
+        inputs = _spread(rows, positions, groups)
+        pre = _project_up(inputs, experts, groups)
+        act = self._activate(pre, width=experts.w2.shape[2]).to(rows.dtype)
+        outputs = _linear(act, experts.w2, experts.b2, groups)
+        outputs = _add_adapter(outputs, act, experts.lora2, groups)
         if self.post_expert is not None:
-            expert = torch.bucketize(order, offsets[1:], right=True).clamp(max=len(w2) - 1)
+            expert = torch.bucketize(in_order.assignments, offsets[1:], right=True).clamp(max=len(experts.w2) - 1)
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
-        sorted_weights = _Move.apply(weights.reshape(-1, 1), positions.reshape(-1, 1), groups, True)
-        return Results(_Move.apply((outputs * sorted_weights).to(rows.dtype), positions, groups, False))
+        sorted_weights = _spread(weights.reshape(-1, 1), positions.reshape(-1, 1), groups)
+        weighted = (outputs * sorted_weights).to(rows.dtype)
+        return Results(_sum(weighted, positions, groups))
+
+    def _activate(self, pre: Tensor, width: int) -> Tensor:
+        if isinstance(self.activation, SwiGLU):
+            return self.activation(*split_gate_up(pre, self.interleaved))
+        return _checked("activation", self.activation(pre), (len(pre), width))
 
 
 class _Groups(NamedTuple):
@@ -56,16 +66,25 @@ class _Groups(NamedTuple):
 
     ops: Kernels
     tiles: TilePlan
-    unused: Tensor  # [A, 1] rows in no group. Kept at zero, so that no garbage reaches the caller's code.
+    unused: Tensor  # [A, 1] The rows in no group are kept at zero, so that no garbage reaches the caller's code.
 
     def matmul(self, a: Tensor, w: Weight, bias: Tensor | None = None) -> Tensor:
         return self.ops.matmul(self.tiles, a.contiguous(), (w,), bias).masked_fill_(self.unused, 0)
 
 
-def _adapted(product: Tensor, rows: Tensor, adapter: Adapter | None, groups: _Groups) -> Tensor:
+def _project_up(inputs: Tensor, experts: ExpertWeights, groups: _Groups) -> Tensor:
+    w13 = experts.w13
+    biases = [None] * len(w13) if experts.b13 is None else experts.b13.chunk(len(w13), 1)
+    parts = [_linear(inputs, w, bias, groups) for w, bias in zip(w13, biases, strict=True)]
+    pre = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    return _add_adapter(pre, inputs, experts.lora13, groups)
+
+
+def _add_adapter(product: Tensor, rows: Tensor, adapter: Adapter | None, groups: _Groups) -> Tensor:
     if adapter is None:
         return product
-    return product + _linear(_linear(rows, adapter.a, None, groups), adapter.b, None, groups)
+    shrunk = _linear(rows, adapter.a, None, groups)
+    return product + _linear(shrunk, adapter.b, None, groups)
 
 
 def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -74,19 +93,12 @@ def _checked(name: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
     return result
 
 
-class _Move(torch.autograd.Function):
-    """Rows to their sorted `positions`, or their sums back. Each way is the other's backward."""
+def _spread(rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+    return _Spread.apply(rows, positions, groups)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, positions: Tensor, groups: _Groups, outward: bool) -> Tensor:
-        ctx.adjoint = positions, groups, not outward
-        if outward:
-            return groups.ops.spread_rows(x, positions, len(groups.unused)).masked_fill_(groups.unused, 0)
-        return groups.ops.sum_rows(x, positions)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Move.apply(grad, *ctx.adjoint), None, None, None
+def _sum(sorted_rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+    return _Sum.apply(sorted_rows, positions, groups)
 
 
 def _linear(a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tensor:
@@ -94,24 +106,59 @@ def _linear(a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> Tenso
     return product
 
 
+class _Spread(torch.autograd.Function):
+    """Copies each row to its sorted positions. It is the adjoint of `_Sum`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+        ctx.positions = positions
+        ctx.groups = groups
+        return groups.ops.spread_rows(rows, positions, len(groups.unused)).masked_fill_(groups.unused, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _sum(grad, ctx.positions, ctx.groups), None, None
+
+
+class _Sum(torch.autograd.Function):
+    """Adds up each token's sorted rows."""
+
+    @staticmethod
+    def forward(ctx: Any, sorted_rows: Tensor, positions: Tensor, groups: _Groups) -> Tensor:
+        ctx.positions = positions
+        ctx.groups = groups
+        return groups.ops.sum_rows(sorted_rows, positions)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _spread(grad, ctx.positions, ctx.groups), None, None
+
+
 class _Linear(torch.autograd.Function):
+    """Sorted rows times their experts' weights, which may be packed."""
+
     @staticmethod
     def forward(ctx: Any, a: Tensor, w: Weight, bias: Tensor | None, groups: _Groups) -> tuple[Tensor, Tensor]:
-        plain, ctx.packed = (w, None) if isinstance(w, Tensor) else (None, w)
-        link = a.new_empty(0)  # A frozen weight does not keep `a`, so `first_order` reaches it through this output.
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else link, plain, bias)
+        # A frozen weight does not keep `a`, so `first_order` reaches `a` through this output.
+        link = a.new_empty(0)
+        needs_w = ctx.needs_input_grad[1]
+        is_packed = not isinstance(w, Tensor)
+        ctx.save_for_backward(a if needs_w else link, None if is_packed else w, bias)
+        ctx.packed_w = w if is_packed else None
         ctx.groups = groups
-        return groups.matmul(a, w, None if bias is None else bias.contiguous()), link
+        if bias is not None:
+            bias = bias.contiguous()
+        return groups.matmul(a, w, bias), link
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Sequence[Tensor], grad: Tensor, _link: Tensor) -> Gradients:
-        (a, w, bias), groups, grad = saved, ctx.groups, grad.contiguous()
-        w = ctx.packed if w is None else w
+        a, plain_w, bias = saved
+        w = ctx.packed_w if plain_w is None else plain_w
+        groups: _Groups = ctx.groups
+        grad = grad.contiguous()
         needs_a, needs_w, needs_bias, _ = ctx.needs_input_grad
-        grad_w = grad_bias = None
-        if needs_w:
-            grad_w = weight_gradient(groups.ops, groups.tiles, w, grad, a)
-        if needs_bias:
-            groups.ops.bias_gradient(groups.tiles, grad, None, grad_bias := bias.new_empty(bias.shape))
-        return groups.matmul(grad, w.mT) if needs_a else None, grad_w, grad_bias, None
+        grad_w = weight_gradient(groups.ops, groups.tiles, w, grad, a) if needs_w else None
+        grad_bias = bias_gradient(groups.ops, groups.tiles, bias, grad, None) if needs_bias else None
+        grad_a = groups.matmul(grad, w.mT) if needs_a else None
+        return grad_a, grad_w, grad_bias, None

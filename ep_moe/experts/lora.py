@@ -20,15 +20,18 @@ class FusedLora(FusedSwiGLU):
     ) -> Results:  # fmt: skip
         assert isinstance(rows, Tensor)
         w13, w2, b13, b2, lora13, lora2 = experts
-        # The base rounds its inputs as it does alone, so that a fresh adapter leaves the model as it was.
+        # An fp8 base quantizes its inputs as it does alone, so that a fresh adapter leaves the model as it was.
         inputs = ops.quantize_rows(rows) if super().takes_fp8(experts) else rows
-        up = _term(ops, tiles, rows, lora13, gather=True, out=earlier.shrunk)
+        up = _low_rank_term(ops, tiles, rows, lora13, gather=True, out=earlier.shrunk)
         act, pre = ops.swiglu_matmul(tiles, inputs, w13, b13, self.activation, self.interleaved, save, up, earlier.pre)
-        down = _term(ops, tiles, act, lora2, gather=False, out=earlier.shrunk_act)
-        outputs = UnreducedRows(
-            ops.matmul(tiles, act, (w2,), b2, down, earlier.unreduced), tiles.grouping.positions, weights
+        down = _low_rank_term(ops, tiles, act, lora2, gather=False, out=earlier.shrunk_act)
+        outputs = ops.matmul(tiles, act, (w2,), b2, down, earlier.unreduced)
+        return Results(
+            UnreducedRows(outputs, tiles.grouping.positions, weights),
+            pre,
+            shrunk=up.shrunk if up else None,
+            shrunk_act=down.shrunk if down else None,
         )
-        return Results(outputs, pre, _shrunk(up), _shrunk(down))
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return _LoraBackward(self, ops, experts, saved, weights, needs)
@@ -38,53 +41,72 @@ class FusedLora(FusedSwiGLU):
 
 
 class _LoraBackward(SwiGLUBackward):
-    _of_down: LowRank | None = None  # the gradients of each adapter's term
-    _of_up: LowRank | None = None
+    """Each adapter's term has a gradient for its shrunk rows and one for `b`. The first flows on through `a`."""
 
-    def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
+    def __init__(
+        self, part: FusedSwiGLU, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs
+    ) -> None:
+        super().__init__(part, ops, experts, saved, weights, needs)
+        # Each wave fills its own rows and experts of these.
+        self.grad_down_term: LowRank | None = None
+        self.grad_up_term: LowRank | None = None
+
+    def through_activation(self, tiles: TilePlan, grad: Rows, low_rank: LowRank | None = None) -> None:
         assert isinstance(grad, Tensor)
-        ops, (*_, lora13, lora2), (*_, shrunk, shrunk_act) = self.ops, self.experts, self.saved
-        if lora2 and shrunk_act is not None:
-            self._of_down = ops.expansion_backward(
-                tiles, grad, LowRank(shrunk_act, lora2.b), self.weights, self._of_down
-            )
-            self.down_term = LowRank(self._of_down.shrunk, lora2.a.mT)
-        super().through_activation(tiles, grad)
-        if lora13 and shrunk is not None:
-            assert isinstance(self.grad_pre, Tensor)
-            self._of_up = ops.expansion_backward(tiles, self.grad_pre, LowRank(shrunk, lora13.b), None, self._of_up)
-            self.up_term = LowRank(self._of_up.shrunk, lora13.a.mT)
+        lora2 = self.experts.lora2
+        if lora2 and self.saved.shrunk_act is not None:
+            term = LowRank(self.saved.shrunk_act, lora2.b)
+            self.grad_down_term = self.ops.expansion_backward(tiles, grad, term, self.weights, self.grad_down_term)
+            low_rank = LowRank(self.grad_down_term.shrunk, lora2.a.mT)
+        super().through_activation(tiles, grad, low_rank)
+        lora13 = self.experts.lora13
+        if lora13 and self.saved.shrunk is not None:
+            term = LowRank(self.saved.shrunk, lora13.b)
+            grad_pre = self.plain_grad_pre(tiles)
+            self.grad_up_term = self.ops.expansion_backward(tiles, grad_pre, term, None, self.grad_up_term)
 
     def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
-        lora2, of_down = self.experts.lora2, self._of_down
-        if lora2 and of_down and self.needs.lora_a2:
-            assert isinstance(self.weighted_act, Tensor)
-            ungathered = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
-            self.gradients["lora_a2"] = weight_gradient(
-                self.ops, ungathered, lora2.a, of_down.shrunk, self.weighted_act
-            )
-        if of_down and self.needs.lora_b2:
-            self.gradients["lora_b2"] = of_down.expansion
+        lora2 = self.experts.lora2
+        if lora2 and self.grad_down_term:
+            if self.needs.lora_a2:
+                self.gradients["lora_a2"] = self._a2_gradient(tiles, lora2.a, self.grad_down_term.shrunk)
+            if self.needs.lora_b2:
+                self.gradients["lora_b2"] = self.grad_down_term.expansion
         return super().down_gradients(tiles, grad)
 
+    def _a2_gradient(self, tiles: TilePlan, a: Tensor, grad_shrunk: Tensor) -> Tensor:
+        assert self.backpropagated is not None
+        weighted_act = self.backpropagated.weighted_act
+        assert isinstance(weighted_act, Tensor)
+        # The activation stands in the tokens' place, but is sorted already.
+        sorted_tiles = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
+        return weight_gradient(self.ops, sorted_tiles, a, grad_shrunk, weighted_act)
+
+    def input_gradient(
+        self, tiles: TilePlan, earlier: UnreducedRows | None, low_rank: LowRank | None = None
+    ) -> UnreducedRows:
+        lora13 = self.experts.lora13
+        if lora13 and self.grad_up_term:
+            low_rank = LowRank(self.grad_up_term.shrunk, lora13.a.mT)
+        return super().input_gradient(tiles, earlier, low_rank)
+
     def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
-        lora13, of_up = self.experts.lora13, self._of_up
-        if lora13 and of_up and self.needs.lora_a13:
-            self.gradients["lora_a13"] = weight_gradient(self.ops, tiles, lora13.a, of_up.shrunk, self.saved.rows)
-        if of_up and self.needs.lora_b13:
-            self.gradients["lora_b13"] = of_up.expansion
+        lora13 = self.experts.lora13
+        if lora13 and self.grad_up_term:
+            if self.needs.lora_a13:
+                grad_shrunk = self.grad_up_term.shrunk
+                self.gradients["lora_a13"] = weight_gradient(self.ops, tiles, lora13.a, grad_shrunk, self.inputs)
+            if self.needs.lora_b13:
+                self.gradients["lora_b13"] = self.grad_up_term.expansion
         return super().up_gradients(tiles, grad)
 
 
-def _term(
+def _low_rank_term(
     ops: Kernels, tiles: TilePlan, rows: Rows, adapter: Adapter | None, gather: bool, out: Tensor | None
 ) -> LowRank | None:
+    """What `adapter` adds to a projection of `rows`, which are in token order if `gather`."""
     if adapter is None:
         return None
     if isinstance(rows, Fp8Rows):
         rows = ops.dequantize_rows(rows, tiles.grouping.of_sorted_rows().positions)
     return LowRank(ops.shrink(tiles, rows, adapter.a, gather, out), adapter.b)
-
-
-def _shrunk(term: LowRank | None) -> Tensor | None:
-    return None if term is None else term.shrunk

@@ -1,10 +1,10 @@
 """The operations that move or multiply data. None knows of autograd.
 
-`Kernels` lists them, and three packages implement it: `torch_ops`, which is plain and documents them; `triton_ops`; and
-`hopper_ops`, which is `triton_ops` with faster GEMMs.
+`interface` lists them by job, and three packages implement them: `torch_ops`, which is plain and documents them;
+`triton_ops`; and `hopper_ops`, which is `triton_ops` with faster GEMMs. `choice` decides which kernel runs a GEMM.
 
 Shapes, here and in the rest of the package:
-    T tokens    R rows that a rank receives    K experts a token    E experts
+    T tokens    R rows that a rank receives    K experts per token    E experts
     H hidden size    I intermediate size    A assignments, at most T * K
 An assignment is one (token, k) pair, numbered `token * K + k`.
 """
@@ -17,10 +17,13 @@ from typing import Literal
 import torch
 
 from ep_moe.kernels import torch_ops
+from ep_moe.kernels.choice import choices_made as choices_made
 from ep_moe.kernels.fallback import report_loss
-from ep_moe.kernels.interface import Kernels
+from ep_moe.kernels.interface import DropInKernels, Kernels
+from ep_moe.kernels.torch_ops import drop_ins as torch_drop_ins
 
-Backend = Literal["auto", "torch", "triton"] | Kernels  # the last is a module, which serves as it is
+# A module of operations may stand in place of a name, and then serves as it is.
+Backend = Literal["auto", "torch", "triton"] | Kernels
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,6 +48,15 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernel
     return torch_ops
 
 
+def select_drop_ins(backend: Backend, device: torch.device, *dtypes: torch.dtype) -> DropInKernels:
+    """The kernels of the standalone operators, for a call that takes or gives all of `dtypes`."""
+    if any(select(backend, device, dtype).NAME == "torch" for dtype in dtypes):
+        return torch_drop_ins
+    from ep_moe.kernels.triton_ops import drop_ins
+
+    return drop_ins
+
+
 def require_backend(backend: object) -> None:
     if not isinstance(backend, ModuleType) and backend not in ("auto", "torch", "triton"):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
@@ -57,7 +69,7 @@ def _fastest_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
         return triton_ops
     try:
         from ep_moe.kernels import hopper_ops
-    except Exception as error:  # a name has moved, or a layout takes other arguments
+    except Exception as error:  # In this release of Gluon a name has moved, or a layout takes other arguments.
         report_loss("the Hopper kernels", error)
         return triton_ops
     return hopper_ops

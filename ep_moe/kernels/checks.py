@@ -18,12 +18,14 @@ def invalid_ids(ids: Tensor, num_experts: int) -> Tensor:
 
 def first_bad_id(ids: Tensor, num_experts: int) -> ValueError | None:
     """The error for the first id that names no expert. Syncs with the host."""
-    if not len(found := invalid_ids(ids, num_experts).nonzero()):
+    found = invalid_ids(ids, num_experts).nonzero()
+    if not len(found):
         return None
     token, k = found[0].tolist()
     return ValueError(f"ids[{token}, {k}] is {int(ids[token, k])}, but there are {num_experts} experts (-1 means none)")
 
 
 def check_ids(ids: Tensor, num_experts: int) -> None:
-    if error := first_bad_id(ids, num_experts):
+    error = first_bad_id(ids, num_experts)
+    if error is not None:
         raise error

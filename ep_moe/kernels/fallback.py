@@ -26,7 +26,7 @@ def with_fallback(
             return hopper(*args, **kwargs)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # Triton's front end, its passes, ptxas and its launcher each raise their own kinds
+        except Exception as error:  # Triton's front end, its passes, ptxas and its launcher each raise their own kinds.
             result = plain(*args, **kwargs)
             works = False
             report_loss(f"the Hopper kernel for {hopper.__name__}", error)
@@ -38,10 +38,14 @@ def with_fallback(
 def report_loss(kernels: str, error: Exception) -> None:
     import triton
 
-    while isinstance(error.__cause__, Exception):  # Triton wraps an error once for each function that it passes
+    while isinstance(error.__cause__, Exception):  # Triton wraps an error once for each function that it passes.
         error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]
     logging.getLogger("ep_moe").warning(
         "Triton %s cannot build %s, so plain Triton takes over. That makes large batches up to a fifth slower; "
         "Triton 3.6 to 3.9 are known to work. %s: %s",
-        triton.__version__, kernels, type(error).__name__, str(error).strip().rpartition("\n")[2],
-    )  # fmt: skip
+        triton.__version__,
+        kernels,
+        type(error).__name__,
+        last_line,
+    )

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_pool_lock = threading.Lock()  # torch lets only one thread at a time allocate from a pool
+_pool_lock = threading.Lock()  # Only one thread at a time may allocate from one of torch's pools.
 
 
 def lasting_copy(values: Tensor, device: torch.device) -> Tensor:
-    """With no host sync."""
+    """A copy of `values` on `device`, made with no host sync."""
     with torch.inference_mode(False):
         if device.type != "cuda":
             return values.to(device, copy=True)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ep_moe import kernels
 from ep_moe.config import require_positive
-from ep_moe.kernels import Backend, Kernels
+from ep_moe.kernels import Backend
 
 
 def generate_permute_indices(
@@ -45,6 +45,6 @@ def generate_permute_indices(
     if counts.numel() != num_ranks * experts_per_rank:
         raise ValueError(f"{num_ranks} ranks of {experts_per_rank} experts need as many counts, not {counts.numel()}")
     table = (counts.cpu() if use_cpu else counts).reshape(num_ranks, experts_per_rank)
-    ops: Kernels = kernels.torch_ops if use_cpu else kernels.select(backend, counts.device, torch.int32)
+    ops = kernels.select_drop_ins("torch" if use_cpu else backend, table.device, torch.int32)
     indices, sizes, ends = ops.permute_indices(table, max_len, alignment, alignment * pad_empty)
     return indices.to(counts.device), sizes.to(counts.device), ends.to(counts.device)

@@ -22,7 +22,8 @@ class TokenReorderer(nn.Module):
     def __init__(self, num_experts: int, top_k: int) -> None:
         super().__init__()
         require_positive(num_experts=num_experts, top_k=top_k)
-        self.num_experts, self.top_k = num_experts, top_k
+        self.num_experts = num_experts
+        self.top_k = top_k
 
     def forward(self, top_scores: Tensor, selected_experts_indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From two `[T, K]` tensors: the sorted scores, their assignments `token * K + k`, and the count per expert."""
@@ -48,11 +49,13 @@ def indices_padding_wrapper(func: GroupedExperts) -> GroupedExperts:
 
     @functools.wraps(func)
     def wrapper(w1: Tensor, w2: Tensor, w3: Tensor, x: Tensor, num_tokens_per_expert: Tensor) -> Tensor:
-        experts, counts = w1.shape[0], num_tokens_per_expert.to(x.device)
+        experts = w1.shape[0]
+        counts = num_tokens_per_expert.to(x.device)
         if not experts or not counts.numel() or counts.numel() % experts:
             raise ValueError(f"{counts.numel()} counts are not a whole number of ranks of {experts} experts")
         require(counts.sum() <= len(x), "the token counts add up to more rows than x has")
-        ranks, padded_length = counts.numel() // experts, (-(-len(x) // _ALIGNMENT) + experts) * _ALIGNMENT
+        ranks = counts.numel() // experts
+        padded_length = (-(-len(x) // _ALIGNMENT) + experts) * _ALIGNMENT
         sources, sizes, _ = generate_permute_indices(counts, experts, ranks, padded_length, _ALIGNMENT)
         # The padding's -1 lands in the extra entry.
         targets = sources.new_full((len(x) + 1,), -1)

@@ -10,7 +10,8 @@ from torch import Tensor
 from ep_moe import kernels
 from ep_moe.activation import SwiGLU
 from ep_moe.autograd import Gradients, first_order
-from ep_moe.kernels import Backend, Kernels
+from ep_moe.kernels import Backend
+from ep_moe.kernels.interface import DropInKernels
 from ep_moe.kernels.types import Flexpoint
 
 _DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -19,7 +20,7 @@ _OPTION_DTYPES = {
     "input_scale": (torch.float32,),
     "expected_scale": (torch.float32,),
     "actual_scale": (torch.float32,),
-    "checksum": (torch.int32, torch.float32),  # triton_kernels keeps it among the fp32 scales
+    "checksum": (torch.int32, torch.float32),  # triton_kernels keeps the checksum among its fp32 scales.
 }
 
 
@@ -64,11 +65,14 @@ def swiglu(
         row_count = routing_data.expt_data.token_offs_raw[routing_data.n_expts_tot]
     flex = Flexpoint(row_count, input_scale, expected_scale, actual_scale, checksum, saturate)
     if precision_config is not None:
-        limit, context = precision_config.limit, precision_config.flex_ctx
-        source, target = context.inp_data, context.out_data
+        limit = precision_config.limit
+        context = precision_config.flex_ctx
+        source = context.inp_data
+        target = context.out_data
         scales = source.scale, target.expected_scale, target.actual_scale, target.checksum_scale
         flex = Flexpoint(row_count, *scales, context.saturate_inf)
-        if a.itemsize == 1:  # there, 8-bit data travels in any one-byte dtype, and returns in the same
+        # In triton_kernels, 8-bit data travels in any one-byte dtype, and returns in the same.
+        if a.itemsize == 1:
             result = _swiglu(a.view(source.dtype or a.dtype), alpha, limit, flex, target.dtype or a.dtype, backend)
             return result.view(a.dtype) if result.itemsize == 1 else result
     return _swiglu(a, alpha, limit, flex, out_dtype or a.dtype, backend)
@@ -87,9 +91,7 @@ def _swiglu(
             isinstance(option, Tensor) and option.numel() == 1 and option.dtype in dtypes and option.device == a.device
         ):
             raise ValueError(f"{name} must be a one-element {dtypes[0]} tensor on {a.device}, not {option!r}")
-    ops = kernels.select(backend, a.device, a.dtype)
-    if ops is not kernels.torch_ops:
-        ops = kernels.select(backend, a.device, out_dtype)
+    ops = kernels.select_drop_ins(backend, a.device, a.dtype, out_dtype)
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     out = _Swiglu.apply(rows, ops, SwiGLU(alpha, limit, up_offset=1.0), flex, out_dtype)
     return out.view(*a.shape[:-1], a.shape[-1] // 2)
@@ -97,13 +99,18 @@ def _swiglu(
 
 class _Swiglu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, ops: Kernels, activation: SwiGLU, flex: Flexpoint, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, a: Tensor, ops: DropInKernels, activation: SwiGLU, flex: Flexpoint, dtype: torch.dtype
+    ) -> Tensor:
         out = a.new_empty(len(a), a.shape[1] // 2, dtype=dtype)
         if ctx.needs_input_grad[0]:
-            # Copies: callers update their scales in place between the forward and the backward.
+            # These are copied, because callers update their scales in place between the forward and the backward.
             read = (flex.row_count, flex.input_scale, flex.expected_scale)
             ctx.save_for_backward(a, *(None if option is None else option.clone() for option in read))
-            ctx.ops, ctx.activation, ctx.saturate, ctx.dtype = ops, activation, flex.saturate, dtype
+            ctx.ops = ops
+            ctx.activation = activation
+            ctx.saturate = flex.saturate
+            ctx.dtype = dtype
         ops.swiglu(a, out, activation, flex)
         return out
 

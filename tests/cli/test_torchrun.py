@@ -29,7 +29,8 @@ def test_check_over_gloo():
 def test_check_over_nccl(ranks, config):
     report = succeeded(torchrun(ranks, "-m", "ep_moe", "check", *config.split(), "--share-gpu", "--backend=triton"))
     print(report)
-    assert f"{ranks} ranks (nccl), cuda, bfloat16, triton kernels" in report
+    kernels = "hopper" if torch.cuda.get_device_capability()[0] == 9 else "triton"
+    assert f"{ranks} ranks (nccl), cuda, bfloat16, {kernels} kernels" in report
     assert report.endswith("PASSED\n")
 
 

@@ -94,7 +94,7 @@ def test_the_weights_gradients_over_several_blocks_of_rows(backend):
 @pytest.mark.triton
 def test_rows_may_come_rounded_and_in_halves():
     """Hopper's backward hands them over like that, also to a plain kernel that takes over from its own."""
-    from ep_moe.kernels.triton_ops.fp8_weight_gradient import quantize_columns
+    from ep_moe.kernels.triton_ops.gemm.fp8_weight_gradient import quantize_columns
 
     ids, rows = torch.randint(2, (150, 1), device=DEVICE), torch.randn(150, 256, device=DEVICE)
     ops, (got, want) = kernels.select("triton", ids.device, rows.dtype), rows.new_empty(2, 2, 128, 32)
@@ -133,10 +133,10 @@ def test_weights_round_alike_in_either_orientation(backend):
 @pytest.mark.triton
 @pytest.mark.usefixtures("poisoned_memory")
 def test_rounding_beside_a_gemm_changes_no_bit(monkeypatch):
-    from ep_moe.kernels.triton_ops import tiles
+    from ep_moe.kernels.triton_ops.gemm import tiles
 
-    tables, fill = [], tiles._filled
-    monkeypatch.setattr(tiles, "_filled", lambda plan: tables.append(plan) or fill(plan))
+    tables, fill = [], tiles._fill
+    monkeypatch.setattr(tiles, "_fill", lambda plan: tables.append(plan) or fill(plan))
     problem = Problem(*(8192, 1024, 512, 16, 4) if GPU else (720, 16, 160, 1, 1), HALF)
 
     def with_share(share):

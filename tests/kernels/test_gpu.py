@@ -129,7 +129,7 @@ def test_new_token_counts_seldom_compile(monkeypatch):
 def test_threads_compile_a_kernel_once_and_it_outlives_tritons_cache(monkeypatch, tmp_path):
     import triton
 
-    from ep_moe.kernels.triton_ops import rows
+    from ep_moe.kernels.triton_ops.permute import rows
 
     compiled = []
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

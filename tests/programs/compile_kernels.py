@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
-from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.triton_ops import internals, runtime
 from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
 from ep_moe.transport import handshake
 
@@ -52,8 +52,8 @@ def compile_instead_of_launching(architecture, report):
 
     def compile_only(kernel, *args, grid, **options):
         compiled = run(kernel, *args, grid=grid, **options | dict(warmup=True))
-        traits, _ = runtime._specialize(kernel, args)  # as a launch on a GPU would, to remember Triton's choice
-        assert chosen.setdefault((kernel.fn, *traits, *options.items()), compiled.hash) == compiled.hash, compiled.name
+        traits, _ = internals.specialize(kernel, args)  # as a launch on a GPU would, to remember Triton's choice
+        assert chosen.setdefault((*traits, *options.items()), compiled.hash) == compiled.hash, compiled.name
         return report(compiled)
 
     triton.JITFunction.run = compile_only

@@ -1,10 +1,12 @@
 """`triton_ops`, with the four large GEMMs as warp-specialised Gluon kernels for Hopper.
 
-Each hands the call to its plain Triton form when the groups are short, or an operand does not suit TMA.
+`choice` hands a call to the plain Triton kernel when the groups are short, or an operand does not suit TMA.
 `ring` explains the mainloop that they share, and `fp8_gemm` extends it. MXFP4 has two kernels of its own.
 """
 
-from ep_moe.kernels import triton_ops
+import functools
+
+from ep_moe.kernels import fusions, triton_ops
 from ep_moe.kernels.fallback import with_fallback
 from ep_moe.kernels.hopper_ops.matmul import matmul as _matmul
 from ep_moe.kernels.hopper_ops.mxfp4_mlp import mxfp4_mlp as _mxfp4_mlp
@@ -13,8 +15,10 @@ from ep_moe.kernels.hopper_ops.swiglu_matmul import swiglu_matmul as _swiglu_mat
 from ep_moe.kernels.hopper_ops.weight_gradient import weight_gradient as _weight_gradient
 from ep_moe.kernels.triton_ops import *  # noqa: F403
 
+NAME = "hopper"
+
 matmul = with_fallback(_matmul, triton_ops.matmul)
 swiglu_matmul = with_fallback(_swiglu_matmul, triton_ops.swiglu_matmul)
 swiglu_backward_matmul = with_fallback(_swiglu_backward_matmul, triton_ops.swiglu_backward_matmul)
 weight_gradient = with_fallback(_weight_gradient, triton_ops.weight_gradient)
-mxfp4_mlp = with_fallback(_mxfp4_mlp, triton_ops.mxfp4_mlp)
+mxfp4_mlp = with_fallback(_mxfp4_mlp, functools.partial(fusions.mxfp4_mlp, triton_ops))

@@ -1,5 +1,6 @@
 """TMA descriptors of the weights and of the sorted rows, in the boxes of `boxes`."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,70 +9,82 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ep_moe.kernels.triton_ops.blocks import suits_tma
+from ep_moe.formats import Fp8Weight, Transposed
+from ep_moe.kernels.choice import Choice
+from ep_moe.kernels.choice.forms import TMA_ALIGNMENT
+from ep_moe.kernels.triton_ops.internals import SkipChecks
 from ep_moe.kernels.types import LowRank, Weight
 
 _FAR = gl.constexpr(2**30)
-_LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank) for rank in (3, 5)}
+_MATRIX_BOX = [1, 64, 64]
+_MATRIX_LAYOUT = gl.NVMMASharedLayout(128, 16, 3)
+_SORTED_LAYOUT = gl.NVMMASharedLayout(128, 16, 5)
 _CODES_LAYOUT = gl.NVMMASharedLayout(64, 32, 3)
+NO_LOW_RANK = None, None, 0
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip Triton's slow checks: `suits_tma` has made them."""
+class _Descriptor(SkipChecks, TensorDescriptor):
+    """Of a tensor that is known to suit TMA."""
 
 
-def describe_weights(parts: Sequence[Weight]) -> tuple[TensorDescriptor, TensorDescriptor | None, bool] | None:
-    """Descriptors of one or two `[E, N, K]`, and whether of their transposes. None if packed, or unfit for TMA."""
-    if not isinstance(w := parts[0], Tensor):
-        return None
-    (experts, height, width), strides = w.shape, w.stride()
-    if transposed := strides[2] != 1:
-        height, width, strides = width, height, (strides[0], strides[2], strides[1])
-    if height % 8 or width % 8 or not suits_tma(w, strides):
-        return None
-    first = _Descriptor(w, (experts, height, width), strides, [1, 64, 64], _LAYOUTS[3])
-    if len(parts) == 1:
-        return first, None, transposed
-    second = describe_weights(parts[1:])
-    return (first, second[0], transposed) if second and second[2] == transposed else None
+def describe_weight(choice: Choice, weights: Sequence[Weight], part: int) -> tuple[TensorDescriptor, Tensor | None]:
+    """The descriptor of one part of the weights, and its scales if it is in fp8."""
+    w = weights[part]
+    shape, strides, _ = choice.views[part]
+    if isinstance(w, Tensor):
+        return _Descriptor(w, shape, strides, _MATRIX_BOX, _MATRIX_LAYOUT), None
+    stored = w.mT if isinstance(w, Transposed) else w
+    assert isinstance(stored, Fp8Weight)
+    pairs = stored.data.view(choice.form.dtype)
+    return _Descriptor(pairs, shape, strides, _MATRIX_BOX, _MATRIX_LAYOUT), stored.scale.float()
 
 
-def describe_blocks(blocks: Tensor) -> TensorDescriptor:
-    """Of a fresh `[blocks, rows, 64]`."""
-    return _Descriptor(blocks, blocks.shape, blocks.stride(), [1, 64, 64], _LAYOUTS[3])
+def describe_matrices(matrices: Tensor) -> TensorDescriptor:
+    """Of `[count, height, width]` 16-bit values, whose address and strides suit TMA."""
+    return _Descriptor(matrices, matrices.shape, matrices.stride(), _MATRIX_BOX, _MATRIX_LAYOUT)
 
 
 def describe_codes(blocks: Tensor, first: int, step: int, rows: int) -> TensorDescriptor:
     """Of every `step`-th row of an MXFP4 weight from its `first` on, in strips of 64 rows by 16 words."""
-    experts, height, count, _ = blocks.shape
-    base, strides = (
-        (blocks[:, first:] if first else blocks).view(torch.int32),
-        (4 * count * height, 4 * count * step, 1),
-    )
-    return _Descriptor(base, (experts, rows, 4 * count), strides, [1, 64, 16], _CODES_LAYOUT)
+    experts, height, blocks_per_row, _ = blocks.shape
+    words = 4 * blocks_per_row
+    base = blocks[:, first:] if first else blocks
+    strides = words * height, words * step, 1
+    return _Descriptor(base.view(torch.int32), (experts, rows, words), strides, [1, 64, 16], _CODES_LAYOUT)
 
 
 def describe_low_rank(
-    term: LowRank | None, transposed: bool, rows_by_tma: bool = False
-) -> tuple[Tensor | TensorDescriptor | None, TensorDescriptor | None, int]:
-    """A kernel's `shrunk`, `expansion` and `RANK`. They share its mainloop, so they lie and load as its operands do."""
-    if term is None:
-        return None, None, 0
-    described = describe_weights([term.expansion.mT.contiguous().mT if transposed else term.expansion.contiguous()])
-    assert described is not None, "its width is that of the GEMM's weights, and its rank is padded"
-    return describe_sorted(term.shrunk) if rows_by_tma else term.shrunk, described[0], term.shrunk.shape[1]
+    term: LowRank, transposed: bool, rows_by_tma: bool = False
+) -> tuple[Tensor | TensorDescriptor, TensorDescriptor, int]:
+    """A kernel's `shrunk`, `expansion` and `RANK`. They share its mainloop, so they lie and load as its operands do.
+
+    The expansion's sizes suit TMA, because its width is that of the GEMM's weights and its rank is padded.
+    """
+    expansion = (term.expansion.mT if transposed else term.expansion).contiguous()
+    if expansion.data_ptr() % TMA_ALIGNMENT:
+        expansion = expansion.clone()
+    shrunk = describe_sorted(term.shrunk) if rows_by_tma else term.shrunk
+    return shrunk, describe_matrices(expansion), term.shrunk.shape[1]
 
 
 def describe_sorted(rows: Tensor, parts: int = 1, box: tuple[int, int] = (64, 64)) -> TensorDescriptor:
-    """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end.
+    """A descriptor of sorted `rows [A, parts * width]` that clips each box at its part's edge and its group's end."""
+    shape, strides, block = _sorted_geometry(rows.shape[1], rows.stride(), parts, box)
+    return _Descriptor(rows, shape, strides, block, _SORTED_LAYOUT)
 
-    TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
+
+@functools.lru_cache(maxsize=1024)
+def _sorted_geometry(
+    columns: int, row_strides: tuple[int, ...], parts: int, box: tuple[int, int]
+) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
+    """TMA clips only at the end of a dimension. So the rows' dimension is 2**30 long and addressed from its far end,
     and two more dimensions move that end onto the group's, with strides that wrap around 2**64.
     """
-    stride, width = rows.stride()[0], rows.shape[1] // parts
-    shape, strides = (2**31 - 1, 2**31 - 1, parts, 2**30, width), (2**34 - stride, stride, width, stride, 1)
-    return _Descriptor(rows, shape, strides, [1, 1, 1, *box], _LAYOUTS[5])
+    stride = row_strides[0]
+    width = columns // parts
+    shape = 2**31 - 1, 2**31 - 1, parts, 2**30, width
+    strides = 2**34 - stride, stride, width, stride, 1
+    return shape, strides, [1, 1, 1, *box]
 
 
 @gluon.jit

@@ -7,8 +7,6 @@ Consumers  Wait for each stage's MMA, scale it, and add it to fp32 sums. That le
            tile in, so they store it at once. While one consumer scales or stores, the other has the tensor cores.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,13 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.hopper_ops.boxes import BOX, span
 from ep_moe.kernels.hopper_ops.compat import async_load
 from ep_moe.kernels.hopper_ops.consumer import receive, release
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, STAGES, Ring
 from ep_moe.kernels.triton_ops.fp8 import BLOCK
-from ep_moe.kernels.types import Fp8Rows, Rows, Weight
+from ep_moe.kernels.types import Fp8Rows, Rows
 
 _ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _ACCUMULATOR.value))
@@ -39,20 +36,15 @@ def split_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
     return rows.packed.view(rows.dtype)[:, : rows.width // 2], rows.scales
 
 
-def split_weights(rows: Rows, parts: Sequence[Weight]) -> tuple[Sequence[Weight], Sequence[Tensor | None]]:
-    """The same for the weights that multiply `rows`. If their width does not suit TMA, they stay packed."""
-    if isinstance(rows, Fp8Rows) and rows.width % 16 == 0:
-        aligned = [part for part in parts if isinstance(part, Fp8Weight) and part.data.data_ptr() % 16 == 0]
-        if len(aligned) == len(parts):
-            return [part.data.view(rows.dtype) for part in aligned], [part.scale.float() for part in aligned]
-    return parts, (None,)
-
-
 @gluon.jit
 def scales_of_rows(
-    scales: gl.tensor, STRIDE: gl.constexpr, assignments: gl.tensor, TOP_K: gl.constexpr, start: gl.tensor,
+    scales: gl.tensor,
+    STRIDE: gl.constexpr,
+    assignments: gl.tensor,
+    TOP_K: gl.constexpr,
+    start: gl.tensor,
     end: gl.tensor,
-) -> gl.tensor:  # fmt: skip
+) -> gl.tensor:
     """For a tile's tokens, or its sorted rows if there are no `assignments`. Past the group's end the last repeats."""
     row = gl.minimum(start + gl.arange(0, BLOCK_M, ONE_A_THREAD), end - 1)
     return scales + (row if assignments is None else gl.load(assignments + row) // TOP_K).to(gl.int64) * (STRIDE // 2)

@@ -12,39 +12,77 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ep_moe.kernels import triton_ops
+from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import (
+    NO_LOW_RANK,
+    describe_low_rank,
+    describe_sorted,
+    describe_weight,
+    sorted_at,
+)
 from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
-from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
-from ep_moe.kernels.triton_ops.unpack import prepare
-from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
+from ep_moe.kernels.hopper_ops.ring import Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.triton_ops.gemm.matmul import launch_matmul
+from ep_moe.kernels.triton_ops.gemm.unpack import CONVERSIONS, convert
+from ep_moe.kernels.types import LowRank, Rows, TilePlan, Weight
 
 
 def matmul(
-    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+    plan: TilePlan,
+    a: Rows,
+    w: Sequence[Weight],
+    bias: Tensor | None = None,
+    low_rank: LowRank | None = None,
     out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    if low_rank or not mxfp4_gemm.suits(plan, a, w):
-        a, w = prepare(plan, a, w, gathered=False)
-    if not low_rank and mxfp4_gemm.suits(plan, a, w):  # which it may now, if `a` was in fp8
-        return mxfp4_gemm.gemm(plan, a, w, bias, None, False, out)
-    _, width, depth = w[0].shape
-    # A shallow GEMM is bound by its stores, and the plain kernel's are wider.
-    if plan.block_m != BLOCK_M.value or depth * len(w) <= 256 or (low_rank and isinstance(a, Fp8Rows)):
-        return triton_ops.matmul(plan, a, w, bias, low_rank, out)
-    parts, scales = fp8_gemm.split_weights(a, w)
-    if (weights := describe_weights(parts)) is None:
-        return triton_ops.matmul(plan, a, w, bias, low_rank, out)
-    (rows, row_scales), depth = fp8_gemm.split_rows(a), parts[0].shape[2]
-    out = rows.new_empty(plan.length, width) if out is None else out
-    term = describe_low_rank(low_rank, weights[2], rows_by_tma=True)
+) -> Tensor:
+    choice = choose_gemm("matmul", plan, a, w, hopper=True, low_rank=low_rank is not None)
+    if choice.family == "hopper":
+        return _launch(choice, plan, a, w, bias, low_rank, out)
+    if choice.family == "triton":
+        return launch_matmul(choice, plan, a, w, bias, low_rank, out)
+    if choice.family in CONVERSIONS:
+        return matmul(plan, *convert(choice, plan, a, w), bias, low_rank, out)
+    return mxfp4_gemm.gemm(choice, plan, a, w, bias, None, out)
+
+
+def _launch(
+    choice: Choice,
+    plan: TilePlan,
+    a: Rows,
+    w: Sequence[Weight],
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    out: Tensor | None,
+) -> Tensor:
+    _, width, depth = choice.form.weights[0].shape
+    if choice.form.fp8_rows:  # The kernel counts pairs of e4m3 values.
+        depth //= 2
+    transposed = choice.views[0].transposed
+    first, scales = describe_weight(choice, w, 0)
+    second, _ = describe_weight(choice, w, 1) if len(w) > 1 else (None, None)
+    rows, row_scales = fp8_gemm.split_rows(a)
+    if out is None:
+        out = rows.new_empty(plan.length, width)
+    term = describe_low_rank(low_rank, transposed, rows_by_tma=True) if low_rank else NO_LOW_RANK
     launch_persistent(
-        _matmul, plan, describe_sorted(rows, len(w)), row_scales, rows.stride()[0], *weights, scales[0], *term, bias,
-        describe_sorted(out), width, depth,
-    )  # fmt: skip
+        _matmul,
+        plan,
+        describe_sorted(rows, len(w)),
+        row_scales,
+        rows.stride()[0],
+        first,
+        second,
+        transposed,
+        scales,
+        *term,
+        bias,
+        describe_sorted(out),
+        width,
+        depth,
+    )
     return out
 
 
@@ -102,9 +140,15 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
 
 @gluon.jit
 def _load(
-    ring: Ring, step: gl.tensor, a: gl.tensor, w: gl.tensor, TRANSPOSED: gl.constexpr, at: gl.tuple, part: gl.tensor,
+    ring: Ring,
+    step: gl.tensor,
+    a: gl.tensor,
+    w: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    at: gl.tuple,
+    part: gl.tensor,
     k: gl.tensor,
-) -> None:  # fmt: skip
+) -> None:
     expert, start, end, column_tile = at
     stage, full = acquire(ring, step, 6)
     load_weights(ring, stage, w, TRANSPOSED, expert, column_tile * 256, k, 0, 4)

@@ -12,9 +12,8 @@ cheapest, and `mxfp4_rows` puts the rows' columns in that same order.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,22 +21,24 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ep_moe.activation import SwiGLU
 from ep_moe.formats import Mxfp4Weight
+from ep_moe.kernels.choice import Choice, Tiling
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorted, sorted_at
 from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
 from ep_moe.kernels.hopper_ops.mxfp4_rows import STEP, await_strips, hand_over, reorder
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
+from ep_moe.kernels.triton_ops.gemm.tiles import admit_after_gemm, locate_tile
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of
-from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, cdiv, prefetch
-from ep_moe.kernels.triton_ops.tiles import admit_after_gemm, locate_tile
+from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, prefetch
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
-FEWEST_ROWS = 1  # an expert, on average. Below that, `matvec` is faster
-_SHRUNK_BY = gl.constexpr(64)  # the decoded weights are 2**64 too small, so scales must lie within 2**-61 and 2**65
-_MOST_ROWS = 2560  # an expert, on average. From there on, unpacking the weights is as fast
+# The decoded weights are 2**64 too small, so the scales must lie within 2**-61 and 2**65.
+_SHRUNK_BY = gl.constexpr(64)
+_REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # per thread, by the sorted rows in a tile
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
@@ -68,52 +69,82 @@ class _Ring(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
-def suits(plan: TilePlan, rows: Rows, w: Sequence[Weight]) -> bool:
-    """An invariant call must round as its training forward does, which these kernels cannot serve."""
-    return (
-        all(isinstance(part, Mxfp4Weight) and part.blocks.data_ptr() % 16 == 0 for part in w)
-        and isinstance(rows, Tensor)
-        and rows.dtype == torch.bfloat16
-        and not plan.invariant
-        and plan.usual_rows < _MOST_ROWS
-    )
-
-
 def gemm(
-    plan: TilePlan, rows: Rows, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None, interleaved: bool,
+    choice: Choice,
+    plan: TilePlan,
+    rows: Rows,
+    w: Sequence[Weight],
+    bias: Tensor | None,
+    swiglu: SwiGLU | None,
     out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, for operands that it `suits`."""
-    rows, first, second = cast(Tensor, rows).contiguous(), cast(Mxfp4Weight, w[0]), cast(Mxfp4Weight, w[-1])
-    out = rows.new_empty(plan.length, first.shape[1] * len(w) // (2 if swiglu else 1)) if out is None else out
-    if plan.usual_rows < FEWEST_ROWS and rows.data_ptr() % 16 == 0:
-        return matvec(plan, rows, first, second, bias, swiglu, interleaved, out)
-    launch(plan, reorder(plan, rows, gather=swiglu is not None), w, bias, swiglu, interleaved, out)
+) -> Tensor:
+    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, by either of the MXFP4 families."""
+    assert isinstance(rows, Tensor)
+    form = choice.form
+    rows = rows.contiguous()
+    if out is None:
+        out = rows.new_empty(plan.length, form.width // 2 if swiglu else form.width)
+    if choice.family == "hopper mxfp4 matvec":
+        matvec(choice.tiling, plan, rows, *_first_and_last(w), bias, swiglu, form.interleaved, out)
+    else:
+        reordered = reorder(plan, rows, gather=swiglu is not None)
+        launch(choice.tiling, plan, reordered, w, bias, swiglu, form.interleaved, out)
     return out
 
 
 def launch(
-    plan: TilePlan, reordered: Tensor, w: Sequence[Weight], bias: Tensor | None, swiglu: SwiGLU | None,
-    interleaved: bool, out: Tensor, arrivals: Tensor | None = None,
-) -> None:  # fmt: skip
+    tiling: Tiling,
+    plan: TilePlan,
+    reordered: Tensor,
+    w: Sequence[Weight],
+    bias: Tensor | None,
+    swiglu: SwiGLU | None,
+    interleaved: bool,
+    out: Tensor,
+    arrivals: Tensor | None = None,
+) -> None:
     """With `arrivals`, the GEMM with `swiglu` hands `out` over to the next launch, which has none."""
-    first, second = cast(Mxfp4Weight, w[0]), cast(Mxfp4Weight, w[-1])
-    (_, height, depth), step = first.shape, 2 if interleaved else 1
-    width, apart = (height * len(w) // 2, 0) if swiglu else (height, 64)
+    first, second = _first_and_last(w)
+    _, height, depth = first.shape
+    width = height * len(w) // 2 if swiglu else height
+    stride = 2 if interleaved else 1
     gap = 1 if interleaved else height - width
-    at_once = min(plan.block_m, 32) if plan.usual_rows <= 24 else plan.block_m
-    consumers, stages, registers = {64: (1, 4, 128), 128: (2, 4, 168)}.get(at_once, (1, 3, 80))
+    apart = 0 if swiglu else 64
+    consumers = tiling.warps // 4
     columns = consumers * (64 + apart)
-    sizes = _Sizes(plan.experts, height, width, depth, step, gap, apart, columns, cdiv(width, columns), plan.block_m)
+    sizes = _Sizes(plan.experts, height, width, depth, stride, gap, apart, columns, cdiv(width, columns), plan.block_m)
     programs = plan.row_programs * sizes.column_tiles
-    if consumers > 1:
-        programs = min(programs, runtime.count_sms(out.device) - plan.spare_sms)
+    if tiling.persistent:
+        programs = min(programs, plan.gpu.sms - plan.spare_sms)
     runtime.launch(
-        _mxfp4_gemm, out.device, (programs,), plan.table,
-        describe_sorted(reordered, box=(at_once, STEP.value)), describe_codes(first.blocks, 0, step, width),
-        describe_codes(second.blocks, gap, step, width), first.scales, second.scales, bias, out, arrivals,
-        swiglu and constants(swiglu), sizes, at_once, consumers, stages, maxnreg=registers,
-    )  # fmt: skip
+        _mxfp4_gemm,
+        out.device,
+        (programs,),
+        plan.table,
+        describe_sorted(reordered, box=(tiling.block_m, STEP.value)),
+        describe_codes(first.blocks, 0, stride, width),
+        describe_codes(second.blocks, gap, stride, width),
+        first.scales,
+        second.scales,
+        bias,
+        out,
+        arrivals,
+        constants(swiglu) if swiglu else None,
+        sizes,
+        tiling.block_m,
+        consumers,
+        tiling.stages,
+        maxnreg=_REGISTERS_BY_ROWS[tiling.block_m],
+    )
+
+
+def _first_and_last(w: Sequence[Weight]) -> tuple[Mxfp4Weight, Mxfp4Weight]:
+    """The gate and the up weight of a pair, or else the one weight twice."""
+    first = w[0]
+    last = w[-1]
+    assert isinstance(first, Mxfp4Weight)
+    assert isinstance(last, Mxfp4Weight)
+    return first, last
 
 
 @gluon.jit
@@ -165,9 +196,14 @@ def _mxfp4_gemm(
 
 @gluon.jit
 def _produce(
-    ring: _Ring, table: gl.tensor, codes: gl.tuple, rows: gl.tensor, arrivals: gl.tensor, ACTIVATION: gl.constexpr,
+    ring: _Ring,
+    table: gl.tensor,
+    codes: gl.tuple,
+    rows: gl.tensor,
+    arrivals: gl.tensor,
+    ACTIVATION: gl.constexpr,
     SIZES: gl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """`reorder` has waited for all earlier kernels, so only the rows need waiting for."""
     HANDED_OVER: gl.constexpr = arrivals is not None and ACTIVATION is None
     STAGES: gl.constexpr = ring.boxes.shape[0]
@@ -198,9 +234,16 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    ring: _Ring, table: gl.tensor, scales: gl.tuple, bias: gl.tensor, out: gl.tensor, arrivals: gl.tensor,
-    ACTIVATION: gl.constexpr, SIZES: gl.constexpr, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    ring: _Ring,
+    table: gl.tensor,
+    scales: gl.tuple,
+    bias: gl.tensor,
+    out: gl.tensor,
+    arrivals: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    SIZES: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> None:
     ROWS: gl.constexpr = ring.boxes.shape[1]
     SUMS: gl.constexpr = accumulator_layout(ROWS)
     step = 0

@@ -15,31 +15,56 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ep_moe.activation import SwiGLU
 from ep_moe.formats import Mxfp4Weight
+from ep_moe.kernels.choice import Tiling
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops.activation import activate, constants
+from ep_moe.kernels.triton_ops.gemm.tiles import locate_tile
 from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of, scale_pairs, scaled
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel, launch
-from ep_moe.kernels.triton_ops.tiles import locate_tile
+from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch
 from ep_moe.kernels.types import TilePlan
 
-_BLOCK_M, _TOKENS, _STRIP = gl.constexpr(16), gl.constexpr(8), gl.constexpr(16)
+_BLOCK_M = gl.constexpr(16)
+_TOKENS = gl.constexpr(8)
+_STRIP = gl.constexpr(16)
 
 
 def matvec(
-    plan: TilePlan, rows: Tensor, first: Mxfp4Weight, second: Mxfp4Weight, bias: Tensor | None, swiglu: SwiGLU | None,
-    interleaved: bool, out: Tensor,
-) -> Tensor:  # fmt: skip
+    tiling: Tiling,
+    plan: TilePlan,
+    rows: Tensor,
+    first: Mxfp4Weight,
+    second: Mxfp4Weight,
+    bias: Tensor | None,
+    swiglu: SwiGLU | None,
+    interleaved: bool,
+    out: Tensor,
+) -> None:
     """Fill `out` as `mxfp4_gemm.gemm` does. The two weights are the same one, unless they are gate and up."""
-    (_, height, depth), warps = first.shape, 8
-    while warps > 2 and -depth % (128 * warps) > depth // 8:  # more warps read longer runs, but may overshoot
-        warps //= 2
-    width, columns = out.shape[1], _STRIP.value if swiglu else 2 * _STRIP.value
+    _, height, depth = first.shape
+    width = out.shape[1]
+    columns = _STRIP.value if swiglu else 2 * _STRIP.value
     assignments = plan.grouping.assignments if swiglu else None
     launch(
-        _mxfp4_matvec, out.device, (plan.row_programs * cdiv(width, columns),), plan.table, plan.experts, assignments,
-        plan.grouping.top_k, rows, *first.tensors, *second.tensors, bias, out, swiglu and constants(swiglu),
-        interleaved, height, width, depth, columns, num_warps=warps,
-    )  # fmt: skip
-    return out
+        _mxfp4_matvec,
+        out.device,
+        (plan.row_programs * cdiv(width, columns),),
+        plan.table,
+        plan.experts,
+        assignments,
+        plan.grouping.top_k,
+        rows,
+        *first.tensors,
+        *second.tensors,
+        bias,
+        out,
+        constants(swiglu) if swiglu else None,
+        interleaved,
+        height,
+        width,
+        depth,
+        columns,
+        num_warps=tiling.warps,
+    )
 
 
 @gluon.jit

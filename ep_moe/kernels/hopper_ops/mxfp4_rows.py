@@ -12,12 +12,14 @@ from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels.hopper_ops.boxes import BOX
 from ep_moe.kernels.hopper_ops.compat import barrier
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers
-from ep_moe.kernels.triton_ops.runtime import cdiv, follow_previous_kernel
+from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
 from ep_moe.kernels.types import TilePlan
 
-STEP, _ROWS = gl.constexpr(128), gl.constexpr(16)
+STEP = gl.constexpr(128)
+_ROWS = gl.constexpr(16)
 _RUNS_OF_FOUR = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 
@@ -26,21 +28,39 @@ def empty_rows(plan: TilePlan, like: Tensor, depth: int) -> Tensor:
 
 
 def reorder(plan: TilePlan, rows: Tensor, gather: bool, arrivals: Tensor | None = None) -> Tensor:
-    """Of sorted `rows`, or of token `rows` if `gather`. It also zeroes the `arrivals`."""
-    grouping, depth = plan.grouping, rows.shape[1]
+    """Reorder the columns of sorted `rows`, or of token `rows` if `gather`. It also zeroes the `arrivals`."""
+    grouping = plan.grouping
+    depth = rows.shape[1]
+    rows = rows.contiguous()
+    out = empty_rows(plan, rows, depth)
+    grid = (cdiv(plan.length, _ROWS.value) * cdiv(depth, 4 * STEP.value),)
     runtime.launch(
-        _reorder, rows.device, (cdiv(plan.length, _ROWS.value) * cdiv(depth, 4 * STEP.value),), rows.contiguous(),
-        grouping.assignments if gather else None, grouping.top_k, grouping.offsets, plan.experts,
-        out := empty_rows(plan, rows, depth), arrivals, depth,
-    )  # fmt: skip
+        _reorder,
+        rows.device,
+        grid,
+        rows,
+        grouping.assignments if gather else None,
+        grouping.top_k,
+        grouping.offsets,
+        plan.experts,
+        out,
+        arrivals,
+        depth,
+    )
     return out
 
 
 @triton.jit
 def _reorder(
-    rows: tl.tensor, assignments: tl.tensor, TOP_K: tl.constexpr, offsets: tl.tensor, EXPERTS: tl.constexpr,
-    out: tl.tensor, arrivals: tl.tensor, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    rows: tl.tensor,
+    assignments: tl.tensor,
+    TOP_K: tl.constexpr,
+    offsets: tl.tensor,
+    EXPERTS: tl.constexpr,
+    out: tl.tensor,
+    arrivals: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> None:
     RUNS: tl.constexpr = (DEPTH + 4 * STEP - 1) // (4 * STEP)
     PADDED: tl.constexpr = (DEPTH + STEP - 1) // STEP * STEP
     follow_previous_kernel()

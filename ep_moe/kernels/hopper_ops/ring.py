@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT
 from ep_moe.kernels.hopper_ops.scheduler import claim_id, preferred_ids
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.tiles import COUNTERS, locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.gemm.tiles import COUNTERS, locate_tile, start_gemm
 from ep_moe.kernels.types import TilePlan
 
 STAGES = gl.constexpr(4)
@@ -53,7 +53,7 @@ class Ring(NamedTuple):
 def launch_persistent(kernel: triton.JITFunction, plan: TilePlan, *args: object) -> None:
     """Run `kernel(preferred, table, EXPERTS, *args)` with one program for each SM that is not spare."""
     device = plan.table.device
-    programs = runtime.hardware(device).sms - plan.spare_sms
+    programs = plan.gpu.sms - plan.spare_sms
     runtime.launch(kernel, device, (programs,), preferred_ids(device, programs), plan.table, plan.experts, *args)
 
 

@@ -15,26 +15,29 @@ from triton.experimental.gluon import language as gl
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.triton_ops import runtime
 
-_CLUSTER, _PROBES, _THREADS = 8, 4096, 1024
+_CLUSTER = 8
+_PROBES = 4096
+_THREADS = 1024
 _MOST_SMS = gl.constexpr(256)
 _ids: dict[tuple[torch.device, int], Tensor] = {}
 
 
 def preferred_ids(device: torch.device, programs: int) -> Tensor:
     """The id that each SM should take; with fewer `programs`, some neighbours share one. Probed with no host sync."""
-    if (preferred := _ids.get((device, programs))) is not None:
+    preferred = _ids.get((device, programs))
+    if preferred is not None:
         return preferred
     sms = runtime.hardware(device).sms
     members = torch.zeros(_PROBES, _CLUSTER, dtype=torch.int64, device=device)
     options = dict(num_ctas=_CLUSTER, num_warps=_THREADS // 32)
     runtime.launch(_probe, device, (_PROBES,), members, sms, _CLUSTER, _THREADS, **options)
-    gpc = torch.arange(sms, device=device)  # named after its lowest SM
+    gpc = torch.arange(sms, device=device)  # A GPC is named after its lowest SM.
     for _ in range(4):
         lowest = gpc[members].amin(1, keepdim=True).expand_as(members)
         gpc = gpc.scatter_reduce(0, members.flatten(), lowest.flatten(), "amin")
     place = gpc.argsort(stable=True).argsort()
     preferred = (place * programs // sms)[torch.arange(_MOST_SMS.value, device=device) % sms].int()
-    if not (preferred.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph's memory is not ours to keep
+    if not (preferred.is_cuda and torch.cuda.is_current_stream_capturing()):  # A graph's memory is not ours to keep.
         _ids[device, programs] = lasting_copy(preferred, device)
     return preferred
 

@@ -8,8 +8,6 @@ Consumers  Overwrite each such stage with the pre-activation's gradient and the 
            neither, but round them from those stages into the operands of the next three GEMMs.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -17,16 +15,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
 from ep_moe.activation import SwiGLU
-from ep_moe.formats import FP8_BLOCK
-from ep_moe.kernels import triton_ops
+from ep_moe.kernels.choice import Choice, choose_gemm
+from ep_moe.kernels.choice.forms import TMA_ALIGNMENT
 from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, load_box, span, store_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, await_other_consumer, multiply, receive, release
-from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import (
+    NO_LOW_RANK,
+    describe_low_rank,
+    describe_sorted,
+    describe_weight,
+    sorted_at,
+)
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
 from ep_moe.kernels.hopper_ops.ring import (
-    BLOCK_M,
     Ring,
     count_tiles,
     launch_persistent,
@@ -36,13 +39,14 @@ from ep_moe.kernels.hopper_ops.ring import (
 )
 from ep_moe.kernels.hopper_ops.rounding import Block, round_columns, round_rows
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
-from ep_moe.kernels.triton_ops.fp8_weight_gradient import empty_columns, first_block
-from ep_moe.kernels.triton_ops.operands import of_rows
-from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.unpack import prepare
+from ep_moe.kernels.triton_ops.gemm.fp8_weight_gradient import empty_columns, first_block
+from ep_moe.kernels.triton_ops.gemm.operands import of_rows
+from ep_moe.kernels.triton_ops.gemm.swiglu_backward_matmul import launch_swiglu_backward_matmul
+from ep_moe.kernels.triton_ops.gemm.unpack import convert
 from ep_moe.kernels.types import Backpropagated, Fp8Columns, Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -58,35 +62,97 @@ def swiglu_backward_matmul(
     out: Backpropagated | None = None,
     rounded: Fp8Rows | None = None,
 ) -> Backpropagated:
-    grad, (w2,) = prepare(plan, grad, (w2,), gathered=True)
-    inter, in_fp8, (rows, row_scales) = w2.shape[2], isinstance(grad, Fp8Rows), fp8_gemm.split_rows(grad)
-    w, scales = fp8_gemm.split_weights(grad, [w2.mT])
-    described = describe_weights(w) if plan.block_m == BLOCK_M.value else None
-    straddles = rounded and not interleaved and inter % FP8_BLOCK  # a block of scales would span two tiles
-    if described is None or straddles or rows.data_ptr() % 16 or pre.data_ptr() % 16:
-        arguments = plan, grad, w2, pre, weights, activation, interleaved, low_rank, out, rounded
-        return triton_ops.swiglu_backward_matmul(*arguments)
-    block_n, parts = 256 if inter > 128 or in_fp8 else 128, 1 if interleaved else 2
+    choice = choose_gemm(
+        "swiglu_backward_matmul",
+        plan,
+        grad,
+        (w2,),
+        hopper=True,
+        low_rank=low_rank is not None,
+        interleaved=interleaved,
+        quantize_result=rounded is not None,
+        others_aligned=pre.data_ptr() % TMA_ALIGNMENT == 0,
+    )
+    if choice.family == "hopper":
+        return _launch(choice, plan, grad, w2, pre, weights, activation, low_rank, out, rounded)
+    if choice.family == "triton":
+        return launch_swiglu_backward_matmul(choice, plan, grad, w2, pre, weights, activation, low_rank, out, rounded)
+    grad, (w2,) = convert(choice, plan, grad, (w2,))
+    return swiglu_backward_matmul(plan, grad, w2, pre, weights, activation, interleaved, low_rank, out, rounded)
+
+
+def _launch(
+    choice: Choice,
+    plan: TilePlan,
+    grad: Rows,
+    w2: Weight,
+    pre: Tensor,
+    weights: Tensor,
+    activation: SwiGLU,
+    low_rank: LowRank | None,
+    out: Backpropagated | None,
+    rounded: Fp8Rows | None,
+) -> Backpropagated:
+    form = choice.form
+    inter = form.width
+    block_n = choice.tiling.block_n
+    transposed = choice.views[0].transposed
+    parts = 1 if form.interleaved else 2
+    rows, row_scales = fp8_gemm.split_rows(grad)
+    w, w_scales = describe_weight(choice, (w2,), 0)
     if rounded:
-        out = out or _buffers_in_fp8(plan, inter, weights, cdiv(inter, block_n))
-        of_pre, of_act = cast(tuple[Fp8Columns, Fp8Columns], out[:2])
-        results: tuple[object, ...] = *of_pre, *of_act, len(of_pre.codes), *of_rows(rounded)
+        out = out or _fp8_buffers(plan, inter, weights, cdiv(inter, block_n))
+        results = _fp8_results(out, rounded)
     else:
-        grad_pre, weighted_act, _ = out = backward_buffers(out, pre, weights, cdiv(inter, block_n))
-        results = describe_sorted(grad_pre, parts), None, describe_sorted(weighted_act), None, 0, None, 0
+        out = out or backward_buffers(pre, weights, cdiv(inter, block_n))
+        results = _plain_results(out, parts)
+    term = describe_low_rank(low_rank, transposed) if low_rank else NO_LOW_RANK
     launch_persistent(
-        _swiglu_backward_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], described[0],
-        described[2], scales[0], *describe_low_rank(low_rank, described[2]), describe_sorted(pre, parts),
-        weights.contiguous(), *results, out[2], weights.numel(),
-        constants(activation, rough=grad.dtype == torch.bfloat16), interleaved, plan.grouping.top_k, rows.shape[1],
-        inter, block_n,
-    )  # fmt: skip
+        _swiglu_backward_matmul,
+        plan,
+        plan.grouping.assignments,
+        rows,
+        row_scales,
+        rows.stride()[0],
+        w,
+        transposed,
+        w_scales,
+        *term,
+        describe_sorted(pre, parts),
+        weights.contiguous(),
+        *results,
+        out.shares,
+        weights.numel(),
+        constants(activation, rough=form.dtype == torch.bfloat16),
+        form.interleaved,
+        plan.grouping.top_k,
+        rows.shape[1],
+        inter,
+        block_n,
+    )
     return out
 
 
-def _buffers_in_fp8(plan: TilePlan, inter: int, weights: Tensor, shares: int) -> Backpropagated:
+def _plain_results(out: Backpropagated, parts: int) -> tuple[object, ...]:
+    """The kernel's arguments from `grad_pre` to `ROUNDED_STRIDE`."""
+    grad_pre, weighted_act, _ = out
+    assert isinstance(grad_pre, Tensor)
+    assert isinstance(weighted_act, Tensor)
+    return describe_sorted(grad_pre, parts), None, describe_sorted(weighted_act), None, 0, None, 0
+
+
+def _fp8_results(out: Backpropagated, rounded: Fp8Rows) -> tuple[object, ...]:
+    """The same arguments in fp8."""
+    grad_pre, weighted_act, _ = out
+    assert isinstance(grad_pre, Fp8Columns)
+    assert isinstance(weighted_act, Fp8Columns)
+    blocks = grad_pre.codes.shape[0]
+    return grad_pre.codes, grad_pre.scales, weighted_act.codes, weighted_act.scales, blocks, *of_rows(rounded)
+
+
+def _fp8_buffers(plan: TilePlan, inter: int, weights: Tensor, shares: int) -> Backpropagated:
     zeros = weights.new_zeros(shares, *weights.shape, dtype=torch.float32)
-    return empty_columns(plan, 2 * inter), empty_columns(plan, inter), zeros
+    return Backpropagated(empty_columns(plan, 2 * inter), empty_columns(plan, inter), zeros)
 
 
 @gluon.jit(do_not_specialize=["blocks", "num_assignments"])
@@ -199,9 +265,14 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
 
 @gluon.jit
 def _finish_piece(
-    ring: Ring, op: gl.tuple, first_step: gl.tensor, piece: gl.tensor, grad_act: gl.tensor, weight: gl.tensor,
+    ring: Ring,
+    op: gl.tuple,
+    first_step: gl.tensor,
+    piece: gl.tensor,
+    grad_act: gl.tensor,
+    weight: gl.tensor,
     at: gl.tuple,
-) -> gl.tensor:  # fmt: skip
+) -> gl.tensor:
     """Finish 64 columns of the activation's gradient. Returns their share of the routing weight's."""
     row, end, n = at
     stage = receive(ring, first_step + piece)

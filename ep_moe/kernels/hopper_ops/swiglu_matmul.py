@@ -14,18 +14,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.activation import SwiGLU
-from ep_moe.formats import FP8_BLOCK
-from ep_moe.kernels import triton_ops
+from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_low_rank, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import (
+    NO_LOW_RANK,
+    describe_low_rank,
+    describe_sorted,
+    describe_weight,
+    sorted_at,
+)
 from ep_moe.kernels.hopper_ops.producer import acquire, gather_tokens, load_weights, token_pointers
-from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.hopper_ops.ring import Ring, count_tiles, launch_persistent, locate, operands_of, run
 from ep_moe.kernels.hopper_ops.rounding import store_block
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
-from ep_moe.kernels.triton_ops.unpack import prepare
+from ep_moe.kernels.triton_ops.gemm.swiglu_matmul import launch_swiglu_matmul
+from ep_moe.kernels.triton_ops.gemm.unpack import CONVERSIONS, convert
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
 
 
@@ -40,28 +46,73 @@ def swiglu_matmul(
     low_rank: LowRank | None = None,
     pre: Tensor | None = None,
 ) -> tuple[Rows, Tensor | None]:
-    if keep_pre or low_rank or not mxfp4_gemm.suits(plan, x, w13):
-        x, w13 = prepare(plan, x, w13, gathered=True)
-    if not (keep_pre or low_rank) and mxfp4_gemm.suits(plan, x, w13):
-        return mxfp4_gemm.gemm(plan, x, w13, bias, activation, interleaved), None
-    if plan.block_m != BLOCK_M.value or (low_rank and isinstance(x, Fp8Rows)):
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
-    inter, in_fp8 = w13[0].shape[1] * len(w13) // 2, isinstance(x, Fp8Rows)
-    (rows, row_scales), (parts, scales) = fp8_gemm.split_rows(x), fp8_gemm.split_weights(x, w13)
-    weights = describe_weights(parts)
-    multiple = (16 if interleaved else FP8_BLOCK) if in_fp8 else 8  # each half of an fp8 tile has one scale a step
-    if weights is None or inter % multiple or rows.data_ptr() % 16:
-        return triton_ops.swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
-    act = Fp8Rows.empty(rows, plan.length, inter, x.dtype) if in_fp8 else rows.new_empty(plan.length, inter)
-    pre = rows.new_empty(plan.length, 2 * inter) if keep_pre and pre is None else pre
-    (values, act_scales), term = fp8_gemm.split_rows(act), describe_low_rank(low_rank, weights[2])
-    rough = x.dtype == torch.bfloat16 and not plan.invariant  # the shorter tiles take the exact sigmoid
+    choice = choose_gemm(
+        "swiglu_matmul",
+        plan,
+        x,
+        w13,
+        hopper=True,
+        low_rank=low_rank is not None,
+        interleaved=interleaved,
+        keep_pre=keep_pre,
+    )
+    if choice.family == "hopper":
+        return _launch(choice, plan, x, w13, bias, activation, low_rank, pre)
+    if choice.family == "triton":
+        return launch_swiglu_matmul(choice, plan, x, w13, bias, activation, low_rank, pre)
+    if choice.family in CONVERSIONS:
+        x, w13 = convert(choice, plan, x, w13)
+        return swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
+    return mxfp4_gemm.gemm(choice, plan, x, w13, bias, activation), None
+
+
+def _launch(
+    choice: Choice,
+    plan: TilePlan,
+    x: Rows,
+    w13: Sequence[Weight],
+    bias: Tensor | None,
+    activation: SwiGLU,
+    low_rank: LowRank | None,
+    pre: Tensor | None,
+) -> tuple[Rows, Tensor | None]:
+    form = choice.form
+    inter = form.width // 2
+    transposed = choice.views[0].transposed
+    rows, row_scales = fp8_gemm.split_rows(x)
+    gate, gate_scales = describe_weight(choice, w13, 0)
+    up, up_scales = describe_weight(choice, w13, 1) if len(w13) > 1 else (None, gate_scales)
+    act = Fp8Rows.empty(rows, plan.length, inter, form.dtype) if form.fp8_rows else rows.new_empty(plan.length, inter)
+    act_values, act_scales = fp8_gemm.split_rows(act)
+    if form.keep_pre and pre is None:
+        pre = rows.new_empty(plan.length, 2 * inter)
+    term = describe_low_rank(low_rank, transposed) if low_rank else NO_LOW_RANK
+    # An invariant call must match the shorter tiles, which take the exact sigmoid.
+    rough_sigmoid = form.dtype == torch.bfloat16 and not form.invariant
     launch_persistent(
-        _swiglu_matmul, plan, plan.grouping.assignments, rows, row_scales, rows.stride()[0], *weights, scales[0],
-        scales[-1], *term, bias, describe_sorted(values), act_scales, values.stride()[0],
-        None if pre is None else describe_sorted(pre, 1 if interleaved else 2),
-        constants(activation, rough), interleaved, plan.grouping.top_k, rows.shape[1], inter,
-    )  # fmt: skip
+        _swiglu_matmul,
+        plan,
+        plan.grouping.assignments,
+        rows,
+        row_scales,
+        rows.stride()[0],
+        gate,
+        up,
+        transposed,
+        gate_scales,
+        up_scales,
+        *term,
+        bias,
+        describe_sorted(act_values),
+        act_scales,
+        act_values.stride()[0],
+        None if pre is None else describe_sorted(pre, 1 if form.interleaved else 2),
+        constants(activation, rough_sigmoid),
+        form.interleaved,
+        plan.grouping.top_k,
+        rows.shape[1],
+        inter,
+    )
     return act, pre
 
 
@@ -132,9 +183,15 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
 
 @gluon.jit
 def _load_gate_up(
-    ring: Ring, op: gl.tuple, stage: gl.tensor, w: gl.tensor, up_w: gl.tensor, expert: gl.tensor, n: gl.tensor,
+    ring: Ring,
+    op: gl.tuple,
+    stage: gl.tensor,
+    w: gl.tensor,
+    up_w: gl.tensor,
+    expert: gl.tensor,
+    n: gl.tensor,
     k: gl.tensor,
-) -> None:  # fmt: skip
+) -> None:
     if op.INTERLEAVED:
         load_weights(ring, stage, w, op.TRANSPOSED, expert, 2 * n, k, 0, 4)
     else:

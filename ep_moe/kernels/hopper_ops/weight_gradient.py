@@ -11,37 +11,55 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ep_moe.kernels import triton_ops
+from ep_moe.kernels.choice import choose_gemm
 from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import finish, multiply, store_all, zeros
-from ep_moe.kernels.hopper_ops.descriptors import describe_blocks, describe_sorted, describe_weights, sorted_at
+from ep_moe.kernels.hopper_ops.descriptors import describe_matrices, describe_sorted, describe_weight, sorted_at
 from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, gather, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, launch_persistent, operands_of, run
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops.blocks import suits_tma
-from ep_moe.kernels.triton_ops.fp8_weight_gradient import first_block, quantize_columns
-from ep_moe.kernels.triton_ops.runtime import cdiv
-from ep_moe.kernels.triton_ops.tiles import NARROW, locate_weight_tile
+from ep_moe.kernels.triton_ops.gemm.fp8_weight_gradient import first_block, quantize_columns
+from ep_moe.kernels.triton_ops.gemm.tiles import locate_weight_tile
+from ep_moe.kernels.triton_ops.gemm.weight_gradient import launch_weight_gradient
 from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
-    (_, width, hidden), tokens = out.shape, fp8_gemm.split_rows(token_rows)[0]
-    described = describe_weights([out]) if width > NARROW else None
-    unfit = isinstance(sorted_rows, Tensor) and not suits_tma(sorted_rows, sorted_rows.stride())
-    if described is None or unfit or tokens.data_ptr() % 16:
-        return triton_ops.weight_gradient(plan, sorted_rows, token_rows, out)
+    is_readable = not isinstance(sorted_rows, Tensor) or suits_tma(sorted_rows)
+    choice = choose_gemm("weight_gradient", plan, token_rows, (out,), hopper=True, others_aligned=is_readable)
+    if choice.family == "triton":
+        launch_weight_gradient(choice, plan, sorted_rows, token_rows, out)
+        return
+
+    operands: tuple[object, ...]
     if isinstance(token_rows, Fp8Rows):
-        left, right = quantize_columns(plan, token_rows), quantize_columns(plan, sorted_rows)
-        codes = [describe_blocks(columns.codes.view(out.dtype)) for columns in (left, right)]
-        operands, block_n = (*codes, left.scales, right.scales, len(left.codes)), 256
+        left = quantize_columns(plan, token_rows)
+        right = quantize_columns(plan, sorted_rows)
+        left_codes = describe_matrices(left.codes.view(out.dtype))
+        right_codes = describe_matrices(right.codes.view(out.dtype))
+        operands = left_codes, right_codes, left.scales, right.scales, left.codes.shape[0]
     else:
         assert isinstance(sorted_rows, Tensor)
-        operands, block_n = (tokens, describe_sorted(sorted_rows), None, None, 0), 256 if width > 128 else 128
+        operands = token_rows.contiguous(), describe_sorted(sorted_rows), None, None, 0
+    target, _ = describe_weight(choice, (out,), 0)
+    _, width, hidden = choice.form.weights[0].shape
+    # The kernel's tiles are those of the transpose of `out`.
+    transposed = not choice.views[0].transposed
     launch_persistent(
-        _weight_gradient, plan, plan.grouping.assignments, *operands, described[0], not described[2],
-        plan.grouping.top_k, hidden, width, cdiv(hidden, BLOCK_M.value), block_n,
-    )  # fmt: skip
+        _weight_gradient,
+        plan,
+        plan.grouping.assignments,
+        *operands,
+        target,
+        transposed,
+        plan.grouping.top_k,
+        hidden,
+        width,
+        cdiv(hidden, choice.tiling.block_m),
+        choice.tiling.block_n,
+    )
 
 
 @gluon.jit(do_not_specialize=["blocks"])

@@ -1,18 +1,15 @@
 """The plain torch twin of every kernel, for CPUs and fp64. It syncs with the host and loops over experts."""
 
 from ep_moe.kernels.torch_ops.exact import invariant_linear
-from ep_moe.kernels.torch_ops.indices import group_by_key, group_presorted, permute_indices
+from ep_moe.kernels.torch_ops.indices import group_by_key, group_presorted
 from ep_moe.kernels.torch_ops.listed import send_listed, sum_listed
 from ep_moe.kernels.torch_ops.matmul import (
     bias_gradient,
     count_sms,
     expansion_backward,
     matmul,
-    mxfp4_mlp,
     plan_tiles,
-    quantize_columns_beside,
     quantize_weight,
-    quantize_weight_beside,
     shrink,
     swiglu_backward_matmul,
     swiglu_matmul,
@@ -31,7 +28,6 @@ from ep_moe.kernels.torch_ops.records import read_records, write_records
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.split import choose_slots, cut_groups
-from ep_moe.kernels.torch_ops.swiglu import swiglu, swiglu_backward
 from ep_moe.kernels.torch_ops.waves import find_sections, find_waves, plan_returns, reorder_rows
 from ep_moe.kernels.torch_ops.wire import address_tokens, dequantize_rows, quantize_rows
 

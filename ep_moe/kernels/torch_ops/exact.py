@@ -18,7 +18,8 @@ def invariant_linear(x: Tensor, w: Tensor) -> Tensor:
     """`x [T, depth]` times `w [N, depth]` transposed, in the accumulator's dtype."""
     bits = (53 - (x.shape[1] - 1).bit_length()) // 2
     count = math.ceil((_SPARE_BITS - math.log2(torch.finfo(x.dtype).eps)) / bits)
-    (of_x, x_unit), (of_w, w_unit) = _slices(x, bits, count), _slices(w, bits, count)
+    of_x, x_unit = _slices(x, bits, count)
+    of_w, w_unit = _slices(w, bits, count)
     total = x_unit.new_zeros(())
     for level in reversed(range(count)):
         total = total * 2.0**-bits + sum(of_x[i] @ of_w[level - i].T for i in range(level + 1))
@@ -32,5 +33,6 @@ def _slices(matrix: Tensor, bits: int, count: int) -> tuple[list[Tensor], Tensor
     rest = matrix / unit
     slices = [rest.round()]
     for _ in range(count - 1):
-        slices.append((rest := (rest - slices[-1]) * 2.0**bits).round())
+        rest = (rest - slices[-1]) * 2.0**bits
+        slices.append(rest.round())
     return slices, unit

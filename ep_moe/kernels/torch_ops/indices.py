@@ -28,15 +28,18 @@ def group_presorted(tokens: Tensor, offsets: Tensor, num_tokens: int, top_k: int
     """The grouping of assignments that are sorted already. Each takes its token's first free `k`."""
     if offsets[0] < 0 or offsets[-1] > len(tokens) or (offsets.diff() < 0).any():
         raise ValueError("expert_offsets must not decrease, and must lie within sorted_tok_ids")
-    first, end = int(offsets[0]), int(offsets[-1])
+    first = int(offsets[0])
+    end = int(offsets[-1])
     by_token, order = tokens[first:end].long().sort(stable=True)
     if ((by_token < 0) | (by_token >= num_tokens)).any():
         raise ValueError("a token id is outside hidden_states")
     k = torch.arange(end - first, device=tokens.device) - torch.searchsorted(by_token, by_token)
     if (k >= top_k).any():
         raise ValueError("a token has more than topk assignments")
-    assignments, positions = offsets.new_zeros(len(tokens)), offsets.new_full((num_tokens, top_k), -1)
-    assignments[first + order], positions[by_token, k] = (by_token * top_k + k).int(), (first + order).int()
+    assignments = offsets.new_zeros(len(tokens))
+    positions = offsets.new_full((num_tokens, top_k), -1)
+    assignments[first + order] = (by_token * top_k + k).int()
+    positions[by_token, k] = (first + order).int()
     return Grouping(assignments, positions, offsets)
 
 

@@ -9,14 +9,21 @@ from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
 
 def sum_listed(terms: UnreducedRows, listed: Listed, places: Tensor) -> None:
     """`sum_rows` for the rows of the `listed` assignments. The sum for row `r` overwrites its term at `places[r]`."""
-    rows, (values, positions, weights) = _assignments(listed) // listed.grouping.top_k, terms
+    rows = _assignments(listed) // listed.grouping.top_k
+    values, positions, weights = terms
     values[places[rows]] = sum_rows(values, positions[rows], None if weights is None else weights[rows])
 
 
 def send_listed(
-    x: Tensor, listed: Listed, inbox: Inbox, sent: Tensor | None, sms: int, positions: Tensor | None = None,
-    sources: Tensor | None = None, scales: Tensor | None = None,
-) -> None:  # fmt: skip
+    x: Tensor,
+    listed: Listed,
+    inbox: Inbox,
+    sent: Tensor | None,
+    sms: int,
+    positions: Tensor | None = None,
+    sources: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> None:
     """`spread_to_peers` for the `listed` assignments, on `sms` SMs. `sent` is None if they stay on this rank.
 
     Token `t` sends row `sources[t]` times `scales[t]` to its assignment's position. These default to `t`, 1 and `t`.

@@ -7,9 +7,8 @@ writes only its plan's rows, so the waves of a call can fill one result: each pa
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,15 +52,20 @@ def count_sms(device: torch.device) -> int:
 
 
 def plan_tiles(
-    grouping: Grouping, dtype: torch.dtype, bounds: Tensor | None = None, spare_sms: int = 0,
+    grouping: Grouping,
+    dtype: torch.dtype,
+    bounds: Tensor | None = None,
+    spare_sms: int = 0,
     invariant_for: Weight | None = None,
-) -> TilePlan:  # fmt: skip
+) -> TilePlan:
     """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert.
 
     `bounds` limit them to the experts from its first entry up to its last. With `invariant_for`, the forward GEMMs give
     a row the same bits in every batch, if their weights are in that one's format.
     """
-    length, experts, offsets = len(grouping.assignments), len(grouping.offsets) - 1, grouping.offsets
+    length = len(grouping.assignments)
+    experts = len(grouping.offsets) - 1
+    offsets = grouping.offsets
     offsets = offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])
     return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms, invariant_for is not None)
 
@@ -89,7 +93,8 @@ def swiglu_matmul(
 
     If `x` is in fp8, so is `act`. With MXFP4 weights, a backend may leave that rounding to the caller.
     """
-    width, rows = sum(part.shape[1] for part in w13), _values(x)
+    width = sum(part.shape[1] for part in w13)
+    rows = _values(x)
     act = rows.new_empty(plan.length, width // 2)
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
     for tile in _tiles(plan):
@@ -106,9 +111,13 @@ def swiglu_matmul(
 
 
 def matmul(
-    plan: TilePlan, a: Rows, w: Sequence[Weight], bias: Tensor | None = None, low_rank: LowRank | None = None,
+    plan: TilePlan,
+    a: Rows,
+    w: Sequence[Weight],
+    bias: Tensor | None = None,
+    low_rank: LowRank | None = None,
     out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype) if out is None else out
@@ -119,14 +128,6 @@ def matmul(
             total = tile.linear(inputs, _matrix(part, tile.expert, rows.dtype), total)
         out[tile.rows] = _expanded(total, low_rank, tile)
     return out
-
-
-def mxfp4_mlp(
-    plan: TilePlan, x: Tensor, w13: Sequence[Weight], b13: Tensor | None, activation: SwiGLU, interleaved: bool,
-    w2: Weight, b2: Tensor | None, out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """`swiglu_matmul` and then `matmul`, for inference. A backend may overlap the two."""
-    return matmul(plan, swiglu_matmul(plan, x, w13, b13, activation, interleaved, False)[0], (w2,), b2, None, out)
 
 
 def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
@@ -146,10 +147,12 @@ def expansion_backward(
     """
     out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
     for tile in _tiles(plan):
-        rows, shrunk = grad[tile.rows if weights is None else tile.tokens], term.shrunk[tile.rows]
+        rows = grad[tile.rows if weights is None else tile.tokens]
+        shrunk = term.shrunk[tile.rows]
         if weights is not None:
             shrunk = (shrunk * weights.flatten()[tile.assignments, None]).to(shrunk.dtype)
-        out.shrunk[tile.rows], out.expansion[tile.expert] = rows @ term.expansion[tile.expert], rows.T @ shrunk
+        out.shrunk[tile.rows] = rows @ term.expansion[tile.expert]
+        out.expansion[tile.expert] = rows.T @ shrunk
     return out
 
 
@@ -167,12 +170,14 @@ def swiglu_backward_matmul(
 ) -> Backpropagated:
     """Take `grad [T, H]` back through the weighted sum, the down projection and the activation.
 
-    Returns the gradient of `pre`; the sorted activation times its routing weight, `[A, I]`; and shares
-    `[any, T, K]` whose sum is the gradient of `weights`, less the down bias's part. If `grad` is in fp8,
-    the gradient of `pre` also goes into `rounded`, and a backend may return the first two as `Fp8Columns`.
+    If `grad` is in fp8, the gradient of `pre` is also quantized into `rounded`, and a backend may return `Fp8Columns`.
     """
-    precise, rows = accumulator_dtype(grad.dtype), _values(grad)
-    grad_pre, weighted_act, shares = backward_buffers(out, pre, weights, 1)
+    precise = accumulator_dtype(grad.dtype)
+    rows = _values(grad)
+    out = out or backward_buffers(pre, weights, 1)
+    grad_pre, weighted_act, shares = out
+    assert isinstance(grad_pre, Tensor)
+    assert isinstance(weighted_act, Tensor)
     flat_weights = weights.flatten().to(precise)
     for tile in _tiles(plan):
         grad_act = tile.linear(rows.index_select(0, tile.tokens), _matrix(w2, tile.expert, rows.dtype).T)
@@ -185,17 +190,14 @@ def swiglu_backward_matmul(
             target.copy_(grad_act * weight * slope)
         if rounded is not None:
             rounded.packed[tile.rows] = quantize_rows(grad_pre[tile.rows]).packed
-    return grad_pre, weighted_act, shares
+    return out
 
 
-def backward_buffers(
-    earlier: Backpropagated | None, pre: Tensor, weights: Tensor, shares: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For the results of `swiglu_backward_matmul`, unless an `earlier` wave of the same backend has made them."""
-    if earlier:
-        return cast(tuple[Tensor, Tensor, Tensor], earlier)
+def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> Backpropagated:
+    """Room for the results of `swiglu_backward_matmul`."""
+    length, width = pre.shape
     zeros = pre.new_zeros(shares, *weights.shape, dtype=accumulator_dtype(pre.dtype))
-    return torch.empty_like(pre), pre.new_empty(pre.shape[0], pre.shape[1] // 2), zeros
+    return Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), zeros)
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
@@ -207,7 +209,8 @@ def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, o
     out.zero_()
     tokens = _values(token_rows)
     for tile in _tiles(plan):
-        left, right = sorted_rows[tile.rows].T, tokens.index_select(0, tile.tokens).T
+        left = sorted_rows[tile.rows].T
+        right = tokens.index_select(0, tile.tokens).T
         if isinstance(token_rows, Fp8Rows):
             left, right = (_matrix(quantize_weight(x[None]), 0, tokens.dtype) for x in (left, right))
         out[tile.expert] = tile.linear(left, right)
@@ -227,23 +230,6 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
 def quantize_weight(w: Tensor) -> Fp8Weight:
     """`w [E, N, K]`, of any strides. The blocks are square, so `w.mT` gets the same values."""
     return Fp8Weight.quantize(w)
-
-
-def quantize_weight_beside(
-    w: Tensor, plan: TilePlan, products: int
-) -> AbstractContextManager[tuple[Fp8Weight, TilePlan]]:
-    """`quantize_weight`, which may run beside the one GEMM in the `with` block, and is ready only after that block.
-
-    That GEMM makes `products` products a row, and takes the plan that comes with the weight.
-    """
-    return nullcontext((quantize_weight(w), plan))
-
-
-def quantize_columns_beside(
-    rows: Fp8Rows, plan: TilePlan, products: int
-) -> AbstractContextManager[tuple[Fp8Rows, TilePlan]]:
-    """Token `rows` for a later `weight_gradient`. A backend may round them for it now, as `quantize_weight_beside`."""
-    return nullcontext((rows, plan))
 
 
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:

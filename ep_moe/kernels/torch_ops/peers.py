@@ -54,7 +54,8 @@ def barrier(
     waits until all rows of its own have reached it. So one rank's long step pairs with several short ones of another.
     A `header` first lands in its row of every rank's `headers`. With `complaints`, `assert_agreement` follows.
     """
-    arrival, deadline = int(arrivals.add_(steps)), time.monotonic() + timeout
+    arrival = int(arrivals.add_(steps))
+    deadline = time.monotonic() + timeout
     for their_flags, their_headers in zip(flags.peers, headers.peers, strict=True):
         if header is not None:
             their_headers[flags.rank, : len(header)] = header
@@ -72,7 +73,8 @@ def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) 
 
     A word of -1 agrees with any.
     """
-    mine, theirs = mine[: len(complaints)], theirs[:, : len(complaints)]
+    mine = mine[: len(complaints)]
+    theirs = theirs[:, : len(complaints)]
     for rank, word in ((theirs != mine) & (theirs != -1) & (mine != -1)).nonzero().tolist():
         raise RuntimeError(f"ep_moe: rank {rank} {complaints[word]}")
 

@@ -22,19 +22,26 @@ def write_records(
     Row `r` of `messages [ranks, any]` gets: `header`, with its first word set if an id is invalid; the number of rows
     for rank `r`; the number of records for it; and how many of those are for each of its experts.
     """
-    ranks, top_k, invalid = len(messages), ids.shape[1], invalid_ids(ids, homes.shape[1])
+    ranks = len(messages)
+    top_k = ids.shape[1]
+    invalid = invalid_ids(ids, homes.shape[1])
     ids = ids.masked_fill(invalid, -1)
-    rank, k = pad(homes[0], (0, 1), value=-1)[ids], torch.arange(top_k, dtype=torch.int32, device=ids.device)
+    rank = pad(homes[0], (0, 1), value=-1)[ids]
+    k = torch.arange(top_k, dtype=torch.int32, device=ids.device)
     first_alike = (rank[:, :, None] == rank[:, None, :]).byte().argmax(2)
-    by_expert, by_rank = group_by_key(ids, homes.shape[1]), group_by_key(rank.masked_fill(first_alike != k, -1), ranks)
+    by_expert = group_by_key(ids, homes.shape[1])
+    by_rank = group_by_key(rank.masked_fill(first_alike != k, -1), ranks)
     addresses = (by_rank.positions.gather(1, first_alike) - by_rank.offsets[rank]) * top_k + k
     # A fresh copy has unit strides, which a view as a narrower dtype needs. `contiguous` ignores those of size 0 or 1.
     bits = weights.reshape(-1, 1).clone(memory_format=torch.contiguous_format).view(torch.int32)
     records = torch.cat([bits, addresses.view(-1, 1)], dim=1)
 
     fixed, rows, totals, counts = messages.zero_().tensor_split([len(header) + i for i in range(3)], dim=1)
-    fixed[:], rows[:, 0], counts[homes[0], homes[1]] = header, by_rank.offsets.diff(), by_expert.offsets.diff()
-    fixed[:, 0], totals[:, 0] = invalid.any(), counts.sum(1)
+    fixed[:] = header
+    rows[:, 0] = by_rank.offsets.diff()
+    counts[homes[0], homes[1]] = by_expert.offsets.diff()
+    fixed[:, 0] = invalid.any()
+    totals[:, 0] = counts.sum(1)
     return by_rank.positions, records[by_expert.assignments]
 
 
@@ -46,7 +53,8 @@ def read_records(
     `records` and `messages` are what each rank's `write_records` made for this one, in the order of the ranks. A weight
     is undefined where the assignment is another rank's.
     """
-    rows_from, records_from = messages[:, header_words], messages[:, header_words + 1]
+    rows_from = messages[:, header_words]
+    records_from = messages[:, header_words + 1]
     first_row = rows_from.cumsum(0, dtype=torch.int32) - rows_from
     assignments = records[:, -1] + top_k * first_row.repeat_interleave(records_from, output_size=len(records))
     bits = records.new_zeros(rows * top_k, records.shape[1] - 1)

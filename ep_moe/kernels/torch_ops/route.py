@@ -10,9 +10,13 @@ from ep_moe.config import RouterConfig
 
 
 def route(
-    logits: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int, mask: Tensor | None = None,
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    config: RouterConfig,
+    top_k: int,
+    mask: Tensor | None = None,
     given: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns int64 `ids [T, K]`, best first; `weights [T, K]`; and how often each expert was chosen, `[E]`.
 
     Among equals the lowest expert wins. A token with NaN logits gets valid ids and NaN weights. `given` ids replace the

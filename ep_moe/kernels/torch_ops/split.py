@@ -21,7 +21,8 @@ def split_counts(tables: SplitTables, counts: Tensor, ranks: int) -> Tensor:
     load = shares.new_zeros(ranks).index_add_(0, homes, shares)[homes[tables.replicas]]
     for mate, trader in tables.rounds.long():
         given = (load - load[mate]).div(2, rounding_mode="trunc").clamp(-share[mate], share)
-        share, load = share - given, load - given[trader]
+        share = share - given
+        load = load - given[trader]
     return torch.where(lanes >= 0, share[lanes], shares)
 
 
@@ -30,7 +31,8 @@ def cut_groups(tables: SplitTables, offsets: Tensor, rank: int) -> Tensor:
 
     An expert's assignments queue up rank by rank, and its replicas serve that queue in turn.
     """
-    experts, counts = tables.entries[1], offsets.diff(dim=1)
+    experts = tables.entries[1]
+    counts = offsets.diff(dim=1)
     ends = split_counts(tables, counts.sum(0), len(offsets)).cumsum(0)
     ahead = offsets[:, :-1].sum(0) + counts[:rank].sum(0)
     return (offsets[rank, experts] + (ends - ahead[experts]).clamp(min=0).minimum(counts[rank, experts])).int()
@@ -41,7 +43,8 @@ def choose_slots(tables: SplitTables, ids: Tensor, positions: Tensor | None, cut
 
     An id that names no expert names no slot: if too large, it grows by the number of spare slots.
     """
-    slots, spare = tables.entries[0], len(tables.replicas) // 2
+    slots = tables.entries[0]
+    spare = len(tables.replicas) // 2
     entries = ids if positions is None or cuts is None else torch.bucketize(positions, cuts, right=True)
     chosen = slots[entries.clamp(0, len(slots) - 1)].to(ids.dtype)
     return torch.where(ids < 0, ids, torch.where(invalid_ids(ids, len(slots) - spare), ids + spare, chosen))

@@ -12,7 +12,8 @@ from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, accumulator_dtype, 
 def swiglu_slopes(gate: Tensor, up: Tensor, activation: SwiGLU) -> tuple[Tensor, Tensor, Tensor]:
     """The activation, and its derivatives by the gate and by the up part."""
     limit = activation.limit or math.inf
-    g, u = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.up_offset
+    g = gate.clamp(max=limit)
+    u = up.clamp(-limit, limit) + activation.up_offset
     sigmoid = 1 / (1 + (-activation.alpha * g).exp())  # a CPU's torch.sigmoid rounds a tensor's last values otherwise
     swish = g * sigmoid
     by_gate = u * (sigmoid + activation.alpha * swish * (1 - sigmoid))

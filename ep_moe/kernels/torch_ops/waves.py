@@ -15,7 +15,8 @@ def find_sections(ids: Tensor, homes: Tensor, size: int, counts: Tensor | None =
     `counts [ranks, 2 * SECTIONS]` grows by the rows that start in each section, and then by those that end there.
     """
     rank, index = pad(homes, (0, 1), value=-1)[:, ids.masked_fill(invalid_ids(ids, homes.shape[1]), -1)]
-    together, section = rank[:, :, None] == rank[:, None, :], (index // size)[:, None, :]
+    together = rank[:, :, None] == rank[:, None, :]
+    section = (index // size)[:, None, :]
     ends = torch.stack([section.masked_fill(~together, SECTIONS).amin(2), section.masked_fill(~together, 0).amax(2)])
     is_row = (rank >= 0) & ~together.tril(-1).any(2)
     if counts is not None:
@@ -34,16 +35,21 @@ def find_waves(grouping: Grouping, bounds: Tensor) -> Tensor:
 
 def reorder_rows(grouping: Grouping, weights: Tensor, places: Tensor) -> tuple[Grouping, Tensor]:
     """The same groups and `weights [R, K]`, once row `r` has moved to `places[r, 0]`. An idle row may have -1."""
-    moved, top_k = places[:, 0] >= 0, grouping.top_k
-    positions, new_weights = torch.full_like(grouping.positions, -1), torch.empty_like(weights)
-    positions[places[moved, 0]], new_weights[places[moved, 0]] = grouping.positions[moved], weights[moved]
-    assignments, used = torch.empty_like(grouping.assignments), grouping.assignments[: grouping.offsets[-1]]
+    moved = places[:, 0] >= 0
+    top_k = grouping.top_k
+    positions = torch.full_like(grouping.positions, -1)
+    new_weights = torch.empty_like(weights)
+    positions[places[moved, 0]] = grouping.positions[moved]
+    new_weights[places[moved, 0]] = weights[moved]
+    assignments = torch.empty_like(grouping.assignments)
+    used = grouping.assignments[: grouping.offsets[-1]]
     assignments[: len(used)] = places[used // top_k, 0] * top_k + used % top_k
-    return grouping._replace(slots=assignments, positions=positions), new_weights
+    return grouping._replace(assignments=assignments, positions=positions), new_weights
 
 
 def plan_returns(grouping: Grouping, weights: Tensor, bounds: Tensor) -> Returns:
-    last, is_term = find_waves(grouping, bounds)[1], grouping.positions >= 0
+    last = find_waves(grouping, bounds)[1]
+    is_term = grouping.positions >= 0
     several = is_term.sum(1) > 1
     keys = torch.cat([last, torch.where(several[:, None], last + len(bounds) - 1, -1)], dim=1)
     scales = weights.masked_fill(~is_term, 0).sum(1).masked_fill(several, 1)

@@ -1,36 +1,26 @@
 """Loading, storing and cutting two-dimensional blocks, by TMA or by pointers."""
 
 import functools
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.choice.forms import TMA_ALIGNMENT, strides_suit_tma
+from ep_moe.kernels.triton_ops.internals import SkipChecks
 from ep_moe.kernels.triton_ops.runtime import COMPILED
 
-
-def suits_tma(base: Tensor, strides: tuple[int, ...]) -> bool:
-    """Whether TMA can address `base` by these `strides`. They stand in for a view, which costs host time."""
-    aligned = _strides_suit_tma(strides, base.itemsize) and base.data_ptr() % 16 == 0
-    return aligned and base.numel() > 0 and runtime.hardware(base.device).uses_tma
+_strides_suit_tma = functools.lru_cache(maxsize=1024)(strides_suit_tma)
 
 
-@functools.lru_cache(maxsize=1024)
-def _strides_suit_tma(strides: tuple[int, ...], itemsize: int) -> bool:
-    *outer, inner = strides
-    return itemsize <= 2 and inner == 1 and all(stride > 0 and stride * itemsize % 16 == 0 for stride in outer)
+class Descriptor(SkipChecks, TensorDescriptor):
+    """Of a tensor that is known to suit TMA."""
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip Triton's slow checks: `suits_tma` has made them."""
-
-
-def describe(base: Tensor, shape: Sequence[int], strides: tuple[int, ...], block: list[int]) -> TensorDescriptor | None:
-    return _Descriptor(base, shape, strides, block) if suits_tma(base, strides) else None
+def suits_tma(tensor: Tensor) -> bool:
+    is_aligned = tensor.data_ptr() % TMA_ALIGNMENT == 0
+    return is_aligned and tensor.numel() > 0 and _strides_suit_tma(tensor.stride(), tensor.itemsize)
 
 
 @triton.jit

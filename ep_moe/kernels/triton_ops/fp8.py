@@ -16,7 +16,8 @@ from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.types import FP8_MIN_PEAK
 
 BLOCK = tl.constexpr(formats.FP8_BLOCK)
-_MAX, _MIN_PEAK = tl.constexpr(formats.FP8_MAX), tl.constexpr(FP8_MIN_PEAK)
+_MAX = tl.constexpr(formats.FP8_MAX)
+_MIN_PEAK = tl.constexpr(FP8_MIN_PEAK)
 
 
 def as_loaded(values: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from ep_moe.formats import MXFP4_BLOCK
 from ep_moe.kernels.triton_ops.runtime import COMPILED
 
 BLOCK = tl.constexpr(MXFP4_BLOCK)
-FIELDS = tl.constexpr(0x81C081C0 - 2**32)  # of a pair of bf16: the sign, and three bits for the rest of a code
+# These are the fields of a pair of bf16 that a code fills: the sign, and three bits for the rest.
+FIELDS = tl.constexpr(0x81C081C0 - 2**32)
 
 # Adding -0 keeps a zero's sign. Before compute capability 9 there is no plain multiplication.
 _SCALE = tl.constexpr("""{

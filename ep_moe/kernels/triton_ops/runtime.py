@@ -2,55 +2,35 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+from ep_moe.kernels.triton_ops.internals import INTERPRETED, Launcher, dispatch, launcher_of, specialize
+from ep_moe.kernels.types import Hardware
+
 COMPILED = tl.constexpr(not INTERPRETED)
 # Without this, Triton compiles `device_assert` away.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
-# Stated, since Triton's defaults change: 3.10 turns fusion off.
+# These are stated because Triton's defaults change: 3.10 turns fusion off.
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 
 # The interpreter patches Triton's globals while a kernel runs. And if two threads compile the same kernel, Triton
 # keeps one copy and unloads the other, which a CUDA graph may hold.
-_launch_lock = threading.Lock()
-_launch_hooks = triton.knobs.runtime.launch_enter_hook
-_runtime_knobs = triton.knobs.runtime
-_compilation_knobs = triton.knobs.compilation
-_compiled: dict[tuple[object, ...], tuple[Callable[..., None], Callable[[int], int], int, object, object]] = {}
-_variable_positions: dict[object, list[int]] = {}
-
-
-class Hardware(NamedTuple):
-    sms: int
-    capability: tuple[int, int]  # zeros for an AMD GPU
-
-    @property
-    def is_amd(self) -> bool:
-        return self.capability[0] == 0
-
-    @property
-    def uses_tma(self) -> bool:
-        """True of Hopper and data-centre Blackwell, whose 227 KiB of shared memory also hold the large tiles."""
-        return self.capability[0] in (9, 10)
+_dispatch_lock = threading.Lock()
+_launchers: dict[tuple[object, ...], Launcher] = {}
 
 
 @functools.cache
 def hardware(device: torch.device) -> Hardware:
-    if device.type != "cuda":  # the interpreter plays a small Hopper
+    if device.type != "cuda":  # The interpreter plays a small Hopper.
         return Hardware(3, (9, 0))
     properties = torch.cuda.get_device_properties(device)
-    return Hardware(
-        properties.multi_processor_count, (0, 0) if torch.version.hip else (properties.major, properties.minor)
-    )
+    capability = (0, 0) if torch.version.hip else (properties.major, properties.minor)
+    return Hardware(properties.multi_processor_count, capability)
 
 
 def count_sms(device: torch.device) -> int:
@@ -81,64 +61,47 @@ def launch(
 
     From Hopper on, it may start before its predecessor ends, so it must begin with `follow_previous_kernel`.
     """
-    if not all(grid):
+    if 0 in grid:
         return
-    # Triton's own dispatch costs several times the launch. So remember what it chose, unless a profiler listens.
     index = device.index
-    direct = index is not None and not (INTERPRETED or _launch_hooks.calls) and index == torch._C._cuda_getDevice()
-    if direct:
-        traits, values = _specialize(kernel, args)
-        key = (kernel.fn, index, _runtime_knobs.debug, _compilation_knobs.instrumentation_mode, *traits)
-        if options:
-            key += tuple(options.items())
-        if known := _compiled.get(key):
-            run, current_stream, function, metadata, _ = known
-            x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1)[:3]
-            run(x, y, z, current_stream(index), function, metadata, None, None, None, *values)
-            return
-    options = _OPTIONS | options
-    if hardware(device).capability[0] >= 9:
+    if INTERPRETED or index is None or index != torch._C._cuda_getDevice():
+        _dispatch(kernel, device, grid, args, options)
+        return
+
+    # Triton's own dispatch costs several times the launch, so we remember what it chose.
+    traits, values = specialize(kernel, args)
+    key = (index, *traits, *options.items())
+    launcher = _launchers.get(key)
+    if launcher is None:
+        launcher = launcher_of(_dispatch(kernel, device, grid, args, options), args)
+        if launcher is not None:
+            _launchers[key] = launcher
+        return
+
+    run, fixed, packs_arguments, current_stream, _ = launcher
+    x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1)[:3]
+    if packs_arguments:
+        run(x, y, z, current_stream(index), *fixed, tuple(values))
+    else:
+        run(x, y, z, current_stream(index), *fixed, *values)
+
+
+def _dispatch(
+    kernel: triton.JITFunction,
+    device: torch.device,
+    grid: tuple[int, ...],
+    args: tuple[object, ...],
+    given: dict[str, int],
+) -> object:
+    gpu = hardware(device)
+    options = _OPTIONS | given
+    if gpu.capability[0] >= 9:
         options["launch_pdl"] = True
-    elif hardware(device).is_amd:  # its backend has no register cap, and deeper pipelines pass 64 KiB of shared memory
+    elif gpu.is_amd:  # Its backend has no register cap, and deeper pipelines pass 64 KiB of shared memory.
         options.pop("maxnreg", None)
         options["num_stages"] = min(options["num_stages"], 2)
-    with _launch_lock, torch.cuda.device(-1 if index is None else index):
-        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
-    if direct:
-        current_stream = triton.runtime.driver.active.get_current_stream
-        # The function's handle is valid only while `compiled` lives, and the key names each layout by its identity.
-        kept_alive = compiled, [getattr(arg, "layout", None) for arg in args]
-        _compiled[key] = compiled.run, current_stream, compiled.function, compiled.packed_metadata, kept_alive
-
-
-def _specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
-    """All that Triton compiles a kernel for in each argument, and the arguments with addresses for tensors."""
-    traits, values = [*args], [*args]
-    if (positions := _variable_positions.get(kernel.fn)) is None:
-        positions = _variable_positions[kernel.fn] = [p.num for p in kernel.params if not p.is_constexpr]
-    for i in positions:
-        if (arg := args[i]) is None:
-            continue
-        if type(arg) is int:
-            if -(2**31) <= arg < 2**31:
-                traits[i] = "one" if arg == 1 else arg % 16 == 0
-            else:
-                traits[i] = "wide", arg % 16 == 0, arg < 2**63
-        elif isinstance(arg, Tensor):
-            values[i] = address = arg.data_ptr()
-            traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
-        else:  # a TMA descriptor. Gluon's have a layout, which is a constant and slow to hash.
-            traits[i] = arg.base.dtype, id(getattr(arg, "layout", None)), *arg.block_shape
-    if torch.version.hip:
-        traits += _amd_traits(args)
-    return traits, values
-
-
-def _amd_traits(args: tuple[Any, ...]) -> list[str]:
-    """Triton's AMD backend has rules of its own, such as 32-bit offsets into a storage of under 2 GiB."""
-    from triton.backends.amd.compiler import HIPBackend
-
-    return [HIPBackend.get_tensor_specialization(arg, align=True) for arg in args if isinstance(arg, Tensor)]
+    with _dispatch_lock, torch.cuda.device(-1 if device.index is None else device.index):
+        return dispatch(kernel, grid, args, options)
 
 
 @triton.jit
@@ -191,13 +154,3 @@ def await_stores() -> None:
     if COMPILED and cuda_capability_geq(7):
         ORDER: tl.constexpr = "release" if cuda_capability_geq(9) else "acq_rel"  # which also empties L1
         tl.inline_asm_elementwise("fence." + ORDER + ".gpu; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
-
-
-# Triton's own two helpers cost microseconds a call on the host.
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def power_of_two(size: int) -> int:
-    """The smallest power of two that holds `size`."""
-    return 1 << max(size - 1, 0).bit_length()

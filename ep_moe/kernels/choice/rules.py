@@ -1,0 +1,168 @@
+"""Which family of kernels runs a GEMM, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ep_moe.formats import FP8_BLOCK, Matrices, Mxfp4Weight
+from ep_moe.kernels.choice import tilings
+from ep_moe.kernels.choice.forms import GemmForm, TmaView, WeightForm, tma_view
+from ep_moe.kernels.choice.tilings import Tiling
+
+Family = Literal[
+    "matvec",  # streams each assignment's weights, with no sort and no tensor cores
+    "triton",  # the plain grouped GEMMs, which take every form
+    "hopper",  # the warp-specialised GEMMs
+    "hopper mxfp4",  # decodes the weights on their way into the tensor cores
+    "hopper mxfp4 matvec",  # the same, in tiles small enough to fill the SMs with very few rows
+    "unpack",  # copies packed weights into a faster format, and then chooses again
+    "dequantize",  # copies fp8 rows into their own dtype, and then chooses again
+    "unfused",  # leaves `mxfp4_mlp` to two GEMMs, which each choose for themselves
+]
+
+# Unpacking pays once an expert has this many rows for each byte that a weight takes in the copy.
+_UNPACKING_ROWS_PER_BYTE = 192
+# Below the first number of rows per expert, the MXFP4 matvec is faster. From the second on, unpacking is as fast.
+_MXFP4_FEWEST_ROWS = 1
+_MXFP4_MOST_ROWS = 2560
+# A form's rows per expert are rounded down to one of these, so every number that a rule compares them with is here.
+ROW_THRESHOLDS = (
+    0,
+    _MXFP4_FEWEST_ROWS,
+    tilings.MXFP4_LONGER_ROWS,
+    _UNPACKING_ROWS_PER_BYTE,
+    2 * _UNPACKING_ROWS_PER_BYTE,
+    4 * _UNPACKING_ROWS_PER_BYTE,
+    _MXFP4_MOST_ROWS,
+)
+_NO_TILES = Tiling(0, 0, 0, 0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """There is one for each form. It hashes by identity, so a kernel's launcher can cheaply cache on it."""
+
+    form: GemmForm
+    family: Family
+    reason: str
+    tiling: Tiling = _NO_TILES  # The families that only lead to another choice have none.
+    views: tuple[TmaView, ...] = ()  # how the family "hopper" addresses each weight
+
+    def __str__(self) -> str:
+        kernel = self.family if self.tiling is _NO_TILES else f"{self.family} ({self.tiling})"
+        return f"{self.form}: {kernel}, because {self.reason}"
+
+
+def prefers_matvec(tokens: int, top_k: int, w2: Matrices) -> bool:
+    """Whether so few tokens share an expert that inference should skip the sort. MXFP4 has no such kernels."""
+    return (tokens == 1 or 8 * tokens * top_k <= w2.shape[0]) and not isinstance(w2, Mxfp4Weight)
+
+
+def choose(form: GemmForm) -> Choice:
+    """The kernel for a GEMM. This needs neither a GPU nor Triton."""
+    if form.operation in ("swiglu_matvec", "matvec_sum"):
+        return Choice(form, "matvec", "too few tokens share an expert for a sort to pay", tilings.matvec_tiling(form))
+    choice = _choose_mxfp4(form) or _choose_conversion(form)
+    if choice is not None:
+        return choice
+    obstacle = _hopper_obstacle(form)
+    if obstacle is not None:
+        return Choice(form, "triton", obstacle, tilings.plain_tiling(form))
+    views = tuple(filter(None, _hopper_views(form)))
+    return Choice(
+        form, "hopper", "its tiles are large and TMA can read its operands", tilings.hopper_tiling(form), views
+    )
+
+
+def _choose_mxfp4(form: GemmForm) -> Choice | None:
+    serves = (
+        form.has_hopper_kernels
+        and form.operation in ("swiglu_matmul", "matmul", "mxfp4_mlp")
+        and all(w.format == "mxfp4" and w.aligned and not w.transposed for w in form.weights)
+        and form.dtype == torch.bfloat16
+        and not (form.fp8_rows or form.keep_pre or form.low_rank)
+        and not form.invariant  # Such a call must round as its training forward does, which these cannot serve.
+        and form.rows_per_expert < _MXFP4_MOST_ROWS
+    )
+    has_few_rows = form.rows_per_expert < _MXFP4_FEWEST_ROWS
+    if form.operation == "mxfp4_mlp" and (has_few_rows or not serves):
+        return Choice(form, "unfused", "only two GEMMs of the family 'hopper mxfp4' can overlap")
+    if not serves:
+        return None
+    if has_few_rows and form.aligned:
+        return Choice(
+            form, "hopper mxfp4 matvec", "there are fewer rows than experts", tilings.mxfp4_matvec_tiling(form)
+        )
+    return Choice(form, "hopper mxfp4", "decoding in registers beats unpacking", tilings.mxfp4_tiling(form))
+
+
+def _choose_conversion(form: GemmForm) -> Choice | None:
+    """A GEMM decodes packed weights again for every tile of rows. With many rows, it is cheaper to decode them once."""
+    w = form.weights[0]
+    if w.format == "plain" or (form.fp8_rows and w.format == "fp8"):
+        return None
+    if form.invariant:  # Such a call may not choose by its size.
+        return Choice(form, "unpack", "no GEMM takes fp8 rows with MXFP4 weights") if form.fp8_rows else None
+    enough_rows = _UNPACKING_ROWS_PER_BYTE * (1 if form.fp8_rows else form.dtype.itemsize)
+    if form.rows_per_expert >= enough_rows:
+        return Choice(form, "unpack", f"an expert has at least {enough_rows} rows, which pay for a copy of its weights")
+    if form.fp8_rows:
+        return Choice(form, "dequantize", "no GEMM takes fp8 rows with MXFP4 weights, and the rows are few")
+    return None
+
+
+def _hopper_obstacle(form: GemmForm) -> str | None:
+    """Why the family "hopper" should not run the GEMM, or None if it should."""
+    if not form.has_hopper_kernels:
+        return "the backend has no Hopper kernels"
+    if form.dtype.itemsize != 2:
+        return "the Hopper kernels take only 16-bit dtypes"
+    if form.operation == "weight_gradient":
+        if form.width <= tilings.NARROW:
+            return "so narrow a gradient is bound by reading the tokens"
+    elif form.block_m != tilings.TALL:
+        return "the groups are short"
+    if form.operation == "matmul" and form.weights[0].shape[2] * len(form.weights) <= 256:
+        return "so shallow a GEMM is bound by its stores, and the plain kernel's are wider"
+    if form.low_rank and form.fp8_rows:
+        return "the fp8 mainloop takes no low-rank term"
+    if form.weights[0].format != "plain" and not form.fp8_rows:
+        return "the Hopper kernels do not decode these weights"
+    views = _hopper_views(form)
+    if None in views or len({view.transposed for view in views if view}) > 1:
+        return "TMA cannot address the weights"
+    if not form.aligned:
+        return "an operand is not aligned to 16 bytes"
+    return _edge_obstacle(form)
+
+
+def _edge_obstacle(form: GemmForm) -> str | None:
+    """The gate and the up columns, and in fp8 the blocks of scales, must begin where a tile can cut them."""
+    if form.operation == "swiglu_matmul":
+        multiple = 8
+        if form.fp8_rows:  # Each half of an fp8 tile has one scale per step.
+            multiple = 16 if form.interleaved else FP8_BLOCK
+        if form.width // 2 % multiple:
+            return f"the intermediate size is no multiple of {multiple}"
+    if form.quantize_result and not form.interleaved and form.width % FP8_BLOCK:
+        return "a block of scales would span two tiles"
+    return None
+
+
+def _hopper_views(form: GemmForm) -> list[TmaView | None]:
+    is_backward = form.operation == "swiglu_backward_matmul"
+    return [_hopper_view(w.mT if is_backward else w) for w in form.weights]
+
+
+def _hopper_view(w: WeightForm) -> TmaView | None:
+    experts, height, depth = w.shape
+    view = None
+    if w.format == "plain":
+        view = tma_view(w.shape, w.strides, w.itemsize)
+    elif w.format == "fp8" and not w.transposed and depth % 2 == 0:
+        pairs = depth // 2  # The producer copies two e4m3 values as one 16-bit value.
+        view = tma_view((experts, height, pairs), (height * pairs, pairs, 1), itemsize=2)
+    if view is None or not w.aligned or view.shape[1] % 8 or view.shape[2] % 8:
+        return None
+    return view

@@ -1,0 +1,1 @@
+"""What the transports launch: records, waves, and writes to the peers' memory."""

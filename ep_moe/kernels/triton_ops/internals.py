@@ -1,0 +1,129 @@
+"""All that we rely on of Triton's private names and behaviour, which is what makes a launch cheap.
+
+    How Triton specialises a kernel for its arguments. `specialize` repeats those rules.
+    `JITFunction.run`, `.fn` and `.params`; a compiled kernel's `.run`, `.function` and `.packed_metadata`.
+    The `.launch` and the scratch sizes of NVIDIA's launcher. A release that changes them loses only a shortcut.
+    The knobs for interpreting, debugging, instrumenting and profiling, and the driver's `get_current_stream`.
+    That a `TensorDescriptor` checks its arguments in `__post_init__`.
+
+`tests/kernels/test_launch_cache.py` compares these with the installed Triton. The names of Gluon that differ between
+releases are in `hopper_ops.compat`, because plain Triton must work without Gluon.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_runtime_knobs = triton.knobs.runtime
+_compilation_knobs = triton.knobs.compilation
+_launch_hooks = triton.knobs.runtime.launch_enter_hook
+_variable_positions: dict[object, list[int]] = {}
+
+
+class Launcher(NamedTuple):
+    """Launch by `run(x, y, z, stream, *fixed, *arguments)`. If `packs_arguments`, those go in as one tuple."""
+
+    run: Callable[..., None]
+    fixed: tuple[object, ...]
+    packs_arguments: bool
+    current_stream: Callable[[int], int]
+    kept_alive: object
+
+
+class SkipChecks:
+    """A first base for a subclass of `TensorDescriptor`, whose slow checks our callers have made already."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
+    """All that Triton compiles `kernel` for, and `args` with an address in place of each tensor.
+
+    Whether a profiler listens is among the traits, so that no remembered launcher can match while one does.
+    """
+    function = kernel.fn
+    positions = _variable_positions.get(function)
+    if positions is None:
+        positions = [parameter.num for parameter in kernel.params if not parameter.is_constexpr]
+        _variable_positions[function] = positions
+    traits = [*args, function, _runtime_knobs.debug, _compilation_knobs.instrumentation_mode, not _launch_hooks.calls]
+    values = [*args]
+    for i in positions:
+        arg = args[i]
+        if arg is None:
+            continue
+        if isinstance(arg, Tensor):
+            address = arg.data_ptr()
+            values[i] = address
+            traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
+        elif type(arg) is not int:
+            # This is a TMA descriptor. Gluon's have a layout, which is a constant and slow to hash.
+            traits[i] = (arg.base.dtype, id(getattr(arg, "layout", None)), *arg.block_shape)
+        elif -(2**31) <= arg < 2**31:
+            traits[i] = "one" if arg == 1 else arg % 16 == 0
+        else:
+            traits[i] = ("wide", arg % 16 == 0, arg < 2**63)
+    if torch.version.hip:
+        traits += _amd_traits(args)
+    return traits, values
+
+
+def _amd_traits(args: tuple[Any, ...]) -> list[str]:
+    """Triton's AMD backend has rules of its own, such as 32-bit offsets into a storage of under 2 GiB."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    return [HIPBackend.get_tensor_specialization(arg, align=True) for arg in args if isinstance(arg, Tensor)]
+
+
+def dispatch(kernel: triton.JITFunction, grid: tuple[int, ...], args: tuple[object, ...], options: dict) -> Any:
+    """Launch by Triton's own way, which compiles if it must. Returns the compiled kernel."""
+    return kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def launcher_of(compiled: Any, args: tuple[object, ...]) -> Launcher | None:
+    """What launches `compiled` again. None while a profiler listens, since only Triton's dispatch tells it."""
+    if _launch_hooks.calls:
+        return None
+    # The function's handle is valid only while `compiled` lives, and the traits name each layout by its identity.
+    kept_alive = compiled, [getattr(arg, "layout", None) for arg in args]
+    fixed = compiled.function, compiled.packed_metadata, None, None, None
+    usual = Launcher(compiled.run, fixed, False, triton.runtime.driver.active.get_current_stream, kept_alive)
+    return _shortcut(usual) or usual
+
+
+def _shortcut(usual: Launcher) -> Launcher | None:
+    """The function that Triton's launcher forwards to, if forwarding is all that it does for this kernel.
+
+    Releases order that function's arguments differently. So a copy of the launcher is called with markers, twice, and
+    what it forwards shows the order, and that all else is constant.
+    """
+    launcher: Any = usual.run
+    scratch_sizes = [getattr(launcher, name, None) for name in ("global_scratch_size", "profile_scratch_size")]
+    if scratch_sizes != [0, 0] or not hasattr(launcher, "launch") or _compilation_knobs.instrumentation_mode:
+        return None
+    grid_and_stream = object(), object(), object(), object()
+    arguments = object(), object()
+    forwarded: list[tuple[object, ...]] = []
+    try:
+        probe = copy.copy(launcher)
+        probe.launch = lambda *args: forwarded.append(args)
+        for _ in range(2):
+            probe(*grid_and_stream, *usual.fixed, *arguments)
+    except (AttributeError, TypeError):  # This launcher looks into its arguments, or cannot be copied.
+        return None
+    if len(forwarded) != 2 or forwarded[0] != forwarded[1] or forwarded[0][:4] != grid_and_stream:
+        return None
+    rest = forwarded[0][4:]
+    if rest[-1:] == (arguments,):
+        shortcut = usual._replace(run=launcher.launch, fixed=rest[:-1], packs_arguments=True)
+    elif rest[-2:] == arguments:
+        shortcut = usual._replace(run=launcher.launch, fixed=rest[:-2])
+    else:
+        return None
+    return None if any(marker in shortcut.fixed for marker in grid_and_stream) else shortcut

@@ -1,0 +1,1 @@
+"""Sorting assignments, and copying, summing and quantizing rows."""

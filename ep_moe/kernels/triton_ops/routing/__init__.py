@@ -1,0 +1,1 @@
+"""Choosing each token's experts, and each assignment's slot."""

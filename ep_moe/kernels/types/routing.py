@@ -1,0 +1,21 @@
+"""What the routing kernels know of a placement."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class SplitTables(NamedTuple):
+    """A placement, as the kernels read it. All tensors are int32.
+
+    The entries are the placement's `S` slots, sorted by expert and then by rank. Each entry of a replicated expert also
+    has a lane, which is its index in the shorter vectors that balance the load. `L`, twice the spare slots, is enough.
+    """
+
+    entries: Tensor  # [6, S] slot, expert, rank, the copy's number, the number of copies, and lane or -1
+    replicas: Tensor  # [L] each lane's entry
+    rounds: Tensor  # [rounds, 2, L] each lane's partner in that round, or itself; and the active lane of its rank
+
+    @property
+    def ranks(self) -> Tensor:
+        return self.entries[2]
