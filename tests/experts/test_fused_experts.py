@@ -6,6 +6,7 @@ import torch
 from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, Problem, assert_close
 
 from ep_moe import SwiGLU, fused_experts, kernels, moe_experts_forward, reference
+from ep_moe.pipeline import runner
 
 
 @pytest.fixture(params=[pytest.param("hopper", marks=pytest.mark.gpu), "tma", "pointers"])
@@ -17,6 +18,7 @@ def each_triton_path(request, monkeypatch):
         monkeypatch.setattr(runtime, "runs_hopper_kernels", lambda device: False)
     if request.param == "pointers":
         monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(5, (8, 0)))
+    monkeypatch.setattr(runner, "_forms_on_one_device", {})  # A form remembers its backend.
     kernels.select.cache_clear()
     yield
     kernels.select.cache_clear()

@@ -106,6 +106,7 @@ def test_the_tiles_follow_the_gpu():
     on_h100, on_a100 = (choose_gemm("matmul", plan(500, gpu), ROWS, [WEIGHT], hopper=False) for gpu in (H100, A100))
     assert on_h100.tiling == Tiling(128, 256, 64, 8, 4, persistent=True)
     assert on_a100.tiling == Tiling(128, 128, 64, 8, 3)
+    assert "no TMA" in choose_gemm("matmul", plan(500, A100), ROWS, [WEIGHT], hopper=True).reason
 
 
 def test_only_a_token_or_two_skip_the_sort():

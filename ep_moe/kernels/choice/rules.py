@@ -116,6 +116,8 @@ def _hopper_obstacle(form: GemmForm) -> str | None:
     """Why the family "hopper" should not run the GEMM, or None if it should."""
     if not form.has_hopper_kernels:
         return "the backend has no Hopper kernels"
+    if not form.gpu.uses_tma:
+        return "the GPU has no TMA"
     if form.dtype.itemsize != 2:
         return "the Hopper kernels take only 16-bit dtypes"
     if form.operation == "weight_gradient":

@@ -38,7 +38,7 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 # The decoded weights are 2**64 too small, so the scales must lie within 2**-61 and 2**65.
 _SHRUNK_BY = gl.constexpr(64)
-_REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # per thread, by the sorted rows in a tile
+_REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # A thread's cap depends on a tile's sorted rows.
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep_moe.kernels.types import accumulator_dtype
 
-_SPARE_BITS = 8  # that the slices keep of a row's largest value, beyond those of its dtype
+_SPARE_BITS = 8  # The slices keep this many more bits of a row's largest value than its dtype has.
 
 
 def invariant_linear(x: Tensor, w: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class _Tile(NamedTuple):
         """`onto + x @ w.T`."""
         if self.invariant:
             return invariant_linear(x, w) if onto is None else onto + invariant_linear(x, w)
-        with torch.autocast(x.device.type, enabled=False):  # which would round decoded fp8 again
+        with torch.autocast(x.device.type, enabled=False):  # Autocast would round decoded fp8 again.
             return x @ w.T if onto is None else onto.addmm(x.to(onto.dtype), w.T.to(onto.dtype))
 
 

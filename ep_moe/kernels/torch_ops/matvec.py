@@ -42,7 +42,8 @@ def _product(w: Matrices, expert: int, row: Tensor) -> Tensor:
     if isinstance(w, Tensor):
         return w[expert] @ row
     rounded = dequantize_rows(quantize_rows(row[None].to(accumulator_dtype(row.dtype))))
-    return (w[expert : expert + 1].decode()[0] * rounded).sum(1)  # autocast would round a product's operands again
+    # This is no matrix product, because autocast would round the operands of one again.
+    return (w[expert : expert + 1].decode()[0] * rounded).sum(1)
 
 
 def _assignments(ids: Tensor) -> list[tuple[int, int, int]]:

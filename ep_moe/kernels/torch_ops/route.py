@@ -34,7 +34,7 @@ def route(
 def _choose(
     logits: Tensor, log_scores: Tensor, selection_bias: Tensor | None, config: RouterConfig, top_k: int
 ) -> Tensor:
-    merit = logits  # orders the experts as the scores do, and does not underflow
+    merit = logits  # The logits order the experts as the scores do, and do not underflow.
     if selection_bias is not None or config.num_groups > 1:
         merit = log_scores.exp() if selection_bias is None else log_scores.exp() + selection_bias
     if config.num_groups > 1:

@@ -14,7 +14,8 @@ def swiglu_slopes(gate: Tensor, up: Tensor, activation: SwiGLU) -> tuple[Tensor,
     limit = activation.limit or math.inf
     g = gate.clamp(max=limit)
     u = up.clamp(-limit, limit) + activation.up_offset
-    sigmoid = 1 / (1 + (-activation.alpha * g).exp())  # a CPU's torch.sigmoid rounds a tensor's last values otherwise
+    # On a CPU, torch.sigmoid rounds a tensor's last values differently from the others.
+    sigmoid = 1 / (1 + (-activation.alpha * g).exp())
     swish = g * sigmoid
     by_gate = u * (sigmoid + activation.alpha * swish * (1 - sigmoid))
     return swish * u, by_gate.masked_fill(gate > limit, 0), swish.masked_fill(up.abs() > limit, 0)
