@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ep_moe.config import Precision
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.formats import Matrices
 from ep_moe.kernels import Kernels
@@ -13,36 +12,35 @@ from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 
 
 class Saved(NamedTuple):
-    """What a fused forward saves for its backward: never the gathered input, or the experts' outputs."""
+    """What a fused forward saves for its backward. That is never the gathered input, or the experts' outputs."""
 
-    rows: Tensor  # [R, H] the input, or its bytes in fp8; no rows unless `Needs.rows`
+    rows: Tensor  # [R, H] the input, or its bytes in fp8. It has no rows unless `Needs.rows`.
     pre: Tensor  # [A, 2I] the pre-activation
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
-    shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's
+    shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's `a`
 
 
 class Results(NamedTuple):
-    """Of the waves so far. The next wave fills in its own rows of the same tensors."""
+    """The results of the waves so far. The next wave fills in its own rows of the same tensors.
 
-    outputs: UnreducedRows | Tensor | None = None  # times their routing weights: still to be summed, or `[R, H]`
-    pre: Tensor | None = None  # these three are as in `Saved`
+    A fused part gives `unreduced`, and the transport weights and sums those rows. Any other part gives `reduced`.
+    """
+
+    unreduced: Tensor | None = None  # [A, H] each assignment's output, in sorted order
+    pre: Tensor | None = None  # This and the next two are as in `Saved`.
     shrunk: Tensor | None = None
     shrunk_act: Tensor | None = None
-    w2: Matrices | None = None  # as the first wave multiplied by it
-
-    @property
-    def unreduced(self) -> Tensor | None:
-        return self.outputs.rows if isinstance(self.outputs, UnreducedRows) else None
+    w2: Matrices | None = None  # The first wave may leave its quantized `w2` here for the others.
+    reduced: Tensor | None = None  # [R, H] each row's weighted sum
 
 
 class ExpertCompute(ABC):
     """Autograd differentiates this forward, which is then one wave, unless the part is a `FusedCompute`."""
 
-    precision: Precision = "full"
-    takes_fp8_gradient = False  # whether its backward wants the outputs' gradient in fp8, and the rows that it saved
+    takes_fp8_gradient = False  # If so, its backward wants the outputs' gradient and the saved rows in fp8.
 
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
-        """The weights as `forward` takes them, made once for all waves."""
+        """A part that `takes_fp8` may quantize its weights here, once for all waves."""
         return experts
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:
@@ -51,9 +49,15 @@ class ExpertCompute(ABC):
 
     @abstractmethod
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        tiles: TilePlan,
+        rows: Rows,
+        weights: Tensor,
+        save: bool,
         earlier: Results,
-    ) -> Results:  # fmt: skip
+    ) -> Results:
         """Run the experts of `tiles` on `rows [R, H]`, whose routing weights are `weights [R, K]`."""
 
 

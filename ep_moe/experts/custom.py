@@ -53,7 +53,7 @@ class CustomActivation(ExpertCompute):
             outputs = _checked("post_expert", self.post_expert(outputs, expert), outputs.shape)
         sorted_weights = _spread(weights.reshape(-1, 1), positions.reshape(-1, 1), groups)
         weighted = (outputs * sorted_weights).to(rows.dtype)
-        return Results(_sum(weighted, positions, groups))
+        return Results(reduced=_sum(weighted, positions, groups))
 
     def _activate(self, pre: Tensor, width: int) -> Tensor:
         if isinstance(self.activation, SwiGLU):

@@ -24,8 +24,6 @@ from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, SortedRows, TilePlan, U
 class FrozenFp8(FusedSwiGLU):
     """For packed weights, which stay as they are. Only the forward's activations are quantized."""
 
-    precision = "fp8"
-
     def takes_fp8(self, experts: ExpertWeights) -> bool:
         return True
 
@@ -56,7 +54,7 @@ class FusedFp8(FrozenFp8):
                 up_tiles, rows, experts.w13, experts.b13, self.activation, self.interleaved, save, None, earlier.pre
             )
         outputs = ops.matmul(tiles, act, (w2,), experts.b2, None, earlier.unreduced)
-        return Results(UnreducedRows(outputs, tiles.grouping.positions, weights), pre, w2=w2)
+        return Results(outputs, pre, w2=w2)
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return _Fp8Backward(self, ops, experts, saved, weights, needs)

@@ -36,18 +36,17 @@ class FusedSwiGLU(FusedCompute):
         earlier: Results,
     ) -> Results:
         w13, w2, b13, b2, _, _ = experts
-        positions = tiles.grouping.positions
         if not save and isinstance(w2, Mxfp4Weight) and isinstance(rows, Tensor):
             outputs = fusions.mxfp4_mlp(
                 ops, tiles, rows, w13, b13, self.activation, self.interleaved, w2, b2, earlier.unreduced
             )
-            return Results(UnreducedRows(outputs, positions, weights))
+            return Results(outputs)
 
         act, pre = ops.swiglu_matmul(tiles, rows, w13, b13, self.activation, self.interleaved, save, None, earlier.pre)
         if isinstance(rows, Fp8Rows) and isinstance(act, Tensor):  # An MXFP4 kernel leaves the quantizing to us.
             act = ops.quantize_rows(act)
         outputs = ops.matmul(tiles, act, (w2,), b2, None, earlier.unreduced)
-        return Results(UnreducedRows(outputs, positions, weights), pre)
+        return Results(outputs, pre)
 
     def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
         return SwiGLUBackward(self, ops, experts, saved, weights, needs)

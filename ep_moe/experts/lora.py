@@ -15,9 +15,15 @@ class FusedLora(FusedSwiGLU):
         return False
 
     def forward(
-        self, ops: Kernels, experts: ExpertWeights, tiles: TilePlan, rows: Rows, weights: Tensor, save: bool,
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        tiles: TilePlan,
+        rows: Rows,
+        weights: Tensor,
+        save: bool,
         earlier: Results,
-    ) -> Results:  # fmt: skip
+    ) -> Results:
         assert isinstance(rows, Tensor)
         w13, w2, b13, b2, lora13, lora2 = experts
         # An fp8 base quantizes its inputs as it does alone, so that a fresh adapter leaves the model as it was.
@@ -27,7 +33,7 @@ class FusedLora(FusedSwiGLU):
         down = _low_rank_term(ops, tiles, act, lora2, gather=False, out=earlier.shrunk_act)
         outputs = ops.matmul(tiles, act, (w2,), b2, down, earlier.unreduced)
         return Results(
-            UnreducedRows(outputs, tiles.grouping.positions, weights),
+            outputs,
             pre,
             shrunk=up.shrunk if up else None,
             shrunk_act=down.shrunk if down else None,

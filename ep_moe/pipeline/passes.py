@@ -65,19 +65,19 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         bounds = None if exchange.bounds is None else exchange.bounds[wave : wave + 2]
         tiles_by_wave.append(ops.plan_tiles(exchange.grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
 
+    # The rows of an invariant call return unweighted.
+    output_weights = None if form.splits_assignments else exchange.weights
     results = Results()
     for wave, tiles in enumerate(tiles_by_wave):
-        if isinstance(results.outputs, UnreducedRows):
-            exchange.send_ahead(results.outputs, wave)
+        if results.unreduced is not None:
+            exchange.send_ahead(UnreducedRows(results.unreduced, exchange.grouping.positions, output_weights), wave)
         rows = exchange.arrivals[wave].wait()
         results = form.compute.forward(ops, experts, tiles, rows, exchange.weights, form.has_backward, results)
-        if form.splits_assignments and isinstance(results.outputs, UnreducedRows):
-            results = results._replace(outputs=results.outputs._replace(weights=None))
 
-    if isinstance(results.outputs, UnreducedRows):
-        output = exchange.combine(results.outputs)
+    if results.unreduced is not None:
+        output = exchange.combine(UnreducedRows(results.unreduced, exchange.grouping.positions, output_weights))
     else:
-        output = chunk.combine_reduced(cast(Tensor, results.outputs))
+        output = chunk.combine_reduced(cast(Tensor, results.reduced))
     if results.pre is None:
         return output, None
     kept_rows = chunk.keep(exchange, rows) if form.keeps_rows else x.new_empty(0, x.shape[1])

@@ -17,14 +17,15 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, K]
     logits: Tensor  # [T, E] -inf on padding
     load: Tensor  # [E] how often each expert was chosen, before any drop
-    score: str  # as in `RouterConfig`
+    score: str  # This is as in `RouterConfig`
 
     def balance_loss(self, group: ProcessGroup | None = None) -> Tensor:
         """`E * sum(share of assignments * mean probability)` over experts: 1 when both are uniform.
 
         With a `group`, a collective: the mean of its ranks' results is then the loss of their joint batch.
         """
-        (logits, is_token), experts = self._finite_logits(), self.logits.shape[1]
+        logits, is_token = self._finite_logits()
+        experts = logits.shape[1]
         scores = logits if self.score == "softmax" else torch.nn.functional.logsigmoid(logits)
         # A token may have fewer than K assignments, so the tokens are counted too.
         counts = torch.cat([self.load, is_token.sum(0)])
