@@ -93,7 +93,12 @@ class ExpertShard(GuardedExperts):
         if is_split:
             hosts.refuse_unaware_wrappers(self)
         pending = runner.start(x, ids, weights, w13, w2, b13, b2)
-        out = pending.wait() if meanwhile is None else meanwhile() + pending.wait()
+        if meanwhile is None:
+            out = pending.wait()
+        elif runner.transport is None:  # Nothing travels. The order of the two decides how the tokens' gradient rounds.
+            out = pending.wait() + meanwhile()
+        else:
+            out = meanwhile() + pending.wait()
         # The call has shown that all ranks are here. A transport with a `max_tokens` promises not to sync.
         transport = runner.transport
         if is_split and not is_compiling and self.is_audited and transport and transport.max_tokens is None:
