@@ -246,7 +246,9 @@ def test_at_a_bound_of_one_and_a_half_the_memory_kept_is_near_that_of_exact_size
         tensors, transport = problem.share(group, 128, kind)
         x, w13 = tensors["x"].requires_grad_(), tensors["w13"].requires_grad_()
         out = expert_parallel(x, w13, tensors["w2"], tensors["ids"], tensors["weights"], transport, backend="torch")
-        return sum(t.untyped_storage().nbytes() for t in out.grad_fn.saved_tensors[12:] if t is not None)
+        weights = {w13.data_ptr(), tensors["w2"].data_ptr()}
+        saved = [t for t in out.grad_fn.saved_tensors if t is not None and t.data_ptr() not in weights]
+        return sum(t.untyped_storage().nbytes() for t in saved)
 
     bounded = functools.partial(StaticAllToAll, max_tokens=128, max_imbalance=1.5)
     ours, exact = (sum(simulate(functools.partial(kept, kind), 8)) for kind in (bounded, AllToAll))
