@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+import filelock
+
 FilePath = str | os.PathLike[str]
 _PIECE = 2**16  # bytes
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -147,6 +149,38 @@ def standard_stream(path: FilePath) -> int | None:
     return None
 
 
+@contextmanager
+def locked(lock_file: Path, busy: OSError, patience_seconds: float = 0) -> Iterator[None]:
+    """Be the only job that holds `lock_file`. Raises `busy` if another job holds it for longer than the patience."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(lock_file).acquire(patience_seconds)
+    except filelock.Timeout:
+        raise busy from None
+    with held:
+        yield
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    is_posix = os.name == "posix"
+    if not is_posix and path.is_dir():  # Windows cannot open a folder, and flushes a file only for a writer.
+        return
+    descriptor = os.open(path, os.O_RDONLY if is_posix else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Put a finished file in the place of `target`. Even after a power cut, that is the old file or the new one."""
+    flush(draft)
+    draft.replace(target)
+    with suppress(OSError):  # Some file systems cannot flush a folder.
+        flush(target.parent)
+
+
 def _replace(target: Path, data: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".ep-moe-{uuid.uuid4().hex}")  # no other writer's, and none of the user's
@@ -155,9 +189,7 @@ def _replace(target: Path, data: bytes) -> None:
             with suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
             stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
+        publish(draft, target)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -10,33 +9,31 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
+from ep_moe import files
 
 MANIFEST = "checkpoint.json"
 _VERSION = 2
-_LOCK, _LOCK_SECONDS = ".checkpoint.lock", 120
+_LOCK = ".checkpoint.lock"
+_LOCK_SECONDS = 120
 _OWN_FOLDER = re.compile(r"shards-[0-9a-f]{32}")
 _OWN_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|objects\.pt|checkpoint\.json")
 
 
 class Manifest(NamedTuple):
     subfolder: Path
-    sizes: dict[str, int]  # of each file in it
-    checksums: dict[str, str] | None  # version 1 has none
+    sizes: dict[str, int]  # The size of each file in the subfolder.
+    checksums: dict[str, str] | None  # Version 1 has none.
 
 
 @contextmanager
 def new_subfolder(root: Path) -> Iterator[Path]:
     """As the only writer of `root`. On the way out, every save but the current one is removed."""
-    root.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(root / _LOCK).acquire(_LOCK_SECONDS)
-    except filelock.Timeout as error:
-        raise OSError(f"another job is saving to {root}; give each job a folder of its own") from error
-    with held:
+    busy = OSError(f"another job is saving to {root}; give each job a folder of its own")
+    with files.locked(root / _LOCK, busy, _LOCK_SECONDS):
         previous = _current(root)
         _remove_stale(root, previous)
-        (subfolder := root / f"shards-{uuid.uuid4().hex}").mkdir()
+        subfolder = root / f"shards-{uuid.uuid4().hex}"
+        subfolder.mkdir()
         try:
             yield subfolder
         finally:
@@ -49,14 +46,13 @@ def checksum(file: Path) -> str:
 
 
 def commit(subfolder: Path, checksums: dict[str, str]) -> None:
-    root, draft = subfolder.parent, subfolder / MANIFEST
+    draft = subfolder / MANIFEST
     sizes = {name: (subfolder / name).stat().st_size for name in checksums}
     manifest = {"version": _VERSION, "folder": subfolder.name, "sizes": sizes, "sha256": checksums}
     draft.write_text(json.dumps(manifest, indent=2))
     for path in (*subfolder.iterdir(), subfolder):
-        _flush(path)
-    draft.replace(root / MANIFEST)
-    _flush(root)
+        files.flush(path)
+    files.publish(draft, subfolder.parent / MANIFEST)
 
 
 def read_manifest(root: Path) -> Manifest:
@@ -66,7 +62,8 @@ def read_manifest(root: Path) -> Manifest:
         raise FileNotFoundError(f"{root} holds no finished checkpoint: it has no {MANIFEST}")
     try:
         stored = json.loads(path.read_bytes())
-        if (version := stored["version"]) not in (1, _VERSION):
+        version = stored["version"]
+        if version not in (1, _VERSION):
             raise ValueError(f"its version is {version!r}, but this release reads versions 1 to {_VERSION}")
         sizes = dict(stored["sizes"])
         for name in (stored["folder"], *sizes):
@@ -106,12 +103,3 @@ def _remove_stale(root: Path, previous: Path | None) -> None:
                     if _OWN_FILE.fullmatch(file.name):
                         file.unlink()
                 folder.rmdir()
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
