@@ -1,7 +1,11 @@
-"""Hosts that `ep_moe` plugs into. Each loads on first use."""
+"""Hosts that `ep_moe` plugs into. Each loads on first use, but the guards against their misuse are always on."""
 
 import importlib
 from types import ModuleType
+
+from ep_moe.integrations.guards import register_hosts
+
+register_hosts()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -17,19 +17,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe.distributed.ranks import Ranks
 from ep_moe.dtensors import is_dtensor
-from ep_moe.integrations.subclassing import overrides, require_overridden
+from ep_moe.integrations.guards import refuse_ddp
+from ep_moe.integrations.private.torch import DDP
+from ep_moe.integrations.subclassing import overrides
 from ep_moe.layer.guards.audit import is_capturing, is_due
 from ep_moe.layer.guards.dense import require_equal_weights
-from ep_moe.layer.hosts import refuse_ddp
 from ep_moe.layer.model import audit_experts
 from ep_moe.layer.ownership import adapter_weights, expert_tensors, expert_weights
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.routing.router import Router
 from ep_moe.training.reduction import shards_on_mesh, share_overflows
 
+DDP.require()
+
 __all__ = ["DistributedDataParallel"]
 _at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
-_hooks = WeakIdKeyDictionary()  # each expert weight's, so that one reducer can take it over from another
+_hooks = WeakIdKeyDictionary()  # Each expert weight's hooks are here, so that one reducer can take it from another.
 _PLACEHOLDER = "ep_moe_ddp_placeholder"
 _FIRST_AUDITED_CALLS = 8
 
@@ -40,10 +43,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     Every gradient, an expert's too, is that of the mean of the ranks' losses.
     """
 
-    _knows_experts = True
+    knows_experts = True  # The guards let this class pass.
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, **ddp_options: Any) -> None:
-        require_overridden(DistributedDataParallel, nn.parallel.DistributedDataParallel)
         reducer = _ExpertReducer(module, mesh)
         if any(map(is_dtensor, reducer.weights())):
             raise ValueError("FSDP2 already holds this model's experts; use one host, or move through a checkpoint")
@@ -61,7 +63,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._refuse_an_outer_ddp()
         out = super().forward(*inputs, **kwargs)
-        if torch.is_grad_enabled():  # as for the dense weights, the forward decides whether `no_sync` applies
+        if torch.is_grad_enabled():  # As for the dense weights, the forward decides whether `no_sync` applies.
             self._expert_reducer.expect_backward(out, self.require_backward_grad_sync)
         self._audit()
         return out
@@ -100,7 +102,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @overrides
     def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
         """Under `join`, every rank comes here once a step, whether or not it has a batch."""
-        dist.all_reduce(joined := torch.tensor(float(is_joined_rank), device=self.device), group=self.process_group)
+        joined = torch.tensor(float(is_joined_rank), device=self.device)
+        dist.all_reduce(joined, group=self.process_group)
         if joined:
             raise RuntimeError(
                 "join cannot stand in for a rank that has run out of batches, since the others need its experts; "
@@ -118,7 +121,7 @@ def _dense_view(module: Any, shards: list[ExpertShard]) -> Iterator[None]:
     ignored = list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     hidden = ignored + [name for name, tensor in tensors if tensor in own]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
-    if not any(weight.requires_grad for weight in set(module.parameters()) - own):  # torch insists on one
+    if not any(weight.requires_grad for weight in set(module.parameters()) - own):  # torch insists on one.
         placeholder = nn.Parameter(torch.zeros(1, device=next(module.parameters()).device))
         module.register_parameter(_PLACEHOLDER, placeholder)
     try:
@@ -139,11 +142,14 @@ class _ExpertReducer:
     """Its hooks are on the weights only from a wrapper's forward to the end of that forward's backward."""
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        self.model, self.mesh, self.shards = model, mesh, shards_on_mesh(model, mesh)
-        self.dp_group, self.ep_group = mesh.get_group(0), mesh.get_group(1)
+        self.model = model
+        self.mesh = mesh
+        self.shards = shards_on_mesh(model, mesh)
+        self.dp_group = mesh.get_group(0)
+        self.ep_group = mesh.get_group(1)
         self.syncs = True
         self.handles: list[RemovableHandle] = []
-        self.averages: dict[Tensor, Any] = {}  # in flight
+        self.averages: dict[Tensor, Any] = {}  # These all-reduces are in flight.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ExpertReducer":
         return _ExpertReducer(copy.deepcopy(self.model, memo), self.mesh)
@@ -161,19 +167,22 @@ class _ExpertReducer:
                 for tensor in expert_tensors(shard).values():
                     dist.broadcast(tensor.detach(), group=self.dp_group, group_src=0)
         for shard in self.shards if weights_too else ():
-            for weight in adapter_weights(shard).values():  # random, and ranks often have seeds of their own
+            for weight in adapter_weights(shard).values():  # It is random, and ranks often have their own seeds.
                 _keep_first_copies(weight.detach(), shard)
 
     @torch._disable_dynamo
     def expect_backward(self, out: object, syncs: bool) -> None:
         self.syncs = syncs
         self.attach()
-        if outputs := [tensor for tensor in _find_tensors(out) if tensor.grad_fn is not None]:
+        outputs = [tensor for tensor in _find_tensors(out) if tensor.grad_fn is not None]
+        if outputs:
             torch.autograd.graph.register_multi_grad_hook(outputs, self.start_backward, mode="any")
 
     def attach(self) -> None:
         self.detach()
-        for weight, shard in filter(lambda pair: pair[0].requires_grad, self.weights().items()):
+        for weight, shard in self.weights().items():
+            if not weight.requires_grad:
+                continue
             for handle in _hooks.get(weight, ()):
                 handle.remove()
             divide = functools.partial(self.divide, shard)
@@ -185,9 +194,10 @@ class _ExpertReducer:
             self.handles.pop().remove()
 
     def start_backward(self, _: object) -> None:
-        if not self.handles:  # a second backward
+        if not self.handles:  # This is a second backward of one forward.
             self.attach()
-        _at_end_of_backward(lambda: _at_end_of_backward(self.finish_backward))  # behind torch's own reducer
+        # Queueing it twice puts it behind torch's own reducer.
+        _at_end_of_backward(lambda: _at_end_of_backward(self.finish_backward))
 
     def divide(self, shard: ExpertShard, gradient: Tensor) -> Tensor:
         """Before it accumulates, so that earlier micro-batches are not divided again."""
@@ -214,7 +224,8 @@ class _ExpertReducer:
             # A rank that holds no expert can only learn of an overflow from a dense gradient.
             is_spread_thin = any(not all(shard.layout.placement.experts) for shard in self.shards)
             watched = self.model.parameters() if is_spread_thin else self.weights()
-            if gradients := [weight.grad for weight in watched if weight.grad is not None]:
+            gradients = [weight.grad for weight in watched if weight.grad is not None]
+            if gradients:
                 share_overflows(gradients, self.ep_group)
             for shard in self.shards:
                 if shard.is_audited and not shard.audit.has_followed_a_step:

@@ -10,14 +10,16 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_moe.integrations.private.torch import FSDP
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.training.reduction import shards_on_mesh
-from ep_moe.transport.choice import require_default_placement
+
+FSDP.require()
 
 __all__ = ["shard_experts"]
 Model = TypeVar("Model", bound=nn.Module)
-_dividing = WeakIdKeyDictionary()  # The gathered weights that have our hook.
+_dividing = WeakIdKeyDictionary()  # These gathered weights have our hook.
 
 
 def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
@@ -26,16 +28,17 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
     `mesh` lays out all ranks as (data-parallel, the experts' group). Every gradient, an expert's too, is then that
     of the mean of the ranks' losses. `fsdp_options` go to `fully_shard`.
     """
-    shards, (dp_size, ranks) = shards_on_mesh(model, mesh), mesh.shape
+    shards = shards_on_mesh(model, mesh)
+    dp_size, ranks = mesh.shape
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("call shard_experts once, and before any fully_shard")
     dense = {shard: _dense_children(shard) for shard in shards}
     for shard in shards:
-        require_default_placement(shard.transport, "FSDP2")
+        shard.layout.require_default_placement("FSDP2")
         if torch.__version__ < "2.13" and not all(weight.is_floating_point() for weight in shard.parameters()):
             raise NotImplementedError("FSDP takes packed experts from torch 2.13 on; use DDP")
-        if shard.transport is not None and shard.transport.num_experts % ranks:
-            raise ValueError(f"FSDP needs equal shares, but {ranks} ranks hold {shard.transport.num_experts} experts")
+        if shard.layout.num_experts % ranks:
+            raise ValueError(f"FSDP needs equal shares, but {ranks} ranks hold {shard.layout.num_experts} experts")
     dp_mesh, expert_mesh = (mesh[name] for name in mesh.mesh_dim_names or ())
     all_ranks = functools.cache(lambda: DeviceMesh(mesh.device_type, mesh.mesh.flatten()))
 
@@ -57,7 +60,8 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
             setattr(shard.get_submodule(owner), attribute, nn.Parameter(spread, weight.requires_grad))
         for module in (shard,) if shard.wrapper is None else (shard, shard.wrapper):
             fully_shard(module, mesh=dp_mesh, shard_placement_fn=cut, **fsdp_options)
-        if ranks > 1:  # not `set_gradient_divide_factor`: with one data-parallel rank, FSDP applies that twice
+        # With one data-parallel rank, FSDP would apply its own `set_gradient_divide_factor` twice.
+        if ranks > 1:
             shard.register_forward_pre_hook(functools.partial(_divide_gradients, ranks))
     return model
 
@@ -74,7 +78,8 @@ def _dense_children(shard: ExpertShard) -> list[nn.Module]:
     """Those with dense parameters, such as a norm after the experts. FSDP shards them over all ranks."""
     experts = set(expert_weights(shard).values())
     dense = {name: part for name, part in shard.named_children() if set(part.parameters()) - experts}
-    if mixed := [name for name, part in dense.items() if not experts.isdisjoint(part.parameters())]:
+    mixed = [name for name, part in dense.items() if not experts.isdisjoint(part.parameters())]
+    if mixed:
         raise NotImplementedError(
             f"FSDP cannot shard {mixed[0]}, which holds both experts and dense parameters; use DDP"
         )

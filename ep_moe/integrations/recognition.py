@@ -8,7 +8,8 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.kernels.types import split_gate_up
 
-_SMALL, _HUGE = 0.5, 1e6  # inside and outside any clamp
+_SMALL = 0.5  # This is inside any clamp.
+_HUGE = 1e6  # This is outside any clamp.
 
 
 @torch.no_grad()
@@ -20,17 +21,21 @@ def recognize(function: Callable[[Tensor], Tensor], width: int, interleaved: boo
     points = torch.zeros(4, width, dtype=torch.float64, device="cpu")
     gate, up = split_gate_up(points, interleaved)
     gate += _SMALL
-    up[1], up[2], up[3] = _SMALL, _HUGE, -_HUGE
+    up[1] = _SMALL
+    up[2] = _HUGE
+    up[3] = -_HUGE
     at_zero, at_small, at_top, at_bottom = function(points)[:, 0].double()
     slope = (at_small - at_zero) / _SMALL
-    fitted = (slope / _SMALL).logit() / _SMALL, (at_top - at_bottom) / (2 * slope), at_zero / slope
-    alpha, limit, up_offset = (round(float(value), 4) for value in fitted)
+    alpha = round(float((slope / _SMALL).logit() / _SMALL), 4)
+    limit = round(float((at_top - at_bottom) / (2 * slope)), 4)
+    up_offset = round(float(at_zero / slope), 4)
     if not limit > 0:
         return None
     candidate = SwiGLU(alpha, limit if limit < _HUGE / 2 else None, up_offset)
 
     rows = torch.randn(16, width, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
     rows *= torch.logspace(-2, 5, len(rows), device="cpu")[:, None]
-    got, want = function(rows).double(), candidate(*split_gate_up(rows, interleaved))
+    got = function(rows).double()
+    want = candidate(*split_gate_up(rows, interleaved))
     scale = want.abs().amax(1, keepdim=True)
     return candidate if got.shape == want.shape and bool(((got - want).abs() <= 1e-6 * scale).all()) else None

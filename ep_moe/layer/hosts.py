@@ -1,70 +1,60 @@
-"""Noticing a host that takes every parameter to be equal on all ranks, and so would mix different experts silently."""
+"""What the core needs to know about the frameworks that train a model. It names none: `integrations` registers them."""
 
-import inspect
-import sys
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-from torch.nn.parallel import DistributedDataParallel
-
-from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.ownership import ExpertHolder, expert_weights
+from torch import nn
 
 
-def sharding_host(weight: object) -> str | None:
-    """The host that has taken over how `weight` and its optimizer state are cut and stored, if one has."""
-    if is_dtensor(weight):
-        return "FSDP2"
-    return "DeepSpeed's ZeRO" if hasattr(weight, "group_name") or hasattr(weight, "ds_id") else None
+class Host(NamedTuple):
+    """How to recognize one framework's work on a model. A host leaves out the fields that do not apply to it.
+
+    Attributes:
+        name: The host's name in an error message.
+        manages: Whether the host has taken over how this weight, or this optimizer's state, is cut and stored.
+        empties: Whether the host empties this weight between its uses, so that its shape says nothing.
+        model_wrapper: A class that the host puts around a whole model, which it keeps as `module`.
+        wrapped_experts_name: The name under which the host keeps a module of experts that it has wrapped.
+    """
+
+    name: str
+    manages: Callable[[object], bool] | None = None
+    empties: Callable[[object], bool] | None = None
+    model_wrapper: type[nn.Module] | None = None
+    wrapped_experts_name: str | None = None
 
 
-def runs_in_pipeline() -> bool:
-    """A stage leaves no mark on its module, so this looks for one among the callers, if stages can exist at all."""
-    stages = sys.modules.get("torch.distributed.pipelining.stage")
-    if stages is None:
-        return False
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals is stages.__dict__ and getattr(frame.f_locals.get("self"), "group_size", 1) > 1:
-            return True
-        frame = frame.f_back
-    return False
+known_hosts: list[Host] = []
+
+# A module of experts passes itself to each guard before each of its calls. A guard raises if a host would mix the
+# ranks' experts. It runs in every forward, so it must be cheap, and `torch.compile` must be able to trace it.
+call_guards: list[Callable[[Any], None]] = []
 
 
-def refuse_deepspeed() -> NoReturn:
-    _refuse("DeepSpeed", "pass it ep_moe.integrations.deepspeed.prepare(model)")
+def sharding_host(weight_or_optimizer: object) -> str | None:
+    """The name of the host that has taken over how it is cut and stored, if one has."""
+    for host in known_hosts:
+        if host.manages is not None and host.manages(weight_or_optimizer):
+            return host.name
+    return None
 
 
-def refuse_ddp() -> NoReturn:
-    _refuse(
-        "DDP",
-        "use ep_moe.integrations.ddp.DistributedDataParallel and keep the model from accelerator.prepare, or train "
-        "with ep_moe.integrations.transformers.Trainer",
-    )
+def is_emptied(weight: object) -> bool:
+    """Whether a host empties `weight` between its uses."""
+    return any(host.empties is not None and host.empties(weight) for host in known_hosts)
 
 
-def refuse_unaware_wrappers(shard: ExpertHolder) -> None:
-    """Call this during the forward of a module whose parameters differ from rank to rank."""
-    ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-    if ddp is not None and _averages(ddp, shard):
-        refuse_ddp()
-    if vars(shard).get("_is_fsdp_managed_module") and not all(map(is_dtensor, expert_weights(shard).values())):
-        _refuse("FSDP", "call ep_moe.integrations.fsdp.shard_experts before fully_shard")
-    for steps in getattr(shard._modules.get("parametrizations"), "_modules", {}).values():
-        if any(type(step).__module__.startswith("peft.") for step in steps):
-            raise NotImplementedError(
-                "PEFT takes this rank's experts for all; across ranks it serves only a LoraConfig on a model from "
-                "ep_moe.integrations.transformers. For an MoE, call its add_lora"
-            )
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The model inside the hosts' wrappers."""
+    wrappers = tuple(host.model_wrapper for host in known_hosts if host.model_wrapper is not None)
+    while isinstance(model, wrappers):
+        model = model.get_submodule("module")
+    return model
 
 
-def _averages(ddp: DistributedDataParallel, shard: ExpertHolder) -> bool:
-    if getattr(ddp, "_knows_experts", False):
-        return False
-    if torch.compiler.is_compiling():  # a search would make every parameter of the model an input of the graph
-        return True
-    return not set(expert_weights(shard).values()).isdisjoint(getattr(ddp, "_module_parameters", ()))
-
-
-def _refuse(host: str, remedy: str) -> NoReturn:
-    raise RuntimeError(f"{host} overwrites a rank's experts with those of other ranks; {remedy}")
+def unwrap_experts_name(name: str) -> str:
+    """The name that a module of experts had before a host wrapped it."""
+    for host in known_hosts:
+        if host.wrapped_experts_name is not None:
+            name = name.replace(f".{host.wrapped_experts_name}", "")
+    return name

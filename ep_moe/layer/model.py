@@ -16,7 +16,8 @@ def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
 
 
 def require_expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
-    if not (shards := expert_shards(model)):
+    shards = expert_shards(model)
+    if not shards:
         raise ValueError(f"{type(model).__name__} has no ep_moe experts; parallelize it first")
     return shards
 

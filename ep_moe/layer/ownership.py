@@ -11,6 +11,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.layer.hosts import is_emptied
 from ep_moe.layout.expert_layout import ExpertLayout
 
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
@@ -47,11 +48,11 @@ def expert_weights(holder: ExpertHolder) -> dict[str, nn.Parameter]:
 
 
 def local_tensors(holder: ExpertHolder) -> dict[str, Tensor]:
-    """The `expert_tensors` that are plain and in memory: neither cut further by FSDP2 or ZeRO 3, nor offloaded."""
+    """The `expert_tensors` that are plain and in memory: neither cut further by a host, nor offloaded."""
     return {
         name: tensor
         for name, tensor in expert_tensors(holder).items()
-        if not (is_dtensor(tensor) or hasattr(tensor, "ds_id") or tensor.is_meta)
+        if not (is_dtensor(tensor) or is_emptied(tensor) or tensor.is_meta)
     }
 
 
@@ -60,7 +61,7 @@ def adapter_weights(holder: ExpertHolder) -> dict[str, nn.Parameter]:
     if holder.wrapper is None:
         return {}
     inside = set(holder.parameters())
-    return {name: p for name, p in holder.wrapper.named_parameters("wrapper") if p not in inside}
+    return {name: weight for name, weight in holder.wrapper.named_parameters("wrapper") if weight not in inside}
 
 
 def _declared(holder: ExpertHolder, tensors: Iterable[tuple[str, AnyTensor]]) -> dict[str, AnyTensor]:
@@ -71,8 +72,7 @@ def _is_experts(holder: ExpertHolder, name: str, tensor: Tensor) -> bool:
     if not tensor.dim() or any(f"{name}.".startswith(f"{part}.") for part in holder.dense_parts):
         return False
     layout = holder.layout
-    # ZeRO 3 empties a parameter between its uses, so its shape says nothing.
-    if layout.group is None or hasattr(tensor, "ds_id"):
+    if layout.group is None or is_emptied(tensor):
         return True
     count = layout.num_experts if is_dtensor(tensor) else layout.slots.local_count
     # While a checkpoint loads, a packed weight's place is held by a parameter with no rows.

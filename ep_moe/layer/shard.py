@@ -36,13 +36,15 @@ class ExpertShard(GuardedExperts):
     Attributes:
         runner: Runs the experts, with the options and over the transport that `attach` was given.
         ranks_per_loss: Under tensor parallelism, the tokens of this many ranks make up one loss.
-        is_in_pipeline: Whether the model is a stage of a pipeline. That is known from its first forward as one.
+        is_in_pipeline: Whether the model is a stage of a pipeline. A guard sets it in its first forward as one.
+        choice_observers: Each is called with the `ids` of every call, as to count the experts' load.
     """
 
     runner: ExpertRunner
     ranks_per_loss = 1
     data_parallel = DataParallel()
     is_in_pipeline = False
+    choice_observers: tuple[Callable[[Tensor], None], ...] = ()
 
     def attach(self, num_experts: int, transport: Transport | None, options: ExpertOptions) -> None:
         """Raises if the options do not combine. With no `transport`, this module holds all `num_experts`."""
@@ -50,8 +52,12 @@ class ExpertShard(GuardedExperts):
             layer = self.runner.layer
         else:
             layer = 0 if transport is None else transport.handshake.number_layer()
-        self.runner = ExpertRunner(options, transport, layer)
-        self.layout = ExpertLayout(num_experts) if transport is None else transport.layout
+        self.hold(num_experts, ExpertRunner(options, transport, layer))
+
+    def hold(self, num_experts: int, runner: ExpertRunner) -> None:
+        """`attach`, for a caller that has built the runner itself."""
+        self.runner = runner
+        self.layout = ExpertLayout(num_experts) if runner.transport is None else runner.transport.layout
         self._enrol()
 
     @property
@@ -85,14 +91,11 @@ class ExpertShard(GuardedExperts):
         module's own for this call, and comes from its `with_options`.
         """
         runner = runner or self.runner
-        is_compiling = torch.compiler.is_compiling()
-        may_train = self.training or torch.is_grad_enabled()
-        if may_train and not is_compiling and not self.is_in_pipeline and hosts.runs_in_pipeline():
-            self.is_in_pipeline = True
-        is_split = self.layout.is_split
-        if is_split:
-            hosts.refuse_unaware_wrappers(self)
+        for guard in hosts.call_guards:
+            guard(self)
         pending = runner.start(x, ids, weights, w13, w2, b13, b2)
+        for observe in self.choice_observers:
+            observe(ids)
         if meanwhile is None:
             out = pending.wait()
         elif runner.transport is None:  # Nothing travels. The order of the two decides how the tokens' gradient rounds.
@@ -101,17 +104,13 @@ class ExpertShard(GuardedExperts):
             out = meanwhile() + pending.wait()
         # The call has shown that all ranks are here. A transport with a `max_tokens` promises not to sync.
         transport = runner.transport
-        if is_split and not is_compiling and self.is_audited and transport and transport.max_tokens is None:
+        may_audit = self.layout.is_split and self.is_audited and not torch.compiler.is_compiling()
+        if may_audit and transport and transport.max_tokens is None:
             audit = self.audit
             audit.calls += 1
             if audit.calls >= audit.next_due:
                 audit.run_when_due(self, x.device)
         return out
-
-    def set_deepspeed_parallelism(self, *_: object) -> None:
-        """`deepspeed.initialize` calls this on every module that has it."""
-        if self.is_split:
-            hosts.refuse_deepspeed()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

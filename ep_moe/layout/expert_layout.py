@@ -60,6 +60,11 @@ class ExpertLayout:
             return dist.get_process_group_ranks(self.group)
         return [dist.get_rank() if dist.is_initialized() else 0]
 
+    def require_default_placement(self, host: str) -> None:
+        """For a `host` that knows only of contiguous blocks of experts."""
+        if self.is_movable:
+            raise NotImplementedError(f"{host} shards and saves experts in contiguous blocks, so it takes no placement")
+
     def sum_replicas(self, gradient: Tensor) -> int:
         """Give each replica in `gradient [local slots, ...]` the sum over its expert's replicas. Returns bytes sent."""
         if self.group is None:

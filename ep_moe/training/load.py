@@ -33,11 +33,12 @@ class LoadMeter:
         for name, shard in shards.items():
             weight = next(iter(expert_weights(shard).values()))
             self._counts[name] = torch.zeros(shard.layout.num_experts + 1, dtype=torch.int64, device=weight.device)
-            shard.register_forward_pre_hook(functools.partial(_count, self._counts[name], padding), with_kwargs=True)
+            shard.choice_observers += (functools.partial(_count, self._counts[name], padding),)
 
     def take(self, group: ProcessGroup | None = None) -> dict[str, Tensor]:
         """Each layer's load `[E]` since the last call, on the CPU. A collective: a sum over `group`, or all ranks."""
-        total, group = torch.cat([counts[:-1] for counts in self._counts.values()]), Ranks(group).group
+        total = torch.cat([counts[:-1] for counts in self._counts.values()])
+        group = Ranks(group).group
         if group is not None:
             dist.all_reduce(total, group=group)
         torch._foreach_zero_(list(self._counts.values()))
@@ -49,7 +50,7 @@ class _Padding:
     """Follows the calls of the modules around the experts that take an `attention_mask`."""
 
     def __init__(self, model: nn.Module, shards: set[nn.Module]) -> None:
-        self.mask: Tensor | None = None  # Flat, and True on the padding of the call that is running.
+        self.mask: Tensor | None = None  # It is flat, and True on the running call's padding.
         for module in model.modules():
             names = list(inspect.signature(module.forward).parameters) if shards <= set(module.modules()) else []
             if "attention_mask" in names and "input_ids" in names:
@@ -68,11 +69,10 @@ class _Padding:
         self.mask = None
 
 
-def _count(counts: Tensor, padding: _Padding, _: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
-    ids: Any = inputs[1] if len(inputs) > 1 else named.get("ids", named.get("top_k_index"))
+def _count(counts: Tensor, padding: _Padding, ids: Tensor) -> None:
     if padding.mask is not None and padding.mask.shape == ids.shape[:-1]:
         ids = ids.masked_fill(padding.mask[:, None].to(ids.device), -1)
-    ids = ids.flatten().long() % len(counts)  # "no expert", as -1 or E, lands in the extra entry
+    ids = ids.flatten().long() % len(counts)  # An id of -1 or E means no expert, and lands in the extra entry.
     count(counts, torch.zeros_like(counts).index_add_(0, ids, torch.ones_like(ids)))
 
 

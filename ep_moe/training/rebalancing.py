@@ -28,8 +28,8 @@ from ep_moe.training.state import named_shards
 class _Move(NamedTuple):
     layout: ExpertLayout
     target: Placement
-    tensors: list[Tensor]  # each with this rank's slots along its first dimension
-    device: torch.device  # On which they travel. A copy of the model may be kept elsewhere.
+    tensors: list[Tensor]  # Each has this rank's slots along its first dimension.
+    device: torch.device  # They travel on this device. A copy of the model may be kept elsewhere.
 
 
 def rebalance(
@@ -61,12 +61,13 @@ def rebalance(
             with files.blaming(names[0]):
                 target = _target(layout.placement, [layers[name] for name in names])
                 moves[names[0]] = _moves([shards[name] for name in names], target, optimizer)
-        return {name: list(map(_outline, its)) for name, its in moves.items()}
+        return {name: list(map(_outline, layer_moves)) for name, layer_moves in moves.items()}
 
     ranks = Ranks(group)
     first, *others = ranks.on_each(plan)
     for rank, theirs in enumerate(others, 1):
-        if differing := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+        differing = [name for name in first | theirs if first.get(name) != theirs.get(name)]
+        if differing:
             raise ValueError(
                 f"ranks 0 and {rank} disagree on {differing[0]}: its load, placement, copies or optimizer state"
             )
@@ -95,22 +96,19 @@ def _moves(shards: list[ExpertShard], target: Placement, optimizer: Optimizer | 
 
 def _outline(move: _Move) -> object:
     """What must be equal on all ranks."""
-    return move.layout.placement.experts, move.target.experts, [(t.shape[1:], t.dtype) for t in move.tensors]
+    forms = [(tensor.shape[1:], tensor.dtype) for tensor in move.tensors]
+    return move.layout.placement.experts, move.target.experts, forms
 
 
 def _refuse_sharded_optimizers(shards: Mapping[str, ExpertShard], optimizer: object) -> None:
-    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
     weights = [weight for shard in shards.values() for weight in expert_weights(shard).values()]
-    host = next(filter(None, map(sharding_host, weights)), None)
-    if (
-        not host
-        and optimizer is not None
-        and ("ZeroRedundancyOptimizer" in kinds or not isinstance(optimizer, Optimizer))
-    ):
+    host = next(filter(None, map(sharding_host, [*weights, optimizer])), None)
+    if host is None and optimizer is not None and not isinstance(optimizer, Optimizer):
         host = type(optimizer).__name__
-    if host:
+    if host is not None:
         raise NotImplementedError(
-            f"experts cannot move under {host}, which holds their state; use DDP and a torch optimizer"
+            f"experts cannot move under {host}, which holds their state; use "
+            "a torch optimizer and ep_moe.integrations.ddp.DistributedDataParallel"
         )
 
 
@@ -149,6 +147,8 @@ def _target(current: Placement, wishes: list[Tensor | Placement]) -> Placement:
     require_fit(target, current.num_experts, current.world_size)
     if any(not isinstance(wish, Placement) or wish != target for wish in wishes):
         raise ValueError("the layers that share its transport need one placement")
-    if (sizes := list(map(len, target.experts))) != (present := list(map(len, current.experts))):
+    sizes = list(map(len, target.experts))
+    present = list(map(len, current.experts))
+    if sizes != present:
         raise ValueError(f"the ranks have {present} slots, but the new placement needs {sizes}")
     return target

@@ -107,7 +107,7 @@ class StoredState:
         elif shape == whole:
             value = torch.empty_like(parameter, dtype=dtype)
         elif is_dtensor(parameter):
-            raise NotImplementedError(f"{key} is not shaped like its parameter, so FSDP's cut of it is unknown")
+            raise NotImplementedError(f"{key} is not shaped like its parameter, so how it is sharded is unknown")
         else:
             value = parameter.new_empty((len(parameter), *shape[1:]) if holding else shape, dtype=dtype)
         self._add(key, value, holding)

@@ -94,5 +94,5 @@ def _not_a_transport(value: object) -> TypeError:
 
 
 def require_default_placement(transport: Transport | None, host: str) -> None:
-    if transport is not None and transport.layout.is_movable:
-        raise NotImplementedError(f"{host} shards and saves experts in contiguous blocks, so it takes no placement")
+    if transport is not None:
+        transport.layout.require_default_placement(host)

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import inspect
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,30 @@ def test_no_import_circle():
     graph = {name: modules.keys() & set(imported_modules(file, modules)) for name, file in modules.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())  # This raises, and names the circle.
     assert len(order) == len(modules)
+
+
+def words_in_code(tree):
+    """Every name and string but the docstrings. A message may still point the user to one of our integrations."""
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and node in docstrings:
+            continue
+        for _, value in ast.iter_fields(node):
+            if isinstance(value, str):
+                yield re.sub(r" ep_moe\.integrations\.[\w.]+", "", value)
+
+
+def test_no_host_is_named_below_the_integrations():
+    hosts = re.compile(
+        r"deepspeed|ds_id|autoep|zeroredundancy|megatron|torchtitan|transformers|peft|base_layer|vllm|fsdp"
+        r"|distributeddataparallel|(?<![a-z])ddp(?![a-z])|pipelining|currentframe|_getframe",
+        re.IGNORECASE,
+    )
+    found = []
+    for file in PACKAGE.rglob("*.py"):
+        if file.relative_to(PACKAGE).parts[0] not in ("integrations", "cli"):
+            found += [(file.name, word) for word in words_in_code(ast.parse(file.read_text())) if hosts.search(word)]
+    assert not found
 
 
 def test_a_transport_has_few_methods():

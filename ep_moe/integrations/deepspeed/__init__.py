@@ -8,7 +8,9 @@ if importlib.util.find_spec("deepspeed") is None:
 from ep_moe.integrations.deepspeed.autoep import accelerate
 from ep_moe.integrations.deepspeed.engine import adopt_engines
 from ep_moe.integrations.deepspeed.own_layers import expert_group, prepare
+from ep_moe.integrations.private.deepspeed import DEEPSPEED
 
+DEEPSPEED.require()
 adopt_engines()
 
 __all__ = ["accelerate", "expert_group", "prepare"]

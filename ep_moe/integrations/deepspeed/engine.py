@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.torch_version import TorchVersion
 
-from ep_moe.integrations.deepspeed.optimizers import CountingExperts, separate_experts
+from ep_moe.integrations.deepspeed.optimizers import CountingExperts, has_unseen_scheduler, separate_experts, split_copy
 from ep_moe.integrations.subclassing import extend_class, overrides
 from ep_moe.layer.model import expert_shards
 from ep_moe.layer.ownership import expert_weights
@@ -32,16 +32,17 @@ class EngineShard(ExpertShard):
     marks_shares = False
 
     def tag(self) -> None:
-        self.ep_size = 1 if self.transport is None else self.transport.group.size()
+        self.ep_size = self.layout.world_size
         self.expert_group_name = f"ep_size_{self.ep_size}"
         for weight in expert_weights(self).values():
             vars(weight).update(allreduce=False, group_name=self.expert_group_name)
 
     def set_deepspeed_parallelism(self, *_: object) -> None:
-        self.tag()  # again, since a copy or a new parametrization has parameters with no tag
+        """`deepspeed.initialize` calls this. A copy, or a new parametrization, has parameters with no tag yet."""
+        self.tag()
 
     def _experts_in_state_dict(self) -> list[int] | None:
-        return None if self.transport is None else self.transport.local_experts
+        return None if self.layout.group is None else self.layout.local_experts
 
 
 class ExpertEngine(DeepSpeedEngine):
@@ -54,11 +55,15 @@ class ExpertEngine(DeepSpeedEngine):
     def _configure_optimizer(self, client_optimizer: object, model_parameters: list[Any]) -> None:
         for earlier in [engine for engine in _engines if engine.module is self.module]:
             _engines.remove(earlier)
-            earlier.destroy()  # or its hooks would take the gradients
+            earlier.destroy()  # Otherwise its hooks would take the gradients.
         _engines.add(self)
         for number, group in enumerate(model_parameters):
             if isinstance(group, dict):
                 group.setdefault("name", f"group {number}")
+        if isinstance(client_optimizer, Optimizer) and has_unseen_scheduler(client_optimizer, self.client_lr_scheduler):
+            wrapper = super()._do_optimizer_sanity_check(client_optimizer)
+            if self._needs_expert_groups(wrapper):
+                client_optimizer = split_copy(client_optimizer)
         has_experts = self.has_moe_layers
         super()._configure_optimizer(client_optimizer, model_parameters)
         self.has_moe_layers: bool = has_experts
@@ -68,11 +73,14 @@ class ExpertEngine(DeepSpeedEngine):
     def _do_optimizer_sanity_check(self, optimizer: Optimizer) -> str | None:
         """Returns the kind of wrapper that the optimizer is about to get, if any."""
         wrapper = super()._do_optimizer_sanity_check(optimizer)
-        if wrapper and self.zero_optimization_stage() < 3:
+        if self._needs_expert_groups(wrapper):
             separate_experts(optimizer, self.client_lr_scheduler)
-            # Only while the wrapper is built, which would insist that some expert trains.
+            # This lasts only while the wrapper is built, which would insist that some expert trains.
             self.has_moe_layers = any(group.get("moe") for group in optimizer.param_groups)
         return wrapper
+
+    def _needs_expert_groups(self, wrapper: str | None) -> bool:
+        return bool(wrapper) and self.zero_optimization_stage() < 3
 
     def count_experts_in_norm(self) -> None:
         if isinstance(self.optimizer, FP16_UnfusedOptimizer):
@@ -89,10 +97,12 @@ class ExpertEngine(DeepSpeedEngine):
             raise NotImplementedError("clipping experts under model parallelism, at ZeRO 0, needs deepspeed>=0.20.2")
 
     def scale(self, loss: Tensor) -> Tensor:
-        return super().scale(loss if (scale := self._forgotten_scale()) == 1 else loss.float() * scale)
+        scale = self._forgotten_scale()
+        return super().scale(loss if scale == 1 else loss.float() * scale)
 
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> Tensor:
-        if (scale := self._forgotten_scale()) == 1:
+        scale = self._forgotten_scale()
+        if scale == 1:
             return super().backward(loss, *args, **kwargs)
         return super().backward(loss.float() * scale, *args, **kwargs) / scale
 
@@ -107,9 +117,9 @@ class ExpertEngine(DeepSpeedEngine):
 
     @overrides
     def _take_model_step(self, *args: object, **kwargs: object) -> None:
-        if self.torch_autocast_z0_gradscaler:  # it looks for an overflow on this rank alone
-            parameters = (p for group in self.optimizer.param_groups for p in group["params"])
-            gradients = [p.grad for p in parameters if p.grad is not None]
+        if self.torch_autocast_z0_gradscaler:  # That scaler looks for an overflow on this rank alone.
+            parameters = (weight for group in self.optimizer.param_groups for weight in group["params"])
+            gradients = [weight.grad for weight in parameters if weight.grad is not None]
             overflows = torch.stack([~gradient.isfinite().all() for gradient in gradients]).sum()
             dist.all_reduce(overflows, group=self.data_parallel_group)
             gradients[0].masked_fill_(overflows > 0, torch.inf)
@@ -120,8 +130,11 @@ class ExpertEngine(DeepSpeedEngine):
         """The first rank saved `checkpoint`. This rank's experts have been put into it, from their own files."""
         for metadata in getattr(checkpoint["module"], "_metadata", {}).values():
             metadata.pop("experts", None)
-        if frozen := checkpoint.get(FROZEN_PARAM_FRAGMENTS):  # loaded last, and with the first rank's experts
-            frozen |= {name: p for p, name in self.param_names.items() if is_moe_param(p) and not hasattr(p, "ds_id")}
+        frozen = checkpoint.get(FROZEN_PARAM_FRAGMENTS)
+        if frozen:  # DeepSpeed loads these last, and they have the first rank's experts.
+            for weight, name in self.param_names.items():
+                if is_moe_param(weight) and not hasattr(weight, "ds_id"):
+                    frozen[name] = weight
         super().load_module_state_dict(checkpoint, *args, **kwargs)
 
     @overrides
@@ -140,13 +153,17 @@ class ExpertEngine(DeepSpeedEngine):
 
 
 def adopt_engines() -> None:
-    """Make every engine with spread experts an `ExpertEngine`, in time for its optimizer. DeepSpeed has no hook."""
+    """Make every engine with spread experts an `ExpertEngine`, in time for its optimizer. Others are left alone.
+
+    This patches DeepSpeed's class, which has no hook. It cannot wait for `accelerate`: by then `deepspeed.initialize`
+    has wrapped the optimizer, and AutoEP has dropped the experts' adapters without a word.
+    """
     stock = DeepSpeedEngine._configure_expert_parallel
 
     def configure(engine: DeepSpeedEngine, model: nn.Module, *args: object, **kwargs: object) -> object:
         autoep = engine._config.expert_parallel_config
         if autoep.enabled and any(isinstance(module, AutoEPMoELayer) for module in model.modules()):
-            autoep.enabled = False  # an earlier engine has done its work
+            autoep.enabled = False  # An earlier engine has replaced the layers already.
         if autoep.enabled:
             _require_whole_experts(model)
         if autoep.enabled or any(isinstance(module, (EngineShard, AutoEPMoELayer)) for module in model.modules()):

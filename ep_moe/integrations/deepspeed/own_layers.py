@@ -14,11 +14,10 @@ from ep_moe.integrations.subclassing import extend_class
 from ep_moe.layer.model import require_expert_shards
 from ep_moe.layer.ownership import expert_tensors
 from ep_moe.layer.shard import DataParallel
-from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import require_default_placement
 
 Model = TypeVar("Model", bound=nn.Module)
-_PER_EXPERT = "deepspeed_moe.experts.deepspeed_experts"  # the only keys under an MoE layer that the engine can save
+# Under an MoE layer, the engine can save only the keys that have this in them.
+_PER_EXPERT = "deepspeed_moe.experts.deepspeed_experts"
 
 
 def expert_group(ep_size: int) -> ProcessGroup:
@@ -33,17 +32,22 @@ def expert_group(ep_size: int) -> ProcessGroup:
 def prepare(model: Model) -> Model:
     """Ready a model whose experts are spread over an `expert_group` for `deepspeed.initialize`, at ZeRO 0 to 2.
 
-    In place; returns the model. The engine then reduces, clips, saves and loads the experts as it does its own.
+    In place; returns the model. The engine then reduces, clips, saves and loads the experts as it does its own. The
+    layers keep the options that they were built with, such as `precision`.
     """
     shards = require_expert_shards(model)
     for name, shard in shards.items():
-        if shard.transport is None:
+        layout = shard.layout
+        if layout.group is None:
             raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
-        require_default_placement(shard.transport, "DeepSpeed")
+        layout.require_default_placement("DeepSpeed")
         if shard.wrapper is not None:
             raise NotImplementedError(f"DeepSpeed would save one rank's part of {name}'s adapter; use DDP or FSDP2")
-        if (count := shard.transport.num_experts) % (ranks := shard.transport.group.size()):
-            raise ValueError(f"DeepSpeed needs equal shares, but {ranks} ranks hold the {count} experts of {name}")
+        if layout.num_experts % layout.world_size:
+            raise ValueError(
+                f"DeepSpeed needs equal shares, but {layout.world_size} ranks hold the {layout.num_experts} experts "
+                f"of {name}"
+            )
     for shard in shards.values():
         if not isinstance(shard, EngineShard):
             extend_class(shard, _PreparedShard, NativeMoE).pose_as_native()
@@ -58,19 +62,17 @@ def _engine_group(ep_size: int, data_first: bool) -> ProcessGroup:
 
 
 class _PreparedShard(EngineShard):
-    transport: Transport
-
     def pose_as_native(self) -> None:
         self.tag()
-        self.num_experts, self.num_local_experts = self.transport.num_experts, len(self.transport.local_experts)
+        self.num_experts = self.layout.num_experts
+        self.num_local_experts = len(self.layout.local_experts)
         self.register_state_dict_post_hook(_split_by_expert)
         self.register_load_state_dict_pre_hook(_stack_experts)
 
     def set_deepspeed_parallelism(self, data_first: Any = False, *_: object) -> None:
         super().set_deepspeed_parallelism()
-        theirs, ours = map(
-            dist.get_process_group_ranks, (_engine_group(self.ep_size, data_first), self.transport.group)
-        )
+        theirs = dist.get_process_group_ranks(_engine_group(self.ep_size, data_first))
+        ours = self.layout.global_ranks
         if theirs != ours:
             raise ValueError(f"the experts are spread over the ranks {ours}, but DeepSpeed's group has {theirs}")
         self.data_parallel = DataParallel((groups._get_expert_data_parallel_group(self.expert_group_name),))
@@ -80,13 +82,15 @@ def _split_by_expert(shard: _PreparedShard, state: dict[str, Tensor], prefix: st
     """Each expert gets keys of its own. Dense state travels with a rank's first expert."""
     stacked = expert_tensors(shard)
     for key in [key for key in state if key.startswith(prefix)]:
-        name, tensor = key.removeprefix(prefix), state.pop(key)
+        name = key.removeprefix(prefix)
+        tensor = state.pop(key)
         for local, piece in enumerate(tensor.unbind() if name in stacked else [tensor]):
             state[f"{prefix}{_PER_EXPERT}.{local}.{name}"] = piece
 
 
 def _stack_experts(shard: _PreparedShard, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    stacked, first = expert_tensors(shard), f"{prefix}{_PER_EXPERT}.0."
+    stacked = expert_tensors(shard)
+    first = f"{prefix}{_PER_EXPERT}.0."
     for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
         keys = [f"{prefix}{_PER_EXPERT}.{local}.{name}" for local in range(shard.num_local_experts)]
         pieces = [state.pop(key) for key in keys if key in state]

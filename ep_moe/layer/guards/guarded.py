@@ -51,7 +51,8 @@ class GuardedExperts(ExpertHolder):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The metadata serves where the tensors are not marked."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata") and (experts := self._experts_in_state_dict()):
+        experts = self._experts_in_state_dict()
+        if experts and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["experts"] = experts
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any) -> None:
@@ -79,7 +80,7 @@ class GuardedExperts(ExpertHolder):
         return part
 
     def _experts_in_state_dict(self) -> list[int] | None:
-        """None under FSDP2 and DeepSpeed, which put the ranks' parts together themselves."""
+        """None under a host that puts the ranks' parts together itself."""
         if self.layout.group is None or any(map(hosts.sharding_host, self.parameters())):
             return None
         return self.layout.local_experts

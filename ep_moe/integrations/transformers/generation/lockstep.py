@@ -91,7 +91,7 @@ def uncounted_rows(model: nn.Module, is_counted: Tensor) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for shard in expert_shards(model).values():
-            if shard._forward_pre_hooks:
+            if shard.choice_observers or shard._forward_pre_hooks:
                 hooks.enter_context(shard.register_forward_pre_hook(hide, with_kwargs=True, prepend=True))
         yield
 

@@ -82,7 +82,7 @@ def _whole_stand_ins(model: nn.Module) -> Iterator[None]:
             like, stand_ins = next(shard.parameters()), {}
             one = torch.empty((), dtype=dtype if is_packed(shard) else like.dtype, device=like.device)
             for name in matrix_names(shard):
-                shape = shard._all_experts, *matrix_shape(shard, name)
+                shape = shard.layout.num_experts, *matrix_shape(shard, name)
                 stand_ins[name] = nn.Parameter(one.expand(shape), requires_grad=False)
             shard._parameters = real[shard] | stand_ins
         yield
