@@ -128,6 +128,7 @@ def test_parametrized_experts(host):
     check_step(host, 2, plain_backward, change=change)
 
 
+@pytest.mark.slow_unless("^2-")
 @pytest.mark.parametrize("second", ["ddp", "fsdp", "a copy of the wrapper", "the wrapper in another"])
 @pytest.mark.parametrize("ep", [2, 4])
 def test_wrapping_again(second, ep):
@@ -168,6 +169,7 @@ def test_fsdp_refuses_to_be_wrapped_again():
     on_mesh(2, 2, on_rank)
 
 
+@pytest.mark.slow
 @HOSTS
 def test_an_ema_copy(host):
     """FSDP2 copies no module that it holds, so there the copy is made first, and sharded too."""
@@ -195,6 +197,7 @@ def test_an_ema_copy(host):
     on_mesh(4, 2, on_rank)
 
 
+@pytest.mark.slow
 def test_rebalancing_moves_a_copy_too():
     want, moved = loss(build("own"), TOKENS), Placement([[7, 5, 3, 1], [0, 2, 4, 6]])
 
@@ -241,6 +244,7 @@ def test_fsdp_has_no_join():
     on_mesh(2, 2, on_rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [dict(find_unused_parameters=True), dict(static_graph=True), dict(gradient_as_bucket_view=True)], ids=str
 )

@@ -128,6 +128,7 @@ class Life:
             rebalance(self.model, {name: torch.tensor(load) for name, load in loads.items()}, self.optimizer)
 
 
+@pytest.mark.slow_unless("^[357]$")
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EP_MOE_LIFECYCLES", "8"))))
 def test_a_life_across_ranks_equals_that_of_one_process(seed, tmp_path):

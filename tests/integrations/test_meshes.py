@@ -3,7 +3,8 @@
 import hosts
 import pytest
 import torch
-from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
+from jobs import failure_of
+from processes import ON_CPUS
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
@@ -15,9 +16,11 @@ from ep_moe.testing import on_ranks
 CONFIG = MoEConfig(16, 8, 4, 2, shared_expert=SharedExpertConfig(8, gated=True))
 
 
-def test_a_clipped_and_a_resumed_step_on_three_dimensions(tmp_path):
-    output = succeeded(torchrun(8, PROGRAMS / "three_dimensions.py", tmp_path, **ON_CPUS))
-    assert output.count("equals one process") == 8
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["first_weights", "clipped_step", "missing_pipeline_group", "resumed_step"])
+def test_three_dimensions_equal_one_process(case, request):
+    failure = failure_of(request, "three_dimensions.py", 8, **ON_CPUS)
+    assert failure is None, failure
 
 
 @pytest.mark.parametrize("placement", [Replicate(), Shard(0), Shard(1), Shard(2), Partial()], ids=str)
@@ -25,11 +28,16 @@ def test_a_clipped_and_a_resumed_step_on_three_dimensions(tmp_path):
 def test_a_dtensor_under_ddp(group, placement):
     """Two batches, each shared by two ranks, with lengths that two does not divide."""
     torch.manual_seed(0)
-    plain, x, mask = MoE(CONFIG), torch.randn(2, 3, 5, 16, requires_grad=True), torch.rand(2, 3, 5) < 0.8
-    (want := plain(x, mask)).square().sum().div(2).backward()
+    plain = MoE(CONFIG)
+    x = torch.randn(2, 3, 5, 16, requires_grad=True)
+    mask = torch.rand(2, 3, 5) < 0.8
+    want = plain(x, mask)
+    want.square().sum().div(2).backward()
     torch.manual_seed(0)
-    tp, mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"], hosts.make_mesh(group, 4)
-    layer, batch = integrations.ddp.DistributedDataParallel(MoE(CONFIG, mesh.get_group("ep")), mesh), group.rank() // 2
+    tp = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    mesh = hosts.make_mesh(group, 4)
+    layer = integrations.ddp.DistributedDataParallel(MoE(CONFIG, mesh.get_group("ep")), mesh)
+    batch = group.rank() // 2
     if placement.is_partial():
         mine = DTensor.from_local(x[batch].detach() / 2, tp, [placement]).requires_grad_()
     else:
@@ -54,7 +62,8 @@ def test_a_dtensor_needs_experts_across_its_mesh(group):
 def test_the_first_weights_are_the_same_on_any_mesh(group, ep, experts):
     mesh = hosts.make_mesh(group, ep)
     with torch.device("meta"):
-        plain, model = hosts.Network(None, experts), hosts.Network(mesh.get_group("ep"), experts)
+        plain = hosts.Network(None, experts)
+        model = hosts.Network(mesh.get_group("ep"), experts)
     state = torch.get_rng_state()
     for part in (plain, hosts.wrap(model, "fsdp", mesh)):
         training.initialize(part.to_empty(device="cpu"), seed=3)
@@ -78,11 +87,15 @@ def test_stages_with_the_same_names_are_refused(group, tmp_path):
 
 @on_ranks(2)
 def test_a_stage_that_ran_before_its_pipeline_was_built_still_needs_the_pipeline_group(group):
-    stage, x = MoE(CONFIG), torch.randn(4, 16)
+    stage = MoE(CONFIG)
+    x = torch.randn(4, 16)
     stage(x)
     wrapped = PipelineStage(stage, group.rank(), 2, torch.device("cpu"), group=group)
     schedule = ScheduleGPipe(wrapped, 2, loss_fn=nn.functional.mse_loss)
-    schedule.step(x) if group.rank() == 0 else schedule.step(target=x)
+    if group.rank() == 0:
+        schedule.step(x)
+    else:
+        schedule.step(target=x)
     with pytest.raises(ValueError, match="pipeline_group"):
         training.clip_grad_norm_(stage, 1.0)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from hosts import CLIP, TOKENS, build, largest_error, loss, make_mesh, one_step, wrap
-from processes import PROGRAMS, succeeded, torchrun
+from jobs import failure_of
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -37,6 +37,7 @@ def plain_backward(model, tokens):
     loss(model, tokens).backward()
 
 
+@pytest.mark.slow_unless("-2-")
 @HOSTS
 @pytest.mark.parametrize("ep", [1, 2, 4])
 @pytest.mark.parametrize("kind", ["own", "granitemoe"])
@@ -44,6 +45,7 @@ def test_a_clipped_step_equals_one_process(host, ep, kind):
     check_step(host, ep, plain_backward, kind, **({} if kind == "own" else dict(num_local_experts=8)))
 
 
+@pytest.mark.slow_unless("-2-")
 @HOSTS
 @pytest.mark.parametrize("ep", [2, 4])
 @pytest.mark.parametrize("defer", [False, True])
@@ -103,11 +105,21 @@ def test_fsdp_mixed_precision():
     assert simulate(on_rank, 4) == pytest.approx([float(one_step(build("own"))[1])] * 4, rel=3e-2)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_torchrun(device, tmp_path):
-    report = succeeded(torchrun(2, PROGRAMS / "torch_hosts.py", tmp_path, f"--device={device}", "--share-gpu"))
-    print(report)
-    assert report.count("matches") == 4
+TORCHRUN_CASES = pytest.mark.parametrize("case", ["ddp-1", "ddp-2", "fsdp-1", "fsdp-2"])
+
+
+@pytest.mark.slow
+@TORCHRUN_CASES
+def test_under_torchrun(case, request):
+    failure = failure_of(request, "torch_hosts.py", 2, "--device=cpu")
+    assert failure is None, failure
+
+
+@pytest.mark.gpu
+@TORCHRUN_CASES
+def test_under_torchrun_on_a_gpu(case, request):
+    failure = failure_of(request, "torch_hosts.py", 2, "--device=cuda", "--share-gpu")
+    assert failure is None, failure
 
 
 def test_ddp_evens_out_replicas_and_leaves_the_counters_alone():

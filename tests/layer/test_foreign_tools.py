@@ -86,6 +86,7 @@ class Run:
         return self.model
 
 
+@pytest.mark.slow_unless("(our_|torchs_norm|adafactor|first_rank|average_parameters).*-0$")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EP_MOE_TOOL_SEEDS", "2"))))
 @pytest.mark.parametrize("name", TOOLS)
 def test_a_tool_is_right_or_raises(name, seed, tmp_path, monkeypatch):
@@ -270,6 +271,7 @@ def test_torchs_checkpoint_of_a_state_dict_loads_at_other_ranks(tmp_path):
     simulate(load, 1)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_copies_and_optimizers_move_with_the_experts(group):
     """Neither is passed to `rebalance`."""

@@ -1,8 +1,10 @@
-"""Under torchrun at 4 ranks: DeepSpeed against one process. usage: deepspeed_cases.py own|autoep FOLDER
+"""Under torchrun at 4 ranks: DeepSpeed against one process. usage: deepspeed_cases.py FOLDER CASE... --way=WAY
 
-One process runs many engines, because importing DeepSpeed takes longer than any of them.
+tests/integrations/test_deepspeed.py lists the cases. One process runs many engines, because importing DeepSpeed takes
+longer than any of them.
 """
 
+import argparse
 import copy
 import gc
 import sys
@@ -15,17 +17,23 @@ import torch.distributed as dist
 from deepspeed.utils import groups, safe_get_full_fp32_param
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from deepspeed_features import FEATURES, Host
-from hosts import CLIP, TOKENS, build, largest_error, loss, one_step
+from hosts import CLIP, TOKENS, assert_runs_as_fused_experts, build, largest_error, loss, one_step
+from jobs import each_case
 
-from ep_moe import TransportConfig
+from ep_moe import AllToAll, Placement, TransportConfig, integrations
 from ep_moe.integrations.deepspeed import accelerate, expert_group, prepare
-from ep_moe.integrations.transformers import export
+from ep_moe.layer.model import expert_shards
 from ep_moe.reference import relative_error
 from ep_moe.training import rebalance
 
+TOLERANCE = 1e-5
 ADAM = {"type": "Adam", "params": {"lr": 1e-2, "torch_adam": True}}
 SGD = {"type": "SGD", "params": {"lr": 1}}
+OPTIONS = {
+    "fp8": dict(precision="fp8"),
+    "invariant": dict(invariant=True),
+    "fp8_invariant": dict(precision="fp8", invariant=True),
+}
 
 
 def forget_groups():
@@ -46,63 +54,86 @@ def start(model, stage, optimizer=SGD, **more):
 
 
 def step(engine):
-    engine.backward(value := loss(engine, TOKENS.chunk(4)[dist.get_rank()]))
+    value = loss(engine, TOKENS.chunk(4)[dist.get_rank()])
+    engine.backward(value)
     engine.step()
     return value.item()
 
 
-def report(case, error):
-    errors = [None] * 4
-    dist.all_gather_object(errors, error)
-    if dist.get_rank() == 0:
-        print(f"RESULT {case}: {max(errors):.1e}", flush=True)
+def two_steps(engine):
+    return torch.tensor([step(engine), step(engine)])
 
 
-def resume(case, make_engine, folder):
+def assert_resumes(make_engine, folder):
     engine = make_engine()
-    step(engine), step(engine)
-    engine.save_checkpoint(folder / case)
-    want = [step(engine), step(engine)]
+    two_steps(engine)
+    engine.save_checkpoint(folder)
+    want = two_steps(engine)
     engine = make_engine()
-    engine.load_checkpoint(folder / case)
-    report(case, relative_error(torch.tensor([step(engine), step(engine)]), torch.tensor(want)))
-    return engine
+    engine.load_checkpoint(folder)
+    assert relative_error(two_steps(engine), want) < TOLERANCE
 
 
-def own_layers(folder):
-    for kind, sizes in (("own", {}), ("granitemoe", dict(num_local_experts=8))):
-        want = one_step(build(kind, **sizes))[0]
-        for ep in (1, 2, 4):
-            forget_groups()
-            for stage in (0, 1, 2):
-                engine = start(prepare(build(kind, expert_group(ep), **sizes)), stage)
-                step(engine)
-                report(f"{kind} at EP {ep}, ZeRO {stage}", largest_error(engine.module, want))
+class Cases:
+    def __init__(self, folder):
+        self.folder = folder
 
-    forget_groups()
-    for stage, kind, sizes in ((0, "own", {}), (1, "granitemoe", {}), (2, "mixtral", dict(hidden_act="prelu"))):
+    def feature(self, name):
+        import deepspeed_features  # It imports transformers and PEFT, which the quick case does without.
 
-        def make_engine(stage=stage, kind=kind, sizes=sizes):
-            return start(prepare(build(kind, expert_group(2), **sizes)), stage, ADAM)
+        deepspeed_features.FEATURES[name](deepspeed_features.Host(isinstance(self, AutoEP), self.folder))
 
-        engine = resume(f"resuming {kind} at ZeRO {stage}", make_engine, folder)
-        if kind == "granitemoe":
-            export(engine, folder / "exported")
-            plain = type(engine.module).from_pretrained(folder / "exported")
-            report("export", relative_error(engine(TOKENS).logits, plain(TOKENS).logits))
 
-    with pytest.raises(NotImplementedError, match="cannot move under DeepSpeed"):
-        rebalance(engine.module, {})
-    with pytest.raises(RuntimeError, match="DeepSpeed overwrites"):
-        start(build("own", expert_group(2)), 0)
-    with pytest.raises(AssertionError, match="Stage 3"):
-        start(prepare(build("own", expert_group(2))), 3)
-    with pytest.raises(ValueError, match="but DeepSpeed's group has"):
-        start(prepare(build("own", dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0])), 0)
-    with pytest.raises(ValueError, match="equal shares"):
-        prepare(build("own", expert_group(2), experts=3))
-    with pytest.raises(ValueError, match="no AutoEP layers"):
-        accelerate(start(torch.nn.Linear(2, 2), 0))
+class Prepared(Cases):
+    def step(self, kind, ep, stage):
+        sizes = {} if kind == "own" else dict(num_local_experts=8)
+        want, _ = one_step(build(kind, **sizes))
+        engine = start(prepare(build(kind, expert_group(ep), **sizes)), stage)
+        step(engine)
+        assert largest_error(engine.module, want) < TOLERANCE
+
+    def options(self, name):
+        """The layers keep the options that they were built with."""
+        options = OPTIONS[name] | dict(backend="torch")
+        engine = start(prepare(build("own", expert_group(2), **options)), 0)
+        step(engine)
+        experts = engine.module.layers[0].experts
+        assert experts.runner.options.backend == "torch"
+        weights = dict(w13=experts.w13, w2=experts.w2, b13=experts.b13, b2=experts.b2)
+        assert_runs_as_fused_experts(experts, weights, experts.layout.group, **options)
+        assert accelerate(engine, **options) is engine
+        with pytest.raises(ValueError, match="already runs on ep_moe with backend='torch'"):
+            accelerate(engine, backend="auto")
+
+    def resuming(self, kind, stage):
+        sizes = dict(hidden_act="prelu") if kind == "mixtral" else {}
+        assert_resumes(lambda: start(prepare(build(kind, expert_group(2), **sizes)), stage, ADAM), self.folder)
+
+    def exporting_a_trained_model(self):
+        engine = start(prepare(build("granitemoe", expert_group(2))), 1, ADAM)
+        two_steps(engine)
+        integrations.transformers.export(engine, self.folder)
+        plain = type(engine.module).from_pretrained(self.folder)
+        assert relative_error(engine(TOKENS).logits, plain(TOKENS).logits) < TOLERANCE
+
+    def refusals(self):
+        with pytest.raises(NotImplementedError, match="cannot move under DeepSpeed"):
+            rebalance(start(prepare(build("own", expert_group(2))), 2).module, {})
+        with pytest.raises(RuntimeError, match="DeepSpeed overwrites"):
+            start(build("own", expert_group(2)), 0)
+        with pytest.raises(AssertionError, match="Stage 3"):
+            start(prepare(build("own", expert_group(2))), 3)
+        strided, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        with pytest.raises(ValueError, match="but DeepSpeed's group has"):
+            start(prepare(build("own", strided)), 0)
+        with pytest.raises(ValueError, match="equal shares"):
+            prepare(build("own", expert_group(2), experts=3))
+        with pytest.raises(ValueError, match="no AutoEP layers"):
+            accelerate(start(torch.nn.Linear(2, 2), 0))
+
+
+def mixtral():
+    return build("mixtral", num_local_experts=8)
 
 
 def autoep_engine(plain, ep, stage, optimizer=SGD, more=None, **options):
@@ -125,54 +156,90 @@ def autoep_error(engine, want, ep):
     return max(errors)
 
 
-def autoep(folder):
-    plain = build("mixtral", num_local_experts=8)
-    want = one_step(plain)[0]
-    for ep in (1, 2, 4):
-        forget_groups()
-        for stage in (0, 1, 2, 3):
-            transport = TransportConfig("static", 12, chunks=2) if stage % 2 else TransportConfig()
-            engine = accelerate(autoep_engine(plain, ep, stage), transport=transport)
-            step(engine)
-            report(f"AutoEP at EP {ep}, ZeRO {stage}", autoep_error(engine, want, ep))
+class AutoEP(Cases):
+    def step(self, ep, stage):
+        want, _ = one_step(mixtral())
+        transport = TransportConfig("static", 12, chunks=2) if stage % 2 else TransportConfig()
+        engine = accelerate(autoep_engine(mixtral(), ep, stage), transport=transport)
+        step(engine)
+        assert autoep_error(engine, want, ep) < TOLERANCE
 
-    forget_groups()
-    for stage in (0, 2, 3):
-        resume(f"resuming AutoEP at ZeRO {stage}", lambda s=stage: accelerate(autoep_engine(plain, 2, s, ADAM)), folder)
+    def options(self, name, ep):
+        options = OPTIONS[name] | dict(backend="torch")
+        engine = accelerate(autoep_engine(mixtral(), ep, 0), **options)
+        step(engine)
+        experts = engine.module.model.layers[1].mlp.experts
+        assert experts.runner.options.backend == "torch"
+        weights = dict(w13=(experts.w1, experts.w3), w2=experts.w2)
+        assert_runs_as_fused_experts(experts, weights, experts.layout.group, **options)
 
-    for case, model, options in (
-        ("scores before the experts", plain, dict(score_apply="pre")),
-        ("a gated shared expert", build("qwen2_moe"), {}),
-        ("another activation", plain, dict(expert_activation="geglu_tanh")),
-        ("a clamped activation", plain, dict(expert_activation="swiglu_oai")),
-    ):
-        engines = [autoep_engine(model, 2, 1, **options) for _ in range(2)]
-        accelerate(engines[0])
-        for engine in engines:
-            step(engine)
-        pairs = zip(*([*engine.module.parameters(), *engine.module.buffers()] for engine in engines), strict=True)
-        report(f"{case}, against stock AutoEP", max(relative_error(*pair) for pair in pairs))
+    def resuming(self, stage):
+        assert_resumes(lambda: accelerate(autoep_engine(mixtral(), 2, stage, ADAM)), self.folder)
+
+    def against_stock(self, variant):
+        settings = {
+            "scores_first": dict(score_apply="pre"),
+            "invariant_scores_first": dict(score_apply="pre"),
+            "gated_shared_expert": {},
+            "geglu": dict(expert_activation="geglu_tanh"),
+            "clamped_swiglu": dict(expert_activation="swiglu_oai"),
+        }[variant]
+        model = build("qwen2_moe") if variant == "gated_shared_expert" else mixtral()
+        ours = accelerate(autoep_engine(model, 2, 1, **settings), invariant=variant.startswith("invariant"))
+        stock = autoep_engine(model, 2, 1, **settings)
+        step(ours)
+        step(stock)
+        got = [*ours.module.parameters(), *ours.module.buffers()]
+        want = [*stock.module.parameters(), *stock.module.buffers()]
+        assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) < TOLERANCE
+
+    def refusals(self):
+        """Only the last layer conflicts with fp8, so a refusal that came late would have changed the first."""
+
+        def rounding(num_experts, group):
+            return AllToAll(num_experts, group, fp8=True)
+
+        def placed(num_experts, group):
+            return AllToAll(num_experts, group, placement=Placement.contiguous(num_experts, group.size()))
+
+        engine = autoep_engine(mixtral(), 2, 0)
+        engine.module.model.layers[1].mlp.experts.activation = "geglu_tanh"
+        for arguments, error, message in (
+            (dict(precision="fp8"), ValueError, "cannot be combined with an activation that is no SwiGLU"),
+            (dict(invariant=True, transport=TransportConfig(fp8=True)), ValueError, "a transport with fp8=True"),
+            (dict(invariant=True, transport=rounding), ValueError, "a transport with fp8=True"),
+            (dict(transport=placed), NotImplementedError, "takes no placement"),
+            (dict(precision="fp4"), ValueError, "precision must be"),
+            (dict(activation=None), TypeError, "activation is no option"),
+        ):
+            with pytest.raises(error, match=message):
+                accelerate(engine, **arguments)
+            assert not expert_shards(engine.module)
+        accelerate(engine)
+        with pytest.raises(ValueError, match="already runs on ep_moe with invariant=False"):
+            accelerate(engine, invariant=True)
+
+    def folded_tensor_parallelism(self):
+        attention = [
+            {"patterns": [r".*\.[qkv]_proj\.weight$"], "partition_type": "column"},
+            {"patterns": [r".*\.o_proj\.weight$"], "partition_type": "row"},
+        ]
+        folded = {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": attention}}
+        with pytest.raises(NotImplementedError, match="folded tensor parallelism"):
+            accelerate(autoep_engine(mixtral(), 2, 0, more={"tensor_parallel": folded}))
 
 
-def folded_tensor_parallelism():
-    attention = [
-        {"patterns": [r".*\.[qkv]_proj\.weight$"], "partition_type": "column"},
-        {"patterns": [r".*\.o_proj\.weight$"], "partition_type": "row"},
-    ]
-    folded = {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": attention}}
-    with pytest.raises(NotImplementedError, match="folded tensor parallelism"):
-        accelerate(autoep_engine(build("mixtral", num_local_experts=8), 2, 0, more={"tensor_parallel": folded}))
+WAYS = {"prepared": Prepared, "autoep": AutoEP}
+parser = argparse.ArgumentParser()
+parser.add_argument("folder")
+parser.add_argument("cases", nargs="+")
+parser.add_argument("--way", choices=WAYS, required=True)
+args = parser.parse_args()
 
-
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute's build that only speeds CPUs up
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # This skips a minute's build that only speeds CPUs up.
 deepspeed.init_distributed("gloo")
-build("mixtral")  # for its imports
-gc.freeze()  # each engine starts several full collections
-{"own": own_layers, "autoep": autoep}[sys.argv[1]](Path(sys.argv[2]))
-forget_groups()
-for check in FEATURES:
-    check(Host(sys.argv[1], Path(sys.argv[2], check.__name__)))
-    report(check.__name__, 0)
-if sys.argv[1] == "autoep":
-    folded_tensor_parallelism()  # last, since DeepSpeed keeps its tensor-parallel groups for the whole process
+for (name, *arguments), folder in each_case(args.folder, args.cases):
+    forget_groups()
+    gc.freeze()  # Each engine starts several full collections, which can then skip what is imported.
+    getattr(WAYS[args.way](folder), name)(*arguments)
 dist.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 
 import deepspeed
 import peft
@@ -13,7 +12,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from hosts import CLIP, TOKENS, build, loss
 from torch.nn.utils import parametrize
-from torch.optim.lr_scheduler import ConstantLR, LambdaLR, SequentialLR
+from torch.optim.lr_scheduler import ConstantLR, ExponentialLR, LambdaLR, SequentialLR
 
 from ep_moe import Placement
 from ep_moe.integrations.deepspeed import accelerate, expert_group, prepare
@@ -22,22 +21,26 @@ from ep_moe.reference import relative_error
 from ep_moe.training import rebalance
 from ep_moe.training.state import named_tensors
 
-FEATURES = []
-BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+FEATURES = {}
+BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
 AUTOEP = {"enabled": True, "autoep_size": 2, "use_grouped_mm": False}
-deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has fp16 on any CPU, if slowly
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has fp16 on any CPU, if slowly.
 
 
 def feature(check):
-    FEATURES.append(check)
+    FEATURES[check.__name__] = check
     return check
 
 
 class Host:
-    """`way` is "own" or "autoep"."""
+    """DeepSpeed with AutoEP's layers, or else with prepared layers of ours."""
 
-    def __init__(self, way, folder):
-        self.is_autoep, self.folder, self.stages = way == "autoep", folder, (0, 1, 2)
+    stages = (0, 1, 2)
+
+    def __init__(self, is_autoep, folder):
+        self.is_autoep = is_autoep
+        self.folder = folder
 
     def spread(self, plain):
         model = copy.deepcopy(plain)
@@ -47,7 +50,8 @@ class Host:
         config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, "zero_allow_untested_optimizer": True}
         config["zero_optimization"] = dict(stage=stage, reduce_bucket_size=10**5, allgather_bucket_size=10**5)
         config["zero_optimization"] |= zero or {}
-        if "optimizer" not in (given := given or {}):
+        given = given or {}
+        if "optimizer" not in given:
             config["optimizer"] = {"type": "SGD", "params": {"lr": lr}}
         if self.is_autoep:
             config["expert_parallel"] = AUTOEP
@@ -55,7 +59,8 @@ class Host:
         return accelerate(engine) if self.is_autoep else engine
 
     def assert_one_step(self, plain, stage, dtype=torch.float32, clip=0, **config):
-        lr, tolerance = (1, 1e-3) if dtype == torch.float32 else (100, 0.1)  # a step well above the weights' rounding
+        lr = 1 if dtype == torch.float32 else 100  # The step must be well above the weights' rounding.
+        tolerance = 1e-3 if dtype == torch.float32 else 0.1
         plain = copy.deepcopy(plain).to(dtype)
         engine = self.start(self.spread(plain), stage, lr, gradient_clipping=clip, **config)
         train(engine)
@@ -110,7 +115,8 @@ def assert_moved_alike(model, before, after, tolerance=1e-3):
     got = weights(model)
     for name, want in after.named_parameters():
         start, want = (w.chunk(2)[dist.get_rank() % 2] if is_expert(name) else w for w in (weights(before)[name], want))
-        change, error = (want.float() - start.float()).norm(), (got[name].float() - want.float()).norm()
+        change = (want.float() - start.float()).norm()
+        error = (got[name].float() - want.float()).norm()
         assert error <= tolerance * change, f"the step of {name} is {error / change:.1%} off"
 
 
@@ -150,14 +156,16 @@ def fp16_with_loss_scaling(host):
             next(engine.module.model.layers[1].mlp.experts.parameters()).register_hook(lambda grad: grad + torch.inf)
         train(engine)
         torch.testing.assert_close((weights(engine.module), scale()), before, rtol=0, atol=0)
-    deepspeed.runtime.torch_autocast.TORCH_AUTOCAST_INITIALIZED = False  # 0.19 would apply it to all later engines
+    deepspeed.runtime.torch_autocast.TORCH_AUTOCAST_INITIALIZED = False  # 0.19 would apply it to all later engines.
 
 
 @feature
 def activation_checkpointing(host):
     for stage, reentrant in ((0, True), (1, False), (2, True), (2, False)):
-        (model := host.spread(tiny())).gradient_checkpointing_enable({"use_reentrant": reentrant})
-        train(engine := host.start(model, stage))
+        model = host.spread(tiny())
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        engine = host.start(model, stage)
+        train(engine)
         assert_moved_alike(engine.module, tiny(), stepped(tiny()))
 
 
@@ -166,7 +174,8 @@ def frozen_experts(host):
     for stage, frozen in ((0, ""), (1, ""), (2, ""), (2, "layers.0.")):
         plain = tiny(trains=lambda name, frozen=frozen: f"{frozen}mlp.experts" not in name)
         host.assert_one_step(plain, stage, clip=CLIP).save_checkpoint(host.folder, f"frozen{stage}{frozen}")
-        (resumed := host.start(host.spread(plain), stage)).load_checkpoint(host.folder)
+        resumed = host.start(host.spread(plain), stage)
+        resumed.load_checkpoint(host.folder)
         assert_moved_alike(resumed.module, plain, stepped(plain, clip=CLIP))
     host.assert_one_step(tiny(trains=lambda name: not is_expert(name)), 0, torch.bfloat16, CLIP, **BF16)
 
@@ -203,9 +212,11 @@ def parametrized_experts(host):
     for stage in host.stages:
         early = prepare(with_gains(parallelize(tiny(), expert_group(2))))
         models = [with_gains(host.spread(tiny())), early][:: 1 if stage else -1]
-        train(engine := host.start(models[0], stage, gradient_clipping=CLIP))
+        engine = host.start(models[0], stage, gradient_clipping=CLIP)
+        train(engine)
         engine.save_checkpoint(host.folder, f"parametrized{stage}")
-        (resumed := host.start(models[1], stage)).load_checkpoint(host.folder)
+        resumed = host.start(models[1], stage)
+        resumed.load_checkpoint(host.folder)
         assert_moved_alike(resumed.module, plain, stepped(plain, clip=CLIP))
     parametrize.remove_parametrizations(early.model.layers[0].mlp.experts, "down_proj")
 
@@ -218,37 +229,79 @@ def lora_on_the_experts(host):
         host.start(model, 0) if host.is_autoep else prepare(model)
 
 
+def optimizer_of(model):
+    """Its two groups have no names, and each has both experts and dense weights."""
+    first = list(model.model.layers[0].parameters())
+    rest = [weight for weight in model.parameters() if weight not in set(first)]
+    return torch.optim.SGD([dict(params=first, lr=0.1), dict(params=rest, weight_decay=0.1)], 0.2, 0.5)
+
+
+def nested_schedulers(optimizer):
+    later = LambdaLR(optimizer, [lambda step: 0.5, lambda step: 2])
+    return SequentialLR(optimizer, [ConstantLR(optimizer, 0.9), later], [1])
+
+
+def scheduled(scheduler_of, steps):
+    """The whole model after that many steps in one process."""
+    model = tiny()
+    optimizer = optimizer_of(model)
+    scheduler = scheduler_of(optimizer)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model, TOKENS).backward()
+        optimizer.step()
+        scheduler.step()
+    return model
+
+
 @feature
 def ones_own_optimizer(host):
-    """With groups that have no names, and with a scheduler that the engine steps or that it does not know of."""
-
-    def optimizer_of(model):
-        first = set(model.model.layers[0].parameters())
-        groups = [[p for p in model.parameters() if (p in first) == wanted] for wanted in (True, False)]
-        return torch.optim.SGD([dict(params=groups[0], lr=0.1), dict(params=groups[1], weight_decay=0.1)], 0.2, 0.5)
-
-    def scheduler_of(optimizer):
-        later = LambdaLR(optimizer, [lambda step: 0.5, lambda step: 2])
-        return SequentialLR(optimizer, [ConstantLR(optimizer, 0.9), later], [1])
-
-    scheduler = scheduler_of(optimizer := optimizer_of(want := tiny()))
-    for _ in range(2):
-        optimizer.zero_grad(), loss(want, TOKENS).backward(), optimizer.step(), scheduler.step()
-    for stage, is_given in ((0, True), (1, False), (2, True)):
-        scheduler = scheduler_of(optimizer := optimizer_of(model := host.spread(tiny())))
-        engine = host.start(model, stage, given=dict(optimizer=optimizer, lr_scheduler=scheduler if is_given else None))
+    """With a scheduler that the engine steps, or that it does not know of."""
+    want = scheduled(nested_schedulers, steps=2)
+    for stage, is_given in ((0, True), (0, False), (1, False), (2, True), (2, False)):
+        model = host.spread(tiny())
+        optimizer = optimizer_of(model)
+        scheduler = nested_schedulers(optimizer)
+        given = dict(optimizer=optimizer, lr_scheduler=scheduler if is_given else None)
+        engine = host.start(model, stage, given=given)
         for _ in range(2):
             train(engine)
             if not is_given:
-                with warnings.catch_warnings(action="ignore"):
-                    scheduler.step()
+                scheduler.step()
         assert_moved_alike(model, tiny(), want)
     host.assert_one_step(tiny(), 2, given=dict(optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1)))
 
 
 @feature
+def resuming_with_a_scheduler_that_the_user_steps(host):
+    """This scheduler computes each rate from the last, so it must see the rates that the engine has loaded."""
+    halving = functools.partial(ExponentialLR, gamma=0.5)
+
+    def start():
+        model = host.spread(tiny())
+        optimizer = optimizer_of(model)
+        scheduler = halving(optimizer)
+        return host.start(model, 1, given=dict(optimizer=optimizer)), scheduler
+
+    engine, scheduler = start()
+    train(engine)
+    scheduler.step()
+    engine.save_checkpoint(host.folder, client_state={"scheduler": scheduler.state_dict()})
+    engine, scheduler = start()
+    _, saved = engine.load_checkpoint(host.folder)
+    scheduler.load_state_dict(saved["scheduler"])
+    for _ in range(2):
+        train(engine)
+        scheduler.step()
+    assert scheduler.get_last_lr() == [0.1 / 8, 0.2 / 8]
+    assert_moved_alike(engine.module, tiny(), scheduled(halving, steps=3))
+
+
+@feature
 def wrapping_again(host):
-    model, engines, want = host.spread(tiny()), [], tiny()
+    model = host.spread(tiny())
+    engines = []
+    want = tiny()
     for stage in (2, 2, 0, 1):
         engines.append(host.start(model if host.is_autoep else prepare(model), stage, 0.1))
         train(accelerate(engines[-1]))
@@ -301,14 +354,16 @@ def packed_experts(host):
         with pytest.raises(ValueError, match="is spread by ep_moe"):
             host.start(packed(expert_group(2)), 0)
         engine = host.start(tiny(), 0)
-        engine.module.model.layers[1].mlp.experts.grouped_mm_fn = torch._grouped_mm  # as "quantization" sets it
+        engine.module.model.layers[1].mlp.experts.grouped_mm_fn = torch._grouped_mm  # "quantization" sets it so.
         with pytest.raises(NotImplementedError, match="grouped_mm_fn"):
             accelerate(engine)
         return
     for stage in (0, 2):
-        train(engine := host.start(prepare(packed(expert_group(2))), stage))
+        engine = host.start(prepare(packed(expert_group(2))), stage)
+        train(engine)
         engine.save_checkpoint(host.folder, f"packed{stage}")
-        (resumed := host.start(prepare(packed(expert_group(2))), stage)).load_checkpoint(host.folder)
+        resumed = host.start(prepare(packed(expert_group(2))), stage)
+        resumed.load_checkpoint(host.folder)
         assert_moved_alike(resumed.module, packed(alone), stepped(packed(alone)), 0.01)
 
 
@@ -318,9 +373,11 @@ def save_and_resume(host):
     adam = {"optimizer": {"type": "Adam", "params": {"lr": 1e-2, "torch_adam": True}}}
     for stage, precision in ((0, BF16), (1, {}), (2, FP16)):
         engines = [host.start(host.spread(tiny()), stage, **adam, **precision) for _ in range(2)]
-        train(engines[0]), engines[0].save_checkpoint(host.folder, f"resumed{stage}")
+        train(engines[0])
+        engines[0].save_checkpoint(host.folder, f"resumed{stage}")
         engines[1].load_checkpoint(host.folder)
-        train(engines[0]), train(engines[1])
+        train(engines[0])
+        train(engines[1])
         torch.testing.assert_close(*(weights(engine.module) for engine in engines), rtol=0, atol=0)
     engine = engines[0]
     for save in (engine.save_16bit_model, engine.save_pretrained):
@@ -337,7 +394,8 @@ def save_and_resume(host):
 @feature
 def exporting(host):
     for family, stage in (("mixtral", 3 if host.is_autoep else 0), ("qwen2_moe", 1), ("deepseek_v3", 2)):
-        export(host.start(host.spread(plain := tiny(family)), stage), host.folder / family)
+        plain = tiny(family)
+        export(host.start(host.spread(plain), stage), host.folder / family)
         loaded = type(plain).from_pretrained(host.folder / family)
         torch.testing.assert_close(named_tensors(loaded), named_tensors(plain), rtol=0, atol=0)
     if host.is_autoep:

@@ -1,6 +1,6 @@
 """Pipeline 2 by data 2 by tensor 2, with the experts over each stage's 4 ranks, against one process.
 
-usage: torchrun --nproc-per-node 8 three_dimensions.py FOLDER
+usage: torchrun --nproc-per-node 8 three_dimensions.py FOLDER [CASE...]
 """
 
 import sys
@@ -18,16 +18,18 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import hosts
+from jobs import each_case
 
 from ep_moe import MoE, MoEConfig, SharedExpertConfig, integrations, reference, training
 
-FOLDER, X = Path(sys.argv[1]), torch.randn(8, 5, 16, generator=torch.Generator().manual_seed(0))
+X = torch.randn(8, 5, 16, generator=torch.Generator().manual_seed(0))
 
 
 class Block(nn.Module):
     def __init__(self, group):
         super().__init__()
-        self.up, self.down = nn.Linear(16, 8), nn.Linear(8, 16)
+        self.up = nn.Linear(16, 8)
+        self.down = nn.Linear(8, 16)
         self.moe = MoE(MoEConfig(16, 8, 8, 2, expert_bias=True, shared_expert=SharedExpertConfig(8)), group)
 
     def forward(self, x):
@@ -55,7 +57,8 @@ def ready(model, seed):
 def build_stage(seed):
     model = Network([str(PP.rank())], experts_mesh.get_group("ep"))
     (block,) = model.layers.values()
-    tokens = Shard(1) if PP.rank() else Replicate()  # sequence parallelism in one stage, and plain tensor in the other
+    # One stage has sequence parallelism, and the other has plain tensor parallelism.
+    tokens = Shard(1) if PP.rank() else Replicate()
     plan = dict(up=ColwiseParallel(), down=RowwiseParallel(output_layouts=tokens, use_local_output=False))
     parallelize_module(block, mesh["tp"], plan)
     integrations.fsdp.shard_experts(model, experts_mesh["dp", "ep"])
@@ -72,7 +75,10 @@ def step(model, optimizer, schedule=None):
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     else:
         mine = X.chunk(2)[mesh.get_local_rank("dp")]
-        schedule.step(target=mine.flip(1)) if PP.rank() else schedule.step(mine)
+        if PP.rank():
+            schedule.step(target=mine.flip(1))
+        else:
+            schedule.step(mine)
         norm = training.clip_grad_norm_(model, 0.01, pipeline_group=PP)
     optimizer.step()
     return norm
@@ -83,28 +89,59 @@ def assert_equal(model, plain, tolerance):
     assert hosts.largest_error(model, want) <= tolerance
 
 
+def build_whole(seed):
+    return ready(Network(["0", "1"]), seed)
+
+
+def first_weights(folder):
+    assert_equal(build_stage(seed=1)[0], build_whole(seed=1)[0], 0)
+
+
+def clipped_step(folder):
+    staged = build_stage(seed=1)
+    whole = build_whole(seed=1)
+    norm = step(*staged)
+    want = step(*whole)
+    assert want > 0.02
+    assert reference.relative_error(norm, want) < 1e-5
+    assert_equal(staged[0], whole[0], 1e-5)
+
+
+def missing_pipeline_group(folder):
+    model, optimizer, schedule = build_stage(seed=1)
+    step(model, optimizer, schedule)
+    message = "one stage of a pipeline, so pass the stages' ranks as pipeline_group"
+    with pytest.raises(ValueError, match=message):
+        training.clip_grad_norm_(model, 1)
+    with pytest.raises(ValueError, match=message):
+        training.save_checkpoint(folder, model, optimizer)
+
+
+def resumed_step(folder):
+    """The checkpoint loads into stages, and into the whole model."""
+    staged = build_stage(seed=1)
+    whole = build_whole(seed=1)
+    step(*staged)
+    step(*whole)
+    training.save_checkpoint(folder, *staged[:2], pipeline_group=PP)
+    resumed = build_stage(seed=2)
+    unsplit = build_whole(seed=2)
+    training.load_checkpoint(folder, *resumed[:2], pipeline_group=PP)
+    training.load_checkpoint(folder, *unsplit)
+    for run in (whole, resumed, unsplit):
+        step(*run)
+    assert_equal(resumed[0], whole[0], 1e-5)
+    assert hosts.largest_error(unsplit[0], whole[0].state_dict()) < 1e-5
+
+
+CASES = {case.__name__: case for case in (first_weights, clipped_step, missing_pipeline_group, resumed_step)}
+
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp"))
 experts_mesh = init_device_mesh("cpu", (2, 1, 4), mesh_dim_names=("pp", "dp", "ep"))
 PP = mesh.get_group("pp")
-whole, staged = ready(Network(["0", "1"]), seed=1), build_stage(seed=1)
-assert_equal(staged[0], whole[0], 0)
-
-norm, want = step(*staged), step(*whole)
-assert want > 0.02
-assert reference.relative_error(norm, want) < 1e-5
-assert_equal(staged[0], whole[0], 1e-5)
-for call in (lambda: training.clip_grad_norm_(staged[0], 1), lambda: training.save_checkpoint(FOLDER, *staged[:2])):
-    with pytest.raises(ValueError, match="one stage of a pipeline, so pass the stages' ranks as pipeline_group"):
-        call()
-
-training.save_checkpoint(FOLDER, *staged[:2], pipeline_group=PP)
-resumed, unsplit = build_stage(seed=2), ready(Network(["0", "1"]), seed=2)
-training.load_checkpoint(FOLDER, *resumed[:2], pipeline_group=PP)
-training.load_checkpoint(FOLDER, *unsplit)
-for run in (whole, resumed, unsplit):
-    step(*run)
-assert_equal(resumed[0], whole[0], 1e-5)
-assert hosts.largest_error(unsplit[0], whole[0].state_dict()) < 1e-5
-print("equals one process", flush=True)
+for (name,), folder in each_case(sys.argv[1], sys.argv[2:] or CASES):
+    CASES[name](folder)
+    if dist.get_rank() == 0:
+        print(f"{name} passed", flush=True)
 dist.destroy_process_group()

@@ -130,6 +130,7 @@ def assert_replicas_are_identical(model, optimizer, group):
         assert all(torch.equal(seen.setdefault(e, t), t) for theirs in everyone for e, t in theirs.items())
 
 
+@pytest.mark.slow_unless("gpt_oss")
 @pytest.mark.parametrize(
     ("family", "ranks", "ep", "transport"),
     [

@@ -91,6 +91,7 @@ def test_experts_are_in_logical_order_for_plain_torch_too(tmp_path):
     assert state["model.layers.0.experts.w2"][:, 0, 0].tolist() == load_numbers(tmp_path) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_save_that_is_killed_leaves_the_last_checkpoint(tmp_path):
     save_numbered(tmp_path)
     program = f"""
