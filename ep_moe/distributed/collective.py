@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ Value = TypeVar("Value")
 
 # The NCCL backend's own all-to-all is private, so it is called only on the releases of torch where that has run.
 _CALLS_NCCL_DIRECTLY = torch.__version__.startswith("2.11.")
+_nccl_backends: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
 def start_all_to_all(
@@ -33,13 +35,22 @@ def start_all_to_all(
     if out is None:
         length, *shape = items.shape
         out = items.new_empty(length if receive is None else sum(receive), *shape)
-    device = items.device
-    if not (_CALLS_NCCL_DIRECTLY and uses_nccl(group, device)):
+    backend = _nccl_backend(group) if _CALLS_NCCL_DIRECTLY and items.is_cuda else None
+    if backend is None:
         return Transfer(out, dist.all_to_all_single(out, items, receive, send, group=group, async_op=overlap))
     # The layers above the backend cost the host as much as a kernel launch.
-    backend: Any = group._get_backend(device)
     work = backend.alltoall_base(out, items, receive or [], send or [], _options(overlap))
     return Transfer(out, work if overlap else None)
+
+
+def _nccl_backend(group: ProcessGroup) -> Any:
+    """None if the group has another backend for GPUs."""
+    try:
+        return _nccl_backends[group]
+    except KeyError:
+        gpu = torch.device("cuda")
+        backend = _nccl_backends[group] = group._get_backend(gpu) if uses_nccl(group, gpu) else None
+        return backend
 
 
 @functools.cache

@@ -38,7 +38,9 @@ _SECTION_COUNTS = WORDS - 2 * SECTIONS
 SENT = 0
 RECEIVED = 1
 
-_FEW_ROWS = 256  # A transfer of no more rows is shorter than the host's work of moving it to another stream.
+# A transfer within either of these sizes is shorter than the host's work of moving it to another stream.
+_FEW_ROWS = 256
+_FEW_BYTES = 2**20
 
 
 class Routes(NamedTuple):
@@ -193,8 +195,8 @@ class AllToAll(ExactSizeTransport):
 
     def _send_back(self, ops: Kernels, routes: Routes, rows: Tensor) -> Pending[Tensor]:
         receive, send = routes.splits.tolist()
-        is_long = sum(send) > _FEW_ROWS or not rows.is_cuda
-        returning = self.start_transfer(rows, send, receive, overlap=is_long)
+        is_short = rows.is_cuda and (sum(send) <= _FEW_ROWS or rows.nbytes <= _FEW_BYTES)
+        returning = self.start_transfer(rows, send, receive, overlap=not is_short)
         return returning.then(functools.partial(ops.sum_rows, positions=routes.positions))
 
 
