@@ -18,6 +18,7 @@ from ep_moe.kernels.types import accumulator_dtype
 _SETTINGS = "str score, bool normalize, float scale, int num_groups, int top_groups"
 _ROUTE_INPUTS = "Tensor logits, Tensor? bias, int top_k, Tensor? mask, Tensor? given"
 _ROUTE_BACKWARD_INPUTS = "Tensor logits, Tensor ids, Tensor weights, Tensor grad"
+_DROP_SCHEMA = "(Tensor ids, int num_experts, Tensor capacity, str backend) -> Tensor"
 
 
 class TracedKernels(NamedTuple):
@@ -104,7 +105,6 @@ def _route_backward(
     return ops.route_backward(logits, ids, weights, grad, _config(*settings))
 
 
-@_operator("drop_latest", "(Tensor ids, int num_experts, Tensor capacity, str backend) -> Tensor")
 def drop_latest(ids: Tensor, num_experts: int, capacity: Tensor, backend: Backend) -> Tensor:
     """Each expert keeps its earliest tokens, so that a token's fate does not depend on later ones."""
     grouping = kernels.select(backend, ids.device, ids.dtype).group_by_key(ids, num_experts)
@@ -118,5 +118,6 @@ def count(counter: Tensor, counts: Tensor) -> None:
 
 
 _route_backward.register_fake(_empty_like_first)
-drop_latest.register_fake(_empty_like_first)
+traced_drop_latest = _operator("drop_latest", _DROP_SCHEMA)(drop_latest)
+traced_drop_latest.register_fake(_empty_like_first)
 count.register_fake(lambda counter, counts: None)

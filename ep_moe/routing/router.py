@@ -74,7 +74,8 @@ class Router(nn.Module):
                 was_dropped = (given == -1) & (ids >= 0)
                 queued = load.index_add(0, ids.where(was_dropped, 0).flatten(), -was_dropped.flatten().long())
                 ids = ids.masked_fill(was_dropped, -1)
-            ids = operators.drop_latest(ids, len(load), capacity, self.backend)
+            drop_latest = operators.traced_drop_latest if torch.compiler.is_compiling() else operators.drop_latest
+            ids = drop_latest(ids, len(load), capacity, self.backend)
             count(self.dropped, load - queued.minimum(capacity))
         return Routing(ids, weights, logits, load, self.config.score)
 
