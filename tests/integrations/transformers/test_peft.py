@@ -14,7 +14,7 @@ from ep_moe.training import LoadMeter, clip_grad_norm_, load_checkpoint, rebalan
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
-quantized = pytest.importorskip("test_quantized_models")
+quantized = pytest.importorskip("quantized_folders")
 ours = integrations.transformers
 MATRICES = ["experts.gate_up_proj", "experts.down_proj"]
 
