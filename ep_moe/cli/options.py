@@ -2,10 +2,11 @@
 
 import argparse
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
 
-from ep_moe.config import EXACT_KINDS, FIXED_KINDS, MoEConfig, TransportConfig, WaveCount
+from ep_moe.config import EXACT_KINDS, FIXED_KINDS, MoEConfig, Precision, TransportConfig, WaveCount
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -24,6 +25,27 @@ def natural(text: str) -> int:
 
 def wave_count(text: str) -> WaveCount:
     return "auto" if text.lower() == "auto" else positive(text)
+
+
+def add_expert_arguments(parser: argparse.ArgumentParser) -> None:
+    flags = parser.add_argument_group("experts")
+    flags.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=get_args(Precision),
+        help="fp8 runs the experts' GEMMs in fp8 (default: full, which is --dtype)",
+    )
+    flags.add_argument(
+        "--invariant",
+        action="store_true",
+        help="give the experts' outputs the same bits in any batch and on any number of ranks",
+    )
+
+
+def expert_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_expert_arguments` that were given, as keywords of `from_pretrained` and of `MoEConfig`."""
+    options = {"precision": args.precision, "invariant": args.invariant}
+    return {name: value for name, value in options.items() if value}
 
 
 def add_placement_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -88,7 +110,12 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
 def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens: int) -> TransportConfig:
     """The flags, or else the config's settings. `tokens` is the most that a rank of this job will pass at once."""
     base = TransportConfig() if config is None else config.transport
-    max_tokens = args.max_tokens or base.max_tokens or tokens
-    kind, chunks, fp8 = args.kind or base.kind, args.chunks or base.chunks, args.fp8 or base.fp8
-    bound = base.max_imbalance if args.max_imbalance is None else args.max_imbalance
-    return TransportConfig(kind, max_tokens, chunks, fp8, args.timeout or base.timeout, args.waves or base.waves, bound)
+    return TransportConfig(
+        kind=args.kind or base.kind,
+        max_tokens=args.max_tokens or base.max_tokens or tokens,
+        chunks=args.chunks or base.chunks,
+        fp8=args.fp8 or base.fp8,
+        timeout=args.timeout or base.timeout,
+        waves=args.waves or base.waves,
+        max_imbalance=base.max_imbalance if args.max_imbalance is None else args.max_imbalance,
+    )

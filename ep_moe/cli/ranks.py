@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from ep_moe import kernels
 from ep_moe.cli.options import DTYPES
 from ep_moe.config import TransportConfig
+from ep_moe.distributed.ranks import Ranks
 from ep_moe.simulation import simulate
 
 Value = TypeVar("Value")
@@ -23,7 +24,7 @@ class Rank(NamedTuple):
     group: ProcessGroup
     device: torch.device
     dtype: torch.dtype
-    setting: str  # how the job runs, for its report
+    setting: str  # This says how the job runs, for its report.
 
     @property
     def is_first(self) -> bool:
@@ -34,11 +35,13 @@ class Rank(NamedTuple):
         if self.is_first:
             print(line, flush=True)
 
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.group)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, on every rank."""
-        values = [value] * self.group.size()
-        dist.all_gather_object(values, value, group=self.group)
-        return values
+        return self.ranks.on_each(lambda: value)
 
 
 def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
@@ -64,13 +67,14 @@ def run_on_ranks(job: Callable[[Rank], int], args: argparse.Namespace) -> int:
     dist.init_process_group(wire, timeout=timedelta(seconds=timeout), device_id=device if on_gpu else None)
     assert dist.group.WORLD is not None
     status = start(dist.group.WORLD, device, wire)
-    dist.barrier()  # torchrun would end rank 0 in mid-report if another rank exited with a failure
-    dist.destroy_process_group()  # not after an error: that could wait for the other ranks
+    dist.barrier()  # torchrun would end rank 0 in mid-report if another rank exited with a failure.
+    dist.destroy_process_group()  # An error skips this, which could wait for the other ranks.
     return status
 
 
 def claim_gpu(share: bool) -> torch.device:
-    local_rank, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    gpus = torch.cuda.device_count()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     # A scheduler may show each rank its own GPU alone. If that is the same one for two, NCCL says so.
     may_be_own = gpus == 1 and "CUDA_VISIBLE_DEVICES" in os.environ

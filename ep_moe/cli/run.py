@@ -11,7 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe.cli import destinations, ranks, report
-from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, choose_transport, positive
+from ep_moe.cli.options import (
+    add_expert_arguments,
+    add_placement_arguments,
+    add_rank_arguments,
+    choose_transport,
+    expert_options,
+    positive,
+)
 from ep_moe.cli.pretrained import load_tokenizer, require_model
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import EXACT_KINDS, TransportConfig
@@ -27,7 +34,7 @@ _DEFAULT_PROMPTS = ["What is the capital of France?", "Explain a mixture-of-expe
 class _Outcome(NamedTuple):
     answers: list[str]
     new_tokens: int
-    slots: range  # of the first layer
+    slots: range  # These are the first layer's.
     expert_bytes: int
     traffic: Traffic
 
@@ -62,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the experts of a model that is not quantized"
     )
+    add_expert_arguments(parser)
     add_placement_arguments(parser)
     add_rank_arguments(parser)
 
@@ -97,12 +105,19 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
     most_tokens = min(len(mine), args.batch_size) * max(map(len, mine), default=0)
     transport = choose_transport(args, None, max(1, *rank.gather(most_tokens)))
     model = from_pretrained(
-        args.model, rank.group, transport=transport, placement=args.placement, quantize=args.quantize,
-        backend=args.backend, dtype=rank.dtype,
-    ).to(rank.device)  # fmt: skip
+        args.model,
+        rank.group,
+        transport=transport,
+        placement=args.placement,
+        quantize=args.quantize,
+        backend=args.backend,
+        dtype=rank.dtype,
+        **expert_options(args),
+    ).to(rank.device)
     if rank.device.type == "cuda":
         _warm_up(model, mine, args, rank)
-    meter, sent_before = LoadMeter(model) if args.record_load else None, _traffic(model)
+    meter = LoadMeter(model) if args.record_load else None
+    sent_before = _traffic(model)
     dist.barrier(rank.group)
 
     start = time.perf_counter()
@@ -117,7 +132,8 @@ def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
         sum(weight.nbytes for weight in experts),
         _traffic(model) - sent_before,
     )
-    outcomes, loads = rank.gather(outcome), meter and meter.take(rank.group)
+    outcomes = rank.gather(outcome)
+    loads = None if meter is None else meter.take(rank.group)
     if rank.is_first:
         _print_report(prompts, outcomes, seconds, placed=args.placement is not None)
         if loads:
@@ -137,7 +153,8 @@ def _tokenize(tokenizer: Any, prompts: list[str], raw: bool) -> list[list[int]]:
 
 def _warm_up(model: Any, prompts: list[list[int]], args: argparse.Namespace, rank: Rank) -> None:
     """A few steps of the first batch, so that compiling and loading the kernels is not taken for generating."""
-    start, longest = time.perf_counter(), sorted(prompts, key=len)[-args.batch_size :]
+    start = time.perf_counter()
+    longest = sorted(prompts, key=len)[-args.batch_size :]
     _generate(model, longest, args, "Warming up" if rank.is_first else None, max_time=0.0)
     if rank.is_first:
         print(f"Warmed up in {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
@@ -159,10 +176,16 @@ def _generate(
             return scores
 
         return generate(
-            model, prompts, max_new_tokens=args.max_new_tokens, batch_size=args.batch_size,
-            graph=args.kind not in EXACT_KINDS, timeout=args.timeout or TransportConfig.timeout, do_sample=False,
-            logits_processor=[count_step], **options,
-        )  # fmt: skip
+            model,
+            prompts,
+            max_new_tokens=args.max_new_tokens,
+            batch_size=args.batch_size,
+            graph=args.kind not in EXACT_KINDS,
+            timeout=args.timeout or TransportConfig.timeout,
+            do_sample=False,
+            logits_processor=[count_step],
+            **options,
+        )
 
 
 def _traffic(model: Any) -> Traffic:
@@ -187,7 +210,7 @@ def _print_report(prompts: list[str], outcomes: list[_Outcome], seconds: float, 
         for number, o in enumerate(outcomes)
     ]
     header = ["rank", "experts", "expert memory", "new tokens", "assignments", "rows sent", "to other ranks"]
-    shown = len(header) if len(outcomes) > 1 else 4  # one rank sends nothing
+    shown = len(header) if len(outcomes) > 1 else 4  # One rank alone sends nothing.
     print("\n" + report.table(header[:shown], [row[:shown] for row in rows]))
     total = sum(outcome.new_tokens for outcome in outcomes)
     print(f"\n{total} tokens in {seconds:.1f} s, prompts included: {total / seconds:.1f} tokens/s", flush=True)

@@ -1,6 +1,7 @@
 """Train on text or chats: a small transformer around a layer config, or a pretrained MoE model or its adapter."""
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -13,7 +14,14 @@ from ep_moe.cli import destinations, limits, ranks
 from ep_moe.cli.configs.config_file import is_layer_config, load_config, named_configs
 from ep_moe.cli.corpus import read_corpus
 from ep_moe.cli.data.records import parse_columns
-from ep_moe.cli.options import add_placement_arguments, add_rank_arguments, natural, positive
+from ep_moe.cli.options import (
+    add_expert_arguments,
+    add_placement_arguments,
+    add_rank_arguments,
+    expert_options,
+    natural,
+    positive,
+)
 from ep_moe.cli.pretrained import load_tokenizer, require_model
 from ep_moe.cli.train_loop import Job, train
 from ep_moe.cli.training import resuming
@@ -21,6 +29,7 @@ from ep_moe.cli.training.batches import Examples, Windows
 from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
 from ep_moe.layout.placement import Placement
+from ep_moe.support import require_compatible
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adapter.add_argument("--lora", type=positive, metavar="R", help="train only an adapter of this rank")
     adapter.add_argument("--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the frozen experts")
     adapter.add_argument("--eval-every", type=positive, metavar="N", help="steps between held-out losses (default: 50)")
+    add_expert_arguments(parser)
     balancing = add_placement_arguments(parser)
     balancing.add_argument(
         "--spare-slots",
@@ -104,6 +114,8 @@ def main(args: argparse.Namespace) -> int:
     is_pretrained = not isinstance(config, MoEConfig)
     _require_agreeing_options(args, is_pretrained)
     _require_destinations(args)
+    if isinstance(config, MoEConfig):
+        config = dataclasses.replace(config, **expert_options(args))
     if not args.placement and (args.spare_slots or args.rebalance_every):
         args.placement = functools.partial(Placement.contiguous, spare_slots=args.spare_slots)
     args.lr = args.lr or (2e-4 if args.lora else 2e-5 if is_pretrained else 3e-3)
@@ -147,6 +159,9 @@ def _require_agreeing_options(args: argparse.Namespace, is_pretrained: bool) -> 
         raise ValueError(f"{'--resume' if args.resume else '--save-every'} needs --checkpoint")
     if args.lora and not is_pretrained:
         raise ValueError("--lora needs a pretrained model")
+    require_compatible(
+        fp8=args.precision == "fp8", lora=bool(args.lora), invariant=args.invariant, fp8_dispatch=args.fp8
+    )
     if args.lora and not importlib.util.find_spec("peft"):
         raise ModuleNotFoundError("--lora needs PEFT: pip install peft", name="peft")
     if args.lora and args.train_last:

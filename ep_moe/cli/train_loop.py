@@ -21,7 +21,6 @@ from ep_moe.cli.training.batches import IGNORED, Examples, MicroBatch, Windows, 
 from ep_moe.cli.training.models import Task
 from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
-from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
 from ep_moe.training.load import LoadMeter, write_record
@@ -40,7 +39,7 @@ class Job(NamedTuple):
 
 def train(job: Job, args: argparse.Namespace, rank: Rank) -> int:
     mesh = distributing.make_mesh(args, rank)
-    ranks = Ranks(rank.group)
+    ranks = rank.ranks
     run = resuming.describe(job.config, job.corpus, args, rank)
     first_run = ranks.on_first(lambda: run)
     ranks.on_each(lambda: resuming.require_same(run, first_run, "the options or files differ from rank 0's"))
@@ -72,7 +71,7 @@ def _train(
     args: argparse.Namespace,
     rank: Rank,
 ) -> int:
-    ranks = Ranks(rank.group)
+    ranks = rank.ranks
     rank.say(f"Training {args.config} on {rank.setting}, with the experts over {mesh.size(1)}")
     rank.say(f"Learning {job.corpus.target_count:,} of {len(job.corpus.tokens):,} tokens, which [[ ]] marks here:")
     rank.say(f"  {marked_example(job.corpus, job.tokenizer)}")
@@ -150,7 +149,7 @@ def _train(
 
 def _export_unfinished(task: Task, export: Path, step: int, rank: Rank) -> None:
     """Into a folder of its own, so that it cannot be taken for the finished model."""
-    ranks = Ranks(rank.group)
+    ranks = rank.ranks
     with ExitStack() as stack:
         folder = ranks.on_first(lambda: stack.enter_context(results.new_folder(f"{export.resolve()}-step-{step}")))
         results.export(task, folder, None, step, ranks)

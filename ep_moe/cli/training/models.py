@@ -14,10 +14,9 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import scaled_dot_product_attention
 
 from ep_moe.cli import limits
-from ep_moe.cli.options import choose_transport
+from ep_moe.cli.options import choose_transport, expert_options
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
-from ep_moe.distributed.ranks import Ranks
 from ep_moe.layer.model import expert_shards
 from ep_moe.layer.moe import MoE
 from ep_moe.training import folder
@@ -26,14 +25,15 @@ from ep_moe.transport.choice import make_transports
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_BALANCE_WEIGHT, _Z_WEIGHT = 1e-2, 1e-3
+_BALANCE_WEIGHT = 1e-2
+_Z_WEIGHT = 1e-3
 
 
 class Task(NamedTuple):
     model: nn.Module
-    layers: nn.Module  # the same without PEFT's wrapper, whose names a placement does not have
+    layers: nn.Module  # This is the model without PEFT's wrapper, whose names a placement does not have.
     blocks: nn.ModuleList
-    predict: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | float]]  # logits, and an auxiliary loss
+    predict: Callable[[nn.Module, Tensor], tuple[Tensor, Tensor | float]]  # It gives logits and an auxiliary loss.
     export: Callable[[Path], None] | None = None
 
 
@@ -61,6 +61,7 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
         dtype=rank.dtype if args.lora else torch.float32,
         quantization_config=None if _keeps_experts_packed(args, stored) else {"dequantize": True},
         architectures=causal_architecture(args.config),
+        **expert_options(args),
     ).to(rank.device)
     # A vision tower may have experts too, so only the language model is searched.
     stacks = [part for part in base.get_decoder().modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
@@ -70,7 +71,7 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
         return wrapped(tokens, use_cache=False).logits, 0.0
 
     def save(destination: Path) -> None:
-        write_model(model, destination, Ranks(rank.group), tokenizer, replace=False)
+        write_model(model, destination, rank.ranks, tokenizer, replace=False)
 
     return Task(model, base, stacks[0], predict, save)
 
@@ -116,9 +117,10 @@ def _transport(config: MoEConfig | None, args: argparse.Namespace, rank: Rank) -
 
 
 def _require_memory(config: MoEConfig, args: argparse.Namespace, rank: Rank, ep: int) -> None:
-    weights = limits.weight_count(config, ep) + 4 * config.hidden_size**2  # with the attention's
+    attention = 4 * config.hidden_size**2
+    weights = limits.weight_count(config, ep) + attention
     if args.fsdp:
-        weights = (limits.weight_count(config, 1) + 4 * config.hidden_size**2) // rank.group.size()
+        weights = (limits.weight_count(config, 1) + attention) // rank.group.size()
     kept = limits.activation_count(config, _tokens_at_once(args, rank), ep) * (1 if args.recompute else args.layers)
     # Each fp32 weight that trains has a gradient and two moments.
     trained = min(args.train_last or args.layers, args.layers)
@@ -129,14 +131,17 @@ class _ByteTransformer(nn.Module):
     def __init__(self, config: MoEConfig, args: argparse.Namespace, experts: ProcessGroup, ranks: ProcessGroup) -> None:
         super().__init__()
         width = config.hidden_size
-        self.embedding, self.position = nn.Embedding(256, width), nn.Embedding(args.length, width)
+        self.embedding = nn.Embedding(256, width)
+        self.position = nn.Embedding(args.length, width)
         names = {f"blocks.{number}.moe.experts": config.num_experts for number in range(args.layers)}
         transports = make_transports(config.transport, names, config.experts_per_row, experts, args.placement).values()
         self.blocks = nn.ModuleList(_Block(MoE(config, transport=t, backend=args.backend), ranks) for t in transports)
-        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
+        self.norm = nn.RMSNorm(width)
+        self.head = nn.Linear(width, 256, bias=False)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        x, losses = self.embedding(tokens) + self.position.weight[: tokens.shape[1]], []
+        x = self.embedding(tokens) + self.position.weight[: tokens.shape[1]]
+        losses = []
         for block in self.blocks:
             x, loss = block(x)
             losses.append(loss)
@@ -147,9 +152,12 @@ class _Block(nn.Module):
     def __init__(self, moe: MoE, ranks: ProcessGroup) -> None:
         super().__init__()
         width = moe.config.hidden_size
-        self.heads, self.ranks = width // 64 if width % 64 == 0 else 1, ranks
-        self.attention_norm, self.moe_norm = nn.RMSNorm(width), nn.RMSNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.heads = width // 64 if width % 64 == 0 else 1
+        self.ranks = ranks
+        self.attention_norm = nn.RMSNorm(width)
+        self.moe_norm = nn.RMSNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
         self.moe = moe
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,14 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from ep_moe import files
 from ep_moe.cli.corpus import DATA_VERSION, Corpus
 from ep_moe.cli.options import DTYPES
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.training import fingerprint
 from ep_moe.config import MoEConfig
-from ep_moe.distributed.ranks import Ranks
 from ep_moe.training import folder
 from ep_moe.training.checkpoint import read_extra
 
@@ -38,12 +36,14 @@ def describe(
     run["--dtype"] = next(name for name in DTYPES if DTYPES[name] == rank.dtype)
     run["--fp8-dispatch"] = args.fp8
     if not isinstance(config, MoEConfig):
-        run["the checksum of the base model's weights"] = fingerprint.of_model(args.config, Ranks(rank.group))
+        run["the checksum of the base model's weights"] = fingerprint.of_model(args.config, rank.ranks)
+        run["--precision"] = args.precision or "full"
+        run["--invariant"] = args.invariant
     else:
         run["--layers"] = args.layers
         run["--fp8-dispatch"] = args.fp8 or config.transport.fp8
         if not config.router.selection_bias or config.router.capacity_factor:
-            run["--accumulate"] = args.accumulate  # the balance loss and the capacity are a micro-batch's
+            run["--accumulate"] = args.accumulate  # The balance loss and the capacity are a micro-batch's.
         config = {key: value for key, value in dataclasses.asdict(config).items() if key != "transport"}
     return run | dict(_flattened(config, "the config's "))
 
@@ -90,12 +90,8 @@ def with_saved_defaults(config: MoEConfig, saved: Mapping[str, Any]) -> MoEConfi
 @contextmanager
 def holding(checkpoint: Path, resume: bool, run: Mapping[str, object]) -> Iterator[int | None]:
     """Keep the folder for this run alone, and give its step. Two runs would replace each other's saves."""
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(checkpoint / ".train.lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise OSError(f"another run is training into {checkpoint}; give each a folder of its own") from error
-    with held:
+    refusal = OSError(f"another run is training into {checkpoint}; give each a folder of its own")
+    with files.locked(checkpoint / ".train.lock", refusal):
         saved = require_start(checkpoint, resume)  # Another run may have saved since the first look.
         if saved is None:
             yield None
@@ -104,7 +100,10 @@ def holding(checkpoint: Path, resume: bool, run: Mapping[str, object]) -> Iterat
             logging.getLogger("ep_moe").warning(
                 "%s does not record its options, so they cannot be compared", checkpoint
             )
-        implied = {"--learn-prompts": not run.get("--lora")} if data_version(saved) == 1 else {}
+        # A run that does not record an option was started before there was one.
+        implied: dict[str, object] = {"--precision": "full", "--invariant": False}
+        if data_version(saved) == 1:
+            implied["--learn-prompts"] = not run.get("--lora")
         require_same(run, implied | saved.get("run", {}), f"--resume would alter the run in {checkpoint}")
         yield saved["step"]
 

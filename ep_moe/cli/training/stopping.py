@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-import torch.distributed as dist
 
 from ep_moe.cli.ranks import Rank
 
@@ -33,9 +32,8 @@ class StopRequest:
         """The signal that some rank has received. A collective."""
         if not self.is_listening:
             return None
-        number = torch.tensor(self._signal, device=rank.device)
-        dist.all_reduce(number, dist.ReduceOp.MAX, group=rank.group)
-        return signal.Signals(int(number)) if number else None
+        number = rank.ranks.largest(torch.tensor(self._signal, device=rank.device))
+        return signal.Signals(number) if number else None
 
     def _handle(self, number: int, _: object) -> None:
         # Under a launcher one Ctrl-C may arrive twice: directly, and passed on.

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
@@ -18,7 +17,7 @@ from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.capture import capture_unsupported_reason, without_host_sync, without_idle_transports
 from ep_moe.layer.model import expert_shards
 
-_CACHE_BLOCK = 64  # attention kernels want aligned lengths, and cuDNN plans anew for each
+_CACHE_BLOCK = 64  # Attention kernels want aligned lengths, and cuDNN plans anew for each.
 
 
 class Decoder(ExitStack):
@@ -28,7 +27,8 @@ class Decoder(ExitStack):
 
     def __init__(self, model: Any, inputs: dict[str, Any], length: int) -> None:
         super().__init__()
-        self.model, self.inputs = model, inputs
+        self.model = model
+        self.inputs = inputs
 
     def prefill(self, ids: Tensor) -> Tensor:
         """The logits of each row's next token."""
@@ -50,27 +50,31 @@ class Decoder(ExitStack):
 class GraphDecoder(Decoder):
     """Keeps every input at a fixed address. The first step runs eagerly, which loads the kernels and the buffers."""
 
-    steps_between_syncs = 8  # the host runs ahead meanwhile
+    steps_between_syncs = 8  # The host runs ahead meanwhile.
 
     def __init__(
-        self, model: Any, group: ProcessGroup | None, rows: int, timeout: float, inputs: dict[str, Any], length: int
+        self, model: Any, ranks: Ranks, rows: int, timeout: float, inputs: dict[str, Any], length: int
     ) -> None:
         self.length = -(-length // _CACHE_BLOCK) * _CACHE_BLOCK
         self.cache = _static_cache(model, self.length)
         # The argument's name depends on the release of transformers.
         inputs = {name: self.cache if isinstance(value, DynamicCache) else value for name, value in inputs.items()}
         super().__init__(model, inputs, length)
-        self.group, self.rows, self.timeout = group, rows, timeout
+        self.ranks = ranks
+        self.rows = rows
+        self.timeout = timeout
         self._run: Callable[[], Tensor] = self._first_step
 
     def prefill(self, ids: Tensor) -> Tensor:
         self.enter_context(without_idle_transports(self.model))
         logits = super().prefill(ids)
-        self.tokens, self.inputs["position_ids"] = ids[:, -1:].clone(), self.inputs["position_ids"][..., -1:].clone()
-        if (mask := self.inputs.get("attention_mask")) is not None:  # the causal mask hides the tokens still to come
+        self.tokens = ids[:, -1:].clone()
+        self.inputs["position_ids"] = self.inputs["position_ids"][..., -1:].clone()
+        mask = self.inputs.get("attention_mask")
+        if mask is not None:  # The causal mask hides the tokens still to come.
             self.inputs["attention_mask"] = torch.nn.functional.pad(mask, (0, self.length - mask.shape[1]), value=1)
         self.transports = self.enter_context(without_host_sync(self.model, self.rows, ids.device, self.timeout))
-        self.callback(vars(self).pop, "_run")  # NCCL does not shut down while a graph holds one of its collectives
+        self.callback(vars(self).pop, "_run")  # NCCL does not shut down while a graph holds one of its collectives.
         return logits
 
     def step(self, ids: Tensor) -> Tensor:
@@ -83,17 +87,19 @@ class GraphDecoder(Decoder):
         return logits
 
     def _first_step(self) -> Tensor:
-        before, logits = self._host_state(), self._eager_step()
+        before = self._host_state()
+        logits = self._eager_step()
         reason = None if self._host_state() == before else "its cache keeps state on the host"
         if reason is None:
             try:
                 self._run = capture(self._eager_step, logits.device)
             except RuntimeError as error:
                 reason = f"its step cannot be captured ({str(error).splitlines()[0]})"
-        reasons = [reason] if self.group is None else Ranks(self.group).on_each(lambda: reason)
-        if reason := next(filter(None, reasons), None):
+        reasons = self.ranks.on_each(lambda: reason)
+        reason = next(filter(None, reasons), None)
+        if reason:
             self._run = self._eager_step
-        _announce(self.model, self.group, reason, self.transports)
+        _announce(self.model, self.ranks, reason, self.transports)
         return logits
 
     def _host_state(self) -> Any:
@@ -104,17 +110,15 @@ class GraphDecoder(Decoder):
 StartDecoder = Callable[[dict[str, Any], int], Decoder]
 
 
-def choose_decoder(model: Any, group: ProcessGroup | None, rows: int, graph: bool, timeout: float) -> StartDecoder:
+def choose_decoder(model: Any, ranks: Ranks, rows: int, graph: bool, timeout: float) -> StartDecoder:
     """For a batch in which no rank has more than `rows` prompts. Call it with the inputs and the longest length."""
 
     def start(inputs: dict[str, Any], length: int) -> Decoder:
         if graph and has_graphs(model.device):
-            if not (
-                reason := _unsupported_reason(model, inputs)
-                or capture_unsupported_reason(expert_shards(model).values())
-            ):
-                return GraphDecoder(model, group, rows, timeout, inputs, length)
-            _announce(model, group, reason)
+            reason = _unsupported_reason(model, inputs) or capture_unsupported_reason(expert_shards(model).values())
+            if not reason:
+                return GraphDecoder(model, ranks, rows, timeout, inputs, length)
+            _announce(model, ranks, reason)
         return Decoder(model, inputs, length)
 
     return start
@@ -126,10 +130,12 @@ def has_graphs(device: torch.device) -> bool:
 
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """`step` as the replay of a CUDA graph. A host sync in it raises before it can spoil the stream."""
-    graph, mode, stream = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode(), _capture_stream(device)
+    graph = torch.cuda.CUDAGraph()
+    mode = torch.cuda.get_sync_debug_mode()
+    stream = _capture_stream(device)
     # The outer context restores the current stream if the capture ends in an error.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         try:
             result = step()
@@ -143,7 +149,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return replay
 
 
-@functools.cache  # cuBLAS keeps a workspace for each stream that it has seen
+@functools.cache  # cuBLAS keeps a workspace for each stream that it has seen.
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
@@ -165,13 +171,13 @@ def _static_cache(model: Any, length: int) -> StaticCache:
     return cache
 
 
-def _announce(model: Any, group: ProcessGroup | None, reason: str | None, transports: str = "") -> None:
+def _announce(model: Any, ranks: Ranks, reason: str | None, transports: str = "") -> None:
     """Once for each model, and on one rank."""
     record = model_record(model)
     if reason:
         notice = f"{type(model).__name__} decodes eagerly, which is several times slower: {reason}"
     else:
         notice = f"Each decode step is a CUDA graph, with {transports}"
-    if record.decoding_notice != notice and (group is None or group.rank() == 0):
+    if record.decoding_notice != notice and ranks.is_first:
         record.decoding_notice = notice
         logging.getLogger("ep_moe").log(logging.WARNING if reason else logging.INFO, notice)

@@ -2,70 +2,124 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.transformers.interface import NAME, Factors, arguments, is_peft_imported, top_k_of
-from ep_moe.layer.shard import local_weight
-from ep_moe.pipeline.functions import expert_parallel, fused_experts
-from ep_moe.transport.choice import TransportChoice, make_transport, require_default_placement
+from ep_moe.integrations.host_options import HostOptions, checked_options
+from ep_moe.integrations.transformers.interface import Factors, check_servable, experts_per_row, runner_arguments
+from ep_moe.integrations.transformers.records import experts_record
+from ep_moe.integrations.transformers.runners import options_for
+from ep_moe.layer.tensor_parallel import TokenSplit
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.runner import ExpertRunner, share_error
+from ep_moe.transport.choice import TransportChoice, make_transport
 
 
-def register(name: str = NAME, transport: TransportChoice = TransportConfig()) -> None:
-    """Offer `name` as an `experts_implementation`, and as an `ep_implementation` that uses `transport`."""
-    ALL_EXPERTS_FUNCTIONS.register(name, _experts_forward)
+def register(
+    name: str = "ep_moe", transport: TransportChoice = TransportConfig(), **options: Unpack[HostOptions]
+) -> None:
+    """Offer `name` as an `experts_implementation`, and as an `ep_implementation` that uses `transport`.
+
+    Both run with these `options`: `precision`, `invariant` and `backend`, as in `fused_experts`.
+    """
+    chosen = checked_options(options, transport)
+    ALL_EXPERTS_FUNCTIONS.register(name, Plugin(chosen))
     try:
         parallel = importlib.import_module("transformers.distributed.expert_parallel")
-        base, registry = parallel.EPImplementation, parallel.EPImplementationInterface
-    except (ImportError, AttributeError):  # before 5.23
+        base = parallel.EPImplementation
+        registry = parallel.EPImplementationInterface
+    except (ImportError, AttributeError):  # Releases before 5.23 have no such registry.
         return
-    members = {"choice": staticmethod(lambda: transport)}  # a function of the user's must not become a method
+    # The transport may be a function of the user's, which must not become a method.
+    members = {"choice": staticmethod(lambda: transport), "chosen": chosen}
     registry.register(name, type("EpMoeImplementation", (_AcrossRanks, base), members))
 
 
-def notice_peft(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    """PEFT has no registry for what wraps a parameter, so this is a hook on every module that takes another in."""
-    if name in ("model", "base_model") and child is not None and is_peft_imported():
-        importlib.import_module(f"{__package__}.peft.layers").notice(module, child)
+def plugin_of(experts: Any) -> "Plugin | None":
+    """The `experts_implementation` that a module of experts has now, if it is one of ours."""
+    forward = ALL_EXPERTS_FUNCTIONS.get(experts.config._experts_implementation)
+    return forward if isinstance(forward, Plugin) else None
 
 
-def _experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors
-) -> Tensor:
-    call = arguments(
-        module, hidden_states, top_k_index, top_k_weights, len(local_weight(module, "down_proj")), **adapters
-    )
-    return fused_experts(**call).to(hidden_states.dtype)
+class Plugin:
+    """An `experts_implementation`. transformers first shows it a module in a forward, which builds the runner."""
+
+    def __init__(self, chosen: ExpertOptions) -> None:
+        self.chosen = chosen
+        self.key = repr(chosen)  # A model may be switched to another plug-in, and a string is quick to compare.
+
+    def __call__(
+        self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors
+    ) -> Tensor:
+        record = experts_record(module)
+        runner = record.runner
+        if runner is None or record.plugin_key != self.key or not record.probe_holds_for(module):
+            runner = self._build_runner(module)
+        arguments = runner_arguments(module, hidden_states, top_k_index, top_k_weights, None, adapters)
+        return runner(*arguments).to(hidden_states.dtype)
+
+    @torch.compiler.disable
+    def _build_runner(self, module: Any) -> ExpertRunner:
+        record = experts_record(module)
+        if not record.packed_parts:
+            check_servable(module, type(module).__name__)
+        options, probe = options_for(module, self.chosen)
+        runner = ExpertRunner(options)
+        record.probe = probe
+        record.runner = runner
+        record.plugin_key = self.key
+        return runner
 
 
 class _AcrossRanks:
-    """`ep_implementation="ep_moe"`. The ranks of `tp_mesh` hold one batch, so each sends only a slice of it."""
+    """An `ep_implementation`. transformers builds one for each module of experts."""
 
     choice: Callable[[], TransportChoice]
+    chosen: ExpertOptions
 
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)  # type: ignore[call-arg]
-        self.experts, self.tp_mesh = experts, tp_mesh
+        self.experts = experts
+        self.tp_mesh = tp_mesh
+        self.shares_tokens = tp_mesh.size() > 1
+        check_servable(experts, type(experts).__name__)
         num_experts = experts.num_experts * ep_mesh.size()
-        self.transport = make_transport(self.choice(), num_experts, top_k_of(experts), ep_mesh.get_group())
-        require_default_placement(self.transport, "transformers' own expert parallelism")
+        top_k = experts_per_row(experts, self.chosen)
+        self.transport = make_transport(self.choice(), num_experts, top_k, ep_mesh.get_group())
+        self.transport.layout.require_default_placement("transformers' own expert parallelism")
+        self.layer = self.transport.handshake.number_layer()
+        self._build_runner()
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        inputs = hidden_states, top_k_index, top_k_weights
-        if self.tp_mesh.size() == 1:
-            return self._run(*inputs)
-        mine = self._run(*(self._my_slice(tensor) for tensor in inputs))
-        whole = hidden_states.shape, (hidden_states.shape[1], 1)
-        return DTensor.from_local(mine, self.tp_mesh, [Shard(0)], shape=whole[0], stride=whole[1]).full_tensor()
-
-    def _my_slice(self, shared: Tensor) -> Tensor:
-        return DTensor.from_local(shared, self.tp_mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
+        if not self.probe.holds_for(self.experts):
+            self._follow_activation(hidden_states)
+        if not self.shares_tokens:
+            return self._run(hidden_states, top_k_index, top_k_weights)
+        # The ranks of `tp_mesh` hold one batch, so each sends only a part of it.
+        batch = DTensor.from_local(hidden_states, self.tp_mesh, [Replicate()])
+        split = TokenSplit(batch, self.transport.layout)
+        mine = self._run(split.local(batch), split.local(top_k_index), split.local(top_k_weights))
+        whole: Any = split.whole(mine)
+        return whole.to_local()
 
     def _run(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        call = arguments(self.experts, hidden, ids, weights, self.transport.num_experts)
-        return expert_parallel(**call, transport=self.transport)
+        return self.runner(*runner_arguments(self.experts, hidden, ids, weights, self.transport.num_experts, {}))
+
+    def _build_runner(self) -> None:
+        options, probe = options_for(self.experts, self.chosen)
+        self.runner = ExpertRunner(options, self.transport, self.layer)
+        self.probe = probe
+
+    @torch.compiler.disable
+    def _follow_activation(self, hidden: Tensor) -> None:
+        try:
+            self._build_runner()
+        except Exception as error:
+            share_error(self.transport, error, hidden)
+            raise

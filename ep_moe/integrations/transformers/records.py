@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from ep_moe.integrations.transformers.activations import Probe
-from ep_moe.integrations.transformers.exporting.origin import Origin, whereabouts
+from ep_moe.integrations.transformers.exporting.origin import Origin, whereabouts_of
+from ep_moe.pipeline.runner import ExpertRunner
 
 _ATTRIBUTE = "_ep_moe"
 
@@ -20,8 +21,15 @@ class ModelRecord:
 
 @dataclass
 class ExpertsRecord:
-    probe: Probe | None = None
+    probe: Probe | None = None  # The module's runner is right for as long as this holds.
+    # Under `experts_implementation` the module is no `ExpertShard`, so its runner is here, with the `Plugin.key` that
+    # it was built for.
+    runner: ExpertRunner | None = None
+    plugin_key: str = ""
     packed_parts: dict[str, int] = field(default_factory=dict)  # A packed matrix is whole (1), or a gate and an up (2).
+
+    def probe_holds_for(self, module: nn.Module) -> bool:
+        return self.probe is not None and self.probe.holds_for(module)
 
 
 def model_record(model: nn.Module) -> ModelRecord:
@@ -30,7 +38,7 @@ def model_record(model: nn.Module) -> ModelRecord:
 
 
 def origin_of(model: Any) -> Origin:
-    return model_record(model).origin or Origin(*whereabouts(model.name_or_path, model.config, {}))
+    return model_record(model).origin or Origin(*whereabouts_of(model))
 
 
 def experts_record(module: nn.Module) -> ExpertsRecord:

@@ -9,18 +9,20 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.host_options import checked_options
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
 from ep_moe.integrations.transformers.generation.lockstep import InLockstep, WithoutContinuousBatching, spread_group
 from ep_moe.integrations.transformers.interface import (
     Factors,
-    arguments,
     check_servable,
     expert_modules,
+    experts_per_row,
     is_peft_imported,
-    note_activation,
-    top_k_of,
+    runner_arguments,
 )
 from ep_moe.integrations.transformers.loading.describing import note_origin
+from ep_moe.integrations.transformers.records import experts_record
+from ep_moe.integrations.transformers.runners import options_for
 from ep_moe.kernels import Backend
 from ep_moe.layer.model import expert_shards, parameters_elsewhere
 from ep_moe.layer.ownership import expert_tensors
@@ -28,6 +30,7 @@ from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.choice import PlacementChoice
 from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.runner import share_error
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice, make_transports
 
@@ -41,17 +44,21 @@ def parallelize(
     transport: TransportChoice = TransportConfig(),
     placement: PlacementChoice | None = None,
     backend: Backend = "auto",
+    **options: Any,
 ) -> Model:
     """Keep only this rank's experts of `model`, in place, and reach the others through `group`.
 
     Every rank must start from the same weights. From then on each forward and backward is a collective.
     Build the optimizer afterwards: the experts' parameters are replaced. `transport` and `placement` are as in `MoE`.
     The latter may also map the name of each module of experts to its own, or be a file from `ep-moe balance`.
+    `backend` and the other `options`, `precision` and `invariant`, are as in `fused_experts`. They apply to the experts
+    alone. If the model cannot run with them, this raises and leaves it as it was.
     """
-    transports = transports_for(model, group, transport, placement)
+    chosen = checked_options({"backend": backend, **options}, transport)
+    transports = transports_for(model, group, transport, placement, chosen)
     if isinstance(model, PreTrainedModel):
         note_origin(model)
-    keep_shares(model, transports, backend)
+    keep_shares(model, transports, chosen)
     guard(model)
     if is_peft_imported():
         from ep_moe.integrations.transformers.peft.layers import adopt_all
@@ -61,22 +68,32 @@ def parallelize(
 
 
 def transports_for(
-    model: nn.Module, group: ProcessGroup, transport: TransportChoice, placement: PlacementChoice | None
+    model: nn.Module,
+    group: ProcessGroup,
+    transport: TransportChoice,
+    placement: PlacementChoice | None,
+    chosen: ExpertOptions,
 ) -> dict[str, Transport]:
+    """One for each module of experts. Raises if any of them cannot run so, and changes nothing of the model."""
     modules = _servable_experts(model)
     layers = {name: len(module.down_proj) for name, module in modules.items()}
-    return make_transports(transport, layers, top_k_of(next(iter(modules.values()))), group, placement)
+    top_k = experts_per_row(next(iter(modules.values())), chosen)
+    transports = make_transports(transport, layers, top_k, group, placement)
+    for name, module in modules.items():
+        options, _ = options_for(module, chosen)
+        has_adapter = name.endswith(".base_layer")  # PEFT's wrapper holds the module under this name.
+        options.check(lora=has_adapter, fp8_dispatch=transports[name].fp8)
+    return transports
 
 
-def keep_shares(model: nn.Module, transports: dict[str, Transport], backend: Backend) -> None:
-    for prefix, built in transports.items():
+def keep_shares(model: nn.Module, transports: dict[str, Transport], chosen: ExpertOptions) -> None:
+    for prefix, transport in transports.items():
         module = model.get_submodule(prefix)
-        note_activation(module)  # now, since it would break a compiled graph
-        dense_parts = _dense_parts(module, built.num_experts)
+        dense_parts = _dense_parts(module, transport.num_experts)
         shard = extend_class(module, _InterfaceShard)
         shard.dense_parts = dense_parts
-        _cut(shard, prefix, built)
-        shard.attach(built.num_experts, built, ExpertOptions(backend=backend))
+        _cut(shard, prefix, transport)
+        shard.build_runner(transport, chosen)
 
 
 def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
@@ -94,10 +111,11 @@ def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
 @torch.no_grad()
 def _cut(shard: ExpertShard, prefix: str, transport: Transport) -> None:
     shard.layout = ExpertLayout(transport.num_experts)  # It still holds them all.
-    computed = {name: getattr(shard, name)[transport.local_experts] for name in getattr(shard, "parametrizations", ())}
+    mine = transport.layout.local_experts
+    computed = {name: getattr(shard, name)[mine] for name in getattr(shard, "parametrizations", ())}
     for name, whole in expert_tensors(shard).items():
         owner, _, attribute = name.rpartition(".")
-        share = whole[transport.local_experts]
+        share = whole[mine]
         if isinstance(whole, nn.Parameter):
             share = nn.Parameter(share, whole.requires_grad)
         setattr(shard.get_submodule(owner), attribute, share)
@@ -157,12 +175,21 @@ class _InterfaceShard(ExpertShard):
     """Ignores `experts_implementation`, since any other would run a share of the experts as if it were all."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors) -> Tensor:
-        call = arguments(self, hidden_states, top_k_index, top_k_weights, self.layout.num_experts, **adapters)
-        options = {name: call.pop(name) for name in ("activation", "interleaved", "post_expert")}
-        if norm := options["post_expert"]:  # Its weights are whole, so it takes global ids.
-            options["post_expert"] = lambda rows, local: norm(rows, self._global_ids(local))
-        return self.run(**call, runner=self.runner.with_options(**options)).to(hidden_states.dtype)
+        if not experts_record(self).probe_holds_for(self):
+            self._follow_activation(hidden_states)
+        arguments = runner_arguments(self, hidden_states, top_k_index, top_k_weights, self.layout.num_experts, adapters)
+        return self.run(*arguments).to(hidden_states.dtype)
 
-    def _global_ids(self, local: Tensor) -> Tensor:
-        experts = self.layout.slots.tables(local.device).experts
-        return experts[local] if len(experts) else local
+    def build_runner(self, transport: Transport | None, chosen: ExpertOptions) -> None:
+        options, probe = options_for(self, chosen)
+        self.attach(self.layout.num_experts, transport, options)
+        experts_record(self).probe = probe
+
+    @torch.compiler.disable
+    def _follow_activation(self, hidden: Tensor) -> None:
+        """If the new activation does not combine with the other options, that raises on every rank."""
+        try:
+            self.build_runner(self.transport, self.runner.options)
+        except Exception as error:
+            share_error(self.transport, error, hidden)
+            raise

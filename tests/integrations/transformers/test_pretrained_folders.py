@@ -144,10 +144,19 @@ def test_the_hubs_cache_links_its_files_to_another_folder(plain, tmp_path):
     (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
     for blob in (tmp_path / "model").rename(repository / "blobs").iterdir():
         (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
-    options = dict(cache_dir=tmp_path, revision=commit, local_files_only=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    options = dict(cache_dir=tmp_path, local_files_only=True)
     logits = simulate(lambda group: from_pretrained("some/one", group, **options)(TOKENS).logits, 2)
     torch.testing.assert_close(logits[1], plain(TOKENS).logits, atol=1e-4, rtol=1e-4)
-    simulate(lambda group: export(from_pretrained("some/one", group, **options), tmp_path / "out"), 2)
+
+    def export_after_the_branch_has_moved(group):
+        model = from_pretrained("some/one", group, **options)
+        torch.distributed.barrier(group)
+        (repository / "refs/main").write_text("1" * 40)
+        export(model, tmp_path / "out")
+
+    simulate(export_after_the_branch_has_moved, 2)
     assert (tmp_path / "out/preprocessor_config.json").read_text() == "{}"
 
 

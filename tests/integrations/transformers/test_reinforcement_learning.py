@@ -86,8 +86,12 @@ def test_what_cannot_be_steered_is_refused():
     model = model_of("mixtral")
     ids = recorded(model)[1]
     with ours.replay_routing(model, ids):
-        with pytest.raises(NotImplementedError, match="would recompute with other routing"):
-            checkpoint(model, TOKENS, use_reentrant=False)
+        for is_reentrant in (False, True):
+            with pytest.raises(NotImplementedError, match="would recompute with other routing"):
+                checkpoint(lambda _: model(TOKENS), torch.ones(1, requires_grad=True), use_reentrant=is_reentrant)
+        for recomputes_nothing in (torch.no_grad(), torch.inference_mode(), torch.autograd.graph.save_on_cpu()):
+            with recomputes_nothing:
+                model(TOKENS)
         with pytest.raises(ValueError, match="the batch has 1 sequences, but the replayed ids have 2"):
             model(TOKENS[:1])
         with pytest.raises(NotImplementedError, match=r"call model\.generate instead"):

@@ -9,6 +9,7 @@ from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 from ep_moe import SwiGLU, TransportConfig, integrations, simulate
 from ep_moe.cli import main
 from ep_moe.integrations.recognition import recognize
+from ep_moe.layer.model import expert_shards
 
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
@@ -46,16 +47,15 @@ def test_uneven_and_empty_shares(family, sizes, way, tmp_path):
         ("gpt_oss", {}, SwiGLU(1.702, 7.0, 1.0)),
         ("deepseek_v4", dict(swiglu_limit=2.5), SwiGLU(limit=2.5)),
         ("mixtral", dict(hidden_act="gelu"), None),
+        ("mixtral", dict(hidden_act="relu"), None),
         ("mixtral", dict(hidden_act="prelu"), None),
         ("nemotron_h", {}, None),
     ],
 )
 def test_which_activations_are_fused(family, sizes, fused, tmp_path):
-    from ep_moe.integrations.transformers.interface import arguments, expert_modules
-
     plain = tiny_model(family, **sizes)
-    call = torch.zeros(1, 32), torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2), 6
-    used = [arguments(module, *call)["activation"] for module in expert_modules(copy.deepcopy(plain)).values()]
+    (model,) = simulate(lambda group: parallelize(copy.deepcopy(plain), group), 1)
+    used = [shard.runner.options.activation for shard in expert_shards(model).values()]
     assert {activation if isinstance(activation, SwiGLU) else None for activation in used} == {fused}
     assert families.compare(plain, "parallelize", 2, tmp_path)[0] < 1e-4
 
@@ -88,12 +88,13 @@ def test_the_implementation_is_chosen_at_loading_and_skips_marked_slots(tmp_path
     assert_close(dict(out=got), dict(out=want), torch.float32)
 
 
+@pytest.mark.slow
 def test_as_a_plug_in_of_transformers_own_parallelism(tmp_path):
     if not hasattr(pytest.importorskip("transformers.distributed.expert_parallel"), "EPImplementationInterface"):
         pytest.skip("this release has no such registry")
     tiny_model("mixtral").save_pretrained(tmp_path)
     report = succeeded(torchrun(2, PROGRAMS / "transformers_plugin.py", tmp_path, **ON_CPUS))
-    assert report.count("matches") == 2
+    assert report.count("matches") == 3
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])

@@ -18,6 +18,8 @@ from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from ep_moe.distributed.ranks import Ranks
+from ep_moe.files import flush
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.transformers.exporting.companions import write_companions
 from ep_moe.integrations.transformers.exporting.plain import (
     Source,
@@ -26,7 +28,7 @@ from ep_moe.integrations.transformers.exporting.plain import (
     plain_sources,
     trained_sources_around,
 )
-from ep_moe.integrations.transformers.exporting.staging import flush, write_aside
+from ep_moe.integrations.transformers.exporting.staging import write_aside
 from ep_moe.integrations.transformers.records import is_packed, origin_of
 from ep_moe.layer.model import audit_experts, require_all_experts
 
@@ -87,6 +89,7 @@ def require_exportable(whole: nn.Module) -> Any:
 
 def require_plain_weights(whole: nn.Module) -> Any:
     """Returns the transformers model in it."""
+    private_names.EXPORT.require()
     model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
     if model is None:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")

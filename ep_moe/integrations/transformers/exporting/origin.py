@@ -54,11 +54,16 @@ class Origin:
         return self
 
 
-def whereabouts(name: str, config: Any, hub_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def whereabouts(name: str, commit: str | None, hub_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A name and options that still lead to the same files after the working folder or the Hub's branch has changed."""
     options = {option: hub_options[option] for option in _PLACE_OPTIONS if option in hub_options}
     if os.path.isdir(name):
         return os.path.abspath(name), options
-    if commit := getattr(config, "_commit_hash", None):
+    if commit:
         options["revision"] = commit
     return name, options
+
+
+def whereabouts_of(model: Any) -> tuple[str, dict[str, Any]]:
+    """For a model that transformers has loaded. Only its earlier releases note the commit."""
+    return whereabouts(model.name_or_path, getattr(model.config, "_commit_hash", None), {})

@@ -2,15 +2,14 @@
 
 import contextlib
 import fnmatch
-import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from ep_moe.distributed.ranks import Ranks
+from ep_moe.files import flush, locked
 
 STAGE = ".ep-moe-export"
 _MOVING = ".moving"  # This file lists the others, so that a move that was killed can be undone.
@@ -50,11 +49,7 @@ def staging(folder: Path, replace: bool = False) -> Iterator[None]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock_file = folder / f"{STAGE}.lock"
-    try:
-        lock = FileLock(lock_file).acquire(timeout=0)
-    except Timeout:
-        raise FileExistsError(f"another job is exporting to {folder}") from None
-    with lock:
+    with locked(lock_file, FileExistsError(f"another job is exporting to {folder}")):
         try:
             _clear(folder)
             if not replace:
@@ -68,11 +63,6 @@ def staging(folder: Path, replace: bool = False) -> Iterator[None]:
                 lock_file.unlink()
                 if is_new:
                     folder.rmdir()
-
-
-def flush(file: Path) -> None:
-    with file.open("r+b") as stream:
-        os.fsync(stream.fileno())
 
 
 def _publish(folder: Path, replace: bool) -> None:

@@ -16,18 +16,19 @@ from ep_moe.integrations.transformers.records import model_record
 from ep_moe.layer.model import expert_shards
 
 _is_filler = contextvars.ContextVar("is_filler", default=False)
-is_filler = _is_filler.get  # whether this forward only serves the other ranks, with a token that means nothing
+is_filler = _is_filler.get  # A filler forward only serves the other ranks, with a token that means nothing.
 
 
 def spread_group(model: nn.Module) -> ProcessGroup | None:
     """The ranks that share the model's experts, if there are several."""
-    return next((s.transport.group for s in expert_shards(model).values() if s.transport and s.is_split), None)
+    return next((shard.layout.group for shard in expert_shards(model).values() if shard.is_split), None)
 
 
 class InLockstep:
     """Before each forward, a rank tells the others that it has one to run. One that is done serves theirs.
 
-    `synced_gpus` covers only the decoding loop, not a chunked prefill, guidance or token healing.
+    This serves `model.generate`, with all its modes. `prompts.py` has our own `generate`, which is faster for plain
+    decoding. `synced_gpus` covers only the decoding loop, not a chunked prefill, guidance or token healing.
     """
 
     def generate(self: Any, *args: Any, **options: Any) -> Any:
@@ -98,7 +99,8 @@ def uncounted_rows(model: nn.Module, is_counted: Tensor) -> Iterator[None]:
 
 class _Turns:
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.is_in_forward = ranks, False
+        self.ranks = ranks
+        self.is_in_forward = False
 
     @torch.compiler.disable
     def begin(self, *_: object) -> None:

@@ -2,15 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import torch.distributed as dist
-from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig, require_positive
 from ep_moe.distributed.ranks import Ranks
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.transformers.decoding import StartDecoder, choose_decoder
 from ep_moe.integrations.transformers.generation.batching import padding_limit, plan_batches
 from ep_moe.integrations.transformers.generation.choosing import FIXED_OPTIONS, Batch, Prepared, Request
@@ -50,7 +47,9 @@ def generate(
         timeout: The seconds that a rank waits for another in a step over `PeerMemory`.
         options: For `model.generate`, such as `do_sample` or `repetition_penalty`. Beam search is not supported.
     """
-    group = spread_group(model)
+    private_names.GENERATION.require()
+    # A model that is not spread generates by itself, even within a larger job.
+    ranks = Ranks(spread_group(model), default_to_world=False)
     settings = dict(max_new_tokens=max_new_tokens, batch_size=batch_size, graph=graph)
     plans: list[_Plan] = []
 
@@ -58,7 +57,7 @@ def generate(
         plans.append(_plan(model, prompts, batch_size, options | {"max_new_tokens": max_new_tokens}))
         return [len(numbers) for numbers in plans[0].batches], settings
 
-    all_sizes, all_settings = zip(*_on_each(group, plan), strict=True)
+    all_sizes, all_settings = zip(*ranks.on_each(plan), strict=True)
     if any(theirs != settings for theirs in all_settings):
         raise ValueError(f"the ranks disagree on how to generate: {', '.join(map(str, all_settings))}")
 
@@ -67,9 +66,9 @@ def generate(
     for turn, sizes in enumerate(itertools.zip_longest(*all_sizes, fillvalue=0)):
         numbers = batches[turn] if turn < len(batches) else []
         batch = Batch(request, {number: prompts[number] for number in numbers})
-        start = choose_decoder(model, group, max(sizes), graph, timeout)
-        request.run(batch.prompts, functools.partial(_decode, batch, start, group, answers))
-        _on_each(group, batch.raise_failure)
+        start = choose_decoder(model, ranks, max(sizes), graph, timeout)
+        request.run(batch.prompts, functools.partial(_decode, batch, start, ranks, answers))
+        ranks.on_each(batch.raise_failure)
     return [answers[number] for number in range(len(prompts))]
 
 
@@ -101,9 +100,7 @@ def _check_prompts(prompts: Any, vocabulary: int) -> None:
             raise ValueError(f"prompt {number} must have at least one token, and ids from 0 to {vocabulary - 1}")
 
 
-def _decode(
-    batch: Batch, start: StartDecoder, group: ProcessGroup | None, answers: dict[int, list[int]], prepared: Prepared
-) -> None:
+def _decode(batch: Batch, start: StartDecoder, ranks: Ranks, answers: dict[int, list[int]], prepared: Prepared) -> None:
     """The loop that `model.generate` calls. A rank that is idle, or done, keeps stepping to serve the others."""
     ids = prepared.input_ids
     prompt_length = ids.shape[1]
@@ -112,21 +109,9 @@ def _decode(
         for step in range(1, steps + 1):
             logits = decoder.prefill(ids) if step == 1 else decoder.step(ids)
             ids = batch.extend(ids, logits, prepared)
-            if step % decoder.steps_between_syncs == 0 and not _on_any_rank(batch.running.any(), group):
+            if step % decoder.steps_between_syncs == 0 and not ranks.largest(batch.running.any()):
                 break
     for number, row, length in zip(
         batch.numbers, ids[:, prompt_length:].tolist(), batch.lengths.tolist(), strict=False
     ):
         answers[number] = row[:length]
-
-
-def _on_each(group: ProcessGroup | None, step: Callable[[], Any]) -> list[Any]:
-    """A model that is not spread generates by itself, even within a larger job."""
-    return [step()] if group is None else Ranks(group).on_each(step)
-
-
-def _on_any_rank(flag: Tensor, group: ProcessGroup | None) -> bool:
-    if group is not None:
-        flag = flag.int()
-        dist.all_reduce(flag, group=group)
-    return bool(flag)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ep_moe.formats import Mxfp4Weight, PackedWeight
-from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
+from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts_of
 from ep_moe.integrations.transformers.loading.files import Checkpoint, find_files, read_checkpoint
 from ep_moe.integrations.transformers.records import model_record
 
@@ -30,7 +30,7 @@ def note_origin(model: Any) -> None:
     """For a whole model that transformers has loaded. Its files only give the layout, since they may have changed."""
     if not model.name_or_path or getattr(model, "_weight_conversions", None) is None:
         return
-    name, options = whereabouts(model.name_or_path, model.config, {})
+    name, options = whereabouts_of(model)
     with suppress(OSError, ValueError, NotImplementedError):  # transformers' own rules then give the layout.
         checkpoint = read_checkpoint(find_files(name, None, options | {"local_files_only": True}), model)
         if _is_quantized(checkpoint):  # transformers has dequantized it, by rules that not every release can reverse.

@@ -15,9 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import GenerationConfig
+from transformers.utils.hub import extract_commit_hash
 
 from ep_moe.config import TransportConfig
 from ep_moe.formats import PackedWeight
+from ep_moe.integrations.host_options import HostOptions, checked_options
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.loading.classes import (
@@ -43,6 +46,7 @@ from ep_moe.integrations.transformers.sharding import guard, keep_shares, transp
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layout.choice import PlacementChoice
+from ep_moe.options import ExpertOptions
 from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import TransportChoice
 
@@ -50,7 +54,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 # transformers patches globals while it builds a model, and simulated ranks are threads. No collective may run under
 # this lock, since the other ranks would be waiting for it.
 _patching_globals = threading.Lock()
-Packed = dict[str, list[PackedWeight]]  # by parameter: one weight, or a gate and an up
+Packed = dict[str, list[PackedWeight]]  # Each parameter has one weight, or a gate and an up.
 
 
 def from_pretrained(
@@ -68,8 +72,12 @@ def from_pretrained(
     `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
     block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
     experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no `group`, the
-    experts are spread over all ranks, which are joined first if need be.
+    experts are spread over all ranks, which are joined first if need be. `backend`, `precision` and `invariant` are
+    as in `parallelize`, and any other keyword goes to transformers.
     """
+    private_names.LOADING.require()
+    options = {option: hf_kwargs.pop(option) for option in HostOptions.__annotations__ if option in hf_kwargs}
+    chosen = checked_options({"backend": backend, **options}, transport)
     group = all_ranks() if group is None else group
     name = os.fspath(name_or_path)
     is_cut_short = "num_hidden_layers" in hf_kwargs
@@ -85,16 +93,18 @@ def from_pretrained(
         config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
         take_quantization(config, name)
         outline = build_outline(config, remote_code)
-        checkpoint = read_checkpoint(find_files(name, variant, hub_options), outline, hf_kwargs.get("key_mapping"))
-        origin = _describe(checkpoint, name, config, outline, hub_options, remote_code)
-    transports = transports_for(outline, group, transport, placement)  # This may be a collective.
-    shares = {prefix: built.local_experts for prefix, built in transports.items()}
+        files = find_files(name, variant, hub_options)
+        checkpoint = read_checkpoint(files, outline, hf_kwargs.get("key_mapping"))
+        commit = extract_commit_hash(files[0], None)
+        origin = _describe(checkpoint, name, commit, config, outline, hub_options, remote_code)
+    transports = transports_for(outline, group, transport, placement, chosen)  # This may be a collective.
+    shares = {prefix: built.layout.local_experts for prefix, built in transports.items()}
     dtype = _dtype(config, hf_kwargs)
     state, packed = _split(take_share(checkpoint, outline, shares), transports, dtype)
     if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
         raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
     with _patching_globals:
-        model, info = _born_sharded(type(outline), transports, packed, backend).from_pretrained(
+        model, info = _born_sharded(type(outline), transports, packed, chosen).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )
 
@@ -131,12 +141,13 @@ def _wants_dequantized(settings: Any, quantize: str | None, name: str) -> bool:
 def _describe(
     checkpoint: Checkpoint,
     name: str,
+    commit: str | None,
     config: Any,
     outline: Any,
     hub_options: dict[str, Any],
     remote_code: dict[str, bool],
 ) -> Origin:
-    origin = Origin(*whereabouts(name, config, hub_options), layout_of(checkpoint), unused_tensors(checkpoint))
+    origin = Origin(*whereabouts(name, commit, hub_options), layout_of(checkpoint), unused_tensors(checkpoint))
     published = copy.deepcopy(config)
     published.architectures = published_architectures(name, hub_options)
     if type(outline.config) is not type(config) and outline.can_generate():  # It is a multimodal model's language part.
@@ -194,13 +205,13 @@ def _stack(by_expert: dict[int, PackedWeight]) -> PackedWeight:
     return type(weights[0])(*map(torch.cat, zip(*(weight.tensors for weight in weights), strict=True)))
 
 
-def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Packed, backend: Backend) -> Any:
+def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Packed, chosen: ExpertOptions) -> Any:
     """A stand-in that shards its experts before any weight loads, so that transformers' converters do the rest."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         model_class.__init__(self, *args, **kwargs)
-        keep_shares(self, transports, backend)
-        for key in packed:  # no room is made for them in the model's dtype
+        keep_shares(self, transports, chosen)
+        for key in packed:  # Packed experts need no room in the model's dtype.
             prefix, _, name = key.rpartition(".")
             setattr(self.get_submodule(prefix), name, torch.nn.Parameter(self.get_parameter(key)[:0]))
         if packed:

@@ -4,7 +4,7 @@ For a weight `[E, out, in]`, PEFT's A is `[E * r, in]` and its B is `[out, r * E
 ranks they are cut to `[local experts, r, in]` and `[local experts, out, r]`, like every other tensor of the experts.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,16 +16,19 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.utils.versions import require_version
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.subclassing import extend_class, overrides
 from ep_moe.integrations.transformers.exporting.plain import own_experts
-from ep_moe.integrations.transformers.interface import NAME, Factors, expert_modules
+from ep_moe.integrations.transformers.interface import Factors, expert_modules
 from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape, unpack_experts
 from ep_moe.integrations.transformers.peft.hotswap import serve_hotswapping
 from ep_moe.integrations.transformers.peft.saving import WithAllExperts, as_in_peft
+from ep_moe.integrations.transformers.plugins import plugin_of
 from ep_moe.integrations.transformers.records import is_packed
 from ep_moe.layer.guards.shares import experts_in, own_part
 from ep_moe.layer.hosts import sharding_host
 from ep_moe.layer.shard import ExpertShard, local_weight
+from ep_moe.options import ExpertOptions
 
 
 def notice(module: nn.Module, child: nn.Module) -> None:
@@ -40,7 +43,7 @@ def notice(module: nn.Module, child: nn.Module) -> None:
 
 def adopt_all(model: nn.Module) -> None:
     """For a model that had its adapters before it was parallelized."""
-    for module in list(model.modules()):  # from the outside in
+    for module in list(model.modules()):  # This goes from the outside in.
         for child in module.children():
             notice(module, child)
             if isinstance(child, ParamWrapper) and not isinstance(module, ParamWrapper):
@@ -48,14 +51,36 @@ def adopt_all(model: nn.Module) -> None:
 
 
 def _is_ours(experts: Any) -> bool:
+    return _options_of(experts) is not None
+
+
+def _options_of(experts: Any) -> ExpertOptions | None:
+    """None unless the module is one of experts, and ep_moe runs its adapters."""
     if isinstance(experts, ExpertShard):
-        return True
-    is_chosen = hasattr(experts, "is_concatenated") and experts.config._experts_implementation == NAME
-    return is_chosen and not any(map(sharding_host, experts.parameters()))
+        return experts.runner.options
+    plugin = plugin_of(experts) if hasattr(experts, "is_concatenated") else None
+    if plugin is None or any(map(sharding_host, experts.parameters())):
+        return None
+    return plugin.chosen
+
+
+def _require_adaptable(model: nn.Module, targets: Iterable[str]) -> None:
+    """Raise if one of `targets`, a config's `target_parameters`, names experts whose options rule out LoRA."""
+    endings = tuple(f".{target}" for target in targets)
+    for prefix, experts in expert_modules(model).items():
+        options = _options_of(experts)
+        if options is not None and any(f".{prefix}.{name}".endswith(endings) for name in matrix_names(experts)):
+            options.check(lora=True)
 
 
 class _Tuner:
     """Lets PEFT make each adapter as for one device, from the same random numbers, and then takes it over."""
+
+    @overrides
+    def _prepare_model(self: Any, peft_config: Any, model: nn.Module) -> None:
+        """PEFT calls this once the config is final, and before it changes the model."""
+        _require_adaptable(model, peft_config.target_parameters or ())
+        super()._prepare_model(peft_config, model)  # type: ignore[misc]
 
     @overrides
     def _inject_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,13 +98,15 @@ class _Tuner:
 def _whole_stand_ins(model: nn.Module) -> Iterator[None]:
     """Show each cut or packed matrix as a parameter with all experts and no memory."""
     shards: list[Any] = [module for module in expert_modules(model).values() if isinstance(module, ExpertShard)]
-    if host := next(filter(None, (sharding_host(weight) for shard in shards for weight in shard.parameters())), None):
-        raise ValueError(f"{host} already holds the experts; add the adapter first")
+    for shard in shards:
+        for host in filter(None, map(sharding_host, shard.parameters())):
+            raise ValueError(f"{host} already holds the experts; add the adapter first")
     dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
     real = {shard: shard._parameters for shard in shards}
     try:
         for shard in shards:
-            like, stand_ins = next(shard.parameters()), {}
+            like = next(shard.parameters())
+            stand_ins = {}
             one = torch.empty((), dtype=dtype if is_packed(shard) else like.dtype, device=like.device)
             for name in matrix_names(shard):
                 shape = shard.layout.num_experts, *matrix_shape(shard, name)
@@ -93,7 +120,8 @@ def _whole_stand_ins(model: nn.Module) -> Iterator[None]:
 
 def _adopt(outermost: Any) -> None:
     """PEFT nests one wrapper around the experts for each of their matrices."""
-    experts, wrapper = outermost.get_base_layer(), outermost
+    experts = outermost.get_base_layer()
+    wrapper = outermost
     while _is_ours(experts) and wrapper is not experts:
         if wrapper.parameter_name in matrix_names(experts):
             extend_class(wrapper, _FusedWrapper).take_over()
@@ -107,6 +135,7 @@ def _adopt(outermost: Any) -> None:
 class _FusedWrapper(ParamWrapper):
     def take_over(self) -> None:
         require_version("peft>=0.22", "ep_moe's LoRA on the experts needs it: pip install --upgrade peft")
+        private_names.PEFT.require()
         serve_hotswapping()
         self.base_dtype = self.get_param().dtype
         for letter, factors in (("A", self.lora_A), ("B", self.lora_B)):
@@ -117,8 +146,10 @@ class _FusedWrapper(ParamWrapper):
     @property
     def _held(self) -> list[int] | None:
         """This rank's experts, or None on one device."""
-        transport = getattr(self.get_base_layer(), "transport", None)
-        return None if transport is None else transport.local_experts
+        experts = self.get_base_layer()
+        if not isinstance(experts, ExpertShard) or experts.layout.group is None:
+            return None
+        return experts.layout.local_experts
 
     def _cut(self, letter: str, whole: Tensor) -> Tensor:
         return _stacked(letter, whole.detach(), self.num_experts)[self._held].contiguous()
@@ -134,7 +165,8 @@ class _FusedWrapper(ParamWrapper):
         return as_in_peft(letter, stacked) if self._held is None else stacked[self._held]
 
     def _factors(self, adapter: str, read: Callable[[nn.Module, str], Tensor] = getattr) -> Factors:
-        a, b = read(self.lora_A[adapter], "weight"), read(self.lora_B[adapter], "weight")
+        a = read(self.lora_A[adapter], "weight")
+        b = read(self.lora_B[adapter], "weight")
         return Factors(_stacked("A", a, self.num_experts), _stacked("B", b, self.num_experts), self.scaling[adapter])
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -143,9 +175,7 @@ class _FusedWrapper(ParamWrapper):
             return super().forward(x, *args, **kwargs)
         self._check_forward_args(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
-        factors, *others = each = [self._factors(adapter, local_weight) for adapter in active]
-        if others:
-            factors = Factors(torch.cat([f.a for f in each], 1), torch.cat([f.b * f.scale for f in each], 2), 1.0)
+        factors = _joined([self._factors(adapter, local_weight) for adapter in active])
         return self.base_layer(x, *args, **kwargs, **{f"{self.parameter_name}_lora": factors})
 
     @overrides
@@ -156,7 +186,8 @@ class _FusedWrapper(ParamWrapper):
 
     @overrides
     def get_delta_weight(self, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
-        (a, b, scale), weight = self._factors(adapter_name), self.get_param()
+        a, b, scale = self._factors(adapter_name)
+        weight = self.get_param()
         delta = (scale * own_experts(b) @ own_experts(a)).to(weight.dtype)
         delta = delta.mT if self.get_base_layer().is_transposed else delta
         if not isinstance(weight, DTensor):
@@ -203,6 +234,15 @@ class _FusedWrapper(ParamWrapper):
                 elif not (local_metadata or is_dtensor(state_dict[key])) and self.get_base_layer().is_split:
                     raise ValueError(f"{key} has only one rank's experts; save with save_pretrained on every rank")
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+def _joined(adapters: list[Factors]) -> Factors:
+    """Several active adapters are one whose rank is the sum of theirs."""
+    if len(adapters) == 1:
+        return adapters[0]
+    a = torch.cat([adapter.a for adapter in adapters], 1)
+    b = torch.cat([adapter.b * adapter.scale for adapter in adapters], 2)
+    return Factors(a, b, 1.0)
 
 
 def _stacked(letter: str, factor: Tensor, experts: int) -> Tensor:

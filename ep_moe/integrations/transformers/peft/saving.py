@@ -1,9 +1,9 @@
 """Saving a `PeftModel` in PEFT's own format, with the experts of all ranks."""
 
+import math
 import os
 import re
 import shutil
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from ep_moe.distributed.ranks import Ranks
+from ep_moe.distributed.ranks import Ranks, wait_for_arrivals
 from ep_moe.integrations.subclassing import overrides
 from ep_moe.integrations.transformers.exporting.plain import own_experts
 from ep_moe.integrations.transformers.exporting.staging import write_aside
@@ -122,13 +122,12 @@ def _spread_tensors(model: Any) -> dict[Tensor, ExpertLayout]:
 
 def _require_every_rank() -> None:
     """Scripts often save on the first rank alone, where a collective would hang."""
-    store, key, size = dist.distributed_c10d._get_default_store(), "ep_moe/adapter_saves", dist.get_world_size()
-    everyone, deadline = -(-store.add(key, 1) // size) * size, time.monotonic() + _PATIENCE_SECONDS
-    while store.add(key, 0) < everyone:
-        if time.monotonic() > deadline:
-            store.add(key, -1)
-            raise RuntimeError(
-                f"the other ranks hold experts of this adapter, and did not call save_pretrained within "
-                f"{_PATIENCE_SECONDS} s; call it on every rank, or train with ep_moe.integrations.transformers.Trainer"
-            )
-        time.sleep(0.01)
+    store = dist.distributed_c10d._get_default_store()
+    key = "ep_moe/adapter_saves"
+    size = dist.get_world_size()
+    saves = math.ceil(store.add(key, 1) / size)  # The counter is never reset, and each save adds one for every rank.
+    if not wait_for_arrivals(store, key, saves * size, _PATIENCE_SECONDS):
+        raise RuntimeError(
+            f"the other ranks hold experts of this adapter, and did not call save_pretrained within "
+            f"{_PATIENCE_SECONDS} s; call it on every rank, or train with ep_moe.integrations.transformers.Trainer"
+        )

@@ -6,55 +6,62 @@ its forward's inputs along, and puts the hooks back for as long as it runs.
 
 import functools
 import inspect
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from ep_moe.autograd import in_backward
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.transformers.generation.lockstep import is_filler
 from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.layer.shard import ExpertShard
 
-_CHECKPOINT_FUNCTIONS = "_gradient_checkpointing_func", "checkpoint_fn"  # of transformers, and of `checkpoint_wrapper`
+# transformers and torch's `checkpoint_wrapper` keep a module's checkpoint function under these names.
+_CHECKPOINT_FUNCTIONS = "_gradient_checkpointing_func", "checkpoint_fn"
 _CHECKPOINTING = "torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing"
-_steered: list[nn.Module] = []  # the decoders, while a `with` block lasts
+_steered: list[nn.Module] = []  # A decoder is in this list while its `with` block lasts.
 
 
 class Forward(NamedTuple):
     """One call of the decoder."""
 
     batch: int
-    start: int  # the positions in the cache
+    start: int  # This many positions are in the cache.
     length: int
     attention_mask: Any
 
 
 class Block(NamedTuple):
-    number: int  # among the model's MoE blocks
+    number: int  # This counts the model's MoE blocks.
     name: str
-    module: nn.Module  # which calls the router, and then the experts
+    module: nn.Module  # It calls the router, and then the experts.
     experts: Any
 
     @property
     def num_experts(self) -> int:
-        transport = getattr(self.experts, "transport", None)
-        return len(self.experts.down_proj) if transport is None else transport.num_experts
+        return self.experts.layout.num_experts if isinstance(self.experts, ExpertShard) else len(self.experts.down_proj)
 
 
 class Steering(ABC):
     def __init__(self, model: nn.Module) -> None:
+        private_names.ROUTING.require()
         names = {name: name.split(".base_layer")[0].rpartition(".")[0] for name in expert_modules(model)}
         if not names:
             raise ValueError(f"{type(model).__name__} has no modules of transformers' experts interface")
-        self.model, get = model, model.get_submodule
-        self.blocks = [Block(i, block, get(block), get(name)) for i, (name, block) in enumerate(names.items())]
+        self.model = model
+        self.blocks = [
+            Block(number, block, model.get_submodule(block), model.get_submodule(name))
+            for number, (name, block) in enumerate(names.items())
+        ]
         self._latest: Forward | None = None
-        self._is_attached = self._is_checkpointed = False
+        self._is_attached = False
+        self._is_checkpointed = False
 
     @abstractmethod
     def hooks(self, block: Block) -> list[RemovableHandle]: ...
@@ -66,9 +73,9 @@ class Steering(ABC):
         """The forward that a hook is called in. None if it is not this object's to steer."""
         if self._is_checkpointed:
             return self._latest
-        if in_backward():  # the recomputation of a forward from outside the `with` block
+        if in_backward():  # This recomputes a forward from outside the `with` block.
             return None
-        if any(frame.f_globals.get("__name__") in _CHECKPOINTING for frame, _ in traceback.walk_stack(None)):
+        if _will_be_recomputed():
             raise NotImplementedError(
                 "this activation checkpointing would recompute with other routing; use transformers' own or "
                 "checkpoint_wrapper, and turn it on before the forward"
@@ -84,7 +91,8 @@ class Steering(ABC):
             self._latest = None if is_filler() else _read_forward(module, args, kwargs)
             if self._latest is not None:
                 self.begin(self._latest)
-            for part, name, checkpoint in checkpoint_functions():  # in each forward, since a Trainer sets them late
+            # A Trainer sets the checkpoint functions late, so each forward looks for them.
+            for part, name, checkpoint in checkpoint_functions():
                 vars(part)[name] = _Checkpoint(self, part, checkpoint)
 
         def after_forward(*_: object) -> None:
@@ -111,7 +119,9 @@ class Steering(ABC):
     def run_as_in(
         self, forward: Forward | None, part: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        before, self._latest, self._is_checkpointed = (self._latest, self._is_checkpointed), forward, True
+        before = self._latest, self._is_checkpointed
+        self._latest = forward
+        self._is_checkpointed = True
         try:
             with self._attached(part):
                 return run(*args, **kwargs)
@@ -120,14 +130,15 @@ class Steering(ABC):
 
     @contextmanager
     def _attached(self, part: nn.Module) -> Iterator[None]:
-        was_attached, self._is_attached = self._is_attached, True
+        was_attached = self._is_attached
+        self._is_attached = True
         try:
             with ExitStack() as stack:
                 inside = set() if was_attached else set(part.modules())
-                for handle in (
-                    handle for block in self.blocks if block.experts in inside for handle in self.hooks(block)
-                ):
-                    stack.enter_context(handle)
+                for block in self.blocks:
+                    if block.experts in inside:
+                        for handle in self.hooks(block):
+                            stack.enter_context(handle)
                 yield
         finally:
             self._is_attached = was_attached
@@ -143,6 +154,19 @@ class _Checkpoint(NamedTuple):
     def __call__(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         bound = functools.partial(self.steering.run_as_in, self.steering._latest, self.part, run)
         return self.plain(bound, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _will_be_recomputed() -> bool:
+    """Whether this forward runs within an activation checkpoint, as autograd's own state shows.
+
+    A reentrant checkpoint is an autograd function, whose forward turns forward-mode gradients off. Otherwise only
+    inference mode does that. The other kind takes over the saved tensors, with hooks that name its module.
+    """
+    if not torch._C._is_fwd_grad_enabled():
+        return not torch.is_inference_mode_enabled()
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) in _CHECKPOINTING
 
 
 def is_steered(model: nn.Module) -> bool:

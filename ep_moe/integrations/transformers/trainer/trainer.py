@@ -18,9 +18,11 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.ddp import DistributedDataParallel
+from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.subclassing import overrides, overriding, require_overridden
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_exportable, write_model
 from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.runners import keywords_of
 from ep_moe.integrations.transformers.sharding import parallelize
 from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
@@ -30,16 +32,20 @@ from ep_moe.layer.model import expert_shards, require_expert_shards
 from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
 from ep_moe.training.stored_state import StoredState
 
-_STATE = "ep_moe"  # in each of Trainer's checkpoints: the weights and the optimizer, for any number of ranks
+_STATE = "ep_moe"  # This subfolder of a checkpoint has the weights and the optimizer, for any number of ranks.
 
 
 class Trainer(transformers.Trainer):
     """Takes transformers' arguments. Also a mixin: `class Tuner(Trainer, trl.SFTTrainer): ...`."""
 
-    _last: tuple[Any, list[Piece]] = None, []  # a batch with repeated samples, and what runs in its place
+    _last: tuple[Any, list[Piece]] = None, []  # A batch with repeated samples, and the pieces that replace it.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overridden(Trainer, transformers.Trainer)
+        private_names.TRAINER.require()
+        private_names.ACCELERATE.require()
+        if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
+            private_names.TRL.require()
         super().__init__(*args, **kwargs)
         require_expert_shards(self.model)
         _require_supported(self)
@@ -134,8 +140,12 @@ class Trainer(transformers.Trainer):
             # though the routers' loss within it is not.
             weight = piece.share * self.args.world_size
             is_real = piece.share > 0
-            of_loss, of_routers = (weight, 1.0) if num_items_in_batch is None else (float(is_real), weight)
-            with self._computing_loss(metrics.of(piece), of_loss), self._balance_loss.applied(is_real, of_routers):
+            loss_weight = weight if num_items_in_batch is None else float(is_real)
+            router_weight = 1.0 if num_items_in_batch is None else weight
+            with (
+                self._computing_loss(metrics.of(piece), loss_weight),
+                self._balance_loss.applied(is_real, router_weight),
+            ):
                 losses.append(super().training_step(model, piece.inputs, num_items_in_batch))
         return torch.stack(losses).sum()
 
@@ -148,14 +158,14 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         """`prediction_step`, with the mean loss of all ranks' real tokens or samples."""
         pieces = self._pieces_of(inputs)
-        with overriding(self.args, average_tokens_across_devices=False):  # so that a loss is this rank's own mean
+        with overriding(self.args, average_tokens_across_devices=False):  # A loss is then this rank's own mean.
             # Of a batch with repeats, this gives only the predictions.
             with self._computing_loss(unrecorded(self)) if pieces else self._balance_loss.applied():
                 loss, *predictions = step(model, inputs, *args, **kwargs)
             if loss is None:
                 return loss, *predictions
             means = self._losses_of(pieces, step, model) if pieces else [loss]
-            sums = torch.zeros(2, device=loss.device)  # of weighted losses and of weights
+            sums = torch.zeros(2, device=loss.device)  # These sum the weighted losses, and the weights.
             for piece, mean in zip(pieces or [Piece(inputs, 1.0, self.args.world_size)], means, strict=True):
                 items = self._get_num_items_in_batch([piece.without_repeated_labels()], loss.device)
                 if weight := piece.share if items is None else float(items):
@@ -205,7 +215,7 @@ class Trainer(transformers.Trainer):
 
     @overrides
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not self.is_in_train:  # otherwise the weights come with the optimizer, which does not exist yet
+        if not self.is_in_train:  # In training, the weights load later, with the optimizer.
             self._load_state(resume_from_checkpoint, None)
 
     @overrides
@@ -249,12 +259,17 @@ def _has_transformers_model(model: nn.Module) -> bool:
 
 
 def _spread_like(reference: nn.Module, policy: nn.Module) -> None:
-    """If the reference is whole, and has the policy's layers of experts."""
-    layouts = {name: shard.layout for name, shard in expert_shards(policy).items() if shard.layout.group is not None}
-    if layouts and not expert_shards(reference) and layouts.keys() == expert_modules(reference).keys():
-        placements = {name: layout.placement for name, layout in layouts.items() if layout.is_movable}
-        group: Any = next(iter(layouts.values())).group
-        parallelize(reference, group, placement=placements or None)
+    """If the reference is whole and has the policy's layers of experts, give it their ranks, placement and options.
+
+    With other options, the two would differ before the first step, and that difference would enter the loss.
+    """
+    shards = {name: shard for name, shard in expert_shards(policy).items() if shard.layout.group is not None}
+    if not shards or expert_shards(reference) or shards.keys() != expert_modules(reference).keys():
+        return
+    placements = {name: shard.layout.placement for name, shard in shards.items() if shard.layout.is_movable}
+    first = next(iter(shards.values()))
+    group: Any = first.layout.group
+    parallelize(reference, group, placement=placements or None, **keywords_of(first.runner.options))
 
 
 def _check_state_after_first_step(optimizer: Optimizer, model: nn.Module) -> None:
@@ -275,7 +290,8 @@ def _mesh(model: nn.Module, device: torch.device) -> DeviceMesh:
 
 
 def _require_supported(trainer: Trainer) -> None:
-    args, ranks = trainer.args, dist.get_world_size() if dist.is_initialized() else 1
+    args = trainer.args
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks != args.world_size:
         raise ValueError(f"the model is on {ranks} ranks, but Trainer sees {args.world_size}; on CPUs, set use_cpu")
     if args.n_gpu > 1:
