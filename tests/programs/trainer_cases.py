@@ -1,7 +1,8 @@
-"""Trainer scripts. usage: trainer_cases.py FOLDER plain|ours|again
+"""Trainer scripts. usage: trainer_cases.py FOLDER plain|ours|again CASE ...
 
 "plain" is transformers alone in one process. "ours" runs the same scripts under torchrun with the two changed lines,
-and "again" resumes them. Each writes its model and its log to FOLDER/WAY/CASE.
+and "again" resumes them. Each writes its model and its log to FOLDER/WAY/CASE. The cases in `CHECKS` instead assert
+something themselves, under "again". A case that has passed leaves the file FOLDER/WAY/CASE.passed.
 """
 
 import copy
@@ -21,8 +22,10 @@ import trl
 
 from ep_moe.integrations import transformers as ours
 
-FOLDER, WAY = Path(sys.argv[1]), sys.argv[2]
-RANKS, BATCH = int(os.environ.get("WORLD_SIZE", 1)), 8
+FOLDER = Path(sys.argv[1])
+WAY = sys.argv[2]
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+BATCH = 8
 LORA = dict(r=2, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
 
 
@@ -45,17 +48,29 @@ def mixed(kind):
         return kind
     if kind is transformers.Trainer:
         return ours.Trainer
-    return type("Tuner", (ours.Trainer, kind) if WAY == "ours" else (kind, ours.Trainer), {})  # either order serves
+    return type("Tuner", (ours.Trainer, kind) if WAY == "ours" else (kind, ours.Trainer), {})  # Either order serves.
 
 
 def arguments(case, kind=transformers.TrainingArguments, **changes):
     """21 samples make steps of 8 + 8 and of 5, so that one rank's last batch is half repeats, and another's wholly."""
     settings = dict(
-        output_dir=str(FOLDER / WAY / case), use_cpu=True, report_to=[], disable_tqdm=True, bf16=False, optim="sgd",
-        per_device_train_batch_size=BATCH // RANKS, per_device_eval_batch_size=BATCH // RANKS, learning_rate=0.5,
-        gradient_accumulation_steps=2, num_train_epochs=2, max_grad_norm=0.1, logging_steps=1, eval_strategy="epoch",
-        save_strategy="no", dataloader_pin_memory=False,
-    )  # fmt: skip
+        output_dir=str(FOLDER / WAY / case),
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        bf16=False,
+        optim="sgd",
+        per_device_train_batch_size=BATCH // RANKS,
+        per_device_eval_batch_size=BATCH // RANKS,
+        learning_rate=0.5,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        max_grad_norm=0.1,
+        logging_steps=1,
+        eval_strategy="epoch",
+        save_strategy="no",
+        dataloader_pin_memory=False,
+    )
     return kind(**settings | changes)
 
 
@@ -125,7 +140,7 @@ def classifier(case):
         return dict(mean_logit=found.predictions.mean())
 
     model = load("classifier")
-    model.accepts_loss_kwargs = False  # its loss is a mean over samples
+    model.accepts_loss_kwargs = False  # Its loss is a mean over samples.
     return mixed(transformers.Trainer)(
         model, arguments(case), None, *data, processing_class=tokenizer, compute_metrics=compute_metrics
     )
@@ -143,25 +158,30 @@ def sft_with_routers_loss(case):
 
 
 def dpo_with_its_own_reference(case):
-    trainer = dpo(case, lora=None, sync_ref_model=True, ref_model_sync_steps=1, num_train_epochs=1)
-    assert len(trainer.ref_model.model.layers[0].mlp.experts.down_proj) < 6 or WAY == "plain"
+    model = load() if WAY == "plain" else load(invariant=True)
+    trainer = dpo(case, model, lora=None, sync_ref_model=True, ref_model_sync_steps=1, num_train_epochs=1)
+    if WAY != "plain":
+        experts = trainer.ref_model.model.layers[0].mlp.experts
+        assert len(experts.down_proj) < 6
+        assert experts.runner.options.invariant
     return trainer
 
 
-def dpo(case, lora=LORA, **changes):
+def dpo(case, model=None, lora=LORA, **changes):
     def pairs(count, seed):
         columns = {name: sentences(count, seed + i) for i, name in enumerate(("prompt", "chosen", "rejected"))}
         return datasets.Dataset.from_dict(columns | dict(prompt=[f"{text} " for text in columns["prompt"]]))
 
     config = arguments(case, trl.DPOConfig, router_aux_loss_coef=0.0, **changes)
     data = dict(train_dataset=pairs(21, 0), eval_dataset=pairs(11, 3))
-    return mixed(trl.DPOTrainer)(load(), args=config, peft_config=lora and peft.LoraConfig(**lora), **data)
+    return mixed(trl.DPOTrainer)(model or load(), args=config, peft_config=lora and peft.LoraConfig(**lora), **data)
 
 
-def run(build, checkpoint=None):
-    trainer = build(case := build.__name__)
-    trainer.train(checkpoint and str(FOLDER / "ours" / case / checkpoint))
-    trainer.save_model(), trainer.save_model()
+def run(case):
+    trainer = globals()[case](case)
+    trainer.train(str(FOLDER / "ours" / case / RESUMED_FROM[case]) if WAY == "again" else None)
+    trainer.save_model()
+    trainer.save_model()  # The second save replaces the first.
     if trainer.is_world_process_zero():
         (FOLDER / WAY / case / "log.json").write_text(json.dumps(trainer.state.log_history))
 
@@ -192,6 +212,9 @@ def refusals():
         full("foreign").train(str(FOLDER / "plain" / "full" / "checkpoint-1"))
     with pytest.raises(NotImplementedError, match="packed experts"):
         language("packed", ours.from_pretrained(FOLDER / "model", quantize="fp8")).train()
+
+
+def saving_an_adapter_alone():
     adapted = peft.get_peft_model(load(), peft.LoraConfig(**LORA))
     if dist.get_rank() == 0:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="call it on every rank"):  # noqa: PT012
@@ -199,18 +222,21 @@ def refusals():
             adapted.save_pretrained(FOLDER / "alone")
     dist.barrier()
     adapted.save_pretrained(FOLDER / "together")
+    assert (FOLDER / "together" / "adapter_model.safetensors").exists()
+    assert not (FOLDER / "alone").exists()
 
+
+RESUMED_FROM = dict(full="checkpoint-1", sft="checkpoint-3", adafactor="checkpoint-1")
+CHECKS = {check.__name__: check for check in (accelerates_own_state, refusals, saving_an_adapter_alone)}
 
 if __name__ == "__main__":
     gc.freeze()
     datasets.disable_progress_bars()
-    if WAY == "again":
-        run(full, "checkpoint-1"), run(sft, "checkpoint-3"), run(adafactor, "checkpoint-1")
-        accelerates_own_state(), refusals()
-    else:
-        for build in (full, replicated_and_recomputed, bf16, best_adapter, classifier, sft, dpo):
-            run(build)
-        for build in (adafactor, routers_loss, stream, sft_with_routers_loss, dpo_with_its_own_reference):
-            run(build)
+    for case in sys.argv[3:]:
+        CHECKS[case]() if case in CHECKS else run(case)
+        if dist.is_initialized():
+            dist.barrier()  # The case has passed only if it has on every rank.
+        (FOLDER / WAY).mkdir(exist_ok=True)
+        (FOLDER / WAY / f"{case}.passed").touch()
     if dist.is_initialized():
         dist.destroy_process_group()

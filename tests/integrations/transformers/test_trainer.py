@@ -1,10 +1,12 @@
 """Our Trainer under torchrun, beside the stock trainers in one process on the same global batches."""
 
 import json
+import os
 
+import filelock
 import pytest
 import torch
-from processes import ON_CPUS, PROGRAMS, python, succeeded, torchrun
+from processes import ON_CPUS, PROGRAMS, python, torchrun
 
 pytest.importorskip("trl")
 transformers = pytest.importorskip("transformers")
@@ -13,6 +15,21 @@ safetensors = pytest.importorskip("safetensors.torch")
 LOGGED = "loss", "grad_norm", "learning_rate", "eval_loss", "eval_mean_logit"
 OF_TRL = "entropy", "mean_token_accuracy", "num_tokens", "aux_loss", "rewards/margins", "logps/chosen"
 LOGGED += (*OF_TRL, *(f"eval_{name}" for name in OF_TRL))
+RANKS = dict(ours=4, again=2)  # "again" resumes a checkpoint of "ours".
+OTHER_CASES = [
+    "replicated_and_recomputed",
+    "bf16",
+    "best_adapter",
+    "classifier",
+    "sft",
+    "dpo",
+    "adafactor",
+    "routers_loss",
+    "stream",
+    "sft_with_routers_loss",
+    "dpo_with_its_own_reference",
+]
+CHECKS = ["accelerates_own_state", "refusals", "saving_an_adapter_alone"]
 
 
 def weights(folder):
@@ -27,27 +44,106 @@ def logged(folder):
     return {(entry["step"], key): entry[key] for entry in entries for key in LOGGED if key in entry}
 
 
-def test_trainers_equal_one_process(tmp_path):
-    """In one test, since the processes take longer to start than to train."""
-    model, tokenizer = families.tiny_model("qwen3_moe", num_hidden_layers=2), families.word_tokenizer()
-    tokenizer.eos_token, tokenizer.model_input_names = "w2", ["input_ids", "attention_mask"]
-    model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
-    transformers.AutoModelForSequenceClassification.from_config(model.config).save_pretrained(tmp_path / "classifier")
-    program = PROGRAMS / "trainer_cases.py", tmp_path
-    succeeded(python(*program, "plain", **ON_CPUS))
-    succeeded(torchrun(4, *program, "ours", **ON_CPUS))
-    succeeded(torchrun(2, *program, "again", **ON_CPUS))
+class Runs:
+    """The results of `trainer_cases.py`, in a folder that all of xdist's workers share.
 
-    runs = [log.parent for way in ("ours", "again") for log in tmp_path.glob(f"{way}/*/log.json")]
-    assert len(runs) == 12 + 3
-    for run in runs:
-        plain, tolerance = tmp_path / "plain" / run.name, 0.02 if run.name == "bf16" else 1e-4
-        expected = logged(plain)
-        if run == tmp_path / "again" / "sft":  # TRL stores no count of tokens, so a resumed run counts from zero.
-            for key in ("num_tokens", "eval_num_tokens"):
-                expected[4, key] -= expected[3, "num_tokens"]
-        assert logged(run) == pytest.approx(expected, rel=tolerance, abs=1e-5), run
-        torch.testing.assert_close(weights(run), weights(plain), rtol=0, atol=tolerance / 10, msg=f"{run}: {{}}".format)
-        assert transformers.AutoTokenizer.from_pretrained(run)("w5 w7").input_ids == [5, 7]
-    assert (tmp_path / "together" / "adapter_model.safetensors").exists()
-    assert not (tmp_path / "alone").exists()
+    Processes take longer to start than to train. So the first test that needs a way runs, in one set of processes, all
+    that the selected tests need of that way.
+    """
+
+    def __init__(self, folder, selected):
+        self.folder = folder
+        self.selected = selected
+
+    def get(self, way, case):
+        for earlier in needs(way, case):
+            self.get(*earlier)
+        with filelock.FileLock(self.folder / "lock"):
+            while not self.has_run(way, case):
+                self.run(way)
+        failure = self.folder / way / f"{case}.failed"
+        assert not failure.exists(), failure.read_text()
+        return self.folder / way / case
+
+    def has_run(self, way, case):
+        return any((self.folder / way / f"{case}.{end}").exists() for end in ("passed", "failed"))
+
+    def run(self, way):
+        """A failure is charged to the case that was running, and a later call runs the cases after it."""
+        if not (self.folder / "classifier").exists():
+            publish_models(self.folder)
+        for earlier_way in {need for run in self.selected if run[0] == way for need, _ in needs(*run)}:
+            while self.waiting(earlier_way):
+                self.run(earlier_way)
+        cases = self.waiting(way)
+        program = PROGRAMS / "trainer_cases.py", self.folder, way, *cases
+        options = dict(timeout=1500, **ON_CPUS)
+        result = python(*program, **options) if way == "plain" else torchrun(RANKS[way], *program, **options)
+        if result.returncode:
+            culprit = (self.waiting(way) or cases[-1:])[0]
+            (self.folder / way).mkdir(exist_ok=True)
+            (self.folder / way / f"{culprit}.failed").write_text(result.stdout[-3000:] + result.stderr[-5000:])
+
+    def waiting(self, way):
+        return sorted(case for other, case in self.selected if other == way and not self.has_run(way, case))
+
+
+def needs(way, case):
+    """The runs whose files this one reads, or that it is compared with."""
+    if way == "plain":
+        return []
+    if case in CHECKS:
+        return [("plain", "full")] if case == "refusals" else []
+    return [("plain", case), ("ours", case)] if way == "again" else [("plain", case)]
+
+
+def publish_models(folder):
+    torch.manual_seed(0)
+    model = families.tiny_model("qwen3_moe", num_hidden_layers=2)
+    tokenizer = families.word_tokenizer()
+    tokenizer.eos_token = "w2"
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    transformers.AutoModelForSequenceClassification.from_config(model.config).save_pretrained(folder / "classifier")
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    # Each of xdist's workers collects all selected tests, and has a subfolder of one folder for the whole run.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "trainer_cases"
+    folder.mkdir(exist_ok=True)
+    selected = set()
+    for item in request.session.items:
+        if item.path == request.path:
+            run = item.callspec.params.get("way", "again"), item.callspec.params["case"]
+            selected.update([run], needs(*run))
+    return Runs(folder, selected)
+
+
+@pytest.mark.parametrize(
+    ("way", "case"),
+    [
+        ("ours", "full"),
+        *(pytest.param("ours", case, marks=pytest.mark.slow) for case in OTHER_CASES),
+        *(pytest.param("again", case, marks=pytest.mark.slow) for case in ("full", "sft", "adafactor")),
+    ],
+)
+def test_a_trainer_equals_one_process(way, case, runs):
+    run = runs.get(way, case)
+    plain = runs.get("plain", case)
+    tolerance = 0.02 if case == "bf16" else 1e-4
+    expected = logged(plain)
+    if (way, case) == ("again", "sft"):  # TRL stores no count of tokens, so a resumed run counts from zero.
+        for key in ("num_tokens", "eval_num_tokens"):
+            expected[4, key] -= expected[3, "num_tokens"]
+    assert logged(run) == pytest.approx(expected, rel=tolerance, abs=1e-5)
+    torch.testing.assert_close(weights(run), weights(plain), rtol=0, atol=tolerance / 10)
+    assert transformers.AutoTokenizer.from_pretrained(run)("w5 w7").input_ids == [5, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CHECKS)
+def test_a_check_passes_on_every_rank(case, runs):
+    assert runs.get("again", case).with_suffix(".passed").exists()
