@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(verb)
         verb.add_argument("--traceback", action="store_true", help="show the traceback of an error")
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in a script that the locale lacks
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may answer in a script that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     log, to_stderr = logging.getLogger("ep_moe"), logging.StreamHandler()
     log.setLevel(logging.INFO)

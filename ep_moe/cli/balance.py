@@ -24,7 +24,7 @@ class _Layer(NamedTuple):
     """Each load is over its mean."""
 
     experts: Tensor
-    before: Tensor  # by rank
+    before: Tensor  # It has each rank's load.
     after: Tensor
     moved: int
 

@@ -74,13 +74,13 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     results = {
         mode: max(rank.gather(_measure(layer, mode, clock, args, rank)), key=lambda r: r["ms"]) for mode in modes
     }
-    compares = not alone and rank.group.name() != "simulated"  # simulated ranks take turns, so nothing overlaps
+    compares = not alone and rank.group.name() != "simulated"  # Simulated ranks take turns, and never overlap.
     for mode in modes if compares else ():
         results[mode] |= _measure_overlap(layer, mode, clock, args, rank)
     if rank.is_first:
         peak_flops, peak_bytes = clock.ceilings(rank.dtype)
         summary = {
-            "version": 2 if compares else 1,  # the second only adds those keys
+            "version": 2 if compares else 1,  # The second version only adds those keys.
             "config": args.config,
             "tokens": args.tokens,
             "setting": rank.setting,
@@ -116,7 +116,7 @@ def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank
     peak = torch.cuda.max_memory_allocated() - clock.own_bytes if on_gpu else None
     sent = 0 if layer.transport is None else layer.transport.traffic.bytes - sent_before
     flops, weight_bytes = _least_work(layer, args.tokens, rank)
-    passes = 3 if mode == "train" else 1  # training reads the weights twice and writes their gradients
+    passes = 3 if mode == "train" else 1  # Training reads the weights twice, and writes their gradients.
 
     ms = clock.median_milliseconds(_captured(step) if args.graph else step, args.repeats)
     return {
@@ -132,7 +132,7 @@ def _measure(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank
 def _measure_overlap(layer: MoE, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank) -> dict[str, Any]:
     x, times = torch.randn(args.tokens, layer.config.hidden_size, device=rank.device, dtype=rank.dtype), {}
     for name, step in overlap.contenders(layer, x, mode == "train", rank).items():
-        work = _captured(step) if args.graph and name != overlap.USUAL else step  # which syncs with the host
+        work = _captured(step) if args.graph and name != overlap.USUAL else step  # The usual recipe syncs.
         times[name] = max(rank.gather(clock.median_milliseconds(work, args.repeats)))
     chosen = next(ms for name, ms in times.items() if name.endswith(overlap.CHOSEN))
     return {"exposed_ms": chosen - times[overlap.ALONE], "routed_ms": times}

@@ -17,8 +17,8 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 
-_NEAR_TIES = 0.01  # the share of tokens whose experts may differ between fp32 and fp64 scores
-_IN_FP8 = 0.1  # the oracle does not round
+_NEAR_TIES = 0.01  # This share of the tokens may get other experts from fp32 scores than from fp64 ones.
+_IN_FP8 = 0.1  # The oracle does not quantize.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

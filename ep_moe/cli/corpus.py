@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 
 # Of the rules that turn files into tokens and targets. A run keeps the version that it started with.
 DATA_VERSION = 2
-_SHOWN_TOKENS = 120  # of each end of a long stretch
+_SHOWN_TOKENS = 120  # This many are shown from each end of a long stretch.
 _SHOWN_STRETCHES = 9
 
 
 class Corpus(NamedTuple):
     tokens: np.ndarray
-    is_target: np.ndarray  # for each token, whether to learn it
-    bounds: np.ndarray  # where each record or text file starts, and where the last ends
+    is_target: np.ndarray  # It says of each token whether to learn it.
+    bounds: np.ndarray  # It says where each record or text file starts, and where the last ends.
     target_count: int
-    example: slice  # the first record that has both a prompt and a target, or else the first tokens
+    example: slice  # It is the first record that has both a prompt and a target, or else the first tokens.
     checksum: str
     version: int
 
@@ -121,7 +121,7 @@ class _Store:
         self._bounds.write(np.int64(0).tobytes())
         self._target_count = 0
         self._example: slice | None = None
-        self._first_end = 0  # of the first record
+        self._first_end = 0  # The first record ends here.
         self._checksum = hashlib.sha256()
         # With a hash of their own, the result does not depend on the sizes of the runs.
         self._targets_checksum = self._checksum if version == 1 else hashlib.sha256()

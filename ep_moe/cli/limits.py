@@ -29,7 +29,7 @@ _MOST = dict(
 
 
 def require_limits(args: argparse.Namespace) -> None:
-    most = _MOST | dict(ranks=4096) if args.verb == "balance" else _MOST  # it plans for ranks, and starts none
+    most = _MOST | dict(ranks=4096) if args.verb == "balance" else _MOST  # That verb starts no ranks.
     for name, limit in most.items():
         if abs(value := getattr(args, name, None) or 0) > limit:
             raise ValueError(f"--{name.replace('_', '-')} is {value}, but needs to be within the limit of {limit}")

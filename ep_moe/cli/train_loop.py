@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Job(NamedTuple):
-    config: MoEConfig | Mapping[str, object]  # a layer's, or a pretrained model's config.json
+    config: MoEConfig | Mapping[str, object]  # A mapping is a pretrained model's config.json.
     tokenizer: "Tokenizer | None"
     corpus: Corpus
     batches: Windows | Examples
@@ -160,7 +160,7 @@ class _Loads:
     """One meter for readers that come at different intervals."""
 
     def __init__(self, meter: LoadMeter, rank: Rank) -> None:
-        self.total: dict[str, Tensor] = {}  # up to the latest reading
+        self.total: dict[str, Tensor] = {}  # It counts up to the latest reading.
         self._meter = meter
         self._group = rank.group
         self._seen: dict[str, dict[str, Tensor]] = {}

@@ -20,7 +20,7 @@ def usual_recipe(x: Tensor, w13: Tensor, w2: Tensor, ids: Tensor, weights: Tenso
     send, receive = torch.stack([counts, arriving]).view(2, ranks, local).sum(2).tolist()
     rows = _AllToAll.apply(x[by_expert // ids.shape[1]], send, receive, group)
     order, _, ends = generate_permute_indices(arriving, local, ranks, len(rows) + _ALIGNMENT * local, _ALIGNMENT)
-    rows = torch.cat([rows, rows.new_zeros(1, x.shape[1])])  # for the padding's -1
+    rows = torch.cat([rows, rows.new_zeros(1, x.shape[1])])  # The padding's -1 picks this row.
     gate, up = torch._grouped_mm(rows[order], w13.mT, offs=ends).chunk(2, dim=1)
     results = torch.empty_like(rows)
     results[order] = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, offs=ends)

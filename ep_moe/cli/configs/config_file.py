@@ -14,7 +14,7 @@ if typing.TYPE_CHECKING:
 
     Table = typing.TypeVar("Table", bound=DataclassInstance)
 
-_VERSION = 3  # docs/cli.md says what each added
+_VERSION = 3  # docs/cli.md says what each version added.
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the named configs inside the package; a checkout has them beside it.
 _NAMED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

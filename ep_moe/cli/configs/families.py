@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
-    fixed: Mapping[str, object]  # what its code does, whatever the config says
-    defaults: Mapping[str, object] = {}  # what the config may set
-    width: str = "moe_intermediate_size"  # the key of an expert's intermediate size
-    only: Mapping[str, object] = {}  # keys whose other values `MoEConfig` cannot express
+    fixed: Mapping[str, object]  # Its code does this, whatever the config says.
+    defaults: Mapping[str, object] = {}  # The config may change these.
+    width: str = "moe_intermediate_size"  # This key holds an expert's intermediate size.
+    only: Mapping[str, object] = {}  # `MoEConfig` cannot express other values of these keys.
 
 
 _DENSE_WIDTH = "intermediate_size"

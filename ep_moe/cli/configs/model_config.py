@@ -49,8 +49,8 @@ class _Block:
     up_offset: float = 0.0
     interleaved: bool = False
     expert_bias: bool = False
-    shared_experts: int | None = None  # side by side they are one wider expert
-    shared_size: int | None = None  # of each; by default a routed expert's
+    shared_experts: int | None = None  # Side by side, they are one wider expert.
+    shared_size: int | None = None  # This is each one's width, by default a routed expert's.
     gated: bool = False
 
     def router(self) -> RouterConfig:
@@ -71,14 +71,21 @@ def from_model_config(values: Mapping[str, object]) -> MoEConfig:
         raise ValueError(f"model_type {name!r} is no Mixture-of-Experts family that a layer can express; {_REMEDY}")
     experts, top_k, hidden, width = (_size(values, keys) for keys in (_EXPERTS, _TOP_K, "hidden_size", family.width))
     block = _block(values, family)
-    is_silu = block.up_offset or values.get("hidden_act") == "swish"  # families with an offset ignore the key
+    is_silu = block.up_offset or values.get("hidden_act") == "swish"  # An offset overrides the key.
     for key, expressible in {**family.only, **({} if is_silu else {"hidden_act": "silu"})}.items():
         if (value := _of_every_layer(values.get(key))) not in (None, expressible):
             raise ValueError(f"a layer cannot express {name} with {key} = {value!r}; {_REMEDY}")
     return MoEConfig(
-        hidden, width, experts, top_k, block.router(), SwiGLU(block.alpha, block.limit, block.up_offset),
-        interleaved=block.interleaved, expert_bias=block.expert_bias, shared_expert=block.shared_expert(width),
-    )  # fmt: skip
+        hidden,
+        width,
+        experts,
+        top_k,
+        block.router(),
+        SwiGLU(block.alpha, block.limit, block.up_offset),
+        interleaved=block.interleaved,
+        expert_bias=block.expert_bias,
+        shared_expert=block.shared_expert(width),
+    )
 
 
 def _language_model(values: Mapping[str, object]) -> dict[str, object]:

@@ -17,8 +17,8 @@ _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 class Chat(NamedTuple):
     messages: list[Message]  # Each has a role, and a string as its content.
-    is_learned: list[bool]  # for each message
-    options: dict[str, Any]  # for the template, such as `tools`
+    is_learned: list[bool]  # It has an entry for each message.
+    options: dict[str, Any]  # These go to the template, as `tools` does.
 
 
 def present_fields(value: object) -> dict[str, Any]:

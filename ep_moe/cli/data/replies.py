@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    prompt: str  # from the end of the previous learned reply through the generation prompt
+    prompt: str  # It runs from the end of the previous learned reply through the generation prompt.
     reply: str
 
 

@@ -23,7 +23,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
 _BINARY = (".parquet", ".arrow")
 RECORD_SUFFIXES = _JSON + _TABLES + _BINARY
-_LONGEST_RECORD = 2**24  # characters
+_LONGEST_RECORD = 2**24  # This counts characters.
 _ROWS_AT_ONCE = 64
 _ROWS_CONVERTED_AT_ONCE = 8
 _CHARACTERS_AT_ONCE = 2**14
@@ -32,7 +32,7 @@ _AROUND_A_LINE = " \t,\ufeff"
 
 
 class Record(NamedTuple):
-    place: str  # such as "line 3"
+    place: str  # An example is "line 3".
     value: object
 
 
@@ -218,7 +218,7 @@ def _as_lines(path: Path, pieces: Iterable[str], is_array: bool) -> Iterator[str
     finished = ijson.sendable_list()
     parser = ijson.items_coro(finished, "item" if is_array else "", multiple_values=True)
     count = 0
-    pending = 0  # characters since the end of the last record
+    pending = 0  # This counts the characters since the end of the last record.
     try:
         for piece in pieces:
             parser.send(piece.encode())
@@ -236,7 +236,7 @@ def _as_lines(path: Path, pieces: Iterable[str], is_array: bool) -> Iterator[str
 
 def _with_bounded_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
     line = 1
-    length = 0  # of that line so far
+    length = 0  # This is that line's length so far.
     for piece in pieces:
         if length + len(piece.partition("\n")[0]) > _LONGEST_RECORD:
             raise ValueError(f"{path}, line {line}: it passes the limit of {_LONGEST_RECORD} characters")

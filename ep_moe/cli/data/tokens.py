@@ -39,7 +39,7 @@ def _tokenize_as_one(pieces: Iterable[str], tokenizer: "Tokenizer") -> Iterator[
     earlier, and only where it gives the same last tokens.
     """
     window = ""
-    done = 0  # how many of the window's tokens have been given
+    done = 0  # This many of the window's tokens have been given.
     for piece in pieces:
         window += piece
         overlap = window[-_OVERLAP_CHARACTERS:]

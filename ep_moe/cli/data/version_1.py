@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _FIELDS = ("messages", "conversations", "conversation", "text", "prompt", "instruction")
 _ROLES = dict(human="user", gpt="assistant", chatgpt="assistant", bot="assistant", observation="tool")
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
-_PIECE = 2**16  # characters; the checksum depends on it
+_PIECE = 2**16  # This counts characters, and the checksum depends on it.
 
 
 def tokenize_file(path: Path, tokenizer: "Tokenizer | None", replies_only: bool) -> Iterator[Run]:

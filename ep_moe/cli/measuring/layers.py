@@ -29,7 +29,7 @@ def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local:
     torch.manual_seed(args.seed)
     layer = MoE(config, None if local else rank.group, backend=args.backend, device=rank.device, dtype=rank.dtype)
     for bias in (layer.router.bias, layer.router.selection_bias, layer.experts.b13, layer.experts.b2):
-        if bias is not None:  # zeros would prove nothing
+        if bias is not None:  # Zeros would prove nothing.
             torch.nn.init.normal_(bias, std=0.05)
     torch.manual_seed(args.seed + 1 + rank.group.rank())
     return layer

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 _CACHE_FLUSH_BYTES = 256 * 2**20
-Mark = Any  # a CUDA event, or on a CPU the seconds
+Mark = Any  # It is a CUDA event, or on a CPU the seconds.
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -82,7 +82,7 @@ class Stages:
         runs = []
         for _ in range(repeats):
             self.spans.clear()
-            self.clock.flush_cache(30)  # a head start for the host, so that launch gaps do not count as work
+            self.clock.flush_cache(30)  # This gives the host a head start, so that launch gaps do not count as work.
             work()
             totals: dict[str, float] = defaultdict(float)
             for name, caller, start, end in self.spans:

@@ -13,16 +13,16 @@ from torch import Tensor
 from ep_moe.cli.corpus import Corpus
 from ep_moe.cli.ranks import Rank
 
-IGNORED = -100  # as a label
+IGNORED = -100  # The loss skips a token with this label.
 _ONE_HELD_OUT_IN = 20
 _MOST_HELD_OUT = 128
 
 
 class MicroBatch(NamedTuple):
     inputs: Tensor  # [sequences, length]
-    labels: Tensor  # the token that follows each
+    labels: Tensor  # Each is the token that follows an input.
     weight: float  # of its mean loss. Summed over a rank's micro-batches and averaged over ranks, that gives the mean.
-    token_count: int  # of the inputs, without padding
+    token_count: int  # It counts the inputs, without padding.
     attention_mask: Tensor | None = None  # None if nothing is padded
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ep_moe.distributed.ranks import Ranks
 
 _BYTES_IN_ALL = 2**28
-_LEAST_BYTES = 2**12  # of each tensor
-_MOST_STRETCHES = 8  # of each tensor
+_LEAST_BYTES = 2**12  # This holds for each tensor.
+_MOST_STRETCHES = 8  # This holds for each tensor.
 
 
 def of_model(name: str, ranks: Ranks) -> str:

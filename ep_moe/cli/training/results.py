@@ -132,7 +132,7 @@ def _require_shared(folder: Path, ranks: Ranks) -> None:
 
 
 def _require_space(sizes: dict[Path, int]) -> None:
-    needed: Counter[int] = Counter()  # on each disk
+    needed: Counter[int] = Counter()  # It counts the bytes for each disk.
     for folder, size in sizes.items():
         existing = _nearest_existing(folder)
         disk = existing.stat().st_dev

@@ -24,8 +24,8 @@ _AUTOEP_NAMES = {".router.": ".", ".gate.e_score": ".e_score", ".shared_experts"
 
 
 class Source(NamedTuple):
-    read: Callable[[], Tensor]  # a collective under FSDP2 and ZeRO 3
-    layout: ExpertLayout | None  # if `read` gives only this rank's experts
+    read: Callable[[], Tensor]  # It is a collective under FSDP2 and ZeRO 3.
+    layout: ExpertLayout | None  # It is set if `read` gives only this rank's experts.
 
 
 def layer_of(name: str) -> str:

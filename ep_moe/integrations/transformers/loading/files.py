@@ -19,7 +19,7 @@ from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.loading.quantized import pair_with_scales
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_PACKED_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}  # all that `packing` does in their place
+_PACKED_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}  # `packing` does just these in their place.
 
 
 class Place(NamedTuple):
@@ -66,7 +66,7 @@ def _listed_files(index: str) -> list[str]:
         paths = {name: PureWindowsPath(name) for name in json.loads(Path(index).read_bytes())["weight_map"].values()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} has no weight_map from tensors to files: {error!r}") from error
-    for name, path in paths.items():  # as on Windows, which knows both kinds of slash
+    for name, path in paths.items():  # A Windows path knows both kinds of slash.
         if path.anchor or ".." in path.parts:
             raise ValueError(f"{index} names {name}, which is outside its folder")
     return sorted(paths)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_moe.formats import FP8_BLOCK, MXFP4_BLOCK, Fp8Weight, Mxfp4Weight, PackedWeight
 from ep_moe.integrations.transformers.packing import FORMATS
 
-_FP4 = torch.int8, torch.float4_e2m1fn_x2  # two values a byte, as in DeepSeek-V4
+_FP4 = torch.int8, torch.float4_e2m1fn_x2  # These hold two values in a byte, as in DeepSeek-V4.
 
 
 def take_quantization(config: Any, name: str) -> None:

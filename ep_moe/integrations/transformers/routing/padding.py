@@ -25,7 +25,7 @@ class _SkipPadding(Steering):
                 return None
             ids = chosen_ids(block, forward, args, kwargs)
             is_padding = mask[:, forward.start : forward.start + forward.length, None].to(ids.device) == 0
-            ids = ids.masked_fill(is_padding, block.num_experts).flatten(0, 1)  # which is transformers' "no expert"
+            ids = ids.masked_fill(is_padding, block.num_experts).flatten(0, 1)  # To transformers, that is no expert.
             return ((args[0], ids, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | dict(top_k_index=ids))
 
         return [block.experts.register_forward_pre_hook(drop, with_kwargs=True, prepend=True)]

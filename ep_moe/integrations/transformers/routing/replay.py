@@ -49,7 +49,7 @@ class RoutingRecord(Steering):
         parts = [torch.stack([found[block.number] for block in self.blocks], 2) for _, found in self._forwards]
         last, _ = self._forwards[-1]
         ids = parts[0].new_full((last.batch, last.start + last.length, *parts[0].shape[2:]), -1)
-        for (forward, _), part in zip(self._forwards, parts, strict=True):  # a rejected draft is overwritten, or cut
+        for (forward, _), part in zip(self._forwards, parts, strict=True):  # A rejected draft is overwritten, or cut.
             target = ids[:, forward.start : forward.start + forward.length]
             target.copy_(part[:, : target.shape[1]])
         return ids if self._beams is None else self._beams.follow(ids)
@@ -187,10 +187,9 @@ class _GivenTopK(TorchFunctionMode):
             return result
         scores, own = args[0] if args else (kwargs or {})["input"], result.indices
         if (scores.shape[-1], own.shape[-1], own.numel()) != (self.num_experts, self.ids.shape[2], self.ids.numel()):
-            return result  # a choice among groups
-        if (
-            self._masked is not None and scores is self._masked[0]
-        ):  # a given expert may be in a group that is closed now
+            return result  # This is a choice among groups.
+        # A given expert may be in a group that is closed now.
+        if self._masked is not None and scores is self._masked[0]:
             scores = self._masked[1]
         self.calls += 1
         chosen = _filled(self.ids.to(own.device).reshape(own.shape), own, result.values)

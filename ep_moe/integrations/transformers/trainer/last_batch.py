@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler
 
 class Piece(NamedTuple):
     inputs: Any
-    share: float  # of the real samples of all ranks; zero for repeats
+    share: float  # This is its part of all ranks' real samples, and zero for repeats.
     real_ranks: int  # The first so many ranks have real samples in this piece.
 
     def without_repeated_labels(self) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def pieces_of_last(loader: Any, inputs: Any) -> list[Piece]:
     if isinstance(loader, DataLoaderDispatcher):  # A stream's batches are collated on the first rank.
         return _pieces(loader.remainder, find_batch_size(inputs), lambda rows: slice_tensors(inputs, rows))
     shard: Any = loader.batch_sampler
-    while shard is not None and not isinstance(shard, _RemembersLast):  # a resumed epoch wraps it
+    while shard is not None and not isinstance(shard, _RemembersLast):  # A resumed epoch wraps it.
         shard = getattr(shard, "batch_sampler", None)
     if shard is None or shard.drop_last:
         return []
