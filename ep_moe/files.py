@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import filelock
 
 FilePath = str | os.PathLike[str]
-_PIECE = 2**16  # bytes
+_PIECE_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -35,11 +35,12 @@ def decode(stream: _Readable, name: FilePath) -> Iterator[str]:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
     try:
-        pieces, _ = webencodings.iter_decode(iter(lambda: stream.read(_PIECE), b""), "utf-8", errors="strict")
+        pieces, _ = webencodings.iter_decode(iter(lambda: stream.read(_PIECE_BYTES), b""), "utf-8", errors="strict")
         for piece in filter(None, map(newlines.decode, pieces)):
             line += piece.count("\n")
             yield piece
-        if last := newlines.decode("", final=True):
+        last = newlines.decode("", final=True)
+        if last:
             yield last
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
@@ -109,7 +110,8 @@ def read_json(path: FilePath, version: int, keys: Collection[str]) -> tuple[str,
     """The one of `keys` that the file has beside its version, and its value."""
     text = read_text(path)
     with blaming(path):
-        if len(values := known_keys(without_version(parse_json(text), version), keys)) != 1:
+        values = known_keys(without_version(parse_json(text), version), keys)
+        if len(values) != 1:
             raise ValueError(f"it must have exactly one key beside version: {' or '.join(keys)}")
     return values.popitem()
 
@@ -128,7 +130,7 @@ def write_bytes(path: FilePath, data: bytes) -> None:
         if is_replaced(path):
             _replace(Path(path).resolve(), data)
         else:
-            descriptor = standard_stream(path)  # opening its file anew would write over what was printed
+            descriptor = standard_stream(path)  # Opening its file anew would write over what was printed.
             with open(os.dup(descriptor) if descriptor else path, "wb") as stream:
                 stream.write(data)
     except OSError as error:
@@ -183,7 +185,7 @@ def publish(draft: Path, target: Path) -> None:
 
 def _replace(target: Path, data: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".ep-moe-{uuid.uuid4().hex}")  # no other writer's, and none of the user's
+    draft = target.with_name(f".ep-moe-{uuid.uuid4().hex}")  # No other writer or file has this name.
     try:
         with draft.open("xb") as stream:
             with suppress(FileNotFoundError):
@@ -195,7 +197,8 @@ def _replace(target: Path, data: bytes) -> None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
+    values = dict(pairs)
+    if len(values) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {max(keys, key=keys.count)} appears twice")
     return values

@@ -16,7 +16,7 @@ from ep_moe.simulation.world import close_groups, isolated_ranks, join_world
 
 Result = TypeVar("Result")
 MOST_RANKS = 1024
-_GRACE_SECONDS = 1.0  # how long a failed run waits for the other ranks to unwind
+_GRACE_SECONDS = 1.0  # A failed run waits this long for the other ranks to unwind.
 
 
 def simulate(fn: Callable[[ProcessGroup], Result], world_size: int, *, timeout: float = 300.0) -> list[Result]:
@@ -29,7 +29,9 @@ def simulate(fn: Callable[[ProcessGroup], Result], world_size: int, *, timeout: 
     RuntimeError. `timeout` is in seconds, and bounds only what cannot be checked: point-to-point messages.
     """
     require_at_most(MOST_RANKS, world_size=world_size)
-    scheduler, store, threads_per_rank = Scheduler(world_size), dist.HashStore(), torch.get_num_threads()
+    scheduler = Scheduler(world_size)
+    store = dist.HashStore()
+    threads_per_rank = torch.get_num_threads()
     results: dict[int, Result] = {}
 
     def run_rank(rank: int) -> None:

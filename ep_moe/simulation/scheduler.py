@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _PATIENCE_SECONDS = 0.25
-_IDLE_CPU_SECONDS = 0.004  # a rank that used less in that time is asleep or blocked, and loses its turn
+_IDLE_CPU_SECONDS = 0.004  # A rank that used less in that time is asleep or blocked, and loses its turn.
 
 
 class Aborted(BaseException):
@@ -27,8 +27,8 @@ class Call(NamedTuple):
 
     group: str
     members: tuple[int, ...]
-    summary: str  # must be equal on all members
-    sends: tuple[int, ...] = ()  # for an all-to-all: elements to each member
+    summary: str  # It must be equal on all members.
+    sends: tuple[int, ...] = ()  # An all-to-all sends this many elements to each member.
     receives: tuple[int, ...] = ()
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ class Scheduler:
         self._ended = threading.Event()
         self._failure: BaseException | None = None
         self._turn: int | None = None
-        self._turn_is_taken = False  # until then its rank is still waking up, and must not lose it
+        self._turn_is_taken = False  # Until the turn is taken, its rank is still waking up, and must not lose it.
         self._queue: deque[int] = deque()
         self._waiting: dict[int, Call] = {}
         self._finished: set[int] = set()
@@ -81,7 +81,7 @@ class Scheduler:
         """The life of a rank, in its own thread. An exception goes to `supervise`."""
         try:
             self._threads[rank] = threading.get_ident()
-            with suppress(Aborted):  # the rank's first collective raises it again
+            with suppress(Aborted):  # The rank's first collective raises it again.
                 self._take_turn(rank)
             yield
         except BaseException as error:
@@ -95,7 +95,7 @@ class Scheduler:
                 self._check_for_deadlock()
                 if len(self._finished) == self.world_size:
                     self._ended.set()
-        self._ended.wait()  # peers may still be reading this rank's last message
+        self._ended.wait()  # Peers may still be reading this rank's last message.
 
     @contextmanager
     def blocking(self, rank: int, call: Call | None = None) -> Iterator[None]:
@@ -112,7 +112,8 @@ class Scheduler:
 
     def _arrive(self, rank: int, call: Call) -> None:
         self._waiting[rank] = call
-        calls = [other for member in call.members if (other := self._waiting.get(member)) and other.group == call.group]
+        waiting = [self._waiting.get(member) for member in call.members]
+        calls = [other for other in waiting if other and other.group == call.group]
         if len(calls) < len(call.members):
             self._check_for_deadlock()
         elif _match(calls):

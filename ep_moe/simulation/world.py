@@ -16,10 +16,10 @@ from ep_moe.simulation.calls import COLLECTIVES, describe
 from ep_moe.simulation.scheduler import Call, Scheduler
 
 _BACKEND = "simulated"
-_this_thread = threading.local()  # on a rank's thread: world, scheduler and rank
+_this_thread = threading.local()  # On a rank's thread, it has the world, the scheduler and the rank.
 _names_per_thread = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
 _one_at_a_time = threading.Lock()
-_enqueueing = threading.Lock()  # gloo enters each new group in the process's flight recorder with no lock of its own
+_enqueueing = threading.Lock()  # gloo enters each new group in the process's flight recorder with no lock of its own.
 
 
 class _RankWorld(c10d._World):
@@ -59,7 +59,7 @@ def isolated_ranks(world_size: int) -> Iterator[None]:
         # Never removed: a rank that outlives a failed run must not reach the real world.
         if not isinstance(c10d._world, _WorldOfThisThread):
             c10d._world = _WorldOfThisThread(c10d._world)  # type: ignore[assignment]
-        excepthook = sys.excepthook  # init_process_group wraps it
+        excepthook = sys.excepthook  # `init_process_group` wraps it.
         dist.Backend.register_backend(_BACKEND, _CheckedGroup, extended_api=True, devices=["cpu", "cuda"])
         _names_per_thread(True)
         try:
@@ -114,7 +114,8 @@ class _CheckedGroup(ProcessGroup):
         shape = options.store, options.group_rank, options.group_size
         gloo_options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         gloo_options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        gloo_options._timeout, gloo_options._threads = options.timeout, 1
+        gloo_options._timeout = options.timeout
+        gloo_options._threads = 1
         with self.scheduler.blocking(self.global_rank, Call(*self.identity, "new_group")):
             backend = dist.ProcessGroupGloo(*shape, gloo_options)
         gloo = ProcessGroup(*shape)
@@ -125,7 +126,7 @@ class _CheckedGroup(ProcessGroup):
         _this_thread.groups.append(self)
 
     def getBackendName(self) -> str:
-        return _BACKEND  # under gloo's name, DDP would look for a gloo backend inside
+        return _BACKEND  # Under gloo's name, DDP would look for a gloo backend inside.
 
     @property
     def group_name(self) -> Any:
@@ -154,7 +155,8 @@ class _Message(dist.Work):
 
     def __init__(self, group: _CheckedGroup, work: dist.Work) -> None:
         super().__init__()
-        self.group, self.work = group, work
+        self.group = group
+        self.work = work
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         with self.group.scheduler.blocking(self.group.global_rank):

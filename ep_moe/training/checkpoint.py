@@ -41,7 +41,7 @@ def save_checkpoint(
     `trainable_only` leaves out frozen parameters, such as the base of an adapter; load with it too. If `model` is a
     stage of a pipeline, `pipeline_group` has one rank of each stage, and the stages must keep the whole model's names.
     """
-    from ep_moe.training import shards  # slow to import
+    from ep_moe.training import shards  # It is slow to import.
 
     _check_arguments(path, model, optimizer)
     ranks = Ranks(group)
@@ -93,7 +93,7 @@ def load_checkpoint(
     ranks.on_each(lambda: folder.verify(manifest, ranks.share(list(manifest.sizes))))
     subfolder = manifest.subfolder
     found: dict[str, Any] = {}
-    elsewhere: set[str] = set()  # the other stages' weights
+    elsewhere: set[str] = set()  # These are the other stages' weights.
     if pipeline_group is not None:
         elsewhere = {
             key for keys in Ranks(pipeline_group).on_each(lambda: [*state.tensors, *state.skipped]) for key in keys

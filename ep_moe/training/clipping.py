@@ -38,7 +38,7 @@ def clip_grad_norm_(
             spread[(layout.group,) if layout and layout.group else ()].append(parameter.grad)
             if layout and layout.has_replicas:
                 counted[parameter.grad] = _first_copies(parameter.grad, layout.slots, norm_type)
-    if not spread:  # a frozen stage must still join the others
+    if not spread:  # A frozen stage must still join the others.
         spread[()].append(torch.zeros(1, device=next(model.parameters(), torch.empty(0)).device))
 
     norms = [_norm([counted.get(g, g) for g in gradients], groups, norm_type) for groups, gradients in spread.items()]
@@ -63,7 +63,8 @@ def _local_part(parameter: Any) -> tuple[tuple[ProcessGroup, ...], Tensor]:
     """The groups over which a DTensor's gradient is cut, and this rank's piece."""
     if any(placement.is_partial() for placement in parameter.grad.placements):
         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-    mesh, placements = parameter.grad.device_mesh, parameter.grad.placements
+    mesh = parameter.grad.device_mesh
+    placements = parameter.grad.placements
     groups = tuple(mesh.get_group(dim) for dim, placement in enumerate(placements) if not placement.is_replicate())
     return groups, parameter.grad.to_local()
 
@@ -72,7 +73,8 @@ def _norm(gradients: list[Tensor], groups: tuple[ProcessGroup, ...], norm_type: 
     precise = torch.promote_types(gradients[0].dtype, torch.float32)
     filled = [gradient for gradient in gradients if gradient.numel()] or [gradients[0].new_zeros(1)]
     norms = torch.stack(torch._foreach_norm(filled, norm_type, dtype=precise))  # type: ignore[call-overload]
-    power, op = (1.0, dist.ReduceOp.MAX) if norm_type == math.inf else (norm_type, dist.ReduceOp.SUM)
+    power = 1.0 if norm_type == math.inf else norm_type
+    op = dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM
     total = torch.linalg.vector_norm(norms, norm_type) ** power
     for group in groups:
         dist.all_reduce(total, op, group=group)

@@ -31,7 +31,8 @@ def read(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -
 def describe(folder: Path, files: Collection[str]) -> dict[str, tuple[torch.Size, torch.dtype]]:
     """Each stored tensor's shape and dtype, once all are seen to lie in `files`."""
     index: Any = _Reader(folder).read_metadata()
-    if others := {place.relative_path for place in index.storage_data.values()}.difference(files):
+    others = {place.relative_path for place in index.storage_data.values()}.difference(files)
+    if others:
         raise ValueError(f"{folder}/.metadata names {min(others)}, which is outside the checkpoint")
     return {key: (entry.size, entry.properties.dtype) for key, entry in index.state_dict_metadata.items()}
 

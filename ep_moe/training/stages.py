@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-Saved = dict[str, Any]  # an optimizer's state apart from its tensors, by parameter name
+Saved = dict[str, Any]  # This is an optimizer's state apart from its tensors, by parameter name.
 
 
 def join_stages(stages: list[tuple[list[str], Saved | None]]) -> Saved | None:
     """From each stage's keys and optimizer."""
-    if shared := [key for key, count in Counter(key for keys, _ in stages for key in keys).items() if count > 1]:
+    shared = [key for key, count in Counter(key for keys, _ in stages for key in keys).items() if count > 1]
+    if shared:
         raise ValueError(
             f"several stages have {shared[0].removeprefix('model.')}, and only one would be saved; keep the whole "
             "model's names in each stage, as by deleting the other layers from a ModuleDict"
@@ -20,7 +21,7 @@ def join_stages(stages: list[tuple[list[str], Saved | None]]) -> Saved | None:
         (saved["kind"], [repr(group | {"params": 0, "param_names": 0}) for group in saved["groups"]])
         for saved in optimizers
     ]
-    if any(its != settings[0] for its in settings):
+    if any(stage != settings[0] for stage in settings):
         raise ValueError("the stages' optimizers must be of one class, with the same groups and settings")
     groups = [
         parts[0] | {"params": [name for part in parts for name in part["params"]]}

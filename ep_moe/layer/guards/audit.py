@@ -149,7 +149,8 @@ def _on_all_ranks(found: Iterable[Mapping[str, Value]]) -> dict[str, list[Value]
 def _judge_weights(reports: list[_Report]) -> None:
     was_set_by_hand = all(report.may_be_set_by_hand for report in reports)
     for name, ranks in _on_all_ranks(report.weights for report in reports).items():
-        if pair := evidence.ranks_made_equal(ranks, was_set_by_hand):
+        pair = evidence.ranks_made_equal(ranks, was_set_by_hand)
+        if pair:
             raise RuntimeError(
                 f"ranks {pair[0]} and {pair[1]} hold different experts, but their {name} has been made equal. "
                 "Something took it for a replicated weight: a broadcast or an average of all parameters, "
@@ -169,7 +170,8 @@ def _refuse_shared_parameters_with_replicas(shard: ExpertHolder) -> None:
 
 
 def _judge_parametrizations(reports: list[_Report]) -> None:
-    if names := [name for report in reports for name in report.mixing_parametrizations]:
+    names = [name for report in reports for name in report.mixing_parametrizations]
+    if names:
         raise NotImplementedError(
             f"the parametrization of {names[0]} mixes a rank's experts, so the model would depend on the number of "
             "ranks; make it treat each expert apart, and name the tensors that all share in the module's dense_parts"
@@ -185,7 +187,8 @@ def _judge_gradients(reports: list[_Report]) -> None:
                 f"the gradient of the experts' {name} was reduced over ranks that hold different experts; "
                 "leave the reduction to ep_moe.integrations.ddp.DistributedDataParallel"
             )
-        if factors := evidence.unequal_factors(ranks):
+        factors = evidence.unequal_factors(ranks)
+        if factors:
             raise RuntimeError(
                 f"the gradient of the experts' {name} was multiplied by {factors[0]:.4g} on one rank and by "
                 f"{factors[1]:.4g} on another; {CLIPPING_REMEDY}"

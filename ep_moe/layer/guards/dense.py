@@ -19,7 +19,8 @@ def require_equal_weights(weights: Mapping[str, Tensor], group: ProcessGroup, de
     digests = {name: zlib.crc32(values.numpy().tobytes()) for name, values in zip(weights, on_host, strict=True)}
     first, *others = gather_objects(digests, group, device)
     for rank, theirs in enumerate(others, 1):
-        if differing := [name for name in first if theirs.get(name) != first[name]]:
+        differing = [name for name in first if theirs.get(name) != first[name]]
+        if differing:
             raise RuntimeError(
                 f"{differing[0]} should be equal on all ranks, but differs between ranks 0 and {rank} of the experts' "
                 f"group. Something has treated the ranks differently, most often by a norm over all parameters: "

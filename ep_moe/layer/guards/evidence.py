@@ -63,7 +63,8 @@ def ranks_made_equal(ranks: Sequence[WeightEvidence], was_set_by_hand: bool) -> 
     where the user may have set the weights by hand.
     """
     for first, second in _pairs(len(ranks)):
-        mine, theirs = ranks[first], ranks[second]
+        mine = ranks[first]
+        theirs = ranks[second]
         close = _MUCH_CLOSER * distance(mine.trusted, theirs.trusted)
         apart = distance(mine.now, theirs.now)
         if not apart < close:
@@ -96,7 +97,8 @@ def unequal_factors(ranks: Sequence[GradientEvidence]) -> tuple[float, float] | 
 
 def _factor(gradient: GradientEvidence) -> float | None:
     """None unless the gradient was only scaled."""
-    before, after = gradient.after_backward, gradient.at_step
+    before = gradient.after_backward
+    after = gradient.at_step
     if np.count_nonzero(after) < _FEWEST_VALUES or not (np.isfinite([before, after]).all() and before.any()):
         return None
     factor = float(after @ before / (before @ before))
