@@ -13,6 +13,7 @@ def compiled(*arguments):
     return [(name, set(used)) for name, *used in map(str.split, lines)]
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize(("capability", "instructions"), [(80, {"mma.sync"}), (90, {"wgmma", "cp.async.bulk.tensor"})])
 def test_kernels_compile_without_a_gpu(capability, instructions):
@@ -22,6 +23,7 @@ def test_kernels_compile_without_a_gpu(capability, instructions):
     assert ("_matvec_sum", {".maxnreg"}) in kernels
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize(
     ("architecture", "instructions"), [(100, {"tcgen05.mma", "cp.async.bulk.tensor"}), ("gfx942", {"v_mfma"})]
@@ -30,6 +32,7 @@ def test_the_tiles_fit_blackwell_and_mi300(architecture, instructions):
     assert {name for name, used in compiled(architecture) if instructions <= used} >= GEMMS
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_hopper_kernels_compile_without_a_gpu():
     kernels = compiled(90, "hopper")
@@ -53,6 +56,7 @@ def test_the_sanitizers_program_keeps_up_with_the_kernels():
     assert "finished" in succeeded(python(PROGRAMS / "ragged_kernels.py", "barriers", **ON_CPUS, TRITON_INTERPRET="1"))
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.parametrize(
     ("damage", "lost"),

@@ -58,6 +58,7 @@ def test_every_named_model(name, ranks):
     check_on_ranks(shrunk(name), ranks, "torch")
 
 
+@pytest.mark.slow_unless("deepseek")
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["qwen3.5-35b-a3b", "olmoe-1b-7b", "gpt-oss-20b", "deepseek-v3"])
 def test_every_kind_of_model_on_kernels(name):

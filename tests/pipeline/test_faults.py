@@ -66,6 +66,7 @@ def test_random_problems(seed):
     check(problem, tokens, backend, KINDS[name], placement=placement, chunks=draw.randint(1, 2))
 
 
+@pytest.mark.slow_unless("torch")
 @pytest.mark.parametrize("tokens", [[5, 0], [1, 37]], ids=str)
 def test_every_token_to_one_rank(kind, backend, tokens):
     problem = Problem(sum(tokens), 32, 16, 4, 2, HALF, biased=True)
@@ -73,6 +74,7 @@ def test_every_token_to_one_rank(kind, backend, tokens):
     assert not check(problem, tokens, backend, kind)["w13"][2:].any()
 
 
+@pytest.mark.slow_unless("torch|static|peer_memory")
 def test_unwritten_rows_never_show_and_runs_repeat_to_the_bit(kind, backend):
     problem = Problem(41 if GPU else 9, 32, 16, 16, 8, HALF)
     problem["ids"] = problem["ids"] // 2 * 2
@@ -163,6 +165,7 @@ def test_many_ranks(group):
     torch.testing.assert_close(out, whole(x))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs procfs")
 def test_two_thousand_steps_leave_nothing_growing():
     def usage():

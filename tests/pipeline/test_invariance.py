@@ -84,6 +84,7 @@ def test_the_exact_product_is_as_good_as_its_dtype_whatever_the_order_of_its_sum
     assert torch.equal(kernels.torch_ops.invariant_linear(x[:, order], w[:, order]), got)
 
 
+@pytest.mark.slow_unless("-torch-|gpt-oss.*float16")
 @pytest.mark.parametrize(("backend", "dtype"), DTYPES, ids=str)
 @pytest.mark.parametrize("form", ["stacked", "gpt-oss"])
 def test_the_experts_are_right_and_ignore_the_batch(backend, dtype, form):
@@ -105,6 +106,7 @@ def test_a_token_is_untouched_by_its_neighbours_nan(backend):
     assert torch.equal(layer(x)[:1], alone)
 
 
+@pytest.mark.slow_unless("-torch-|unnormalized.*float16")
 @pytest.mark.parametrize(("backend", "dtype"), DTYPES, ids=str)
 @pytest.mark.parametrize(("router", "gated"), [("softmax", True), ("grouped", False), ("unnormalized", True)])
 def test_the_router_and_the_shared_expert_ignore_the_batch(backend, dtype, router, gated):
@@ -124,6 +126,7 @@ def test_the_layer_and_its_gradients_are_those_of_the_usual_one(backend):
     assert_close(*results, torch.float32)
 
 
+@pytest.mark.slow_unless("all_to_all|static")
 @pytest.mark.parametrize(
     ("tokens", "options"),
     [
@@ -140,6 +143,7 @@ def test_ranks_give_one_devices_bits_and_the_right_gradients(kind, tokens, optio
     assert_close(got, problem.exact(), HALF)
 
 
+@pytest.mark.slow_unless("torch")
 @pytest.mark.parametrize("transport", [AllToAll, functools.partial(TwoLevelAllToAll, ranks_per_node=2, waves=2)])
 def test_a_layer_gives_the_same_bits_at_any_number_of_ranks(backend, transport):
     config, x = layer_config(sizes=(40, 24, 8, 3)), torch.randn(16, 40).to(DEVICE, HALF)
@@ -150,6 +154,7 @@ def test_a_layer_gives_the_same_bits_at_any_number_of_ranks(backend, transport):
     assert torch.equal(torch.cat(simulate(on_rank, 4)), build(config, backend=backend, dtype=HALF)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("transport", "fullgraph"), [(TransportConfig(), True), (TransportConfig("static", 9), False)])
 def test_compiled_code_gives_the_same_bits_and_gradients(transport, fullgraph):
     x = torch.randn(9, 40, device=DEVICE, requires_grad=True)

@@ -36,6 +36,7 @@ def step(layer, x, forward=None):
     )
 
 
+@pytest.mark.slow_unless("torch")
 @pytest.mark.parametrize("form", ["stacked", "paired-transposed", "gpt-oss"])
 def test_fused_experts_with_a_changing_token_count(backend, form):
     counter = CompileCounterWithBackend(COMPILER)
@@ -79,6 +80,7 @@ def test_the_callers_activation_breaks_the_graph_and_stays_right():
     assert_close(problem.solve(torch.compile(fused_experts, backend=COMPILER)), problem.exact(), torch.float32)
 
 
+@pytest.mark.slow_unless("auto")
 @pytest.mark.parametrize(
     "transport", [None, TransportConfig(), TransportConfig("static", 40, 2, True, waves=2)], ids=str
 )
@@ -108,6 +110,7 @@ def test_a_recomputed_layer_counts_its_tokens_once():
         assert layer.router.load.sum() == meter.take()["experts"].sum() == 20
 
 
+@pytest.mark.slow
 def test_inductor_at_two_ranks():
     assert succeeded(torchrun(2, PROGRAMS / "compiled_ranks.py", **ON_CPUS)).count("equals eager") == 2
 
@@ -127,6 +130,7 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+@pytest.mark.slow_unless("^None")
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     "transport", [None, TransportConfig(chunks=2, waves=3), TransportConfig("static", 16, waves=3)], ids=str

@@ -62,6 +62,7 @@ def training_step(layer, x, **inputs):
     return dict(out=out, x=x.grad, losses=losses, ids=routing.ids) | gradients | dict(layer.named_buffers())
 
 
+@pytest.mark.slow_unless("torch|triton-0")
 @pytest.mark.parametrize("seed", range(6))
 def test_replaying_thinned_ids_repeats_the_recorded_step_bit_for_bit(backend, seed):
     choose = random.Random(seed).choice

@@ -112,6 +112,7 @@ def test_many_ranks_leave_nothing_behind():
         groups[0].barrier()
 
 
+@pytest.mark.slow
 def test_too_few_descriptors_get_a_message():
     program = "import resource, ep_moe; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); ep_moe.simulate(id, 64)"
     result = python("-c", program)

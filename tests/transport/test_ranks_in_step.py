@@ -78,6 +78,7 @@ def test_a_failure_before_the_dispatch_keeps_its_type(group, error):
     assert torch.equal(layer(x), want)
 
 
+@pytest.mark.slow
 def test_a_retry_after_running_out_of_memory_in_the_experts():
     report = succeeded(torchrun(2, PROGRAMS / "out_of_memory.py", timeout=120))
     assert report.count("retried after all failed") == report.count("stopped after one failed") == 2

@@ -29,11 +29,13 @@ from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 from ep_moe.transport import Transport
 
 
+@pytest.mark.slow_unless("torch|all_to_all")
 @pytest.mark.usefixtures("poisoned_memory")
 def test_conformance(kind, backend):
     conform(kind, 2, backend=backend, dtype=HALF if backend == "triton" else torch.float64)
 
 
+@pytest.mark.slow_unless("all_to_all|static|-1-")
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(("ranks", "options"), [(1, dict(fp8=True)), (2, dict(chunks=3, fp8=True))], ids=str)
 def test_conformance_with_options(kind, ranks, options):
@@ -46,6 +48,7 @@ def test_peer_memory_on_the_torch_kernels(options):
     conform(functools.partial(PeerThreadsOnTorch, max_tokens=MOST_TOKENS, **options), 3, backend="torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [TransportConfig(chunks=5), TransportConfig("static", 50, chunks=3)], ids=str)
 def test_conformance_at_eight_ranks(config):
     conform(config, 8, backend="torch")
@@ -73,6 +76,7 @@ def test_the_suite_catches_a_faulty_transport_on_every_rank(faulty, message):
     simulate(on_rank, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_peer_memory_between_processes_with_its_own_barrier():
     output = succeeded(torchrun(2, PROGRAMS / "peer_processes.py", **ON_CPUS, TRITON_INTERPRET="1"))

@@ -26,6 +26,7 @@ def may_make_hosts():
         pytest.skip("needs iproute2, and the right to make network namespaces")
 
 
+@pytest.mark.slow
 def test_the_link_carries_a_fraction_of_the_bytes():
     """The benchmark also compares the two transports' outputs and gradients."""
     report = json.loads(succeeded(python(BENCHMARK, "--steps=1", "--intermediate=16", "--rate=1gbit", **ON_CPUS)))
@@ -84,6 +85,7 @@ def train_on_hosts(options, log, fault=None):
     return losses(log.read_text())
 
 
+@pytest.mark.slow
 def test_training_resumes_after_a_cut_link_and_a_lost_host(tmp_path):
     options = ["train", "tiny", f"--text={ROOT}/README.md", "--steps=16", "--batch=8", "--length=32", "--log-every=1"]
     want = losses(succeeded(python("-m", "ep_moe", *options, "--ranks=1", **ON_CPUS)))

@@ -20,6 +20,7 @@ IN_PAIRS = functools.partial(TwoLevelAllToAll, ranks_per_node=2)
 WITH_REPLICAS = functools.partial(Placement.contiguous, spare_slots=3)
 
 
+@pytest.mark.slow_unless("node")
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("ranks", "options", "placement"),
@@ -185,6 +186,7 @@ def test_a_plan_that_cannot_be_made(options, message):
         plan_placement([1] * 12, 6, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "chosen"), [([2, 2], '["default"]'), ([3, 1], "[]")])
 def test_it_is_the_default_where_it_sends_less(sizes, chosen):
     nodes = on_nodes(sizes, PROGRAMS / "default_transport.py", **ON_CPUS)

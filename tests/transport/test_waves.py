@@ -54,6 +54,7 @@ def test_conformance_in_waves(kind):
     conform(functools.partial(kind, waves=3), 2, backend="torch")
 
 
+@pytest.mark.slow_unless("all_to_all|static|^[12]-")
 @pytest.mark.usefixtures("poisoned_memory")
 @quick_kinds
 @pytest.mark.parametrize("seed", range(12))
