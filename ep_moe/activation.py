@@ -1,5 +1,6 @@
 """The gated activation between an expert's two projections."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,8 @@ class SwiGLU:
     up_offset: float = 0.0
 
     def __post_init__(self) -> None:
+        if not (abs(self.alpha) < math.inf and abs(self.up_offset) < math.inf):
+            raise ValueError(f"alpha and up_offset must be finite, not {self.alpha} and {self.up_offset}")
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"limit must be positive or None, not {self.limit}")
 

@@ -1,5 +1,6 @@
 """Telling whether a host's activation, which is arbitrary code, is a `SwiGLU` that the kernels can fuse."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -29,7 +30,8 @@ def recognize(function: Callable[[Tensor], Tensor], width: int, interleaved: boo
     alpha = round(float((slope / _SMALL).logit() / _SMALL), 4)
     limit = round(float((at_top - at_bottom) / (2 * slope)), 4)
     up_offset = round(float(at_zero / slope), 4)
-    if not limit > 0:
+    # A ReLU gate equals a SwiGLU whose alpha is infinite, but the gradient of that is NaN.
+    if not (limit > 0 and math.isfinite(alpha) and math.isfinite(up_offset)):
         return None
     candidate = SwiGLU(alpha, limit if limit < _HUGE / 2 else None, up_offset)
 

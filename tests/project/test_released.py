@@ -7,12 +7,14 @@ import inspect
 import json
 import pkgutil
 from pathlib import Path
+from typing import Unpack
 
 import pytest
 import torch
 
 from ep_moe import MoE, MoEConfig, Placement, RouterConfig, SharedExpertConfig, SwiGLU, TransportConfig
 from ep_moe.cli.configs.config_file import load_config
+from ep_moe.integrations.host_options import HostOptions
 from ep_moe.testing import on_ranks
 from ep_moe.training import load_checkpoint
 from ep_moe.training.load import read_record
@@ -32,7 +34,8 @@ def test_public_names_keep_their_parameters(module_name):
             positional, _, keywords = (part.split() for part in parameters.partition("*"))
             today = inspect.signature(getattr(module, name)).parameters
             assert [p for p in today if today[p].kind != today[p].KEYWORD_ONLY][: len(positional)] == positional, name
-            assert set(keywords) <= set(today), name
+            takes_options = "options" in today and today["options"].annotation == Unpack[HostOptions]
+            assert set(keywords) <= {*today, *(HostOptions.__annotations__ if takes_options else ())}, name
 
 
 @pytest.mark.parametrize(

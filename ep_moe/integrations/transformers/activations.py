@@ -1,6 +1,5 @@
 """Finding out whether a module of experts has an activation that the kernels fuse, and noticing when it changes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -43,9 +42,7 @@ def _as_swiglu(module: Any, width: int) -> SwiGLU | None:
     has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
     if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
         return None
-    swiglu = recognize(module._apply_gate, width, not module.is_concatenated)
-    # A ReLU gate equals a SwiGLU whose alpha is infinite, but the gradient of that is NaN.
-    return swiglu if swiglu is not None and math.isfinite(swiglu.alpha) else None
+    return recognize(module._apply_gate, width, not module.is_concatenated)
 
 
 def _act_fn(module: Any) -> Any:

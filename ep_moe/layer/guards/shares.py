@@ -1,6 +1,5 @@
 """The tensor that a `state_dict` gives for one rank's experts. It knows which it holds, and that there are more."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, Self, SupportsIndex
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ep_moe.distributed.ranks import wait_for_arrivals
 
 _STORED_EXPERTS = "ep_moe_experts"  # The attribute of a pickled share, which is otherwise a plain tensor.
 _PATIENCE_SECONDS = 20
@@ -162,15 +163,10 @@ def _require_every_rank_pickles(group: ProcessGroup) -> None:
     key = "ep_moe/pickled_shares"
     store.add(key, 1)
     _pickled[group] = _pickled.get(group, 0) + 1
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    pause = 0.001
-    while group.rank() == 0 and store.add(key, 0) < _pickled[group] * group.size():
-        if time.monotonic() > deadline:
-            store.add(key, -1)
-            _pickled[group] -= 1
-            raise RuntimeError(
-                f"this state_dict has only the first rank's experts, and the other ranks did not save theirs within "
-                f"{_PATIENCE_SECONDS} s; {_REMEDY}"
-            )
-        time.sleep(pause)
-        pause = min(2 * pause, 0.5)  # A simulated rank gives way to the others only when it is idle for long.
+    expected = _pickled[group] * group.size()
+    if group.rank() == 0 and not wait_for_arrivals(store, key, expected, _PATIENCE_SECONDS):
+        _pickled[group] -= 1
+        raise RuntimeError(
+            f"this state_dict has only the first rank's experts, and the other ranks did not save theirs within "
+            f"{_PATIENCE_SECONDS} s; {_REMEDY}"
+        )
