@@ -7,6 +7,7 @@ holds, in this order:
     for each row tile: its expert, its band's first row, its group's end, its band's first row tile and its height
 """
 
+import functools
 import math
 
 import torch
@@ -18,7 +19,7 @@ from ep_moe.kernels.choice.tilings import TALL, Tiling, tile_height
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_kernel, follow_previous_kernel, launch
-from ep_moe.kernels.types import Grouping, TilePlan, Weight
+from ep_moe.kernels.types import Grouping, Hardware, TilePlan, Weight
 
 COUNTERS = tl.constexpr(2)
 _HEADER = tl.constexpr(256)
@@ -40,17 +41,26 @@ def plan_tiles(
     gpu = runtime.hardware(device)
     length = grouping.assignments.numel()
     experts = offsets.numel() - 1
-    usual_length = math.ceil(length / grouping.headroom)
     invariant = invariant_for is not None
     ignore_batch = invariant and not _heights_agree(invariant_for, device)
+    block_m, usual_tiles, words = _table_sizes(length, experts, grouping.headroom, dtype, gpu, ignore_batch)
+    table = offsets.new_empty(words)
+    plan = TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant, bounds, gpu)
+    _fill(plan)
+    return plan
+
+
+@functools.lru_cache(maxsize=1024)
+def _table_sizes(
+    length: int, experts: int, headroom: float, dtype: torch.dtype, gpu: Hardware, ignore_batch: bool
+) -> tuple[int, int, int]:
+    """The rows in a tile, the number of row tiles under even routing, and the words in the table."""
+    usual_length = math.ceil(length / headroom)
     block_m = tile_height(usual_length, experts, dtype.itemsize, gpu, ignore_batch)
     # Each expert with rows may end in a partial tile.
     most_tiles = length // block_m + min(experts, length) if experts else 0
     usual_tiles = usual_length // block_m + min(experts, usual_length) if experts else 0
-    table = offsets.new_empty(_HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles)
-    plan = TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant, bounds, gpu)
-    _fill(plan)
-    return plan
+    return block_m, usual_tiles, _HEADER.value + _SUMMARY.value * experts + _ENTRY.value * most_tiles
 
 
 def leave_room(plan: TilePlan, products: int, work: float) -> TilePlan | None:
