@@ -56,7 +56,7 @@ class SkipChecks:
         pass
 
 
-def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[object], list[object]]:
+def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[tuple[object, ...], list[object]]:
     """All that Triton compiles `kernel` for, and `args` with an address in place of each tensor.
 
     Whether a profiler listens is among the traits, so that no remembered launcher can match while one does.
@@ -72,20 +72,23 @@ def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[list[
         arg = args[i]
         if arg is None:
             continue
-        if isinstance(arg, Tensor):
+        # The exact types come first, because `isinstance` is slow with tensors.
+        kind = type(arg)
+        if kind is int:
+            if -(2**31) <= arg < 2**31:
+                traits[i] = "one" if arg == 1 else arg % 16 == 0
+            else:
+                traits[i] = ("wide", arg % 16 == 0, arg < 2**63)
+        elif kind is Tensor or isinstance(arg, Tensor):
             address = arg.data_ptr()
             values[i] = address
             traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
-        elif type(arg) is not int:
+        else:
             # This is a TMA descriptor. Gluon's have a layout, which is a constant and slow to hash.
             traits[i] = (arg.base.dtype, id(getattr(arg, "layout", None)), *arg.block_shape)
-        elif -(2**31) <= arg < 2**31:
-            traits[i] = "one" if arg == 1 else arg % 16 == 0
-        else:
-            traits[i] = ("wide", arg % 16 == 0, arg < 2**63)
     if torch.version.hip:
         traits += _amd_traits(args)
-    return traits, values
+    return tuple(traits), values
 
 
 def _amd_traits(args: tuple[Any, ...]) -> list[str]:

@@ -77,7 +77,7 @@ def launch(
 
     # Triton's own dispatch costs several times the launch, so we remember what it chose.
     traits, values = specialize(kernel, args)
-    key = (index, *traits, *options.items())
+    key = (index, traits, tuple(options.items()) if options else None)
     launcher = _launchers.get(key)
     if launcher is None:
         launcher = launcher_of(_dispatch(kernel, device, grid, args, options), args)
