@@ -52,7 +52,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt", "llama"])
 def test_plain_text_in_pieces_has_the_tokens_of_the_whole(kind, read, monkeypatch):
-    monkeypatch.setattr(files, "_PIECE", 5000)
+    monkeypatch.setattr(files, "_PIECE_BYTES", 5000)
     tokenizer = tokenizer_of(kind)
     for text in (prose(9000), prose(9000).replace(" ", "").replace("\n", ""), "=" * 12345 + " " * 9000 + prose(3000)):
         assert read(text, "book.txt", tokenizer) == tokenizer(text).input_ids
@@ -80,7 +80,7 @@ def test_each_kind_of_record(record, text, read):
 
 @pytest.mark.parametrize("piece", [1, 7, 2**16])
 def test_each_way_to_save_records(piece, read, monkeypatch):
-    monkeypatch.setattr(files, "_PIECE", piece)
+    monkeypatch.setattr(files, "_PIECE_BYTES", piece)
     records, want = [dict(text='a "b"\n😀', score=-1.5e-9, seen=True), dict(text="]")], 'a "b"\n😀\n]\n'
     first, second = map(json.dumps, records)
     for text in (json.dumps(records), json.dumps(records, indent=2), f"\n{first}\n \n\ufeff{second}\n\n"):
@@ -132,7 +132,7 @@ def test_a_chat_has_the_same_tokens_on_any_day(read):
     ],
 )
 def test_a_bad_line_is_named(line, message, read, monkeypatch):
-    monkeypatch.setattr(files, "_PIECE", 10)
+    monkeypatch.setattr(files, "_PIECE_BYTES", 10)
     tokenizer = tokenizer_of("gpt") if "role" in message else None
     with pytest.raises(ValueError, match=f"data.jsonl.* line 3.*{message}"):
         read(f'{{"text": "a"}}\n\n{line}\n{{"text": "a"}}\n', tokenizer=tokenizer)
@@ -146,7 +146,7 @@ def test_an_empty_or_cut_file(text, message, read):
 
 @pytest.mark.parametrize("name", ["book.txt", "array.json"])
 def test_memory_does_not_grow_with_the_corpus(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PIECE", 5000)
+    monkeypatch.setattr(files, "_PIECE_BYTES", 5000)
     tokenizer, page = tokenizer_of("llama"), prose(2000)
     peaks = []
     for pages in ([page] * 10, [page] * 50):

@@ -15,7 +15,7 @@ from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import internals, runtime
 from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
-from ep_moe.transport import handshake
+from ep_moe.transport.header import COMPLAINTS, FIXED_WORDS, WORDS
 
 INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg", "tcgen05.mma", "v_mfma", ".maxnreg"
 # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has.
@@ -116,7 +116,7 @@ def transport_kernels():
     triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
     triton_ops.address_tokens(positions, positions.float(), positions[:2], 8, 100, words)
     for ids in (positions, torch.zeros(5000, 6, dtype=torch.int64)):
-        messages = torch.zeros(8, handshake.WORDS, dtype=torch.int32)
+        messages = torch.zeros(8, WORDS, dtype=torch.int32)
         _, records = triton_ops.write_records(ids, ids.float(), positions[:2], positions[0], messages)
     triton_ops.read_records(records, messages, 6, 3, 100, 6)
     triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions)
@@ -134,10 +134,10 @@ def transport_kernels():
     _, sources, scales = triton_ops.plan_returns(grouping, positions.float(), positions[0])
     triton_ops.sum_listed(UnreducedRows(x, positions, positions.float()), Listed(grouping, 0, 1), sources)
     triton_ops.send_listed(x, Listed(grouping, 0, 1), inbox, words, 8, positions, sources, scales)
-    header = torch.zeros(handshake.FIXED_WORDS, dtype=torch.int32)
-    triton_ops.barrier(words, inbox._replace(rows=words), inbox, header, handshake.COMPLAINTS, 600.0, 1)
+    header = torch.zeros(FIXED_WORDS, dtype=torch.int32)
+    triton_ops.barrier(words, inbox._replace(rows=words), inbox, header, COMPLAINTS, 600.0, 1)
     triton_ops.address_to_peers(positions, positions.float(), positions[:2], inbox, words)
-    triton_ops.assert_agreement(positions[0], positions, handshake.COMPLAINTS)
+    triton_ops.assert_agreement(positions[0], positions, COMPLAINTS)
 
 
 def reraise(kernels, error):

@@ -13,7 +13,7 @@ from transports import KINDS, with_room
 import ep_moe
 from ep_moe.kernels import triton_ops
 from ep_moe.kernels.types import Inbox
-from ep_moe.transport import handshake
+from ep_moe.transport.header import COMPLAINTS, refusal
 
 
 def both_passes(problem, **arguments):
@@ -66,10 +66,10 @@ def barriers():
         return Inbox(rows, tuple(rows), torch.tensor([row.data_ptr() for row in rows], device=DEVICE), 1, 0)
 
     integers = functools.partial(torch.zeros, device=DEVICE, dtype=torch.int64)
-    header = handshake.refusal(None, torch.device(DEVICE))
+    header = refusal(None, torch.device(DEVICE))
     flags, headers, arrivals = integers(3, 1) + 1, header.repeat(3, 1), integers(1)
-    triton_ops.barrier(arrivals, inbox(flags), inbox(headers), header, handshake.COMPLAINTS, 5, 1)
-    triton_ops.assert_agreement(header, headers, handshake.COMPLAINTS)
+    triton_ops.barrier(arrivals, inbox(flags), inbox(headers), header, COMPLAINTS, 5, 1)
+    triton_ops.assert_agreement(header, headers, COMPLAINTS)
     assert arrivals == 1
 
 

@@ -22,7 +22,10 @@ Step = Callable[[], None]
 
 def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step]:
     """A step of each, under the layer's routing of `x`. All run plain SwiGLU, as the usual recipe does."""
-    config, backend, w13, w2 = layer.config, layer.experts.backend, layer.experts.w13, layer.experts.w2
+    config = layer.config
+    backend = layer.experts.runner.options.backend
+    w13 = layer.experts.w13
+    w2 = layer.experts.w2
     settings = config.transport
     with torch.no_grad():
         routing = layer.router(x)
