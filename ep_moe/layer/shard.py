@@ -83,14 +83,12 @@ class ExpertShard(GuardedExperts):
         b13: Tensor | None = None,
         b2: Tensor | None = None,
         meanwhile: Callable[[], Tensor] | None = None,
-        runner: ExpertRunner | None = None,
     ) -> Tensor:
         """Run weights that `local_weight` gave.
 
-        `meanwhile` runs while the results travel back, and what it returns is added to them. `runner` replaces the
-        module's own for this call, and comes from its `with_options`.
+        `meanwhile` runs while the results travel back, and what it returns is added to them.
         """
-        runner = runner or self.runner
+        runner = self.runner
         for guard in hosts.call_guards:
             guard(self)
         pending = runner.start(x, ids, weights, w13, w2, b13, b2)

@@ -48,6 +48,13 @@ class NcclGroup:
         return self.backend
 
 
+def test_the_nccl_backend_is_found_once_for_each_group():
+    first, second = NcclGroup(), NcclGroup()
+    assert collective._nccl_backend(first) is first.backend
+    assert collective._nccl_backend(second) is second.backend
+    assert simulate(collective._nccl_backend, 1) == [None]
+
+
 def test_a_group_of_nccl_alone_takes_no_cpu_tokens():
     assert not collective.takes_cpu_tensors(NcclGroup())
     assert collective.usable_device(NcclGroup(), torch.device("cpu")).type == "cuda"
