@@ -122,12 +122,12 @@ def runs(request, tmp_path_factory):
     return Runs(folder, selected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "case"),
     [
-        ("ours", "full"),
-        *(pytest.param("ours", case, marks=pytest.mark.slow) for case in OTHER_CASES),
-        *(pytest.param("again", case, marks=pytest.mark.slow) for case in ("full", "sft", "adafactor")),
+        *(("ours", case) for case in ("full", *OTHER_CASES)),
+        *(("again", case) for case in ("full", "sft", "adafactor")),
     ],
 )
 def test_a_trainer_equals_one_process(way, case, runs):
