@@ -23,7 +23,7 @@ from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
-from ep_moe.training.load import LoadMeter, write_record
+from ep_moe.training.load import LoadMeter, imbalance, write_record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -167,10 +167,9 @@ class _Loads:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """A collective."""
-        self._read()
+        self._meter.pause()
         yield
-        self._meter.take(self._group)
+        self._meter.pause(False)
 
     def since(self, reader: str) -> dict[str, Tensor]:
         """A collective."""
@@ -209,10 +208,9 @@ class _Progress:
         dist.all_reduce(sums, group=self._rank.group)
         # Text does not reach the experts of a vision tower.
         loads = [load for load in self._loads.since("report").values() if load.any()]
-        busiest = sum(load.max() / load.float().mean() for load in loads) / len(loads)
         self._rank.say(
             f"step {step}/{self._last_step}  loss {sums[0] / self._steps / self._rank.group.size():.6f}  "
-            f"gradient norm {norm:.3f}  busiest expert {busiest:.2f} x mean  "
+            f"gradient norm {norm:.3f}  busiest expert {imbalance(loads):.2f} x mean  "
             f"{sums[1] / (time.perf_counter() - self._start):,.0f} tokens/s"
         )
         self.restart()

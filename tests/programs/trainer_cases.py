@@ -201,6 +201,29 @@ def accelerates_own_state():
     torch.testing.assert_close(tensors(), want, rtol=0, atol=0)
 
 
+def logs_of_the_load():
+    """At a rate of 0, plain transformers can count afterwards what each sentence chose."""
+    model = load(num_experts_per_tok=1)
+    model.gradient_checkpointing_enable(dict(use_reentrant=True))
+    options = dict(learning_rate=0, logging_strategy="epoch", eval_strategy="steps", eval_steps=1)
+    trainer = language("load", model, counts=(3, 11), **options)
+    trainer.train()
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "model", num_experts_per_tok=1)
+    routed = [plain(torch.tensor([sample["input_ids"]]), output_router_logits=True) for sample in trainer.train_dataset]
+    choices = torch.cat([torch.stack(out.router_logits).argmax(-1) for out in routed], dim=1)
+    loads = torch.nn.functional.one_hot(choices, 6).sum(1).double()
+    entries = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert len(entries) == 2
+    for entry in entries:
+        assert entry["expert_imbalance"] == pytest.approx((loads.amax(1) / loads.mean(1)).mean().item())
+        assert entry["unused_experts"] == (loads == 0).sum() > 0
+    seconds = sum(choices.shape[1] / entry["tokens_per_second"] for entry in entries)
+    evaluating = sum(entry.get("eval_runtime", 0) for entry in trainer.state.log_history)
+    assert 0 < seconds < trainer.state.log_history[-1]["train_runtime"] - evaluating
+    assert not model.model.layers[0].mlp.experts.choice_observers
+
+
 def refusals():
     model = load()
     for given in (model, peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**LORA))):
@@ -227,7 +250,9 @@ def saving_an_adapter_alone():
 
 
 RESUMED_FROM = dict(full="checkpoint-1", sft="checkpoint-3", adafactor="checkpoint-1")
-CHECKS = {check.__name__: check for check in (accelerates_own_state, refusals, saving_an_adapter_alone)}
+CHECKS = {
+    check.__name__: check for check in (accelerates_own_state, logs_of_the_load, refusals, saving_an_adapter_alone)
+}
 
 if __name__ == "__main__":
     gc.freeze()

@@ -299,3 +299,26 @@ def test_the_meter_leaves_out_what_an_attention_mask_marks_as_padding():
         return [int(load.sum()) for load in want.values()]
 
     assert simulate(on_rank, 2) == [[2 * (4 + 2) * 2] * 2] * 2
+
+
+def test_a_meter_can_count_only_the_tokens_that_train():
+    pytest.importorskip("transformers")
+    tokens = hosts.TOKENS
+    mask = (torch.arange(6) < torch.tensor([[6], [2]])).long()
+
+    def on_rank(group):
+        model = hosts.build("qwen3_moe", group)
+        meter = LoadMeter(model, needs_gradients=True)
+        model(tokens[:2], attention_mask=mask)
+        model.model(tokens[:1])
+        with torch.no_grad():
+            model(tokens)
+        meter.pause()
+        model(tokens)
+        meter.pause(False)
+        meter.remove()
+        model(tokens)
+        choices = [load.sum() / model.config.num_experts_per_tok for load in meter.take(group).values()]
+        return choices, meter.take_tokens(group), meter.take_tokens(group)
+
+    assert simulate(on_rank, 2) == [([28, 28], 28, 0)] * 2

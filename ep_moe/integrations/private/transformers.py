@@ -62,6 +62,7 @@ TRAINER = PrivateNames(
             "_load_best_model",
             "_load_from_checkpoint",
             "_load_optimizer_and_scheduler",
+            "_maybe_log_save_evaluate",
             "_prepare_inputs",
             "_save_optimizer_and_scheduler",
             "_wrap_model",

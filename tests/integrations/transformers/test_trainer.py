@@ -29,7 +29,7 @@ OTHER_CASES = [
     "sft_with_routers_loss",
     "dpo_with_its_own_reference",
 ]
-CHECKS = ["accelerates_own_state", "refusals", "saving_an_adapter_alone"]
+CHECKS = ["accelerates_own_state", "logs_of_the_load", "refusals", "saving_an_adapter_alone"]
 
 
 def weights(folder):

@@ -27,6 +27,7 @@ from ep_moe.integrations.transformers.sharding import parallelize
 from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
+from ep_moe.integrations.transformers.trainer.load_report import LoadReport
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
 from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
@@ -131,7 +132,7 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if inputs is not self._last[0]:
-            with self._balance_loss.applied():
+            with self._balance_loss.applied(), self._load_report.counting():
                 return super().training_step(model, inputs, num_items_in_batch)
         losses = []
         metrics = JoinedMetrics(self, self._last[1])
@@ -145,6 +146,7 @@ class Trainer(transformers.Trainer):
             with (
                 self._computing_loss(metrics.of(piece), loss_weight),
                 self._balance_loss.applied(is_real, router_weight),
+                self._load_report.counting(is_real),
             ):
                 losses.append(super().training_step(model, piece.inputs, num_items_in_batch))
         return torch.stack(losses).sum()
@@ -192,6 +194,27 @@ class Trainer(transformers.Trainer):
             return loss if weight == 1 else weight * loss
 
         return overriding(self, compute_loss=compute_loss)
+
+    # Logs
+
+    @functools.cached_property
+    def _load_report(self) -> LoadReport:
+        """The first step of a run makes it, when the model is on its final device."""
+        return LoadReport(self.model)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if "_load_report" in vars(self):
+                self._load_report.close()
+                del self._load_report
+
+    @overrides
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        report = self._load_report
+        with report.clock_stopped(), overriding(self, log=functools.partial(report.log, self.log)):
+            super()._maybe_log_save_evaluate(*args, **kwargs)
 
     # Files
 
