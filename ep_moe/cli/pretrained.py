@@ -10,8 +10,31 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
+def require_base(name: str) -> str:
+    """The model that an adapter is for, or `name` if that is a model itself."""
+    from ep_moe.integrations.transformers.loading.adapters import find_adapter
+
+    adapter = find_adapter(name, {}) if _is_adapter(name) else None
+    if adapter is None:
+        require_model(name)
+        return name
+    with adapter.naming_base():
+        _read_config(adapter.base)
+    return adapter.base
+
+
 def require_model(name: str) -> dict[str, object]:
     """Returns its config.json."""
+    if _is_adapter(name):
+        raise ValueError(f"{name} is an adapter; merge it into its base, or go on from its checkpoint with --resume")
+    return _read_config(name)
+
+
+def _is_adapter(name: str) -> bool:
+    return Path(name, "adapter_config.json").is_file()
+
+
+def _read_config(name: str) -> dict[str, object]:
     import ep_moe.integrations.transformers  # noqa: F401  (says how to install transformers if it is missing)
 
     # isort: split

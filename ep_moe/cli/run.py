@@ -19,7 +19,7 @@ from ep_moe.cli.options import (
     expert_options,
     positive,
 )
-from ep_moe.cli.pretrained import load_tokenizer, require_model
+from ep_moe.cli.pretrained import load_tokenizer, require_base
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import EXACT_KINDS, TransportConfig
 from ep_moe.files import read_text
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         nargs="?",
         default=DEFAULT_MODEL,
-        help=f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})",
+        help=f"a Hugging Face name, or a model's or an adapter's folder (default: {DEFAULT_MODEL})",
     )
     parser.add_argument(
         "--prompt",
@@ -79,8 +79,10 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError("a --prompt is empty")
     prompts = args.prompt + [prompt for path in args.prompts for prompt in _read_prompts(path)]
     destinations.require_file("--record-load", args.record_load, args.placement, *args.prompts)
-    require_model(args.model)
-    return ranks.run_on_ranks(functools.partial(_run, prompts or _DEFAULT_PROMPTS, args), args)
+    base = require_base(args.model)
+    # An adapter may have learned a chat template of its own.
+    tokenizer = load_tokenizer(args.model if Path(args.model, "tokenizer_config.json").is_file() else base)
+    return ranks.run_on_ranks(functools.partial(_run, prompts or _DEFAULT_PROMPTS, tokenizer, args), args)
 
 
 def _typed_text(argument: str) -> str:
@@ -95,12 +97,11 @@ def _read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-def _run(prompts: list[str], args: argparse.Namespace, rank: Rank) -> int:
+def _run(prompts: list[str], tokenizer: Any, args: argparse.Namespace, rank: Rank) -> int:
     from ep_moe.integrations.transformers import from_pretrained
 
     if rank.is_first:
         print(f"Loading {args.model} on {rank.setting}", file=sys.stderr, flush=True)
-    tokenizer = load_tokenizer(args.model)
     mine = _tokenize(tokenizer, prompts[rank.group.rank() :: rank.group.size()], args.raw)
     most_tokens = min(len(mine), args.batch_size) * max(map(len, mine), default=0)
     transport = choose_transport(args, None, max(1, *rank.gather(most_tokens)))

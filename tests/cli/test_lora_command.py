@@ -73,6 +73,25 @@ def test_the_adapter_gives_the_same_held_out_loss_in_plain_peft(train):
     assert transformers.AutoTokenizer.from_pretrained("adapter").chat_template == TEMPLATE
 
 
+def test_run_answers_with_the_adapter_as_plain_peft_does(train, capsys):
+    train("--steps=6")
+    tokenizer = chat_tokenizer()
+    prompt = tokenizer.apply_chat_template(chat("w11 w12")["messages"], return_tensors="pt")
+
+    def answer(model):
+        tokens = model.generate(**prompt, max_new_tokens=4, do_sample=False)[0, prompt.input_ids.shape[1] :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    untuned = answer(base)
+    tuned = answer(peft.PeftModel.from_pretrained(base, "adapter"))
+    assert main(["run", "adapter", "--prompt=w11 w12", "--max-new-tokens=4", "--ranks=2", "--device=cpu"]) == 0
+    assert f"w11 w12\n{tuned}\n" in capsys.readouterr().out
+    assert tuned != untuned
+    assert main(["train", "adapter", "--text=chats.jsonl"]) == 1
+    assert "adapter is an adapter; merge it" in capsys.readouterr().err
+
+
 def test_resuming_at_other_sizes(train):
     losses, held_out = train("--steps=7 --ranks=1")  # past the end of an epoch
     first = train("--steps=3 --ranks=4 --ep=2 --fsdp --checkpoint=saved")

@@ -34,16 +34,20 @@ def published_architectures(name: str, options: dict[str, Any]) -> list[str] | N
     return settings.get("architectures")
 
 
-def build_outline(config: Any, remote_code: dict[str, bool]) -> Any:
-    """The class that `architectures` names, on the meta device. It may be the class of one part of the config."""
+def build_outline(config: Any, remote_code: dict[str, bool], model_class: Any = None) -> Any:
+    """`model_class`, or the one that `architectures` names, on the meta device. It may be for a part of `config`."""
     name = (config.architectures or [""])[0]
-    named: Any = getattr(transformers, name, None)
+    named: Any = model_class or getattr(transformers, name, None)
     with torch.device("meta"):
         parts: list[Any] = [config, *(getattr(config, key, None) for key in config.sub_configs)]
         for part in parts:
             if type(part) is getattr(named, "config_class", None):
                 part.dtype = part.dtype or config.dtype
                 return named._from_config(part)
+        if model_class is not None:
+            if not hasattr(model_class, "from_config"):
+                raise ValueError(f"model_class={model_class!r} is no Auto class, and no class of {config.model_type}")
+            return model_class.from_config(config, **remote_code)
         remote = (auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}"))
         # The longest name passes over the bare AutoModel, if there is another.
         auto_class = max(remote, key=len, default="AutoModelForCausalLM")

@@ -8,7 +8,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from ep_moe.integrations.host_options import HostOptions, checked_options
 from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
 from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.loading.adapters import find_adapter
 from ep_moe.integrations.transformers.loading.classes import (
     build_outline,
     head_parameters,
@@ -57,6 +58,13 @@ _patching_globals = threading.Lock()
 Packed = dict[str, list[PackedWeight]]  # Each parameter has one weight, or a gate and an up.
 
 
+class _Spreading(NamedTuple):
+    group: ProcessGroup
+    transport: TransportChoice
+    placement: PlacementChoice | None
+    options: ExpertOptions
+
+
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     group: ProcessGroup | None = None,
@@ -65,34 +73,61 @@ def from_pretrained(
     placement: PlacementChoice | None = None,
     quantize: str | None = None,
     backend: Backend = "auto",
+    model_class: type | None = None,
+    is_trainable: bool = False,
     **hf_kwargs: Any,
 ) -> Any:
-    """`parallelize(Model.from_pretrained(...), group)`, without reading other ranks' experts.
+    """`parallelize(model_class.from_pretrained(...), group)`, without reading other ranks' experts.
 
-    `Model` is the class that the config's `architectures` names, or else `AutoModelForCausalLM`. The experts of a
-    block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any other. Packed
-    experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no `group`, the
-    experts are spread over all ranks, which are joined first if need be. `backend`, `precision` and `invariant` are
-    as in `parallelize`, and any other keyword goes to transformers.
+    `model_class` may be an Auto class. By default it is the one that the config's `architectures` names, or else
+    `AutoModelForCausalLM`. A PEFT adapter's folder gives a `PeftModel` on the base that it names, and the adapter is
+    frozen unless `is_trainable`.
+
+    The experts of a block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any
+    other. Packed experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no
+    `group`, the experts are spread over all ranks, which are joined first if need be. `backend`, `precision` and
+    `invariant` are as in `parallelize`, and any other keyword goes to transformers.
     """
     private_names.LOADING.require()
     options = {option: hf_kwargs.pop(option) for option in HostOptions.__annotations__ if option in hf_kwargs}
     chosen = checked_options({"backend": backend, **options}, transport)
-    group = all_ranks() if group is None else group
+    spreading = _Spreading(all_ranks() if group is None else group, transport, placement, chosen)
     name = os.fspath(name_or_path)
+    hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
+    wants_info = hf_kwargs.pop("output_loading_info", False)
+
+    adapter = find_adapter(name, hub_options)
+    if adapter is None:
+        model, info = _load(name, hub_options, model_class, spreading, quantize, hf_kwargs)
+    else:
+        model_class = model_class or (None if "architectures" in hf_kwargs else adapter.base_class)
+        with adapter.naming_base():
+            base, info = _load(adapter.base, adapter.base_options, model_class, spreading, quantize, hf_kwargs)
+        model = adapter.put_on(base, is_trainable)
+    return (model, info) if wants_info else model
+
+
+def _load(
+    name: str,
+    hub_options: dict[str, Any],
+    model_class: type | None,
+    spreading: _Spreading,
+    quantize: str | None,
+    hf_kwargs: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' account of the keys that it loaded."""
+    group, transport, placement, chosen = spreading
     is_cut_short = "num_hidden_layers" in hf_kwargs
     dequantize = _wants_dequantized(hf_kwargs.pop("quantization_config", None), quantize, name)
-    hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
     remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}
     variant = hf_kwargs.pop("variant", None)
-    wants_info = hf_kwargs.pop("output_loading_info", False)
     if folder := hf_kwargs.get("offload_folder"):  # The ranks' files have the same names.
         hf_kwargs["offload_folder"] = os.path.join(folder, f"rank-{dist.get_rank()}")
 
     with _patching_globals:
         config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
         take_quantization(config, name)
-        outline = build_outline(config, remote_code)
+        outline = build_outline(config, remote_code, model_class)
         files = find_files(name, variant, hub_options)
         checkpoint = read_checkpoint(files, outline, hf_kwargs.get("key_mapping"))
         commit = extract_commit_hash(files[0], None)
@@ -125,7 +160,7 @@ def from_pretrained(
             origin = dataclasses.replace(origin, generation_settings=model.generation_config.to_dict())
     model_record(model).origin = dataclasses.replace(origin, unused={}) if is_cut_short else origin
     guard(model)
-    return (model, info) if wants_info else model
+    return model, info
 
 
 def _wants_dequantized(settings: Any, quantize: str | None, name: str) -> bool:
