@@ -64,6 +64,16 @@ def test_a_model_beside_the_adapter_is_its_base(base, tmp_path):
     load_and_compare(shutil.move(base, tmp_path / "moved"), want)
 
 
+def test_an_adapter_of_qwen3_omni_goes_on_its_thinker(tmp_path):
+    published = families.tiny_published_model("qwen3_omni_moe_text", num_hidden_layers=2)
+    published.save_pretrained(tmp_path / "base")
+    published.thinker.name_or_path = str(tmp_path / "base")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["o_proj"], init_lora_weights=False)
+    want = peft.get_peft_model(published.thinker, lora).eval()
+    want.save_pretrained(tmp_path / "adapter")
+    load_and_compare(tmp_path / "adapter", want)
+
+
 def test_a_lost_base_is_named(base, tmp_path):
     save_adapter(base, tmp_path / "adapter")
     shutil.rmtree(base)

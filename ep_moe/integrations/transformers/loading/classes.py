@@ -54,14 +54,20 @@ def build_outline(config: Any, remote_code: dict[str, bool], model_class: Any = 
         return getattr(transformers, auto_class).from_config(config, **remote_code)
 
 
+def callable_class(config: Any) -> Any:
+    """The class that `architectures` names, or None. Of one that only joins other models, the language model's."""
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if kind is None or kind.forward is not nn.Module.forward:
+        return kind
+    parts = (type(getattr(config, key, None)) for key in config.sub_configs)  # Qwen3-Omni's thinker is such a part.
+    classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return next((classes[part] for part in parts if part in classes), kind)
+
+
 def causal_architecture(name: str) -> list[str] | None:
     """The `architectures` that load a checkpoint as a causal language model. Raises for a model of another kind."""
     config, _ = read_config(name, {"trust_remote_code": False}, {})
-    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    if kind is not None and kind.forward is nn.Module.forward:  # It only joins other models, as Qwen3-Omni does.
-        parts = (type(getattr(config, key, None)) for key in config.sub_configs)
-        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        kind = next((classes[part] for part in parts if part in classes), kind)
+    kind = callable_class(config)
     text = config.get_text_config()
     sees_ahead = getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", "") == "all"
     if sees_ahead or config.is_encoder_decoder or not (kind is None or issubclass(kind, GenerationMixin)):

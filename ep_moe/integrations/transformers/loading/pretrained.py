@@ -26,6 +26,7 @@ from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.loading.adapters import find_adapter
 from ep_moe.integrations.transformers.loading.classes import (
     build_outline,
+    callable_class,
     head_parameters,
     published_architectures,
     read_config,
@@ -102,7 +103,9 @@ def from_pretrained(
     else:
         model_class = model_class or (None if "architectures" in hf_kwargs else adapter.base_class)
         with adapter.naming_base():
-            base, info = _load(adapter.base, adapter.base_options, model_class, spreading, quantize, hf_kwargs)
+            base, info = _load(
+                adapter.base, adapter.base_options, model_class, spreading, quantize, hf_kwargs, is_base=True
+            )
         model = adapter.put_on(base, is_trainable)
     return (model, info) if wants_info else model
 
@@ -114,8 +117,9 @@ def _load(
     spreading: _Spreading,
     quantize: str | None,
     hf_kwargs: dict[str, Any],
+    is_base: bool = False,
 ) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' account of the keys that it loaded."""
+    """The model, and transformers' account of the keys that it loaded. `is_base` says that it will get an adapter."""
     group, transport, placement, chosen = spreading
     is_cut_short = "num_hidden_layers" in hf_kwargs
     dequantize = _wants_dequantized(hf_kwargs.pop("quantization_config", None), quantize, name)
@@ -127,6 +131,8 @@ def _load(
     with _patching_globals:
         config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
         take_quantization(config, name)
+        if is_base and (kind := callable_class(config)):  # The adapter was trained, so its base has a forward.
+            config.architectures = [kind.__name__]
         outline = build_outline(config, remote_code, model_class)
         files = find_files(name, variant, hub_options)
         checkpoint = read_checkpoint(files, outline, hf_kwargs.get("key_mapping"))
