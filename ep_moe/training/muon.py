@@ -130,7 +130,7 @@ def _step_with_muon(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], 
     """The momentum stays here, because it works value by value and so needs no whole matrix."""
     if weight.dim() < 2:
         raise NotImplementedError(
-            "Muon needs matrices, but the host has flattened them, as ZeRO does; use DDP or FSDP2"
+            "Muon needs matrices, but the host has flattened them to shard the optimizer; use AdamW there"
         )
     if not state:
         state["momentum_buffer"] = torch.zeros_like(weight)
