@@ -23,6 +23,15 @@ def each_case(folder, cases):
         Path(folder, f"{case}.passed").touch()
 
 
+def shared_folder(request, name):
+    """The same folder in all of xdist's workers, each of which has a subfolder of one folder for the whole run."""
+    root = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    (root / name).mkdir(exist_ok=True)
+    return root / name
+
+
 def failure_of(request, program, ranks, *options, **variables):
     """For a test with a parameter `case`. Gives None if the case passes, and otherwise the end of its job's output.
 
@@ -32,11 +41,7 @@ def failure_of(request, program, ranks, *options, **variables):
     test = request.node
     case = test.callspec.params["case"]
     selected = [item.callspec.params["case"] for item in request.session.items if _is_sibling(item, test)]
-    root = request.getfixturevalue("tmp_path_factory").getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        root = root.parent
-    outcomes = root / f"outcomes of {test.originalname}"
-    outcomes.mkdir(exist_ok=True)
+    outcomes = shared_folder(request, f"outcomes of {test.originalname}")
 
     with filelock.FileLock(outcomes / ".lock"):
         while not (outcomes / case).exists():

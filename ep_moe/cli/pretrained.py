@@ -16,7 +16,7 @@ def require_base(name: str) -> str:
 
     adapter = find_adapter(name, {}) if _is_adapter(name) else None
     if adapter is None:
-        require_model(name)
+        _read_config(name)
         return name
     with adapter.naming_base():
         _read_config(adapter.base)

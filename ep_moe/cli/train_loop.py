@@ -23,7 +23,7 @@ from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
 from ep_moe.training import clip_grad_norm_, load_checkpoint, rebalance, save_checkpoint
-from ep_moe.training.load import LoadMeter, imbalance, write_record
+from ep_moe.training.load import LoadMeter, imbalance, reached_layers, write_record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -173,13 +173,10 @@ class _Loads:
 
     def since(self, reader: str) -> dict[str, Tensor]:
         """A collective."""
-        self._read()
+        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
         before = self._seen.get(reader, {})
         self._seen[reader] = self.total
         return {name: load - before.get(name, 0) for name, load in self.total.items()}
-
-    def _read(self) -> None:
-        self.total = {name: load + self.total.get(name, 0) for name, load in self._meter.take(self._group).items()}
 
 
 class _Progress:
@@ -206,8 +203,7 @@ class _Progress:
         """A collective."""
         sums = torch.stack([self._loss, self._loss.new_tensor(self._tokens)])
         dist.all_reduce(sums, group=self._rank.group)
-        # Text does not reach the experts of a vision tower.
-        loads = [load for load in self._loads.since("report").values() if load.any()]
+        loads = reached_layers(self._loads.since("report"))
         self._rank.say(
             f"step {step}/{self._last_step}  loss {sums[0] / self._steps / self._rank.group.size():.6f}  "
             f"gradient norm {norm:.3f}  busiest expert {imbalance(loads):.2f} x mean  "

@@ -11,6 +11,12 @@ from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.expert_layout import ExpertLayout
 
 
+def require_module(model: object) -> None:
+    """torch's own tools take `model.parameters()` in this place."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pass the model, which says where its experts are, not a {type(model).__name__}")
+
+
 def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
     return {name: module for name, module in model.named_modules() if isinstance(module, ExpertShard)}
 
@@ -39,8 +45,7 @@ def require_all_experts(model: nn.Module, group: ProcessGroup | None) -> None:
 
 def expert_parameters(model: nn.Module) -> dict[Tensor, ExpertLayout]:
     """The parameters and buffers that differ from rank to rank, each with the layout that says how."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"pass the model, which says where its experts are, not a {type(model).__name__}")
+    require_module(model)
     return {
         tensor: shard.layout
         for shard in expert_shards(model).values()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import Kernels
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import SECTIONS, SplitTables
 from ep_moe.layout.placement import Placement, holders
@@ -58,8 +59,8 @@ class Slots:
         # The ranks compare this to see that they began with one placement. A move keeps it: a CUDA graph may hold it.
         self.digest = zlib.crc32(repr(placement.experts).encode()) % 2**31
         # A section is a run of a rank's slots. Waves are cut between sections.
-        self.section_size = -(-self.most_on_a_rank // SECTIONS)
-        self.sections = -(-self.most_on_a_rank // self.section_size)
+        self.section_size = cdiv(self.most_on_a_rank, SECTIONS)
+        self.sections = cdiv(self.most_on_a_rank, self.section_size)
         self._starts = tuple(itertools.accumulate(slots_per_rank, initial=0))
         self._tables: dict[torch.device, Tables] = {}
 

@@ -60,6 +60,11 @@ class LoadMeter:
             shard.choice_observers = tuple(observer for observer in shard.choice_observers if observer is not ours)
 
 
+def reached_layers(loads: Mapping[str, Tensor]) -> list[Tensor]:
+    """A layer that no token reached, such as a vision tower's in a batch of text, says nothing about its router."""
+    return [load for load in loads.values() if load.any()]
+
+
 def imbalance(loads: Collection[Tensor]) -> float:
     """The busiest expert's load over the mean load, averaged over the layers."""
     return sum(float(load.max() / load.double().mean()) for load in loads) / len(loads)

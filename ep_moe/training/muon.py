@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw as adamw_step
 
 from ep_moe.dtensors import is_dtensor
-from ep_moe.layer.model import require_expert_shards
+from ep_moe.layer.model import require_expert_shards, require_module
 from ep_moe.layer.ownership import adapter_weights, expert_weights
 
 Group = dict[str, Any]
@@ -45,8 +45,7 @@ class Muon(Optimizer):
         eps: float = 1e-8,
         adamw: Iterable[nn.Module] = (),
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"pass the model, which says where its experts are, not a {type(model).__name__}")
+        require_module(model)
         defaults = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, ns_steps=ns_steps, betas=betas, eps=eps)
         _require_ranges(defaults)
         hidden = _hidden_matrices(model) - {weight for module in adamw for weight in module.parameters()}

@@ -91,8 +91,3 @@ def _not_a_transport(value: object) -> TypeError:
     return TypeError(
         f"transport must be a TransportConfig, a Transport or a function of (num_experts, group), not {value!r}"
     )
-
-
-def require_default_placement(transport: Transport | None, host: str) -> None:
-    if transport is not None:
-        transport.layout.require_default_placement(host)

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.config import WaveCount, require_imbalance, require_positive
 from ep_moe.kernels import Kernels
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import Grouping
 from ep_moe.layout.placement import Placement
 from ep_moe.transport.base import Plan, Transport
@@ -62,7 +63,7 @@ class FixedSizeTransport(Transport):
         super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
         self.layout.has_static_shapes = True
         ranks = group.size()
-        self.share = -(-max_tokens // chunks)
+        self.share = cdiv(max_tokens, chunks)
         self.room = self.share * ranks
         self.headroom = ranks
         fullest = ranks * self.slots.most_on_a_rank / self.slots.count  # This is 1 if all ranks hold equally many.

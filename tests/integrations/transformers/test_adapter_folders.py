@@ -23,9 +23,9 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-def save_adapter(base, folder, kind=CAUSAL, task="CAUSAL_LM", **changes):
+def save_adapter(base, folder, kind=CAUSAL, task="CAUSAL_LM"):
     targets = dict(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    lora = peft.LoraConfig(task_type=task, r=2, init_lora_weights=False, **targets | changes)
+    lora = peft.LoraConfig(task_type=task, r=2, init_lora_weights=False, **targets)
     model = peft.get_peft_model(kind.from_pretrained(base), lora).eval()
     model.save_pretrained(folder)
     return model

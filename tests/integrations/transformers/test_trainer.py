@@ -1,11 +1,11 @@
 """Our Trainer under torchrun, beside the stock trainers in one process on the same global batches."""
 
 import json
-import os
 
 import filelock
 import pytest
 import torch
+from jobs import shared_folder
 from processes import ON_CPUS, PROGRAMS, python, torchrun
 
 pytest.importorskip("trl")
@@ -109,17 +109,14 @@ def publish_models(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(request, tmp_path_factory):
-    # Each of xdist's workers collects all selected tests, and has a subfolder of one folder for the whole run.
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "trainer_cases"
-    folder.mkdir(exist_ok=True)
+def runs(request):
+    # Each of xdist's workers collects all selected tests.
     selected = set()
     for item in request.session.items:
         if item.path == request.path:
             run = item.callspec.params.get("way", "again"), item.callspec.params["case"]
             selected.update([run], needs(*run))
-    return Runs(folder, selected)
+    return Runs(shared_folder(request, "trainer_cases"), selected)
 
 
 @pytest.mark.slow

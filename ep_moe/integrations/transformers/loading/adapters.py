@@ -1,7 +1,6 @@
 """Finding the model that a PEFT adapter's folder is meant for, and putting the adapter on it."""
 
 import importlib.util
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,6 @@ _CLASSES_OF_TASKS = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
 class Adapter(NamedTuple):
@@ -68,16 +66,15 @@ def find_adapter(name: str, hub_options: dict[str, Any]) -> Adapter | None:
     if importlib.util.find_spec("peft") is None:
         raise ModuleNotFoundError(f"{name} is an adapter, which needs PEFT: pip install 'peft>=0.22'", name="peft")
     with files.blaming(path):
-        settings = json.loads(files.read_text(path))
+        settings = files.parse_json(files.read_text(path))
     if Path(name, hub_options.get("subfolder", ""), CONFIG_NAME).is_file():
         return Adapter(name, hub_options, name, hub_options, _base_class(settings))
     base = settings.get("base_model_name_or_path")
     if not base:
         raise ValueError(f"{path} names no base model; load that model, and pass it to PeftModel.from_pretrained")
-    base_options = {option: hub_options[option] for option in _ACCESS_OPTIONS if option in hub_options}
-    return Adapter(
-        name, hub_options, base, base_options | {"revision": settings.get("revision")}, _base_class(settings)
-    )
+    base_options = hub_options | {"revision": settings.get("revision")}
+    base_options.pop("subfolder", None)
+    return Adapter(name, hub_options, base, base_options, _base_class(settings))
 
 
 def _base_class(settings: dict[str, Any]) -> Any:

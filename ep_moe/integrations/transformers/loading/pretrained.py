@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import re
 import threading
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,13 +60,6 @@ _patching_globals = threading.Lock()
 Packed = dict[str, list[PackedWeight]]  # Each parameter has one weight, or a gate and an up.
 
 
-class _Spreading(NamedTuple):
-    group: ProcessGroup
-    transport: TransportChoice
-    placement: PlacementChoice | None
-    options: ExpertOptions
-
-
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     group: ProcessGroup | None = None,
@@ -92,35 +86,36 @@ def from_pretrained(
     private_names.LOADING.require()
     options = {option: hf_kwargs.pop(option) for option in HostOptions.__annotations__ if option in hf_kwargs}
     chosen = checked_options({"backend": backend, **options}, transport)
-    spreading = _Spreading(all_ranks() if group is None else group, transport, placement, chosen)
+    group = all_ranks() if group is None else group
     name = os.fspath(name_or_path)
     hub_options = {option: hf_kwargs.pop(option) for option in _HUB_OPTIONS if option in hf_kwargs}
     wants_info = hf_kwargs.pop("output_loading_info", False)
+    load = functools.partial(_load, group, transport, placement, chosen, quantize, hf_kwargs)
 
     adapter = find_adapter(name, hub_options)
     if adapter is None:
-        model, info = _load(name, hub_options, model_class, spreading, quantize, hf_kwargs)
+        model, info = load(name, hub_options, model_class)
     else:
         model_class = model_class or (None if "architectures" in hf_kwargs else adapter.base_class)
         with adapter.naming_base():
-            base, info = _load(
-                adapter.base, adapter.base_options, model_class, spreading, quantize, hf_kwargs, is_base=True
-            )
+            base, info = load(adapter.base, adapter.base_options, model_class, is_base=True)
         model = adapter.put_on(base, is_trainable)
     return (model, info) if wants_info else model
 
 
 def _load(
+    group: ProcessGroup,
+    transport: TransportChoice,
+    placement: PlacementChoice | None,
+    chosen: ExpertOptions,
+    quantize: str | None,
+    hf_kwargs: dict[str, Any],
     name: str,
     hub_options: dict[str, Any],
     model_class: type | None,
-    spreading: _Spreading,
-    quantize: str | None,
-    hf_kwargs: dict[str, Any],
     is_base: bool = False,
 ) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' account of the keys that it loaded. `is_base` says that it will get an adapter."""
-    group, transport, placement, chosen = spreading
     is_cut_short = "num_hidden_layers" in hf_kwargs
     dequantize = _wants_dequantized(hf_kwargs.pop("quantization_config", None), quantize, name)
     remote_code = {"trust_remote_code": hf_kwargs.pop("trust_remote_code", False)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ep_moe.training.load import LoadMeter, imbalance
+from ep_moe.training.load import LoadMeter, imbalance, reached_layers
 
 
 class LoadReport:
@@ -46,8 +46,7 @@ class LoadReport:
         self._meter.remove()
 
     def _take(self) -> dict[str, float]:
-        # A layer that no token reached, such as a vision tower's in a batch of text, says nothing about its router.
-        loads = [load for load in self._meter.take().values() if load.any()]
+        loads = reached_layers(self._meter.take())
         tokens = self._meter.take_tokens()
         start = self._start
         self._start = time.perf_counter()
