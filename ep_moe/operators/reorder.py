@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ep_moe import kernels
 from ep_moe.config import require_positive
 from ep_moe.kernels.checks import require
+from ep_moe.kernels.integers import cdiv
 from ep_moe.operators.permutation import generate_permute_indices
 
 _ALIGNMENT = 8
@@ -55,7 +56,7 @@ def indices_padding_wrapper(func: GroupedExperts) -> GroupedExperts:
             raise ValueError(f"{counts.numel()} counts are not a whole number of ranks of {experts} experts")
         require(counts.sum() <= len(x), "the token counts add up to more rows than x has")
         ranks = counts.numel() // experts
-        padded_length = (-(-len(x) // _ALIGNMENT) + experts) * _ALIGNMENT
+        padded_length = (cdiv(len(x), _ALIGNMENT) + experts) * _ALIGNMENT
         sources, sizes, _ = generate_permute_indices(counts, experts, ranks, padded_length, _ALIGNMENT)
         # The padding's -1 lands in the extra entry.
         targets = sources.new_full((len(x) + 1,), -1)

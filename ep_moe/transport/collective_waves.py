@@ -18,6 +18,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.distributed.collective import uses_nccl
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
+from ep_moe.kernels.integers import power_of_two
 from ep_moe.kernels.types import UnreducedRows
 from ep_moe.transport.base import Plan
 from ep_moe.transport.exchange import Exchange
@@ -66,7 +67,7 @@ def nccl_sms(group: ProcessGroup, device: torch.device, sms: int) -> int:
         with contextlib.suppress(AttributeError):
             caps.append(str(group._get_backend(device).options.config.max_ctas))  # type: ignore[attr-defined]
         cap = min([_NCCL_CTAS, *(int(cap) for cap in caps if cap.isdecimal() and int(cap))])
-        _ctas[group] = 1 << (cap - 1).bit_length()  # NCCL rounds an all-to-all's channels up to a power of two.
+        _ctas[group] = power_of_two(cap)  # NCCL rounds an all-to-all's channels up to a power of two.
     return min(_ctas[group], sms // 4)
 
 

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicCache, StaticCache, StaticLayer, Sta
 
 from ep_moe.distributed.ranks import Ranks
 from ep_moe.integrations.transformers.records import model_record
+from ep_moe.kernels.integers import cdiv
 from ep_moe.layer.capture import capture_unsupported_reason, without_host_sync, without_idle_transports
 from ep_moe.layer.model import expert_shards
 
@@ -55,7 +56,7 @@ class GraphDecoder(Decoder):
     def __init__(
         self, model: Any, ranks: Ranks, rows: int, timeout: float, inputs: dict[str, Any], length: int
     ) -> None:
-        self.length = -(-length // _CACHE_BLOCK) * _CACHE_BLOCK
+        self.length = cdiv(length, _CACHE_BLOCK) * _CACHE_BLOCK
         self.cache = _static_cache(model, self.length)
         # The argument's name depends on the release of transformers.
         inputs = {name: self.cache if isinstance(value, DynamicCache) else value for name, value in inputs.items()}

@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_moe.config import TransportConfig
-from ep_moe.integrations.host_options import HostOptions, checked_options
+from ep_moe.integrations.host_options import HostOptions, build_runner, checked_options
 from ep_moe.integrations.transformers.interface import Factors, check_servable, experts_per_row, runner_arguments
 from ep_moe.integrations.transformers.records import experts_record
 from ep_moe.integrations.transformers.runners import options_for
 from ep_moe.layer.tensor_parallel import TokenSplit
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline.runner import ExpertRunner, share_error
-from ep_moe.transport.choice import TransportChoice, make_transport
+from ep_moe.transport.choice import TransportChoice
 
 
 def register(
@@ -91,10 +91,11 @@ class _AcrossRanks:
         check_servable(experts, type(experts).__name__)
         num_experts = experts.num_experts * ep_mesh.size()
         top_k = experts_per_row(experts, self.chosen)
-        self.transport = make_transport(self.choice(), num_experts, top_k, ep_mesh.get_group())
-        self.transport.layout.require_default_placement("transformers' own expert parallelism")
-        self.layer = self.transport.handshake.number_layer()
-        self._build_runner()
+        options, self.probe = options_for(experts, self.chosen)
+        host = "transformers' own expert parallelism"
+        self.runner = build_runner(host, options, self.choice(), num_experts, top_k, ep_mesh.get_group())
+        assert self.runner.transport is not None
+        self.transport = self.runner.transport
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not self.probe.holds_for(self.experts):
@@ -111,15 +112,12 @@ class _AcrossRanks:
     def _run(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return self.runner(*runner_arguments(self.experts, hidden, ids, weights, self.transport.num_experts, {}))
 
-    def _build_runner(self) -> None:
-        options, probe = options_for(self.experts, self.chosen)
-        self.runner = ExpertRunner(options, self.transport, self.layer)
-        self.probe = probe
-
     @torch.compiler.disable
     def _follow_activation(self, hidden: Tensor) -> None:
         try:
-            self._build_runner()
+            options, probe = options_for(self.experts, self.chosen)
+            self.runner = ExpertRunner(options, self.transport, self.runner.layer)
+            self.probe = probe
         except Exception as error:
             share_error(self.transport, error, hidden)
             raise

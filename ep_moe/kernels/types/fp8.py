@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.formats import FP8_BLOCK
+from ep_moe.kernels.integers import cdiv
 
 # A block of a row has the scale `max(peak, FP8_MIN_PEAK) / FP8_MAX`. That is below any gradient that matters, and its
 # product with a weight's scale is still a normal fp32.
@@ -20,10 +21,10 @@ class Fp8RowLayout(NamedTuple):
 
 def fp8_row_layout(width: int) -> Fp8RowLayout:
     """The values and the scales are each padded to 16 bytes. Long rows fill whole cache lines, at little cost."""
-    blocks = -(-width // FP8_BLOCK)
-    scales_at = -(-width // 16) * 16
+    blocks = cdiv(width, FP8_BLOCK)
+    scales_at = cdiv(width, 16) * 16
     unit = 128 if width >= 4096 else 16
-    row_bytes = -(-(scales_at + 4 * blocks) // unit) * unit
+    row_bytes = cdiv(scales_at + 4 * blocks, unit) * unit
     return Fp8RowLayout(blocks, scales_at, row_bytes)
 
 

@@ -15,10 +15,6 @@ class Grouping(NamedTuple):
     headroom: float = 1  # `A` divided by the number of assignments that even routing would bring
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.assignments, self.positions, self.offsets
-
-    @property
     def top_k(self) -> int:
         return self.positions.shape[1]
 
