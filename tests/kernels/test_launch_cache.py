@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +10,14 @@ import torch
 
 triton = pytest.importorskip("triton")
 
+import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.backends.nvidia.driver import CudaLauncher  # noqa: E402
+from triton.backends.nvidia.driver import CudaLauncher, wrap_handle_tensordesc  # noqa: E402
 from triton.compiler import make_backend  # noqa: E402
 from triton.experimental.gluon import language as gl  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 
-from ep_moe.kernels.triton_ops import blocks, runtime  # noqa: E402
+from ep_moe.kernels.triton_ops import blocks, internals, runtime  # noqa: E402
 
 TARGETS = {"nvidia": GPUTarget("cuda", 90, 32), "amd": GPUTarget("hip", "gfx942", 64)}
 GPU = torch.device("cuda:0")
@@ -28,6 +30,7 @@ def on_a_gpu(monkeypatch):
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     monkeypatch.setattr(runtime, "_launchers", {})
+    monkeypatch.setattr(internals, "_tensor_maps", {})
     monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(1, (9, 0)))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
@@ -37,13 +40,17 @@ def one_of_each(value, CONSTANT: triton.language.constexpr):
     pass
 
 
-def kernel_that_gives(launcher, dispatches=None):
+def kernel_that_gives(launcher, dispatches=None, function=one_of_each):
     def dispatch(*args, **options):
         if dispatches is not None:
             dispatches.append(args)
         return SimpleNamespace(run=launcher, function="function", packed_metadata="metadata")
 
-    return SimpleNamespace(fn=one_of_each, params=JITFunction(one_of_each).params, run=dispatch)
+    return SimpleNamespace(fn=function, params=JITFunction(function).params, run=dispatch)
+
+
+def remembered_functions():
+    return [launcher.run for launcher in runtime._launchers.values()]
 
 
 def arguments(with_descriptors):
@@ -128,7 +135,7 @@ def test_a_remembered_launch_skips_tritons_launcher_and_passes_what_it_would():
     launcher(5, 6, 1, STREAM, "function", "metadata", None, None, None, 32, "constant")
     ours, tritons = calls
     assert ours == tritons
-    assert [known.run for known in runtime._launchers.values()] == [launcher.launch]
+    assert remembered_functions() == [launcher.launch]
 
 
 class CountingLauncher:
@@ -148,7 +155,7 @@ class CountingLauncher:
 @pytest.mark.parametrize("launcher", [nvidia_launcher([], scratch=128), CountingLauncher()], ids=["scratch", "state"])
 def test_a_launcher_that_does_more_than_forward_is_not_skipped(launcher):
     runtime.launch(kernel_that_gives(launcher), GPU, (1,), 32, "constant")
-    assert [known.run for known in runtime._launchers.values()] == [launcher]
+    assert remembered_functions() == [launcher]
 
 
 @pytest.mark.usefixtures("on_a_gpu")
@@ -164,3 +171,136 @@ def test_a_profiler_sees_every_launch():
         triton.knobs.runtime.launch_enter_hook.remove(print)
     runtime.launch(kernel, GPU, (1,), 32, "constant")
     assert len(dispatches) == 3
+
+
+def two_descriptors(first, count, second, CONSTANT: tl.constexpr):
+    pass
+
+
+SIGNATURE = dict(first="tensordesc<bf16[8,16]>", count="i32", second="tensordesc<bf16[8,16]>", CONSTANT="constexpr")
+METADATA = [dict(swizzle=swizzle, elem_size=2, elem_type=9, block_size=[8, 16], fp4_padded=False) for swizzle in (0, 1)]
+
+
+def describe(tensor, padding="zero"):
+    return blocks.Descriptor(tensor, tensor.shape, tensor.stride(), [8, 16], padding)
+
+
+@pytest.fixture
+def encoded(on_a_gpu):
+    """The tensor maps that the driver has made. Each is the record of what it was made from."""
+    maps = []
+
+    def fill(*args):
+        maps.append(repr(args))
+        return maps[-1]
+
+    triton.runtime.driver.active.utils = SimpleNamespace(fill_tma_descriptor=fill, fill_tma_descriptor_tiled=fill)
+    return maps
+
+
+def kernel_with_descriptors(calls, metadata=METADATA, wrap=wrap_handle_tensordesc):
+    """A kernel behind Triton's own wrapper, and its launcher. `calls` gets what reaches the C function, flattened."""
+
+    def c_function(*args):
+        calls.append([*args[:-1], *args[-1]] if isinstance(args[-1], list | tuple) else [*args])
+
+    launcher = nvidia_launcher([])
+    launcher.launch = wrap(c_function, SIGNATURE, metadata)
+    return kernel_that_gives(launcher, function=two_descriptors), launcher
+
+
+def test_remembered_tensor_maps_are_those_that_triton_would_make(encoded):
+    calls = []
+    kernel, launcher = kernel_with_descriptors(calls)
+    base = torch.empty(64, 64, dtype=torch.bfloat16)
+    descriptors = [describe(view) for view in (base, base[32:], base[:32], base[::2])] + [describe(base, "nan")]
+    runtime.launch(kernel, GPU, (1,), descriptors[0], 3, descriptors[0], "constant")
+    made = 0
+    for first, second in itertools.product(descriptors, repeat=2):
+        encoded.clear()
+        runtime.launch(kernel, GPU, (5,), first, 3, second, "constant")
+        made += len(encoded)
+        launcher(5, 1, 1, STREAM, "function", "metadata", None, None, None, first, 3, second, "constant")
+        assert calls[-2] == calls[-1]
+    assert made == 2 * len(descriptors)
+
+
+@pytest.mark.usefixtures("encoded")
+@pytest.mark.parametrize("metadata", [METADATA, []], ids=["with TMA", "without"])
+def test_remembered_tensor_maps_are_bounded_and_keep_no_tensor_alive(metadata, monkeypatch):
+    monkeypatch.setattr(internals, "_MOST_TENSOR_MAPS", 4)
+    calls = []
+    kernel, _ = kernel_with_descriptors(calls, metadata)
+    for rows in range(1, 20):
+        tensor = torch.empty(rows, 64, dtype=torch.bfloat16)
+        runtime.launch(kernel, GPU, (1,), describe(tensor), 3, describe(tensor), "constant")
+        calls.clear()
+        alive = weakref.ref(tensor)
+        del tensor
+        assert alive() is None
+        assert len(internals._tensor_maps) <= 4
+
+
+def wrap_and_add_an_argument(launcher, signature, metadata):
+    def make_tensordesc_arg(arg, metadata):
+        return [arg.shape]
+
+    def inner(*args):
+        *leading, first, count, second, constant = (*args[:-1], *args[-1]) if isinstance(args[-1], tuple) else args
+        launcher(*leading, *make_tensordesc_arg(first, 0), count, *make_tensordesc_arg(second, 1), constant, "new")
+
+    return inner
+
+
+def wrap_in_another_way(launcher, signature, metadata):
+    return lambda *args: launcher(*args)
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize("wrap", [wrap_and_add_an_argument, wrap_in_another_way])
+def test_an_unknown_wrapper_of_descriptors_is_not_skipped(wrap):
+    kernel, launcher = kernel_with_descriptors([], wrap=wrap)
+    descriptor = describe(torch.empty(64, 64, dtype=torch.bfloat16))
+    runtime.launch(kernel, GPU, (1,), descriptor, 3, descriptor, "constant")
+    assert remembered_functions() == [launcher.launch]
+
+
+@triton.jit
+def add_tiles(left, out, right):
+    runtime.follow_previous_kernel()
+    row = tl.program_id(0) * 32
+    total = left.load([row, 0]) + right.load([row, 0])
+    tl.store(out + (row + tl.arange(0, 32))[:, None] * 64 + tl.arange(0, 64)[None, :], total)
+
+
+@pytest.mark.gpu
+def test_a_remembered_launch_with_descriptors_gives_the_bits_of_tritons_dispatch(monkeypatch):
+    device = torch.device("cuda", torch.cuda.current_device())
+    if not runtime.hardware(device).uses_tma:
+        pytest.skip("needs TMA")
+    monkeypatch.setattr(runtime, "_launchers", {})
+    monkeypatch.setattr(internals, "_tensor_maps", {})
+    values = torch.randn(256, 128, device=device, dtype=torch.bfloat16)
+    views = [values[:128, :64], values[128:, :64], values[:50, :64], values[:128, :40], values[::2, :64]]
+
+    def add(left, right, remembered):
+        out = values.new_empty(128, 64)
+        left, right = (blocks.Descriptor(view, view.shape, view.stride(), [32, 64]) for view in (left, right))
+        if remembered:
+            runtime.launch(add_tiles, device, (4,), left, out, right)
+        else:
+            add_tiles[4,](left, out, right)
+        return out
+
+    for left, right in itertools.product(views, repeat=2):
+        values.normal_()
+        assert torch.equal(add(left, right, remembered=True), add(left, right, remembered=False))
+    assert internals._tensor_maps, "Triton's wrapper was not skipped"
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = add(views[0], views[1], remembered=True)
+    internals._tensor_maps.clear()
+    add(views[2], views[3], remembered=True)
+    values.normal_()
+    graph.replay()
+    assert torch.equal(replayed, add(views[0], views[1], remembered=False))

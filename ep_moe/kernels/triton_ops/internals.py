@@ -3,6 +3,7 @@
     How Triton specialises a kernel for its arguments. `specialize` repeats those rules.
     `JITFunction.run`, `.fn` and `.params`; a compiled kernel's `.run`, `.function` and `.packed_metadata`.
     The `.launch` and the scratch sizes of NVIDIA's launcher. A release that changes them loses only a shortcut.
+    The wrapper in that `.launch` which expands descriptors by `make_tensordesc_arg`. It too is only a shortcut.
     The knobs for interpreting, debugging, instrumenting and profiling, and the driver's `get_current_stream`.
     That a `TensorDescriptor` checks its arguments in `__post_init__`.
 
@@ -11,7 +12,9 @@ releases are in `hopper_ops.compat`, because plain Triton must work without Gluo
 """
 
 import copy
-from collections.abc import Callable
+import inspect
+import types
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,15 +27,26 @@ _compilation_knobs = triton.knobs.compilation
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
 _variable_positions: dict[object, list[int]] = {}
 
+# A model needs some fifteen tensor maps for each layer and micro-batch in flight, and each takes under 1 KiB.
+_MOST_TENSOR_MAPS = 4096
+_tensor_maps: dict[tuple[object, ...], Sequence[object]] = {}
+
+# This turns one descriptor of one compiled kernel into the C launcher's arguments: a tensor map, sizes and strides.
+Expander = Callable[[Any], Sequence[object]]
+
 
 class Launcher(NamedTuple):
-    """Launch by `run(x, y, z, stream, *fixed, *arguments)`. If `packs_arguments`, those go in as one tuple."""
+    """Launch by `run(x, y, z, stream, *fixed, *arguments)`. If `packs_arguments`, those go in as one tuple.
+
+    If it has `expanders`, `run` takes no descriptors, and the arguments must pass through `expand_descriptors` first.
+    """
 
     run: Callable[..., None]
     fixed: tuple[object, ...]
     packs_arguments: bool
     current_stream: Callable[[int], int]
     kept_alive: object
+    expanders: tuple[tuple[int, Expander], ...] = ()  # Each has its descriptor's position, and the last comes first.
 
 
 class SkipChecks:
@@ -97,7 +111,37 @@ def launcher_of(compiled: Any, args: tuple[object, ...]) -> Launcher | None:
     kept_alive = compiled, [getattr(arg, "layout", None) for arg in args]
     fixed = compiled.function, compiled.packed_metadata, None, None, None
     usual = Launcher(compiled.run, fixed, False, triton.runtime.driver.active.get_current_stream, kept_alive)
-    return _shortcut(usual) or usual
+    shortcut = _shortcut(usual)
+    if shortcut is None:
+        return usual
+    try:
+        return _without_wrapper(shortcut, args) or shortcut
+    except Exception:  # A release whose wrapper is built in another way may fail the probe in any way.
+        return shortcut
+
+
+def expand_descriptors(values: list[Any], expanders: tuple[tuple[int, Expander], ...]) -> None:
+    """Replace each descriptor in `values` by the arguments that the C launcher takes for it.
+
+    A tensor map depends only on the values in its key, and torch's allocator repeats addresses from step to step, so
+    the maps are remembered. They hold no tensor. A launch copies its maps, so a CUDA graph does not need them later.
+    """
+    for position, expander in expanders:
+        descriptor = values[position]
+        key = (
+            expander,
+            descriptor.base.data_ptr(),
+            tuple(descriptor.shape),
+            tuple(descriptor.strides),
+            descriptor.padding,
+        )
+        expanded = _tensor_maps.get(key)
+        if expanded is None:
+            if len(_tensor_maps) >= _MOST_TENSOR_MAPS:
+                _tensor_maps.clear()
+            expanded = expander(descriptor)
+            _tensor_maps[key] = expanded
+        values[position : position + 1] = expanded
 
 
 def _shortcut(usual: Launcher) -> Launcher | None:
@@ -130,3 +174,53 @@ def _shortcut(usual: Launcher) -> Launcher | None:
     else:
         return None
     return None if any(marker in shortcut.fixed for marker in grid_and_stream) else shortcut
+
+
+def _without_wrapper(shortcut: Launcher, args: tuple[object, ...]) -> Launcher | None:
+    """The C function behind the wrapper that Triton gives a kernel with descriptors, if that only expands them.
+
+    A copy of the wrapper is called with markers, and records both what it expands and what it forwards.
+    """
+    wrapper = shortcut.run
+    if not isinstance(wrapper, types.FunctionType):
+        return None
+    names = wrapper.__globals__ | dict(inspect.getclosurevars(wrapper).nonlocals)
+    make_arguments = names["make_tensordesc_arg"]
+    # From 3.8 on it has a third parameter, which NVIDIA's backend ignores.
+    if list(inspect.signature(make_arguments).parameters)[2:] not in ([], ["_"]):
+        return None
+
+    markers = tuple(object() for _ in args)
+    expanders: dict[int, Expander] = {}
+    forwarded: list[tuple[Any, ...]] = []
+
+    def record_expansion(marker: object, metadata: object, *ignored: object) -> list[object]:
+        expanders[markers.index(marker)] = lambda descriptor: make_arguments(descriptor, metadata, *ignored)
+        return [(marker, "map"), (marker, "sizes")]
+
+    probe = _rebound(wrapper, make_tensordesc_arg=record_expansion, launcher=lambda *args: forwarded.append(args))
+    leading = (object(), object(), object(), object(), *shortcut.fixed)
+    if shortcut.packs_arguments:
+        probe(*leading, markers)
+        forwarded = [(*call[:-1], *call[-1]) for call in forwarded]
+    else:
+        probe(*leading, *markers)
+
+    expected = [*leading]
+    for position, marker in enumerate(markers):
+        expected += [(marker, "map"), (marker, "sizes")] if position in expanders else [marker]
+    if forwarded != [tuple(expected)]:
+        return None
+    # Without TMA a descriptor expands into its tensor, which must not be remembered.
+    if any(isinstance(value, Tensor) for i, expander in expanders.items() for value in expander(args[i])):
+        return None
+    return shortcut._replace(run=names["launcher"], expanders=tuple(sorted(expanders.items(), reverse=True)))
+
+
+def _rebound(function: types.FunctionType, **values: object) -> types.FunctionType:
+    """A copy of `function` that sees `values` in place of the outer variables with those names."""
+    code = function.__code__
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    for name in cells.keys() & values.keys():
+        cells[name] = types.CellType(values[name])
+    return types.FunctionType(code, function.__globals__ | values, closure=tuple(cells.values()))

@@ -9,7 +9,14 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from ep_moe.kernels.triton_ops.internals import INTERPRETED, Launcher, dispatch, launcher_of, specialize
+from ep_moe.kernels.triton_ops.internals import (
+    INTERPRETED,
+    Launcher,
+    dispatch,
+    expand_descriptors,
+    launcher_of,
+    specialize,
+)
 from ep_moe.kernels.types import Hardware
 
 COMPILED = tl.constexpr(not INTERPRETED)
@@ -78,7 +85,9 @@ def launch(
             _launchers[key] = launcher
         return
 
-    run, fixed, packs_arguments, current_stream, _ = launcher
+    run, fixed, packs_arguments, current_stream, _, expanders = launcher
+    if expanders:
+        expand_descriptors(values, expanders)
     x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1)[:3]
     if packs_arguments:
         run(x, y, z, current_stream(index), *fixed, tuple(values))
