@@ -10,9 +10,10 @@ import functools
 import statistics
 from collections.abc import Callable
 
+import mirror
 import torch
 import torch.distributed as dist
-from measure import Shape, random_inputs, wall_ms
+from measure import Mirror, Shape, random_inputs, wall_ms
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
@@ -27,10 +28,13 @@ def main() -> None:
     (x, w13, w2, ids, weights), _ = random_inputs(SHAPE)
     gate, up, down = (weight.detach().clone().requires_grad_() for weight in (*w13[0].chunk(2), w2[0]))
     transport = AllToAll(SHAPE.experts, dist.group.WORLD)
+    streamed = mirror.default_transport(mirror.RANKS * SHAPE.experts, Mirror(0, mirror.RANKS))
+    global_ids = torch.randn(SHAPE.tokens, streamed.num_experts, device="cuda").topk(SHAPE.top_k).indices
     layers = {
         "A dense block": lambda h: linear(silu(linear(h, gate)) * linear(h, up), down),
         "fused_experts": lambda h: fused_experts(h, w13, w2, ids, weights),
         "AllToAll": lambda h: expert_parallel(h, w13, w2, ids, weights, transport),
+        "The default, as one rank of eight": lambda h: expert_parallel(h, w13, w2, global_ids, weights, streamed),
     }
 
     def step(layer: Callable[[Tensor], Tensor]) -> None:

@@ -55,7 +55,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["all_to_all", "static", "peer_memory"])
+@pytest.fixture(params=["all_to_all", "streamed", "static", "peer_memory"])
 def kind(request):
     from transports import KINDS
 

@@ -1,10 +1,11 @@
-"""`PeerMemory` with no GPU: its own protocol and barrier, on memory that the process or the operating system shares."""
+"""Peer memory with no GPU: the real protocols, on memory that the process or the operating system shares."""
 
 import os
 import tempfile
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -12,13 +13,40 @@ import torch.distributed as dist
 from ep_moe import PeerMemory
 from ep_moe.distributed.pending import Ready
 from ep_moe.kernels import torch_ops
+from ep_moe.kernels.types.streams import RETURNED
+from ep_moe.transport.streaming.link import Link
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.workspace import Workspace
 
 _buffers = weakref.WeakValueDictionary()
 
 
+def map_files(owner, length, dtype):
+    """Every rank maps every rank's file."""
+    with tempfile.NamedTemporaryFile() as file:
+        os.truncate(file.name, length * dtype.itemsize)
+        maps = [torch.from_file(name, True, length, dtype=dtype) for name in owner.gather(file.name)]
+        dist.barrier(owner._group())
+    return maps
+
+
+def share_within_process(owner, mine):
+    _buffers[id(mine)] = mine
+    buffers = tuple(_buffers[key] for key in owner.gather(id(mine)))
+    dist.barrier(owner._group())  # No rank may drop its buffer before all have found it.
+    return buffers
+
+
+def passing_the_turn(owner, wait, *args, **options):
+    """Simulated ranks take turns, and a turn passes only in a collective. So the wait has a thread of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(torch.inference_mode(torch.is_inference_mode_enabled())(wait), *args, **options)
+        dist.barrier(owner._group())
+        return waiting.result()
+
+
 class SharedFiles(Workspace):
-    """For ranks that are processes. Every rank maps every rank's file."""
+    """For ranks that are processes."""
 
     backend = "triton"
     unsupported_reason = staticmethod(lambda group: None)
@@ -31,18 +59,13 @@ class SharedFiles(Workspace):
         return [Ready(transfer()) for transfer in transfers]
 
     def allocate(self, rows, width, dtype):
-        with tempfile.NamedTemporaryFile() as file:
-            os.truncate(file.name, rows * width * dtype.itemsize)
-            maps = [torch.from_file(name, True, rows * width, dtype=dtype) for name in self.gather(file.name)]
-            dist.barrier(self._group())
-        return tuple(tensor.view(rows, width) for tensor in maps)
+        return tuple(tensor.view(rows, width) for tensor in map_files(self, rows * width, dtype))
 
 
 class SharedProcess(SharedFiles):
     """For simulated ranks, on any device.
 
-    They take turns, and a turn passes only in a collective. So the barrier waits in a thread of its own. It is torch's,
-    since Triton's would hold the interpreter, or the stream that the ranks share.
+    The barrier is torch's, since Triton's would hold the interpreter, or the stream that the ranks share.
     """
 
     def __init__(self, group, device):
@@ -51,15 +74,10 @@ class SharedProcess(SharedFiles):
         vars(self.ops).update(vars(kernels), barrier=torch_ops.barrier)
 
     def allocate(self, rows, width, dtype):
-        mine = torch.zeros(rows, width, dtype=dtype, device=self.device)
-        _buffers[id(mine)] = mine
-        return tuple(_buffers[key] for key in self.gather(id(mine)))
+        return share_within_process(self, torch.zeros(rows, width, dtype=dtype, device=self.device))
 
     def barrier(self, timeout, *header, **steps):
-        with ThreadPoolExecutor(1) as thread:
-            waiting = thread.submit(super().barrier, min(timeout, 60), *header, **steps)
-            dist.barrier(self._group())
-            return waiting.result()
+        return passing_the_turn(self, super().barrier, min(timeout, 60), *header, **steps)
 
 
 class PeerProcesses(PeerMemory):
@@ -68,6 +86,70 @@ class PeerProcesses(PeerMemory):
 
 class PeerThreads(PeerMemory):
     workspace_kind = SharedProcess
+
+
+class LinkOfFiles(Link):
+    """For ranks that are processes. A transfer runs to its end at once."""
+
+    backend = "triton"
+    trial_bytes = 2**10
+    slowest_over_nccl = float("inf")
+    serves = staticmethod(lambda device: True)
+    unsupported_reason = staticmethod(lambda group, device: None)
+
+    def open_streams(self):
+        self.timeout = min(self.timeout, 60)
+
+    def current_stream(self):
+        return SimpleNamespace(synchronize=lambda: None)
+
+    def run_beside(self, launch, after_current):
+        launch()
+
+    def join(self):
+        pass
+
+    def allocate(self, size):
+        return tuple(map_files(self, size, torch.uint8))
+
+    def time(self, work, repeats):
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+
+class LinkOfThreads(LinkOfFiles):
+    """For simulated ranks, on any device. The operations that wait for the peers are torch's."""
+
+    backend = "torch"
+
+    def open_streams(self):
+        super().open_streams()
+        owner = weakref.proxy(self)
+
+        def await_peers(peers, transfer, flag, *rest):
+            if flag == RETURNED:
+                dist.barrier(owner._group())
+            torch_ops.await_peers(peers, transfer, flag, *rest)
+
+        self.ops = ModuleType("taking_turns")
+        vars(self.ops).update(
+            vars(torch_ops),
+            swap_messages=lambda *args: passing_the_turn(owner, torch_ops.swap_messages, *args),
+            send_rows=lambda *args: passing_the_turn(owner, torch_ops.send_rows, *args),
+            await_peers=await_peers,
+        )
+
+    def allocate(self, size):
+        return share_within_process(self, torch.zeros(size, dtype=torch.uint8, device=self.device))
+
+
+class StreamedProcesses(StreamedAllToAll):
+    link_kind = LinkOfFiles
+
+
+class StreamedThreads(StreamedAllToAll):
+    link_kind = LinkOfThreads
 
 
 class PeerThreadsOnTorch(PeerMemory):

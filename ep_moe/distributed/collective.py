@@ -16,6 +16,7 @@ Value = TypeVar("Value")
 
 # The NCCL backend's own all-to-all is private, so it is called only on the releases of torch where that has run.
 _CALLS_NCCL_DIRECTLY = torch.__version__.startswith("2.11.")
+_NCCL_TIMEOUT = 600.0  # This is torch's default.
 _nccl_backends: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
@@ -66,6 +67,14 @@ def gather_objects(value: Value, group: ProcessGroup | None, device: torch.devic
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def timeout_of(group: ProcessGroup, device: torch.device) -> float:
+    """The seconds that the group's collectives wait for a rank. torch has no public way to read that."""
+    try:
+        return group._get_backend(device).options._timeout.total_seconds()  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return _NCCL_TIMEOUT
 
 
 def require_group(group: object) -> None:

@@ -18,6 +18,7 @@ class Saved(NamedTuple):
     pre: Tensor  # [A, 2I] the pre-activation
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
     shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's `a`
+    table: Tensor | None = None  # the forward's table of tiles, if the backward can use it too
 
 
 class Results(NamedTuple):
@@ -38,6 +39,7 @@ class ExpertCompute(ABC):
     """Autograd differentiates this forward, which is then one wave, unless the part is a `FusedCompute`."""
 
     takes_fp8_gradient = False  # If so, its backward wants the outputs' gradient and the saved rows in fp8.
+    waits_per_tile = False  # If so, each pass reads its rows first in a GEMM that may start while they still arrive.
 
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
         """A part that `takes_fp8` may quantize its weights here, once for all waves."""

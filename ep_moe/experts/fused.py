@@ -18,6 +18,8 @@ _EXPERT_TENSORS = Needs._fields[2:]
 
 
 class FusedSwiGLU(FusedCompute):
+    waits_per_tile = True
+
     def __init__(self, activation: SwiGLU, interleaved: bool) -> None:
         self.activation = activation
         self.interleaved = interleaved
@@ -104,7 +106,7 @@ class SwiGLUBackward(Backward):
         self.backpropagated = None
         if not self.needs.weights:
             return None
-        grad_weights = shares.sum(0)
+        grad_weights = shares[0] if shares.shape[0] == 1 else shares.sum(0)
         b2 = self.experts.b2
         if b2 is not None and len(b2):
             grad_weights += self._through_down_bias(tiles, grad, b2)

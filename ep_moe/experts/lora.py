@@ -11,6 +11,8 @@ from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, UnreducedRows
 
 
 class FusedLora(FusedSwiGLU):
+    waits_per_tile = False  # The adapter reads all rows before the first GEMM starts.
+
     def takes_fp8(self, experts: ExpertWeights) -> bool:
         return False
 

@@ -14,17 +14,20 @@ from ep_moe.config import RouterConfig
 from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels.types import (
     Backpropagated,
+    Departures,
     Flexpoint,
     Fp8Rows,
     Grouping,
     Inbox,
     Listed,
     LowRank,
+    Peers,
     Returns,
     Rows,
     SortedRows,
     SplitTables,
     TilePlan,
+    Transfer,
     UnreducedRows,
     Weight,
 )
@@ -82,6 +85,7 @@ class GemmKernels(Protocol):
         bounds: Tensor | None = None,
         spare_sms: int = 0,
         invariant_for: Weight | None = None,
+        table: Tensor | None = None,
     ) -> TilePlan: ...
     def quantize_weight(self, w: Tensor) -> Fp8Weight: ...
 
@@ -151,10 +155,17 @@ class CommunicationKernels(Protocol):
 
     # Records for a collective
     def write_records(
-        self, ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor
+        self, ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor, streamed: bool = False
     ) -> tuple[Tensor, Tensor]: ...
     def read_records(
-        self, records: Tensor, messages: Tensor, header_words: int, experts: int, rows: int, top_k: int
+        self,
+        records: Tensor,
+        messages: Tensor,
+        header_words: int,
+        experts: int,
+        rows: int,
+        top_k: int,
+        places: Tensor | None = None,
     ) -> tuple[Grouping, Tensor]: ...
     def address_tokens(
         self, ids: Tensor, weights: Tensor, homes: Tensor, ranks: int, share: int, tally: Tensor
@@ -179,7 +190,35 @@ class CommunicationKernels(Protocol):
         scales: Tensor | None = None,
     ) -> None: ...
 
-    # Peer memory
+    # Streaming through peer memory
+    def swap_messages(
+        self,
+        messages: Tensor,
+        records: Tensor | None,
+        header_words: int,
+        experts: int,
+        section_size: int,
+        peers: Peers,
+        number: int,
+        timeout: float,
+        on_host: Tensor,
+    ) -> Tensor: ...
+    def send_rows(self, rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None: ...
+    def return_rows(
+        self,
+        outputs: UnreducedRows,
+        grad_weights: Tensor | None,
+        grouping: Grouping,
+        places: Tensor,
+        peers: Peers,
+        transfer: Transfer,
+        follows_progress: bool,
+    ) -> None: ...
+    def await_peers(
+        self, peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True
+    ) -> None: ...
+
+    # Peer memory with fixed places
     def address_to_peers(self, ids: Tensor, weights: Tensor, homes: Tensor, inbox: Inbox, tally: Tensor) -> Tensor: ...
     def spread_to_peers(self, x: Tensor, positions: Tensor, inbox: Inbox, sent: Tensor) -> None: ...
     def sum_to_peers(

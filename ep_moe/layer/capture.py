@@ -13,6 +13,7 @@ from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.two_level import TwoLevelAllToAll
 from ep_moe.transport.workspace import is_available
 
@@ -22,7 +23,7 @@ def capture_unsupported_reason(shards: Iterable[ExpertShard]) -> str | None:
     for transport in (shard.transport for shard in shards):
         if transport is None or _moves_nothing(transport):
             continue
-        if type(transport) not in (AllToAll, TwoLevelAllToAll, StaticAllToAll, PeerMemory):
+        if type(transport) not in (AllToAll, StreamedAllToAll, TwoLevelAllToAll, StaticAllToAll, PeerMemory):
             return f"its transport, {type(transport).__name__}, may sync with the host"
         if not uses_nccl(transport.group, torch.device("cuda")):
             return "its ranks do not use NCCL; start them with torchrun"

@@ -23,6 +23,7 @@ class Chunk:
 
     Attributes:
         waves: The count of waves that the ranks have agreed on.
+        overlaps: Whether the transport moves the rows while the experts work.
         call_number: The call's number on its group, or 0 where the order of the ranks' calls is not checked.
         compacts: Whether the backward's rows are kept by assignment, because there are fewer of those than of rows.
         kept_positions: The grouping's positions for the rows of the last `keep`, whose order waves may change.
@@ -37,6 +38,7 @@ class Chunk:
         self.transport = transport
         self.plan = plan
         self.waves = 1 if proposed_waves == 1 else transport.handshake.agreed_waves(plan.extras, proposed_waves)
+        self.overlaps = self.waves > 1 or (transport.streams and not transport.has_own_transfers)
         self.call_number = call_number
         is_bounded = transport.max_imbalance is not None
         self.compacts = is_bounded and len(plan.grouping.assignments) < len(plan.weights)
@@ -45,7 +47,7 @@ class Chunk:
         """Start to send `rows`. Unless `keep`, the next dispatch may overwrite those that arrive."""
         transport = self.transport
         plan = self.plan
-        if self.waves > 1:
+        if self.overlaps:
             return transport.start_waves(self.ops, plan, rows, self.waves)
         arrival = transport.dispatch(self.ops, plan, rows, keep)
         return OneWave(plan.grouping, plan.weights, arrival, functools.partial(transport.combine, self.ops, plan))
@@ -163,8 +165,8 @@ def unflatten(tensors: Sequence[Tensor], transport: Transport, headroom: float) 
     per_chunk = len(tensors) // transport.chunks
     for start in range(0, len(tensors), per_chunk):
         of_chunk = tensors[start : start + per_chunk]
-        rows, pre, shrunk, shrunk_act, weights, assignments, positions, offsets, *extras = of_chunk
-        saved.append(Saved(rows, pre, shrunk, shrunk_act))
+        rows, pre, shrunk, shrunk_act, table, weights, assignments, positions, offsets, *extras = of_chunk
+        saved.append(Saved(rows, pre, shrunk, shrunk_act, table))
         grouping = Grouping(assignments, positions, offsets, headroom)
         typed_extras = tuple.__new__(transport.extras_type, extras)  # This builds a plain tuple or a named one.
         plans.append(Plan(grouping, weights, typed_extras))

@@ -76,6 +76,7 @@ class _Arguments(NamedTuple):
             transport = TRANSPORTS.find(key)
             # Layers with equal settings share this code, so it cannot say which one is running.
             transport.handshake.order.order_check_disabled = True
+            transport.handshake.order.is_compiled = True
         return cls(options, transport, x, ids, weights, experts, Needs(*needs))
 
 
@@ -134,6 +135,7 @@ def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> 
     On one device, the plan's weights and the rows that arrive are inputs, unless the rows have been quantized.
     """
     empty = saved[0].pre.new_empty
+    saved = [kept._replace(table=None) for kept in saved]  # The backward's GEMMs would write to it.
     if not transport.moves_rows:
         plans = [plan._replace(weights=empty(0)) for plan in plans]
         saved = [kept._replace(rows=empty(0)) if kept.rows.is_floating_point() else kept for kept in saved]
@@ -169,6 +171,7 @@ def _backward(grad: Tensor, tensors: list[Tensor], *flat: Any) -> list[Tensor]:
     options, transport, x, ids, weights, experts, needs = _Arguments.parse(flat)
     form = decide(options, transport, x, ids, experts, needs)
     plans, saved = unflatten(tensors, transport, transport.headroom)
+    saved = [kept._replace(table=None) for kept in saved]
     if not transport.moves_rows:
         plans = [plan._replace(weights=weights) for plan in plans]
         saved = [kept._replace(rows=x) if kept.rows.is_floating_point() else kept for kept in saved]

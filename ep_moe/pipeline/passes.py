@@ -64,6 +64,12 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
     for wave in range(chunk.waves):
         bounds = None if exchange.bounds is None else exchange.bounds[wave : wave + 2]
         tiles_by_wave.append(ops.plan_tiles(exchange.grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
+    signals = exchange.signals
+    if signals is not None:
+        is_dequantized = chunk.transport.fp8 and not form.takes_fp8
+        signals.rows_are_arriving = form.compute.waits_per_tile and not is_dequantized
+        signals.wants_progress = True
+        tiles_by_wave = [tiles_by_wave[0]._replace(signals=signals)]
 
     # The rows of an invariant call return unweighted.
     output_weights = None if form.splits_assignments else exchange.weights
@@ -81,7 +87,8 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
     if results.pre is None:
         return output, None
     kept_rows = chunk.keep(exchange, rows) if form.keeps_rows else x.new_empty(0, x.shape[1])
-    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act)
+    table = tiles.table if chunk.waves == 1 and not form.is_invariant else None
+    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act, table)
 
 
 class _ChunkGradients(NamedTuple):
@@ -138,7 +145,7 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
         exchange = chunk.dispatch(grad.contiguous(), keep=False)
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
-    tiles = _backward_tiles(chunk, form, exchange, experts, wgrad_hides_combine)
+    tiles = _backward_tiles(chunk, form, exchange, experts, saved.table, wgrad_hides_combine)
     if chunk.compacts and form.keeps_rows:
         saved = saved._replace(rows=chunk.expand(exchange, saved.rows))
     steps = compute.backward(form.ops, experts, saved, exchange.weights, needs)
@@ -160,32 +167,42 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
     steps.through_activation(tiles.late, grad_outputs)
     grad_arrived_weights = steps.down_gradients(tiles.down_wgrad, grad_outputs)
     if needs.x:
-        grad_rows = steps.input_gradient(tiles.late, grad_rows)
+        grad_rows = steps.input_gradient(tiles.late_input, grad_rows)
 
-    grad_routing_weights = None
-    if grad_arrived_weights is not None:
-        grad_routing_weights = chunk.combine_reduced(exchange.in_plan_order(grad_arrived_weights))
-    grad_x = None if grad_rows is None else exchange.combine(grad_rows)
+    returned = exchange.combine_gradients(grad_rows, grad_arrived_weights, chunk.combine_reduced)
     del grad_rows  # The last step allocates the largest gradient, and can reuse this memory.
-    return _ChunkGradients(grad_x, grad_routing_weights, steps.up_gradients(tiles.up_wgrad, grad_outputs))
+    return _ChunkGradients(*returned, steps.up_gradients(tiles.up_wgrad, grad_outputs))
 
 
 class _BackwardTiles(NamedTuple):
     early: list[TilePlan]  # There is one plan for each early wave.
-    late: TilePlan  # This covers all the other waves.
+    late: TilePlan  # These two cover all the other waves.
+    late_input: TilePlan
     down_wgrad: TilePlan  # These two cover all waves.
     up_wgrad: TilePlan
 
 
 def _backward_tiles(
-    chunk: Chunk, form: Form, exchange: Exchange, experts: ExpertWeights, wgrad_hides_combine: bool
+    chunk: Chunk,
+    form: Form,
+    exchange: Exchange,
+    experts: ExpertWeights,
+    table: Tensor | None,
+    wgrad_hides_combine: bool,
 ) -> _BackwardTiles:
     """A GEMM leaves SMs to the transfers only if rows travel while it runs."""
     plan_tiles = functools.partial(form.ops.plan_tiles, exchange.grouping, form.dtype)
     bounds = exchange.bounds
+    signals = exchange.signals
+    if signals is not None:
+        signals.rows_are_arriving = form.compute.waits_per_tile
+        signals.wants_progress = not wgrad_hides_combine
+        beside = plan_tiles(spare_sms=exchange.spare_sms, table=table)._replace(signals=signals)
+        between = plan_tiles() if wgrad_hides_combine else beside
+        return _BackwardTiles([], beside, between, between, beside)
     if bounds is None:
-        whole = plan_tiles()
-        return _BackwardTiles([], whole, whole, whole)
+        whole = plan_tiles(table=table)
+        return _BackwardTiles([], whole, whole, whole, whole)
     early_waves = chunk.waves - 1
     if wgrad_hides_combine:
         early_waves = min(early_waves, _waves_that_hide_dispatch(chunk, form, exchange, experts))
@@ -194,8 +211,8 @@ def _backward_tiles(
     early = [plan_tiles(bounds[wave : wave + 2], spare_sms) for wave in range(early_waves)]
     late = plan_tiles(bounds[early_waves:], late_spare_sms)
     if not early:
-        return _BackwardTiles([], late, late, late)
-    return _BackwardTiles(early, late, plan_tiles(bounds, late_spare_sms), plan_tiles(bounds, spare_sms))
+        return _BackwardTiles([], late, late, late, late)
+    return _BackwardTiles(early, late, late, plan_tiles(bounds, late_spare_sms), plan_tiles(bounds, spare_sms))
 
 
 def _waves_that_hide_dispatch(chunk: Chunk, form: Form, exchange: Exchange, experts: ExpertWeights) -> int:

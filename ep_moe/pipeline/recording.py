@@ -44,6 +44,7 @@ class _RecordedChunk(Chunk):
         arrived_weights = _Transfer.apply(Pending(plain.plan.weights.clone), plain.combine_reduced, weights)
         super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived_weights))
         self.plain = plain
+        plain.overlaps = False  # Each transfer is a node of its own, so other calls may come between two of them.
 
     def dispatch(self, rows: Tensor, keep: bool) -> Exchange:
         with torch.no_grad():

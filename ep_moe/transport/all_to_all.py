@@ -29,9 +29,9 @@ from ep_moe.transport.header import ANY, FIXED_WORDS, WAVES_WORD, WORDS, Signatu
 from ep_moe.transport.wave_count import cut
 
 # A message to one rank has these words after its fixed ones. `write_records` writes the first three kinds.
-_ROW_COUNT = FIXED_WORDS
-_RECORD_COUNT = FIXED_WORDS + 1
-_EXPERT_COUNTS = FIXED_WORDS + 2
+ROW_COUNT = FIXED_WORDS
+RECORD_COUNT = FIXED_WORDS + 1
+EXPERT_COUNTS = FIXED_WORDS + 2
 _SECTION_COUNTS = WORDS - 2 * SECTIONS
 
 # Counts for both directions have these two indices along their first dimension.
@@ -57,7 +57,7 @@ class ExactHandshake(Handshake):
     """A kernel finds a bad id, so the first header only flags a failure. A second one carries the error's text."""
 
     def agree(self, signature: Signature, device: torch.device) -> None:
-        _verify(header.exchange(self.group, header.whole(signature, device)).tolist())
+        verify_headers(header.exchange(self.group, header.whole(signature, device)).tolist())
 
     def agreed_waves(self, extras: Any, proposed: int) -> int:
         return int(extras.waves)
@@ -88,7 +88,7 @@ class ExactSizeTransport(Transport):
         sent, received = headers.unbind()
 
         # A header has a fixed size. Counts that outgrow it follow in a message of their own.
-        message_words = _EXPERT_COUNTS + slots.most_on_a_rank
+        message_words = EXPERT_COUNTS + slots.most_on_a_rank
         counts_fit = message_words <= _SECTION_COUNTS
         messages = sent if counts_fit else sent.new_empty(slots.world_size, max(message_words, WORDS))
         positions, records = ops.write_records(ids, weights, homes, header.fixed_words(signature, device), messages)
@@ -102,10 +102,10 @@ class ExactSizeTransport(Transport):
         words = headers.cpu().numpy()  # This is the only host sync.
         has_failed = words[SENT, 0, 0]
         if has_failed or words[RECEIVED, :, :FIXED_WORDS].tobytes() != words[SENT, :, :FIXED_WORDS].tobytes():
-            _verify(words[RECEIVED].tolist())
-        splits = words[:, :, _ROW_COUNT].astype("int64")
+            verify_headers(words[RECEIVED].tolist())
+        splits = words[:, :, ROW_COUNT].astype("int64")
         rows_sent, rows_received = map(sum, splits.tolist())
-        records_sent, records_received = words[:, :, _RECORD_COUNT].tolist()
+        records_sent, records_received = words[:, :, RECORD_COUNT].tolist()
         assignments = sum(records_sent)
         traffic = self.counter.on_host
         traffic.assignments += assignments
@@ -243,7 +243,7 @@ class ExactWaves(CollectiveWaves):
         return self.ops.group_by_key(waves, self.count).positions
 
 
-def _verify(headers: list[list[int]]) -> None:
+def verify_headers(headers: list[list[int]]) -> None:
     if header.any_failed(headers):
         raise Flagged
     for words in headers:

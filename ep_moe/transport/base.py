@@ -60,6 +60,7 @@ class Transport(ABC):
     has_idle_rows = True  # A row may arrive that no local expert wants.
     headroom: float = 1  # This is the `headroom` of the plans' groupings.
     max_imbalance: float | None = None
+    streams = False  # If so, `start_waves` also takes a count of 1, since it can overlap within one wave.
     wave_overhead_seconds = 200e-6  # Each extra wave leaves the GPU idle for this long.
 
     def __init__(

@@ -27,6 +27,9 @@ class CallOrder:
         self.calls = 0
         # This is set for good once a CUDA graph or compiled code has made a call, since the host cannot follow those.
         self.order_check_disabled = False
+        self.is_compiled = (
+            False  # This is set for good by compiled code alone, whose plans must have all their tensors.
+        )
         self._transports_built = 0  # This counts from the last call.
         self._backwards = 0  # This is a digest of the backwards since the last call.
         self._failures = 0

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch.distributed import ProcessGroup
 
 from ep_moe.config import TransportConfig
-from ep_moe.distributed.collective import require_group
+from ep_moe.distributed.collective import require_group, uses_nccl
 from ep_moe.layout.choice import PlacementChoice, choose_placements
 from ep_moe.layout.placement import Placement
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
-from ep_moe.transport.nodes import launched_ranks_per_node
+from ep_moe.transport.nodes import launched_ranks_per_node, spans_launched_nodes
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.two_level import TwoLevelAllToAll, pays_off
 
 TransportChoice = TransportConfig | Transport | Callable[..., Transport]
@@ -52,6 +54,8 @@ def _from_config(
         ranks_per_node = launched_ranks_per_node(group)
         if ranks_per_node and pays_off(group.size(), ranks_per_node, top_k, config.waves):
             return TwoLevelAllToAll(num_experts, group, ranks_per_node, **options)
+        if _may_share_memory(group):
+            return StreamedAllToAll(num_experts, group, **options)
     if config.kind in ("auto", "all_to_all"):
         return AllToAll(num_experts, group, **options)
     if config.kind == "two_level":
@@ -62,6 +66,11 @@ def _from_config(
     if config.kind == "static":
         return StaticAllToAll(num_experts, group, config.max_tokens, **options)
     return PeerMemory(num_experts, group, config.max_tokens, timeout=config.timeout, **options)
+
+
+def _may_share_memory(group: ProcessGroup) -> bool:
+    """All ranks find the same, with no collective. The group's first call finds out the rest."""
+    return group.size() > 1 and uses_nccl(group, torch.device("cuda")) and not spans_launched_nodes(group)
 
 
 def _from_user(

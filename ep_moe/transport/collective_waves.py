@@ -21,7 +21,7 @@ from ep_moe.kernels import Kernels
 from ep_moe.kernels.integers import power_of_two
 from ep_moe.kernels.types import UnreducedRows
 from ep_moe.transport.base import Plan
-from ep_moe.transport.exchange import Exchange
+from ep_moe.transport.exchange import Exchange, ReturnedGradients
 
 # On the way out a row travels with the wave of its first expert, and on the way back with that of its last.
 OUT = 0
@@ -144,8 +144,11 @@ class CollectiveWaves(Exchange):
 
         return Pending(finish)
 
-    def in_plan_order(self, rows: Tensor) -> Tensor:
-        return rows[self._places[:, 0]]
+    def combine_gradients(
+        self, rows: UnreducedRows | None, weights: Tensor | None, combine_reduced: Callable[[Tensor], Pending[Tensor]]
+    ) -> ReturnedGradients:
+        in_plan_order = None if weights is None else weights[self._places[:, 0]]
+        return super().combine_gradients(rows, in_plan_order, combine_reduced)
 
     def _prepare_return(self, like: Tensor) -> None:
         """This waits until the first wave's GEMMs are launched, so that the host does not hold them up."""

@@ -9,15 +9,20 @@ import bisect
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
-from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
+from ep_moe.kernels.types import SECTIONS, Grouping, Signals, UnreducedRows
 from ep_moe.transport.constants import constant
 from ep_moe.transport.header import Signature
+
+
+class ReturnedGradients(NamedTuple):
+    x: Pending[Tensor] | None
+    routing_weights: Pending[Tensor] | None
 
 
 class Exchange(ABC):
@@ -30,6 +35,7 @@ class Exchange(ABC):
         bounds: `[waves + 1]`, the local expert at which each wave starts, and the end. None with one wave.
         spare_sms: The SMs that the GEMMs must leave to the transfers.
         early_waves: How many waves of a backward hide its dispatch. None leaves that to the sizes.
+        signals: How the GEMMs keep in step with an exchange that streams its rows within one wave, or else None.
     """
 
     grouping: Grouping
@@ -38,6 +44,7 @@ class Exchange(ABC):
     bounds: Tensor | None = None
     spare_sms = 0
     early_waves: int | None = None
+    signals: Signals | None = None
 
     def send_ahead(self, outputs: UnreducedRows, waves: int) -> None:  # noqa: B027
         """Start to send back the rows that the first `waves` have completed. This may overwrite their `outputs`."""
@@ -50,9 +57,12 @@ class Exchange(ABC):
         """The `rows` that arrived, in memory that no later dispatch overwrites."""
         return rows
 
-    def in_plan_order(self, rows: Tensor) -> Tensor:
-        """Values for the rows that arrived, in the order that `Transport.combine_reduced` takes."""
-        return rows
+    def combine_gradients(
+        self, rows: UnreducedRows | None, weights: Tensor | None, combine_reduced: Callable[[Tensor], Pending[Tensor]]
+    ) -> ReturnedGradients:
+        """The backward's combine, of whichever gradients are needed. `combine_reduced` is the transport's."""
+        grad_weights = None if weights is None else combine_reduced(weights)
+        return ReturnedGradients(None if rows is None else self.combine(rows), grad_weights)
 
 
 class OneWave(Exchange):

@@ -1,10 +1,21 @@
-"""Whether the ranks of a group may write into each other's memory, and why not."""
+"""Mapping the memory of a group's ranks into each other's processes, or finding why that cannot be done."""
 
 import importlib.util
 import os
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from ep_moe.kernels.memory import outside_graphs
+
+Result = TypeVar("Result")
+Gather = Callable[[Any], list[Any]]  # This is a collective that gives every rank's value.
+# torch's symmetric memory is private and has no public counterpart, so a release may have changed it.
+_SYMMETRIC_MEMORY_ERRORS = RuntimeError, ImportError, AttributeError, TypeError
 
 
 class NoPeerAccess(RuntimeError):
@@ -42,6 +53,14 @@ def switched_off_reason() -> str | None:
     return None
 
 
+def require_reachable(gather: Gather, device: torch.device) -> None:
+    """Raise on all ranks unless they can map each other's memory."""
+    place = socket.gethostname(), device.index, str(torch.cuda.get_device_properties(device).uuid)
+    reason = unreachable_reason(gather(place))
+    if reason is not None:
+        raise NoPeerAccess(reason)
+
+
 def unreachable_reason(places: list[tuple[str, int, str]]) -> str | None:
     """Why ranks cannot map each other's memory, from each one's host, device index and GPU's UUID."""
     hosts, indices, gpus = map(set, zip(*places, strict=True))
@@ -50,6 +69,45 @@ def unreachable_reason(places: list[tuple[str, int, str]]) -> str | None:
     if len(indices) < len(gpus):
         return "each rank sees only its own GPU; give them all one CUDA_VISIBLE_DEVICES, or Slurm's --gpus-per-node"
     return None
+
+
+def allocate(size: int, device: torch.device) -> Tensor:
+    """That many zero bytes of symmetric memory."""
+    try:
+        from torch.distributed import _symmetric_memory
+
+        mine = _symmetric_memory.empty(size, dtype=torch.uint8, device=device).zero_()
+    except _SYMMETRIC_MEMORY_ERRORS as error:
+        raise NoPeerAccess(str(error).partition("\n")[0]) from error
+    torch.cuda.synchronize(device)  # A peer may write as soon as it has the address.
+    return mine
+
+
+def map_peers(mine: Tensor, group: ProcessGroup | None) -> tuple[Tensor, ...]:
+    """A collective. Returns every rank's result of `allocate`."""
+    assert group is not None
+    try:
+        from torch.distributed import _symmetric_memory
+
+        with outside_graphs(mine.device):  # The handle keeps tables of addresses.
+            handle = _symmetric_memory.rendezvous(mine, group)
+        ranks = range(group.size())
+        return tuple(mine if r == group.rank() else handle.get_remote_tensor(r, mine.shape, mine.dtype) for r in ranks)
+    except _SYMMETRIC_MEMORY_ERRORS as error:
+        raise NoPeerAccess(str(error).partition("\n")[0]) from error
+
+
+def on_every_rank(gather: Gather, step: Callable[[], Result]) -> Result:
+    """The result of `step`. If that raises `NoPeerAccess` on any rank, this does on all."""
+    failure = None
+    try:
+        result = step()
+    except NoPeerAccess as error:
+        failure = error
+    for reason in gather(None if failure is None else failure.reason):
+        if reason is not None:
+            raise NoPeerAccess(reason) from failure
+    return result
 
 
 def lost_write_reason(writer: int, reader: int) -> str:

@@ -1,7 +1,6 @@
 """The symmetric memory of one group, and the stream on which its transfers run. All layers share it."""
 
 import logging
-import socket
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
@@ -13,7 +12,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.distributed.collective import gather_objects
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Backend, select
-from ep_moe.kernels.memory import lasting_copy, outside_graphs
+from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import BYTE_COUNTERS, Inbox
 from ep_moe.transport import peer_access
 from ep_moe.transport.constants import constant
@@ -51,7 +50,7 @@ class Workspace:
         self._latest: Callable[[], _Join[object] | None] = lambda: None
         self._arrivals = lasting_copy(torch.tensor([0]), self.device)
         for step in (self._open_barrier, self._write_probes, self._read_probes):
-            self._on_every_rank(step)
+            peer_access.on_every_rank(self.gather, step)
 
     @staticmethod
     def unsupported_reason(group: ProcessGroup) -> str | None:
@@ -137,10 +136,7 @@ class Workspace:
             join()
 
     def open_stream(self) -> torch.cuda.Stream:
-        mine = socket.gethostname(), self.device.index, str(torch.cuda.get_device_properties(self.device).uuid)
-        reason = peer_access.unreachable_reason(self.gather(mine))
-        if reason is not None:
-            raise NoPeerAccess(reason)
+        peer_access.require_reachable(self.gather, self.device)
         return torch.cuda.Stream(self.device, priority=-1)
 
     def gather(self, value: Any) -> list[Any]:
@@ -148,33 +144,11 @@ class Workspace:
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """A buffer of zeros on each rank, all mapped into this process."""
-        try:
-            from torch.distributed import _symmetric_memory
-
-            mine = _symmetric_memory.empty(rows, width, dtype=dtype, device=self.device).zero_()
-            torch.cuda.synchronize(self.device)  # A peer may write as soon as it has the address.
-            with outside_graphs(self.device):  # The handle keeps tables of addresses.
-                handle = _symmetric_memory.rendezvous(mine, self._group())  # type: ignore[arg-type]
-            ranks = range(self.ranks)
-            return tuple(mine if r == self.rank else handle.get_remote_tensor(r, mine.shape, dtype) for r in ranks)
-        except torch.OutOfMemoryError:
-            raise
-        # The module is private and has no public counterpart, so a release may have changed it.
-        except (RuntimeError, ImportError, AttributeError, TypeError) as error:
-            raise NoPeerAccess(str(error).partition("\n")[0]) from error
+        mine = peer_access.allocate(rows * width * dtype.itemsize, self.device)
+        return tuple(buffer.view(dtype).view(rows, width) for buffer in peer_access.map_peers(mine, self._group()))
 
     # Setting up. A driver may offer peer access on a board that drops the writes, and a barrier would then spin until
     # its timeout. So writes are tried first, and no kernel waits for them: the ranks meet on the host between steps.
-
-    def _on_every_rank(self, step: Callable[[], None]) -> None:
-        failure = None
-        try:
-            step()
-        except NoPeerAccess as error:
-            failure = error
-        for reason in self.gather(None if failure is None else failure.reason):
-            if reason is not None:
-                raise NoPeerAccess(reason) from failure
 
     def _open_barrier(self) -> None:
         self._flags = self.inbox("flags", 1, 1, torch.int64)

@@ -44,7 +44,11 @@ def check(problem, tokens, backend, kind, **options):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_random_problems(seed):
-    draw, name, backend = random.Random(seed), list(KINDS)[seed % 3], "torch" if seed % 6 > 2 or seed > 5 else "triton"
+    draw, name, backend = (
+        random.Random(seed),
+        ("all_to_all", "static", "peer_memory")[seed % 3],
+        "torch" if seed % 6 > 2 or seed > 5 else "triton",
+    )
     interpreted = not GPU and (backend == "triton" or name == "peer_memory")
     if interpreted:
         pytest.importorskip("triton")

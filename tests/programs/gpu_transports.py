@@ -1,6 +1,6 @@
 """The transports on real NCCL and symmetric memory, with all ranks on one GPU if need be.
 
-usage: torchrun ... gpu_transports.py all_to_all|two_level|static|peer_memory CHECK...
+usage: torchrun ... gpu_transports.py auto|all_to_all|two_level|static|peer_memory CHECK...
 """
 
 import dataclasses
@@ -31,6 +31,8 @@ from ep_moe import (
 )
 from ep_moe.distributed import collective
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
+from ep_moe.transport.streaming.link import Link
+from ep_moe.transport.streaming.trial import choice_of
 
 RANK, KIND = int(os.environ["RANK"]), sys.argv[1]
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
@@ -63,6 +65,49 @@ def waves():
     for options in (dict(max_tokens=1000), dict(fp8=True, chunks=2, **bound)):
         want, *others = (step([build(waves=count, **options)] * 2, x) for count in (1, 2, 4))
         assert all(torch.equal(a, b) for got in others for a, b in zip(got, want, strict=True))
+
+
+def nccls_bits():
+    """The trial chooses peer memory, and then short and long calls of each kind give what they give over NCCL."""
+    for options in ({}, dict(precision="fp8"), dict(invariant=True)):
+        layers = []
+        for kind in (KIND, "all_to_all"):
+            torch.manual_seed(0)
+            layers.append(
+                MoE(dataclasses.replace(CONFIG, **options), dist.group.WORLD, transport=TransportConfig(kind), **BF16)
+            )
+        torch.manual_seed(1 + RANK)
+        for tokens in (3 * RANK, 3000 - 300 * RANK, 70000 * (not options and not RANK)):
+            x = torch.randn(tokens, 512, **BF16)
+            got, want = (step([layer] * 2, x) for layer in layers)
+            assert all(map(torch.equal, got, want)), (options, tokens)
+    choice = choice_of(dist.group.WORLD)
+    assert choice.link is not None, choice
+    if RANK == 0:
+        print(choice, choice.seconds_by_sms, flush=True)
+
+
+def bad_input():
+    layer = build()
+    x = torch.randn(10, 512, **BF16)
+    want = step([layer], x)
+    with pytest.raises(ValueError, match="rank 1: x must be"):
+        layer(x[:, :5] if RANK == 1 else x)
+    assert all(map(torch.equal, step([layer], x), want))
+
+
+def two_streams():
+    """Calls that alternate between streams share the link's buffers."""
+    layer = build()
+    inputs = [torch.randn(2000, 512, **BF16) for _ in range(4)]
+    want = [step([layer], x) for x in inputs]
+    torch.cuda.synchronize()
+    got = []
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            got.append(step([layer], x))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def one_sync():
@@ -317,6 +362,7 @@ def fault(name):
 if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
     os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+    Link.slowest_over_nccl = float("inf")  # The ranks take turns, so their times mean nothing.
 torch.cuda.set_device(RANK % torch.cuda.device_count())
 dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
 faulthandler.dump_traceback_later(int(os.environ.get("PATIENCE", "480")), exit=True)  # show where a rank hangs

@@ -41,6 +41,20 @@ def test_what_one_transport_asks_of_torch(kind, checks):
     assert output.count(" passed ") == 2 * len(checks.split())
 
 
+@pytest.mark.parametrize(
+    ("ranks", "checks"),
+    [(2, "nccls_bits bad_input two_streams one_sync conformance compiled"), (4, "nccls_bits rebalanced_training")],
+)
+def test_the_default_streams_through_peer_memory(ranks, checks):
+    output = succeeded(torchrun(ranks, PROGRAM, "auto", *checks.split()))
+    assert output.count(" passed ") == ranks * len(checks.split())
+
+
+def test_eight_eager_ranks_at_the_same_time():
+    output = succeeded(python(PROGRAMS / "concurrent_eager_ranks.py", CUDA_DEVICE_MAX_CONNECTIONS="32"))
+    assert "2000 steps were right" in output
+
+
 def test_two_nodes_of_two_ranks():
     checks = "two_nodes", "waves", "one_sync", "conformance", "invariance"
     assert "".join(map(succeeded, on_nodes([2, 2], PROGRAM, "two_level", *checks))).count(" passed ") == 4 * len(checks)

@@ -27,6 +27,7 @@ from ep_moe import (
 from ep_moe.distributed.collective import uses_nccl
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 from ep_moe.transport import Transport
+from ep_moe.transport.streaming.exchange import StreamedExchange
 
 
 @pytest.mark.slow_unless("torch|all_to_all")
@@ -127,7 +128,7 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_group_survives(kind, backen
 
     def on_rank(group):
         good = arguments(problem, group, 5, kind) | dict(backend=backend)
-        for change, message in FAULTS + [TOO_MANY] * (kind is not AllToAll):
+        for change, message in FAULTS + [TOO_MANY] * (kind not in (AllToAll, KINDS["streamed"])):
             with pytest.raises(ValueError, match=message):
                 expert_parallel(**good | (change(good, kind) if group.rank() == 1 else {}))
         return expert_parallel(**good)
@@ -253,13 +254,16 @@ def test_rows_in_fp8(backend, width):
     assert reference.relative_error(got[2:4], x[2:4]) < 0.04
 
 
-def test_the_shared_expert_is_issued_during_a_transfer(kind):
+def test_the_shared_expert_is_issued_during_a_transfer(kind, monkeypatch):
     """The trace holds the call that starts the last transfer, the shared expert's products, and then the wait."""
     config = MoEConfig(16, 8, 4, 2, shared_expert=SharedExpertConfig(24))
 
     def on_rank(group):
         layer = MoE(config, group, transport=kind, device=DEVICE, backend="torch")
         start = layer.transport.combine
+        if kind is KINDS["streamed"]:
+            layer(torch.randn(5, 16, device=DEVICE))  # The trial has transfers of its own.
+            start = StreamedExchange.combine
 
         def traced(*args):
             with torch.profiler.record_function("start"):
@@ -270,7 +274,7 @@ def test_the_shared_expert_is_issued_during_a_transfer(kind):
             with torch.profiler.record_function("end"):
                 return rows
 
-        layer.transport.combine = traced
+        monkeypatch.setattr(StreamedExchange if kind is KINDS["streamed"] else layer.transport, "combine", traced)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             layer(torch.randn(5, 16, device=DEVICE))
         events = sorted(profile.events(), key=lambda event: event.time_range.start)

@@ -208,7 +208,8 @@ def test_the_wave_kernels_equal_their_twins(top_k, width, experts):
     torch.testing.assert_close(run(kernels.select("triton", ids.device, HALF)), run(torch_ops), rtol=0, atol=0)
 
 
-fixed_kinds = pytest.mark.parametrize("kind", list(QUICK_KINDS.values())[1:], ids=list(QUICK_KINDS)[1:])
+FIXED = "static", "peer_memory"
+fixed_kinds = pytest.mark.parametrize("kind", [QUICK_KINDS[name] for name in FIXED], ids=FIXED)
 
 
 @pytest.mark.usefixtures("poisoned_memory")

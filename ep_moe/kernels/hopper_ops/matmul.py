@@ -24,7 +24,9 @@ from ep_moe.kernels.hopper_ops.descriptors import (
     sorted_at,
 )
 from ep_moe.kernels.hopper_ops.producer import acquire, load_weights
+from ep_moe.kernels.hopper_ops.progress import count_tile, no_progress, report_tiles
 from ep_moe.kernels.hopper_ops.ring import Ring, count_tiles, launch_persistent, locate, operands_of, run
+from ep_moe.kernels.triton_ops.communication.signals import progress_signals
 from ep_moe.kernels.triton_ops.gemm.matmul import launch_matmul
 from ep_moe.kernels.triton_ops.gemm.unpack import CONVERSIONS, convert
 from ep_moe.kernels.types import LowRank, Rows, TilePlan, Weight
@@ -70,6 +72,7 @@ def _launch(
     launch_persistent(
         _matmul,
         plan,
+        progress_signals(plan),
         describe_sorted(rows, len(w)),
         row_scales,
         rows.stride()[0],
@@ -91,6 +94,7 @@ def _matmul(
     preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
+    signals: gl.tensor,  # None, unless a transfer follows the results
     a: gl.tensor,  # [A, parts * DEPTH], by TMA
     a_scales: gl.tensor,  # None, unless in fp8
     A_STRIDE: gl.constexpr,
@@ -109,8 +113,8 @@ def _matmul(
     run(
         preferred, table, EXPERTS, (WIDTH + 255) // 256, _produce, _consume if a_scales is None else _consume_fp8,
         a.dtype, False,
-        _Operands(a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, shrunk, expansion, RANK, bias, out, WIDTH,
-                  DEPTH),
+        _Operands(signals, a, a_scales, A_STRIDE, w, second_w, TRANSPOSED, w_scales, shrunk, expansion, RANK, bias, out,
+                  WIDTH, DEPTH),
         a_scales is not None,
     )  # fmt: skip
 
@@ -161,28 +165,38 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
     STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX * (1 if op.second_w is None else 2) + (op.RANK + BOX - 1) // BOX
     done = finish(zeros(256), op.out.dtype)
     step, done_row, done_end, done_n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
+    progress = no_progress()
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         places = _places(done_row, done_end, done_n)
         total = multiply(ring, step, STEPS, 256, (False, not op.TRANSPOSED), op.out, done, places)
         done_row, done_end, done_n = start + ring.HALF * BOX, end, column_tile * 256
         done = finish(add_bias(total, op.bias, expert * op.WIDTH, done_n, op.WIDTH), op.out.dtype)
+        if op.signals is not None:
+            progress = count_tile(op.signals, progress, expert, end - done_row, op.WIDTH - done_n)
         step += STEPS
     store_all(ring, op.out, done, _places(done_row, done_end, done_n))
+    if op.signals is not None:
+        report_tiles(op.signals, progress)
 
 
 @gluon.jit
 def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     STEPS: gl.constexpr = (op.DEPTH + BOX - 1) // BOX
     step = 0
+    progress = no_progress()
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 256
         first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
         pieces = finish(add_bias(first, op.bias, expert * op.WIDTH, n, op.WIDTH), op.out.dtype)
         pieces += finish(add_bias(second, op.bias, expert * op.WIDTH, n + 128, op.WIDTH), op.out.dtype)
+        if op.signals is not None:
+            progress = count_tile(op.signals, progress, expert, end - row, op.WIDTH - n)
         store_all(ring, op.out, pieces, _places(row, end, n))
         step += STEPS
+    if op.signals is not None:
+        report_tiles(op.signals, progress)
 
 
 @gluon.jit

@@ -29,6 +29,7 @@ from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorte
 from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
 from ep_moe.kernels.hopper_ops.mxfp4_rows import STEP, await_strips, hand_over, reorder
 from ep_moe.kernels.integers import cdiv
+from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.gemm.tiles import admit_after_gemm, locate_tile
@@ -80,6 +81,7 @@ def gemm(
 ) -> Tensor:
     """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, by either of the MXFP4 families."""
     assert isinstance(rows, Tensor)
+    await_all_rows(plan)
     form = choice.form
     rows = rows.contiguous()
     if out is None:

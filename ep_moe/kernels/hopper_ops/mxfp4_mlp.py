@@ -13,6 +13,7 @@ from ep_moe.activation import SwiGLU
 from ep_moe.kernels.choice import choose_gemm
 from ep_moe.kernels.hopper_ops import mxfp4_gemm
 from ep_moe.kernels.hopper_ops.mxfp4_rows import empty_rows, reorder
+from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.types import TilePlan, Weight
 
 
@@ -30,6 +31,7 @@ def mxfp4_mlp(
     choice = choose_gemm("mxfp4_mlp", plan, x, (*w13, w2), hopper=True, interleaved=interleaved)
     if choice.family == "unfused":
         return None
+    await_all_rows(plan)
     # All buffers are made before the first launch, since none may reuse another's memory while the two GEMMs overlap.
     _, hidden, inter = w2.shape
     act = empty_rows(plan, x, inter)

@@ -40,12 +40,16 @@ from ep_moe.kernels.hopper_ops.ring import (
 from ep_moe.kernels.hopper_ops.rounding import Block, round_columns, round_rows
 from ep_moe.kernels.hopper_ops.swiglu_matmul import pre_at
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave
+from ep_moe.kernels.triton_ops.communication.signals import arrival_signals, await_rows
 from ep_moe.kernels.triton_ops.gemm.fp8_weight_gradient import empty_columns, first_block
 from ep_moe.kernels.triton_ops.gemm.operands import of_rows
-from ep_moe.kernels.triton_ops.gemm.swiglu_backward_matmul import launch_swiglu_backward_matmul
+from ep_moe.kernels.triton_ops.gemm.swiglu_backward_matmul import (
+    backward_buffers,
+    launch_swiglu_backward_matmul,
+    zero_idle_shares,
+)
 from ep_moe.kernels.triton_ops.gemm.unpack import convert
 from ep_moe.kernels.types import Backpropagated, Fp8Columns, Fp8Rows, LowRank, Rows, TilePlan, Weight
 
@@ -110,6 +114,7 @@ def _launch(
     launch_persistent(
         _swiglu_backward_matmul,
         plan,
+        arrival_signals(plan),
         plan.grouping.assignments,
         rows,
         row_scales,
@@ -122,6 +127,7 @@ def _launch(
         weights.contiguous(),
         *results,
         out.shares,
+        plan.grouping.positions,
         weights.numel(),
         constants(activation, rough=form.dtype == torch.bfloat16),
         form.interleaved,
@@ -151,8 +157,8 @@ def _fp8_results(out: Backpropagated, rounded: Fp8Rows) -> tuple[object, ...]:
 
 
 def _fp8_buffers(plan: TilePlan, inter: int, weights: Tensor, shares: int) -> Backpropagated:
-    zeros = weights.new_zeros(shares, *weights.shape, dtype=torch.float32)
-    return Backpropagated(empty_columns(plan, 2 * inter), empty_columns(plan, inter), zeros)
+    room = weights.new_empty(shares, *weights.shape, dtype=torch.float32)
+    return Backpropagated(empty_columns(plan, 2 * inter), empty_columns(plan, inter), room)
 
 
 @gluon.jit(do_not_specialize=["blocks", "num_assignments"])
@@ -160,6 +166,7 @@ def _swiglu_backward_matmul(
     preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
+    signals: gl.tensor,  # None, unless the rows are still arriving
     assignments: gl.tensor,
     grad: gl.tensor,  # [T, H]
     grad_scales: gl.tensor,  # None, unless in fp8
@@ -180,6 +187,7 @@ def _swiglu_backward_matmul(
     rounded: gl.tensor,  # in fp8, `grad_pre` as `Fp8Rows`
     ROUNDED_STRIDE: gl.constexpr,
     shares: gl.tensor,  # [column tiles, num_assignments]
+    positions: gl.tensor,
     num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
     INTERLEAVED: gl.constexpr,
@@ -190,9 +198,9 @@ def _swiglu_backward_matmul(
 ) -> None:
     run(
         preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
-        _Operands(assignments, grad, grad_scales, GRAD_STRIDE, w, TRANSPOSED, w_scales, shrunk, expansion, RANK, pre,
-                  weights, grad_pre, grad_pre_scales, weighted_act, act_scales, blocks, rounded, ROUNDED_STRIDE,
-                  shares, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
+        _Operands(signals, assignments, grad, grad_scales, GRAD_STRIDE, w, TRANSPOSED, w_scales, shrunk, expansion,
+                  RANK, pre, weights, grad_pre, grad_pre_scales, weighted_act, act_scales, blocks, rounded,
+                  ROUNDED_STRIDE, shares, positions, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
     )  # fmt: skip
 
 
@@ -202,8 +210,11 @@ _Operands = operands_of(_swiglu_backward_matmul)
 @gluon.jit
 def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
+    arrived = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
+        if op.signals is not None:
+            arrived = await_rows(op.signals, expert, arrived)
         pointers, present = token_pointers(op.grad, op.assignments, start, end, op.TOP_K, op.GRAD_STRIDE)
         if op.grad_scales is not None:
             of_rows = fp8_gemm.scales_of_rows(op.grad_scales, op.GRAD_STRIDE, op.assignments, op.TOP_K, start, end)
@@ -229,6 +240,8 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
                 load_box(op.pre, at, ring.right.index(4 * stage + box), full)
             async_copy.mbarrier_arrive(full, increment_count=False)  # `full` counts on a gather in every stage
             step += 1
+    lane = gl.arange(0, 1024, fp8_gemm.ONE_A_THREAD)
+    zero_idle_shares(op.shares, op.positions, op.num_assignments, lane, ring.COLUMN_TILES)
 
 
 @gluon.jit

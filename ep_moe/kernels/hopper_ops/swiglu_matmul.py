@@ -30,6 +30,7 @@ from ep_moe.kernels.hopper_ops.ring import Ring, count_tiles, launch_persistent,
 from ep_moe.kernels.hopper_ops.rounding import store_block
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, side_by_side
+from ep_moe.kernels.triton_ops.communication.signals import arrival_signals, await_rows
 from ep_moe.kernels.triton_ops.gemm.swiglu_matmul import launch_swiglu_matmul
 from ep_moe.kernels.triton_ops.gemm.unpack import CONVERSIONS, convert
 from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, Weight
@@ -92,6 +93,7 @@ def _launch(
     launch_persistent(
         _swiglu_matmul,
         plan,
+        arrival_signals(plan),
         plan.grouping.assignments,
         rows,
         row_scales,
@@ -121,6 +123,7 @@ def _swiglu_matmul(
     preferred: gl.tensor,
     table: gl.tensor,
     EXPERTS: gl.constexpr,
+    signals: gl.tensor,  # None, unless the rows are still arriving
     assignments: gl.tensor,
     x: gl.tensor,  # [T, H]
     x_scales: gl.tensor,  # None, unless in fp8
@@ -147,8 +150,8 @@ def _swiglu_matmul(
     run(
         preferred, table, EXPERTS, (I + 127) // 128, _produce, _consume if x_scales is None else _consume_fp8,
         act.dtype, True,
-        _Operands(assignments, x, x_scales, X_STRIDE, w, up_w, TRANSPOSED, w_scales, up_scales, shrunk, expansion, RANK,
-                  bias, act, act_scales, ACT_STRIDE, pre, ACTIVATION, INTERLEAVED, TOP_K, H, I),
+        _Operands(signals, assignments, x, x_scales, X_STRIDE, w, up_w, TRANSPOSED, w_scales, up_scales, shrunk,
+                  expansion, RANK, bias, act, act_scales, ACT_STRIDE, pre, ACTIVATION, INTERLEAVED, TOP_K, H, I),
     )  # fmt: skip
 
 
@@ -158,8 +161,11 @@ _Operands = operands_of(_swiglu_matmul)
 @gluon.jit
 def _produce(ring: Ring, op: gl.tuple) -> None:
     step = 0
+    arrived = 0
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
+        if op.signals is not None:
+            arrived = await_rows(op.signals, expert, arrived)
         pointers, present = token_pointers(op.x, op.assignments, start, end, op.TOP_K, op.X_STRIDE)
         n = column_tile * 128
         if op.x_scales is not None:

@@ -57,17 +57,20 @@ def plan_tiles(
     bounds: Tensor | None = None,
     spare_sms: int = 0,
     invariant_for: Weight | None = None,
+    table: Tensor | None = None,
 ) -> TilePlan:
     """Cut the sorted rows into the tiles that the GEMMs below work on: here, one for each busy expert.
 
     `bounds` limit them to the experts from its first entry up to its last. With `invariant_for`, the forward GEMMs give
-    a row the same bits in every batch, if their weights are in that one's format.
+    a row the same bits in every batch, if their weights are in that one's format. The `table` of an earlier plan with
+    equal arguments saves making it again.
     """
     length = len(grouping.assignments)
     experts = len(grouping.offsets) - 1
-    offsets = grouping.offsets
-    offsets = offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])
-    return TilePlan(grouping, length, experts, length, experts, offsets.cpu(), spare_sms, invariant_for is not None)
+    if table is None:
+        offsets = grouping.offsets
+        table = (offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])).cpu()
+    return TilePlan(grouping, length, experts, length, experts, table, spare_sms, invariant_for is not None)
 
 
 def _tiles(plan: TilePlan) -> Iterator[_Tile]:
@@ -94,6 +97,7 @@ def swiglu_matmul(
     If `x` is in fp8, so is `act`. With MXFP4 weights, a backend may leave that rounding to the caller.
     """
     width = sum(part.shape[1] for part in w13)
+    await_all_rows(plan)
     rows = _values(x)
     act = rows.new_empty(plan.length, width // 2)
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
@@ -173,8 +177,12 @@ def swiglu_backward_matmul(
     If `grad` is in fp8, the gradient of `pre` is also quantized into `rounded`, and a backend may return `Fp8Columns`.
     """
     precise = accumulator_dtype(grad.dtype)
+    await_all_rows(plan)
     rows = _values(grad)
-    out = out or backward_buffers(pre, weights, 1)
+    if out is None:
+        length, width = pre.shape
+        zeros = pre.new_zeros(1, *weights.shape, dtype=precise)
+        out = Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), zeros)
     grad_pre, weighted_act, shares = out
     assert isinstance(grad_pre, Tensor)
     assert isinstance(weighted_act, Tensor)
@@ -191,13 +199,6 @@ def swiglu_backward_matmul(
         if rounded is not None:
             rounded.packed[tile.rows] = quantize_rows(grad_pre[tile.rows]).packed
     return out
-
-
-def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> Backpropagated:
-    """Room for the results of `swiglu_backward_matmul`."""
-    length, width = pre.shape
-    zeros = pre.new_zeros(shares, *weights.shape, dtype=accumulator_dtype(pre.dtype))
-    return Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), zeros)
 
 
 def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
@@ -230,6 +231,12 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
 def quantize_weight(w: Tensor) -> Fp8Weight:
     """`w [E, N, K]`, of any strides. The blocks are square, so `w.mT` gets the same values."""
     return Fp8Weight.quantize(w)
+
+
+def await_all_rows(plan: TilePlan) -> None:
+    """The two GEMMs that gather rows may get them while they still arrive. A backend may wait tile by tile."""
+    if plan.signals is not None and plan.signals.rows_are_arriving:
+        plan.signals.await_all()
 
 
 def _expanded(total: Tensor, term: LowRank | None, tile: _Tile) -> Tensor:

@@ -1,10 +1,9 @@
 """Writing into the other ranks' memory, and the barrier that makes such writes safe to read."""
 
-import time
-
 from torch import Tensor
 
 from ep_moe.kernels.torch_ops.rows import sum_rows
+from ep_moe.kernels.torch_ops.streams import poll
 from ep_moe.kernels.torch_ops.wire import address_tokens
 from ep_moe.kernels.types import Inbox
 
@@ -55,15 +54,13 @@ def barrier(
     A `header` first lands in its row of every rank's `headers`. With `complaints`, `assert_agreement` follows.
     """
     arrival = int(arrivals.add_(steps))
-    deadline = time.monotonic() + timeout
     for their_flags, their_headers in zip(flags.peers, headers.peers, strict=True):
         if header is not None:
             their_headers[flags.rank, : len(header)] = header
         their_flags[flags.rank] = arrival
-    while absent := [rank for rank, (seen,) in enumerate(flags.rows.tolist()) if seen < arrival]:
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
-        time.sleep(1e-4)
+    absent = poll(lambda: [rank for rank, (seen,) in enumerate(flags.rows.tolist()) if seen < arrival], timeout)
+    if absent:
+        raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
     if header is not None and complaints is not None:
         assert_agreement(header, headers.rows, complaints)
 

@@ -2,7 +2,10 @@
 
 from ep_moe.kernels.triton_ops.communication.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.communication.listed import send_listed, sum_listed
+from ep_moe.kernels.triton_ops.communication.messages import swap_messages
 from ep_moe.kernels.triton_ops.communication.records import read_records, write_records
+from ep_moe.kernels.triton_ops.communication.signals import await_peers
+from ep_moe.kernels.triton_ops.communication.streams import return_rows, send_rows
 from ep_moe.kernels.triton_ops.communication.waves import find_sections, find_waves, plan_returns, reorder_rows
 from ep_moe.kernels.triton_ops.communication.wire import address_to_peers, address_tokens
 from ep_moe.kernels.triton_ops.gemm.bias_gradient import bias_gradient

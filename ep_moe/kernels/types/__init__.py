@@ -8,6 +8,7 @@ from ep_moe.kernels.types.gemm import RANK_MULTIPLE, Backpropagated, LowRank, Ti
 from ep_moe.kernels.types.grouping import Grouping, UnreducedRows
 from ep_moe.kernels.types.hardware import Hardware
 from ep_moe.kernels.types.routing import SplitTables
+from ep_moe.kernels.types.streams import Buffers, Departures, Peers, Signals, Transfer
 
 __all__ = [
     "BYTE_COUNTERS",
@@ -16,6 +17,8 @@ __all__ = [
     "RANK_MULTIPLE",
     "SECTIONS",
     "Backpropagated",
+    "Buffers",
+    "Departures",
     "Flexpoint",
     "Fp8Columns",
     "Fp8Rows",
@@ -24,11 +27,14 @@ __all__ = [
     "Inbox",
     "Listed",
     "LowRank",
+    "Peers",
     "Returns",
     "Rows",
+    "Signals",
     "SortedRows",
     "SplitTables",
     "TilePlan",
+    "Transfer",
     "UnreducedRows",
     "Weight",
     "accumulator_dtype",

@@ -8,6 +8,7 @@ from ep_moe.formats import PackedWeight, Transposed
 from ep_moe.kernels.types.fp8 import SortedRows
 from ep_moe.kernels.types.grouping import Grouping
 from ep_moe.kernels.types.hardware import Hardware
+from ep_moe.kernels.types.streams import Signals
 
 # An adapter's rank is padded to a multiple of the least depth of an MMA.
 RANK_MULTIPLE = 16
@@ -35,6 +36,7 @@ class TilePlan(NamedTuple):
     invariant: bool = False  # whether a row's bits must be the same in every batch
     bounds: Tensor | None = None  # The plan covers the experts from `bounds[0]` up to `bounds[-1]`. None means all.
     gpu: Hardware = Hardware(1, (0, 0))  # The torch backend does not look at this.
+    signals: Signals | None = None  # A transfer streams this pass's rows while the GEMMs run.
 
     @property
     def usual_rows(self) -> float:

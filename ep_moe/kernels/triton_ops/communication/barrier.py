@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from ep_moe.kernels.integers import power_of_two
+from ep_moe.kernels.triton_ops.communication.lanes import load_acquire, nanoseconds, store_release
 from ep_moe.kernels.triton_ops.runtime import COMPILED, WITH_ASSERTS, follow_previous_kernel, launch, prefetch
 from ep_moe.kernels.types import Inbox
 
@@ -53,38 +54,6 @@ def assert_agreement(mine: Tensor, theirs: Tensor, complaints: tuple[str, ...]) 
     launch(_assert_agreement, mine.device, (1,), mine, theirs, complaints, *sizes, num_warps=1, **WITH_ASSERTS)
 
 
-@triton.jit
-def _nanoseconds(polls: tl.tensor) -> tl.tensor:
-    if COMPILED:  # noqa: SIM108
-        now = globaltimer()
-    else:  # the interpreter has no clock, and takes about a millisecond to poll
-        now = polls * 1_000_000
-    return now
-
-
-# CUDA promises atomics on a peer's memory only over NVLink. Ordered stores and loads work over PCIe too.
-@triton.jit
-def _store_release(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    if COMPILED:
-        STORE: tl.constexpr = (
-            "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0; }"
-        )
-        tl.inline_asm_elementwise(STORE, "=r,l,l,r", [pointers, value, mask.to(tl.int32)], tl.int32, False, 1)
-    else:
-        tl.store(pointers, value, mask)
-
-
-@triton.jit
-def _load_acquire(pointers: tl.tensor) -> tl.tensor:
-    if COMPILED:
-        values = tl.inline_asm_elementwise(
-            "ld.acquire.sys.global.b64 $0, [$1];", "=l,l", [pointers], tl.int64, False, 1
-        )
-    else:
-        values = tl.load(pointers)
-    return values
-
-
 @triton.jit(do_not_specialize=["steps"])
 def _barrier(
     arrivals: tl.tensor,
@@ -123,17 +92,17 @@ def _barrier(
             gdc_launch_dependents()
     tl.debug_barrier()
     tl.store(arrivals, arrival)
-    _store_release(mine_there, arrival, peer < RANKS)
+    store_release(mine_there, arrival, peer < RANKS)
 
     polls, absent = tl.zeros((), tl.int64), 0
-    start = _nanoseconds(polls)
-    while (absent < RANKS) & ((polls == 0) | (_nanoseconds(polls) - start <= TIMEOUT)):
-        seen = _load_acquire(flags + tl.minimum(peer, RANKS - 1))
+    start = nanoseconds(polls)
+    while (absent < RANKS) & ((polls == 0) | (nanoseconds(polls) - start <= TIMEOUT)):
+        seen = load_acquire(flags + tl.minimum(peer, RANKS - 1))
         absent = tl.min(tl.where((peer < RANKS) & (seen < arrival), peer, RANKS))
         polls += 1
     if absent < RANKS:
         for rank in tl.static_range(RANKS):
-            _complain_if(absent == rank, rank, "did not arrive within the timeout")
+            complain_if(absent == rank, rank, "did not arrive within the timeout")
     if COMPLAINTS is not None:
         tl.debug_barrier()
         _assert_agreement(header, headers, COMPLAINTS, BLOCK_WORDS, STRIDE, RANKS, BLOCK_RANKS)
@@ -159,10 +128,10 @@ def _assert_agreement(
     if first < RANKS * BLOCK_WORDS:
         for rank in tl.static_range(RANKS):
             for i in tl.static_range(len(COMPLAINTS)):
-                _complain_if(first == rank * BLOCK_WORDS + i, rank, tl.constexpr(COMPLAINTS[i]))
+                complain_if(first == rank * BLOCK_WORDS + i, rank, tl.constexpr(COMPLAINTS[i]))
 
 
 @triton.jit
-def _complain_if(guilty: tl.tensor, RANK: tl.constexpr, COMPLAINT: tl.constexpr) -> None:
+def complain_if(guilty: tl.tensor, RANK: tl.constexpr, COMPLAINT: tl.constexpr) -> None:
     """An assert's message is a constant, so callers unroll one for each rank. Only one thread prints it."""
     tl.device_assert(tl.arange(0, _THREADS) >= guilty.to(tl.int32), f"ep_moe: rank {RANK} {COMPLAINT}")

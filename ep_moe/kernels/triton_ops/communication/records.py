@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ep_moe.kernels.integers import cdiv, power_of_two
 from ep_moe.kernels.triton_ops.blocks import padded_range
+from ep_moe.kernels.triton_ops.communication.signals import MOST_PEERS, PLACE, RECORD_WORDS, TOKEN
 from ep_moe.kernels.triton_ops.permute.group import SPAN, accumulate_counts
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch
 from ep_moe.kernels.types import Grouping
@@ -36,7 +37,7 @@ class _Sizes(NamedTuple):
 
 
 def write_records(
-    ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor
+    ids: Tensor, weights: Tensor, homes: Tensor, header: Tensor, messages: Tensor, streamed: bool = False
 ) -> tuple[Tensor, Tensor]:
     ids = ids.contiguous()
     device = ids.device
@@ -50,7 +51,7 @@ def write_records(
         launch(_count_spans, device, (spans,), ids, homes, counts, tokens, sizes)
         accumulate_counts(counts)
     positions = homes.new_empty(tokens, top_k)
-    records = homes.new_empty(tokens * top_k, 2)
+    records = homes.new_empty(tokens * top_k, RECORD_WORDS.value if streamed else 2)
     launch(
         _write_records,
         device,
@@ -67,6 +68,7 @@ def write_records(
         sizes,
         header.shape[0],
         stride,
+        streamed,
     )
     return positions, records
 
@@ -80,10 +82,16 @@ def _sizes(experts: int, ranks: int, top_k: int) -> _Sizes:
 
 
 def read_records(
-    records: Tensor, messages: Tensor, header_words: int, experts: int, rows: int, top_k: int
+    records: Tensor,
+    messages: Tensor,
+    header_words: int,
+    experts: int,
+    rows: int,
+    top_k: int,
+    places: Tensor | None = None,
 ) -> tuple[Grouping, Tensor]:
-    ranks, stride = messages.shape
-    length = records.shape[0]
+    ranks = messages.shape[0]
+    length = records.shape[0] if places is None else places.shape[0]
     assignments = records.new_empty(length)
     offsets = records.new_empty(experts + 1)
     positions = records.new_full((rows, top_k), -1)
@@ -100,8 +108,10 @@ def read_records(
         positions,
         offsets,
         weights,
+        places,
+        None if places is None else records.stride(0),
         header_words,
-        stride,
+        messages.stride(0),
         experts,
         ranks,
         top_k,
@@ -145,6 +155,7 @@ def _write_records(
     SIZES: tl.constexpr,
     WORDS: tl.constexpr,
     STRIDE: tl.constexpr,
+    STREAMED: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     me, spans, bins, kinds = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZES.bins), tl.arange(0, SIZES.kinds)
@@ -177,8 +188,17 @@ def _write_records(
     position = tl.where(assigned & (kind == rank), first_row + row, -1)
     tl.store(positions + token * SIZES.top_k + k, position, (token < tokens) & (k < SIZES.top_k))
     weight = tl.load(weights + token * SIZES.top_k + k, assigned)
-    tl.store(records + 2 * record, weight.to(tl.int32, bitcast=True), assigned)
-    tl.store(records + 2 * record + 1, row * SIZES.top_k + k, assigned)
+    target = records + record.to(tl.int64) * (RECORD_WORDS if STREAMED else 2)
+    tl.store(target, weight.to(tl.int32, bitcast=True), assigned)
+    tl.store(target + 1, row * SIZES.top_k + k, assigned)
+    if STREAMED:
+        by_token = rank.reshape(SIZES.block_t, BLOCK_K)
+        is_alike = by_token[:, :, None] == by_token[:, None, :]
+        order = record.reshape(SIZES.block_t, BLOCK_K)
+        first = tl.min(tl.where(is_alike, order[:, None, :], order[:, :, None]), 2).reshape(record.shape)
+        last = tl.max(tl.where(is_alike, order[:, None, :], order[:, :, None]), 2).reshape(record.shape)
+        tl.store(target + TOKEN, tl.where(record == first, token, -1), assigned)
+        tl.store(target + PLACE, tl.where(record == last, first_row + row, -1), assigned)
 
 
 @triton.jit
@@ -203,7 +223,7 @@ def _write_messages(
     tl.store(messages + home * STRIDE + WORDS + 2 + index, of_expert, expert < EXPERTS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["words_per_rank"])
 def _read_records(
     records: tl.tensor,
     messages: tl.tensor,
@@ -211,6 +231,8 @@ def _read_records(
     positions: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
+    places: tl.tensor,
+    words_per_rank: tl.tensor,
     WORDS: tl.constexpr,
     STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -223,7 +245,11 @@ def _read_records(
     expert, rank = padded_range(EXPERTS)[None, :], padded_range(RANKS)[:, None]
     count = tl.load(messages + rank * STRIDE + WORDS + 2 + expert, (rank < RANKS) & (expert < EXPERTS), 0)
     first_row = tl.sum(tl.load(messages + rank * STRIDE + WORDS, rank < my_rank, 0))
-    source = tl.sum(tl.where((rank < my_rank) | ((rank == my_rank) & (expert < my_expert)), count, 0))
+    source = tl.sum(tl.where((rank == my_rank) & (expert < my_expert), count, 0))
+    if places is None:
+        source += tl.sum(tl.where(rank < my_rank, count, 0))
+    else:
+        records += my_rank.to(tl.int64) * words_per_rank
     target = tl.sum(tl.where((expert < my_expert) | ((expert == my_expert) & (rank < my_rank)), count, 0))
     length = tl.sum(tl.where((expert == my_expert) & (rank == my_rank), count, 0))
     if (my_rank == 0) & (tl.program_id(2) == 0):
@@ -232,8 +258,12 @@ def _read_records(
             tl.store(offsets + EXPERTS, tl.sum(count))
     for first in range(tl.program_id(2) * _RECORDS, length, tl.num_programs(2) * _RECORDS):
         number = first + tl.arange(0, _RECORDS)
-        record, present = records + 2 * (source + number).to(tl.int64), number < length
+        record = records + (source + number).to(tl.int64) * (2 if places is None else RECORD_WORDS)
+        present = number < length
         assignment = first_row * TOP_K + tl.load(record + 1, present, 0)
         tl.store(weights + assignment, tl.load(record, present, 0).to(tl.float32, bitcast=True), present)
         tl.store(assignments + target + number, assignment, present)
         tl.store(positions + assignment, target + number, present)
+        if places is not None:
+            place = tl.load(record + PLACE, present, 0).to(tl.int64)
+            tl.store(places + target + number, place * MOST_PEERS + my_rank, present)

@@ -12,6 +12,7 @@ from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.choice.forms import strides_suit_tma
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops.blocks import Descriptor, add_bias, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.communication.signals import progress_signals, report_progress, section_of
 from ep_moe.kernels.triton_ops.gemm.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.gemm.operands import (
     ABSENT,
@@ -61,6 +62,7 @@ def launch_matmul(
         plan,
         choice.tiling,
         plan.row_programs * column_tiles,
+        progress_signals(plan),
         source,
         stride,
         *first.arguments(w[0]),
@@ -100,6 +102,7 @@ def _set_up(choice: Choice) -> _Setup:
 def _matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
+    signals: tl.tensor,
     a: tl.tensor,
     A_STRIDE: tl.constexpr,
     w: tl.tensor,
@@ -121,7 +124,7 @@ def _matmul(
 ) -> None:
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain" and shrunk is None
+    FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain" and shrunk is None and signals is None
     start_gemm(table, BLOCK_M)
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
@@ -144,3 +147,7 @@ def _matmul(
         left, right = halves(total)
         store_columns(row_pointers(out, row, WIDTH), row < end, n, WIDTH, left)
         store_columns(row_pointers(out, row, WIDTH), row < end, n + BLOCK_N // 2, WIDTH, right)
+        if signals is not None:
+            tl.debug_barrier()
+            values = tl.minimum(end - start, BLOCK_M) * tl.minimum(WIDTH - n, BLOCK_N)
+            report_progress(signals, section_of(signals, expert), values)

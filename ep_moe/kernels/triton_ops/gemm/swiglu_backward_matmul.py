@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,10 +11,10 @@ from ep_moe.activation import SwiGLU
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.torch_ops.matmul import backward_buffers
 from ep_moe.kernels.triton_ops import fp8
 from ep_moe.kernels.triton_ops.activation import activate_with_slopes, constants
 from ep_moe.kernels.triton_ops.blocks import deinterleave, halves, load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.communication.signals import arrival_signals, await_rows
 from ep_moe.kernels.triton_ops.gemm.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.gemm.operands import (
     WeightAccess,
@@ -81,6 +82,7 @@ def launch_swiglu_backward_matmul(
         plan,
         choice.tiling,
         plan.row_programs * column_tiles,
+        arrival_signals(plan),
         plan.grouping.assignments,
         *of_rows(grad),
         *_transposed_access(choice).arguments(w2),
@@ -91,6 +93,7 @@ def launch_swiglu_backward_matmul(
         *(of_rows(in_epilogue) if in_epilogue else (None, 0)),
         out.weighted_act,
         out.shares,
+        plan.grouping.positions,
         weights.numel(),
         constants(activation),
         form.interleaved,
@@ -104,6 +107,14 @@ def launch_swiglu_backward_matmul(
     return out
 
 
+def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> Backpropagated:
+    """Room for the results. The kernel writes every share, unless it has no rows and so is not launched."""
+    length, width = pre.shape
+    allocate = pre.new_empty if length else pre.new_zeros
+    room = allocate(shares, *weights.shape, dtype=torch.float32)
+    return Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), room)
+
+
 @functools.cache
 def _transposed_access(choice: Choice) -> WeightAccess:
     form = choice.form
@@ -114,6 +125,7 @@ def _transposed_access(choice: Choice) -> WeightAccess:
 def _swiglu_backward_matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
+    signals: tl.tensor,
     assignments: tl.tensor,
     grad: tl.tensor,
     GRAD_STRIDE: tl.constexpr,
@@ -130,6 +142,7 @@ def _swiglu_backward_matmul(
     ROUNDED_STRIDE: tl.constexpr,
     weighted_act: tl.tensor,
     shares: tl.tensor,
+    positions: tl.tensor,
     num_assignments: tl.tensor,
     ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -145,8 +158,11 @@ def _swiglu_backward_matmul(
     PIECES: tl.constexpr = 4 if rounded is None else 2 if INTERLEAVED else 1
     PIECE: tl.constexpr = BLOCK_N // PIECES
     start_gemm(table, BLOCK_M)
+    arrived = 0
     for tile in range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0)):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        if signals is not None:
+            arrived = await_rows(signals, expert, arrived)
         row = start + tl.arange(0, BLOCK_M)
         present = row < end
         assignment = tl.load(assignments + row, present, 0)
@@ -181,6 +197,20 @@ def _swiglu_backward_matmul(
                 _store(targets, rounded, ROUNDED_STRIDE, n, I, grad_act * by_gate, 2 * I)
                 _store(targets, rounded, ROUNDED_STRIDE, I + n, 2 * I, grad_act * by_up, 2 * I)
         tl.store(shares + column_tile.to(tl.int64) * num_assignments + assignment, share, present)
+    zero_idle_shares(shares, positions, num_assignments, tl.arange(0, 1024), COLUMN_TILES)
+
+
+@triton.jit
+def zero_idle_shares(
+    shares: tl.tensor, positions: tl.tensor, num_assignments: tl.tensor, lane: tl.tensor, COLUMN_TILES: tl.constexpr
+) -> None:
+    """No tile has the assignments that are not this rank's. Zeroing them here saves the host a launch."""
+    BLOCK: tl.constexpr = lane.shape[0]
+    for first in range(tl.program_id(0).to(tl.int64) * BLOCK, num_assignments, tl.num_programs(0) * BLOCK):
+        assignment = first + lane
+        is_idle = tl.load(positions + assignment, assignment < num_assignments, 0) < 0
+        for column_tile in range(COLUMN_TILES):
+            tl.store(shares + column_tile * num_assignments.to(tl.int64) + assignment, 0.0, is_idle)
 
 
 @triton.jit

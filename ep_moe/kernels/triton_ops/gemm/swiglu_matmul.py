@@ -15,6 +15,7 @@ from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops import blocks, fp8
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.blocks import add_bias, deinterleave, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.communication.signals import arrival_signals, await_rows
 from ep_moe.kernels.triton_ops.gemm.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.gemm.operands import (
     ABSENT,
@@ -80,6 +81,7 @@ def launch_swiglu_matmul(
         plan,
         choice.tiling,
         plan.row_programs * column_tiles,
+        arrival_signals(plan),
         plan.grouping.assignments,
         rows,
         stride,
@@ -138,6 +140,7 @@ def _weight_accesses(choice: Choice) -> tuple[WeightAccess, WeightAccess | None]
 def _swiglu_matmul(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
+    signals: tl.tensor,
     assignments: tl.tensor,
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -166,10 +169,14 @@ def _swiglu_matmul(
     """One wide MMA if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
     HALF: tl.constexpr = BLOCK_N // 2
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
-    FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None
+    # A flattened loop would load the next tile's rows before that tile's wait.
+    FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None and signals is None
     start_gemm(table, BLOCK_M)
+    arrived = 0
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
+        if signals is not None:
+            arrived = await_rows(signals, expert, arrived)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * HALF
         present = row < end
         tokens = row_pointers(x, tl.load(assignments + row, present, 0) // TOP_K, X_STRIDE)

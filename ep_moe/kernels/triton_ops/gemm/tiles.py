@@ -35,6 +35,7 @@ def plan_tiles(
     bounds: Tensor | None = None,
     spare_sms: int = 0,
     invariant_for: Weight | None = None,
+    table: Tensor | None = None,
 ) -> TilePlan:
     offsets = grouping.offsets
     device = offsets.device
@@ -44,9 +45,12 @@ def plan_tiles(
     invariant = invariant_for is not None
     ignore_batch = invariant and not _heights_agree(invariant_for, device)
     block_m, usual_tiles, words = _table_sizes(length, experts, grouping.headroom, dtype, gpu, ignore_batch)
-    table = offsets.new_empty(words)
+    is_new = table is None
+    if table is None:
+        table = offsets.new_empty(words)
     plan = TilePlan(grouping, length, experts, block_m, usual_tiles, table, spare_sms, invariant, bounds, gpu)
-    _fill(plan)
+    if is_new:
+        _fill(plan)
     return plan
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from ep_moe.formats import FP8_BLOCK, Fp8Weight, PackedWeight, Transposed
 from ep_moe.kernels.choice import Choice, WeightForm
 from ep_moe.kernels.integers import cdiv
+from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.triton_ops import fp8, mxfp4
 from ep_moe.kernels.triton_ops.blocks import load_columns, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.gemm.operands import load_weights, weight_access
@@ -26,6 +27,7 @@ def convert(choice: Choice, plan: TilePlan, rows: Rows, weights: Sequence[Weight
     form = choice.form
     if choice.family == "dequantize":
         assert isinstance(rows, Fp8Rows)
+        await_all_rows(plan)
         grouping = plan.grouping.of_sorted_rows() if form.operation == "matmul" else plan.grouping
         return dequantize_rows(rows, grouping.positions), weights
     dtype = torch.float8_e4m3fn if form.fp8_rows else form.dtype

@@ -1,0 +1,146 @@
+"""What the expert layer adds to an eager training step, for one rank of eight, with the model of NVLink in `mirror`.
+
+A step has two whole blocks with attention, under even routing. Its limit is the same step with `fused_experts` on an
+even share of the assignments, and nothing to send. The layer's cost is 1, plus the step's time beyond that limit over
+the device time of the limit's experts. The paths take turns, since both the host and the GPU drift.
+
+python benchmarks/step.py [MODEL:TOKENS ...]
+"""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import mirror
+import torch
+import torch.distributed as dist
+import waves
+from measure import Inputs, Mirror, Shape, device_ms, random_inputs, wall_ms
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+
+from ep_moe import AllToAll, expert_parallel, fused_experts
+from ep_moe.cli.usual_recipe import usual_recipe
+from ep_moe.transport import Transport
+
+BLOCKS = 2
+ROUNDS = 9
+HEAD_SIZE = 128
+# These are the heads for queries and for keys. deepseek-v3 gets plain attention of about the cost of its own.
+HEADS = {"qwen3-30b": (32, 4), "qwen3-235b": (64, 4), "deepseek-v3": (64, 8)}
+CASES = "qwen3-30b:8192", "qwen3-30b:2048", "qwen3-235b:8192", "deepseek-v3:4096"
+Experts = Callable[[Tensor, Tensor], Tensor]  # This takes the tokens and their routing weights.
+
+
+class Blocks(NamedTuple):
+    """The weights that all blocks share, and the input."""
+
+    inputs: Inputs
+    heads: tuple[int, int]
+    qkv: Tensor
+    out: Tensor
+    router: Tensor
+
+    @classmethod
+    def random(cls, shape: Shape, heads: tuple[int, int]) -> "Blocks":
+        inputs, _ = random_inputs(shape._replace(experts=shape.experts // mirror.RANKS, top_k=1))
+        ids = waves.routings(shape, None)[0]
+        inputs = inputs._replace(ids=ids, weights=torch.rand(ids.shape, device="cuda", requires_grad=True))
+        queries, keys = heads
+        qkv = _weight((queries + 2 * keys) * HEAD_SIZE, shape.hidden)
+        out = _weight(shape.hidden, queries * HEAD_SIZE)
+        return cls(inputs, heads, qkv, out, _weight(shape.experts, shape.hidden))
+
+    def attend(self, x: Tensor) -> Tensor:
+        tokens, hidden = x.shape
+        queries, keys = self.heads
+        projected = linear(rms_norm(x, [hidden]), self.qkv).view(
+            max(tokens // 4096, 1), -1, queries + 2 * keys, HEAD_SIZE
+        )
+        q, k, v = (part.transpose(1, 2) for part in projected.split([queries, keys, keys], 2))
+        attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return linear(attended.transpose(1, 2).reshape(tokens, -1), self.out)
+
+    def step(self, experts: Experts) -> None:
+        inputs = self.inputs
+        x = inputs.x
+        for _ in range(BLOCKS):
+            x = x + self.attend(x)
+            normed = rms_norm(x, [x.shape[1]])
+            x = x + experts(normed, linear(normed, self.router).float().gather(1, inputs.ids).softmax(1))
+        torch.autograd.grad(x, [inputs.x, inputs.w13, inputs.w2, self.qkv, self.out, self.router], x.detach())
+
+    def layer_alone(self, experts: Experts) -> waves.Step:
+        return waves.step(lambda x, w13, w2, ids, weights: experts(x, weights), self.inputs, train=True)
+
+
+def _weight(rows: int, columns: int) -> Tensor:
+    return (torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) * columns**-0.5).requires_grad_()
+
+
+def count_launches(work: waves.Step) -> int:
+    """The kernels and copies, less those that only pace the link."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        work()
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sum("_note_time" not in name and "_wait_for_the_wire" not in name for name in names)
+
+
+def paths_for(blocks: Blocks, group: Mirror) -> dict[str, Experts]:
+    _, w13, w2, ids, _ = blocks.inputs
+    experts = len(blocks.router)
+    own_ids = ids % len(w2)
+    default = mirror.default_transport(experts, group)
+    waves.require_right(default, blocks.inputs)
+
+    def over(transport: Transport) -> Experts:
+        return lambda x, weights: expert_parallel(x, w13, w2, ids, weights, transport)
+
+    return {
+        "limit": lambda x, weights: fused_experts(x, w13, w2, own_ids, weights),
+        "default": over(default),
+        "AllToAll": over(AllToAll(experts, group, waves=1)),
+        "usual recipe": lambda x, weights: usual_recipe(x, w13, w2, ids, weights, group),
+    }
+
+
+def measure(case: str, group: Mirror) -> None:
+    name, tokens = case.split(":")
+    blocks = Blocks.random(waves.MODELS[name]._replace(tokens=int(tokens)), HEADS[name])
+    paths = paths_for(blocks, group)
+    times: dict[str, list[float]] = {path: [] for path in paths}
+    for _ in range(ROUNDS):
+        for path, experts in paths.items():
+            times[path].append(wall_ms(functools.partial(blocks.step, experts), calls=3, rounds=1, warm_up=2))
+    ms = {path: statistics.median(found) for path, found in times.items()}
+    experts_ms = BLOCKS * device_ms(blocks.layer_alone(paths["limit"]), rounds=5)
+    print(f"{case}: the experts alone take {experts_ms:.2f} ms on the device")
+    for path, experts in paths.items():
+        cost = 1 + (ms[path] - ms["limit"]) / experts_ms
+        launches = count_launches(blocks.layer_alone(experts))
+        over_usual = ms[path] / ms["usual recipe"]
+        print(
+            f"  {path}: {ms[path]:.2f} ms a step, {over_usual:.2f} of the usual recipe's. "
+            f"The layer costs {cost:.2f}, in {launches} launches",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    cases = parser.parse_args().cases
+    mirror.hold_to_nvlinks_rate()
+    group = Mirror(0, mirror.RANKS)
+    with mock.patch.object(dist, "all_to_all_single", waves.Link("full-size").all_to_all):
+        for case in cases:
+            measure(case, group)
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

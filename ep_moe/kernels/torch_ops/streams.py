@@ -1,0 +1,160 @@
+"""Streaming rows through peer memory. `types.streams` has the meaning of each word.
+
+Here a transfer runs to its end before the call returns, and the host does the waiting.
+"""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ep_moe.kernels.torch_ops.rows import sum_rows
+from ep_moe.kernels.types import SECTIONS, Departures, Grouping, Peers, Transfer, UnreducedRows
+from ep_moe.kernels.types.streams import (
+    ABSENT,
+    ARRIVED,
+    FIRST_ROW,
+    FLAGS,
+    MOST_PEERS,
+    PLANNED,
+    PROGRESS,
+    READY,
+    RETURNED,
+    SECTION_SIZE,
+    START_WORDS,
+    TIMEOUT,
+    TOKEN,
+    TRANSFER,
+)
+
+
+def swap_messages(
+    messages: Tensor,
+    records: Tensor | None,
+    header_words: int,
+    experts: int,
+    section_size: int,
+    peers: Peers,
+    number: int,
+    timeout: float,
+    on_host: Tensor,
+) -> Tensor:
+    """Send each peer its row of `messages` and its `records`, both from `write_records`, and wait for theirs.
+
+    They land in the half `number % 2` of its buffers. Records that exceed its capacity are left out. A message's last
+    `1 + MOST_PEERS` words are replaced by this rank's count of assignments, and its counts of rows for every rank.
+    `on_host` gets the messages that arrived, with `ABSENT` for a rank whose message did not come within the `timeout`.
+    Returns the `starts` of `Departures`, from counts for `experts` experts in each message.
+    """
+    ranks = len(messages)
+    half = number % 2
+    row_counts = messages[:, header_words]
+    record_counts = messages[:, header_words + 1]
+    totals = torch.cat([record_counts.sum(0, keepdim=True), pad(row_counts, (0, MOST_PEERS - ranks))])
+    starts = messages.new_zeros(ranks, START_WORDS)
+    first = 0
+    for peer, target in enumerate(peers.targets):
+        target.message[half] = messages[peer]
+        target.message[half, -len(totals) :] = totals
+        if records is not None:
+            count = int(record_counts[peer])
+            if count <= target.records.shape[1]:
+                target.records[half, :count] = records[first : first + count]
+            ends = pad(messages[peer, header_words + 2 :][:experts].cumsum(0), (1, 0))
+            starts[peer, :FIRST_ROW] = first + ends[(torch.arange(SECTIONS + 1) * section_size).clamp(max=experts)]
+            first += count
+        target.flags[PLANNED] = _flag_value(number, 0)
+
+    absent = _await_flags(peers, PLANNED, _flag_value(number, 0), timeout)
+    received = peers.messages[:, half]
+    on_host.copy_(received)
+    on_host[absent] = ABSENT
+    arriving = received[:, header_words]
+    starts[:, FIRST_ROW] = arriving.cumsum(0) - arriving
+    return starts
+
+
+def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None:
+    """Tell every peer that this rank's buffers are free, and write contiguous `rows` to each one that says the same.
+
+    A row goes with the section of its first expert, and the peer's `ARRIVED` flag counts the complete sections. A peer
+    that is not ready within the timeout gets nothing. This also zeroes `PROGRESS`.
+    """
+    records, starts, top_k = departures
+    peers.signals[PROGRESS : PROGRESS + SECTIONS] = 0
+    for target, first_row in zip(peers.targets, starts[:, FIRST_ROW].tolist(), strict=True):
+        target.flags[READY] = _flag_value(transfer.number, first_row)
+    absent = _await_flags(peers, READY, _flag_value(transfer.number, 0), transfer.timeout)
+    for peer, target in enumerate(peers.targets):
+        if peer in absent:
+            continue
+        first_row = int(peers.signals[peer * FLAGS + READY]) - _flag_value(transfer.number, 0)
+        its_records = records[starts[peer, 0] : starts[peer, SECTIONS]]
+        leaving = its_records[its_records[:, TOKEN] >= 0]
+        _as_rows(target.rows, rows)[first_row + leaving[:, 1] // top_k] = rows[leaving[:, TOKEN]]
+        target.flags[ARRIVED] = _flag_value(transfer.number, SECTIONS)
+
+
+def return_rows(
+    outputs: UnreducedRows,
+    grad_weights: Tensor | None,
+    grouping: Grouping,
+    places: Tensor,
+    peers: Peers,
+    transfer: Transfer,
+    follows_progress: bool,
+) -> None:
+    """Write `sum_rows(*outputs)` and the rows of `grad_weights [R, K]` to their `places`, which `read_records` gave.
+
+    If `follows_progress`, the GEMM that makes `outputs` may still run, and each section waits for its `PROGRESS`.
+    """
+    sums = sum_rows(*outputs)
+    for peer, target in enumerate(peers.targets):
+        is_theirs = (places >= 0) & (places % MOST_PEERS == peer)
+        row = grouping.assignments[is_theirs] // grouping.top_k
+        place = places[is_theirs] // MOST_PEERS
+        _as_rows(target.returned, sums)[place] = sums[row]
+        if grad_weights is not None:
+            _as_rows(target.returned_weights, grad_weights)[place] = grad_weights[row]
+    for target in peers.targets:
+        target.flags[RETURNED] = _flag_value(transfer.number, 0)
+
+
+def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True) -> None:
+    """Wait until every peer's `flag` has reached `count` for this transfer.
+
+    After the timeout, fail and name the absent rank if it `must_arrive`. Otherwise go on.
+    """
+    peers.signals[TRANSFER] = transfer.number
+    peers.signals[TIMEOUT] = int(transfer.timeout * 1e9)
+    peers.signals[SECTION_SIZE] = transfer.section_size
+    absent = _await_flags(peers, flag, _flag_value(transfer.number, count), transfer.timeout)
+    if absent and must_arrive:
+        raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
+
+
+def poll(find_absent: Callable[[], list[int]], timeout: float) -> list[int]:
+    """The ranks that are still absent after `timeout` seconds. It returns as soon as there is none."""
+    deadline = time.monotonic() + timeout
+    absent = find_absent()
+    while absent and time.monotonic() < deadline:
+        time.sleep(1e-4)
+        absent = find_absent()
+    return absent
+
+
+def _await_flags(peers: Peers, flag: int, value: int, timeout: float) -> list[int]:
+    flags = peers.signals[flag : len(peers.targets) * FLAGS : FLAGS]
+    return poll(lambda: (flags < value).nonzero()[:, 0].tolist(), timeout)
+
+
+def _flag_value(number: int, low: int) -> int:
+    return (number << 32) + low
+
+
+def _as_rows(buffer: Tensor, like: Tensor) -> Tensor:
+    values = buffer.view(like.dtype)
+    width = like.shape[1]
+    return values[: len(values) // width * width].view(-1, width)

@@ -1,0 +1,98 @@
+"""What the kernels share that stream rows through peer memory while the GEMMs run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ep_moe.kernels.types.communication import SECTIONS
+
+# A warp has a lane for each rank, and for each of a token's assignments.
+MOST_PEERS = 32
+MOST_STREAMED_TOP_K = 32
+STREAMED_ROW_ALIGNMENT = 16  # A streamed row's bytes are a multiple of this.
+
+# A rank's signals are int64 words. They start with four flags for each peer, which only that peer writes. A flag only
+# grows: it has the number of a plan or a transfer in its high half, and the following in its low half.
+PLANNED = 0  # Nothing. The peer's message and records have arrived.
+READY = 1  # The row of the peer's buffer at which this rank may now write.
+ARRIVED = 2  # How many sections of the peer's rows have arrived.
+RETURNED = 3  # Nothing. All of the peer's results have arrived.
+FLAGS = 4
+
+# `await_peers` leaves these three for the GEMMs that follow it.
+TRANSFER = MOST_PEERS * FLAGS
+TIMEOUT = TRANSFER + 1  # This is in nanoseconds.
+SECTION_SIZE = TRANSFER + 2
+# A GEMM counts here how many values of each section's results it has stored.
+PROGRESS = TRANSFER + 16
+# A transfer's warps count here how many of them have finished: the return, and then each section for each peer.
+TICKETS = PROGRESS + SECTIONS
+SIGNAL_WORDS = TICKETS + 16 + MOST_PEERS * SECTIONS
+
+# A streamed record has these two words after those of `write_records`. Each is -1 for the row's other assignments.
+TOKEN = 2  # For the row's first expert: the token that the row copies.
+PLACE = 3  # For the row's last expert: the position to which the row returns.
+RECORD_WORDS = 4
+
+# A row of `starts` has the record at which each section for a peer starts, the end, and then this word.
+FIRST_ROW = SECTIONS + 1  # This is the row of this rank's buffer at which that peer's rows start.
+START_WORDS = FIRST_ROW + 1
+
+ABSENT = -1  # This is the first word of the message of a rank that did not arrive.
+
+
+class Buffers(NamedTuple):
+    """The part of a peer's memory that this rank writes. Successive plans alternate between the two halves."""
+
+    flags: Tensor  # [FLAGS] int64
+    message: Tensor  # [2, words] int32
+    records: Tensor  # [2, capacity, RECORD_WORDS] int32
+    rows: Tensor  # These are the bytes of the rows that a dispatch brings.
+    returned: Tensor  # These are the bytes of the rows that a combine brings.
+    returned_weights: Tensor  # These are the fp32 gradients of the routing weights that come with them.
+
+
+class Peers(NamedTuple):
+    """One rank's view of the memory that a group shares."""
+
+    signals: Tensor  # [SIGNAL_WORDS] int64, this rank's own
+    messages: Tensor  # [ranks, 2, words] int32, what each peer has sent
+    targets: tuple[Buffers, ...]
+    addresses: Tensor  # [len(Buffers), MOST_PEERS] int64, those of the `targets`
+
+
+class Departures(NamedTuple):
+    """The order in which a rank sends its rows."""
+
+    records: Tensor  # [A, RECORD_WORDS] int32, sorted by slot
+    starts: Tensor  # [ranks, START_WORDS] int32
+    top_k: int
+
+
+class Transfer(NamedTuple):
+    """The settings of one dispatch and the combine that answers it."""
+
+    number: int  # All ranks count their transfers alike, from 1.
+    section_size: int  # This counts the experts in a section.
+    sms: int
+    timeout: float
+
+
+class Signals:
+    """How the GEMMs of one pass keep in step with a transfer that runs beside them.
+
+    Attributes:
+        words: This rank's signals.
+        await_all: Makes the current stream wait for all rows, for a kernel whose tiles cannot wait for their own.
+        rows_are_arriving: Whether a kernel that reads the dispatched rows must wait for them.
+        wants_progress: Whether `matmul` should count its results in `PROGRESS`.
+        has_progress: Whether it has. If not, the combine waits for the whole GEMM.
+    """
+
+    def __init__(self, words: Tensor, await_all: Callable[[], None]) -> None:
+        self.words = words
+        self.await_all = await_all
+        self.rows_are_arriving = False
+        self.wants_progress = False
+        self.has_progress = False

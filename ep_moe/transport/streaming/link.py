@@ -1,0 +1,218 @@
+"""One group's peer memory, and the stream on which its rows move. All layers share it."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ep_moe.distributed.collective import gather_objects, timeout_of
+from ep_moe.distributed.pending import Pending, Ready
+from ep_moe.kernels import Backend, select
+from ep_moe.kernels.memory import lasting_copy
+from ep_moe.kernels.types import Buffers, Peers
+from ep_moe.kernels.types.streams import ABSENT
+from ep_moe.layout.slots import Slots
+from ep_moe.transport import peer_access
+from ep_moe.transport.header import FIXED_WORDS, WORDS
+from ep_moe.transport.peer_access import NoPeerAccess
+from ep_moe.transport.streaming.memory import LEAST_ROOM, Memory, Room, address_table
+
+_NOTHING: Pending[object] = Ready(None)
+_LEAST_FREE_BYTES = 2**30  # The trial takes about half of this.
+_HEAD_START_CYCLES = 5_000_000  # The device idles this long while the host queues the work to be timed.
+
+
+class Link:
+    """Building one is a collective, which raises `NoPeerAccess` on all ranks unless they can map each other's memory.
+
+    One exchange uses the buffers at a time. Its dispatch tells the peers that they may overwrite both of them.
+
+    Attributes:
+        sms: The SMs that a transfer takes. The trial measures how many it needs.
+        must_arrive: Whether a wait that times out ends the process. The trial goes on instead, and finds wrong rows.
+        unfinished: What the current stream must wait for before the next exchange. It holds that exchange's tensors.
+    """
+
+    backend: Backend = "auto"  # The transfers use this backend, whichever the experts use.
+    sms = 16
+    must_arrive = True
+    trial_bytes = 2**26  # The trial's rows take at most this much on each rank. Fewer would time the launches instead.
+    slowest_over_nccl = 1.5  # The GEMMs hide most of a streamed transfer, so it may take longer than NCCL's.
+
+    def __init__(self, group: ProcessGroup, device: torch.device) -> None:
+        self._group = weakref.ref(group)  # The group owns the link, so the reverse would be a cycle.
+        self.device = device
+        self.rank = group.rank()
+        self.ranks = group.size()
+        self.timeout = timeout_of(group, device)
+        self.ops = select(self.backend, device, torch.int32)
+        self.plans = 0
+        self.transfers = 0
+        self.unfinished = _NOTHING
+        self.open_streams()
+        with torch.inference_mode(False):
+            self._on_host = torch.empty(
+                self.ranks, WORDS, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+            )
+        self._messages = self._on_host.numpy()
+        self._too_much: Room | None = None
+        self._replace_memory(LEAST_ROOM)
+
+    # Planning
+
+    def swap_messages(self, messages: Tensor, records: Tensor | None, slots: Slots) -> tuple[np.ndarray, Tensor]:
+        """Returns the messages that arrived, valid until the next plan, and the `starts` of the records. It syncs."""
+        self.plans += 1
+        stream = self.current_stream()
+        starts = self.ops.swap_messages(
+            messages,
+            records,
+            FIXED_WORDS,
+            slots.most_on_a_rank,
+            slots.section_size,
+            self.peers,
+            self.plans,
+            self.timeout,
+            self._on_host,
+        )
+        stream.synchronize()
+        flags = self._messages[:, 0].tolist()
+        if ABSENT in flags:
+            raise RuntimeError(f"rank {flags.index(ABSENT)} did not arrive within {self.timeout:g} seconds")
+        return self._messages, starts
+
+    def received(self) -> tuple[Tensor, Tensor]:
+        """The records and the messages of the latest plan."""
+        return self._halves[self.plans % 2]
+
+    def grow(self, needed: Room) -> bool:
+        """A collective. If any rank lacks the memory, all keep their buffers and return False."""
+        if self._too_much is not None and needed.holds(self._too_much):
+            return False
+        self.finish_exchange()
+        try:
+            self._replace_memory(self.room.grown_for(needed))
+        except NoPeerAccess as error:
+            # Only the parts that overflowed say what is too much.
+            self._too_much = Room(
+                *(size + 1 if need > size else 0 for size, need in zip(self.room, needed, strict=True))
+            )
+            if self.rank == 0:
+                logging.getLogger("ep_moe").warning("Calls of this size move their rows by NCCL: %s", error.reason)
+            return False
+        return True
+
+    def _replace_memory(self, room: Room) -> None:
+        with torch.inference_mode(False):
+            memories = [
+                Memory.divide(buffer, room, self.ranks) for buffer in self.allocate(room.total_bytes(self.ranks))
+            ]
+            mine = memories[self.rank]
+            mine.fill_absent_flags()
+            targets = self.targets(memories)
+            addresses = lasting_copy(address_table(targets), self.device)
+        self.room = room
+        self.memory = mine
+        self.peers = Peers(mine.signals, mine.messages, targets, addresses)
+        self._halves = [(mine.records[:, half], mine.messages[:, half]) for half in range(2)]
+        self._views: dict[tuple[str, int, torch.dtype], Tensor] = {}
+
+    def rows(self, part: str, width: int, dtype: torch.dtype) -> Tensor:
+        """That field of this rank's `Memory`, as all the rows that it can hold."""
+        view = self._views.get((part, width, dtype))
+        if view is None:
+            with torch.inference_mode(False):
+                values = getattr(self.memory, part).view(dtype)
+                view = values[: len(values) // width * width].view(-1, width)
+            self._views[part, width, dtype] = view
+        return view
+
+    # Streams
+
+    def current_stream(self) -> torch.cuda.Stream:
+        """A caller may switch streams between calls. The new one then follows the old, which used the buffers."""
+        stream = torch.cuda.current_stream(self.device)
+        if stream != self._main:
+            stream.wait_stream(self._main)
+            self._main = stream
+        return stream
+
+    def run_beside(self, launch: Callable[[], None], after_current: bool) -> None:
+        """Launch on the link's stream: `after_current` work, or else as soon as the link's last kernel has ended."""
+        stream = self.current_stream()
+        if after_current:
+            self._event.record(stream)
+            self._event.wait(self._side)
+        torch.cuda.set_stream(self._side)
+        try:
+            launch()
+        finally:
+            torch.cuda.set_stream(stream)
+
+    def join(self) -> None:
+        self.current_stream().wait_stream(self._side)
+
+    def finish_exchange(self) -> None:
+        self.unfinished.wait()
+        self.release()
+
+    def release(self) -> None:
+        self.unfinished = _NOTHING
+
+    # A stand-in for a machine with several GPUs replaces these.
+
+    @staticmethod
+    def serves(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    @staticmethod
+    def unsupported_reason(group: ProcessGroup, device: torch.device) -> str | None:
+        reason = peer_access.unsupported_reason(group)
+        if reason is not None:
+            return reason
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            return "the GPU is older than Ampere"
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if free_bytes + cached_bytes < _LEAST_FREE_BYTES:
+            return "the GPU has under 1 GiB of free memory"
+        return None
+
+    def open_streams(self) -> None:
+        peer_access.require_reachable(self.gather, self.device)
+        self._main = torch.cuda.current_stream(self.device)
+        self._side = torch.cuda.Stream(self.device, priority=-1)
+        self._event = torch.cuda.Event()
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather_objects(value, self._group(), self.device)
+
+    def allocate(self, size: int) -> tuple[Tensor, ...]:
+        """That many zero bytes on each rank, all mapped into this process. No rank still uses an earlier buffer."""
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # Symmetric memory does not come from torch's cache.
+        mine = peer_access.on_every_rank(self.gather, lambda: peer_access.allocate(size, self.device))
+        return peer_access.on_every_rank(self.gather, lambda: peer_access.map_peers(mine, self._group()))
+
+    def time(self, work: Callable[[], None], repeats: int) -> float:
+        """The seconds that `work` takes on the device. The first run brings the ranks into step, and is not timed."""
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        stream = self.current_stream()
+        with torch.cuda.device(self.device):
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+        work()
+        start.record(stream)
+        for _ in range(repeats):
+            work()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / repeats
+
+    def targets(self, memories: list[Memory]) -> tuple[Buffers, ...]:
+        return tuple(memory.written_by(self.rank) for memory in memories)

@@ -1,0 +1,182 @@
+"""Eight ranks of the default transport that truly run at the same time: one process, and a thread and 16 SMs each.
+
+Processes that share a GPU take turns, which hides races. Needs CUDA_DEVICE_MAX_CONNECTIONS=32.
+"""
+
+import functools
+import os
+import random
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+from ep_moe import expert_parallel, fused_experts
+from ep_moe.kernels import select
+from ep_moe.kernels.triton_ops import runtime
+from ep_moe.transport.streaming.link import Link
+from ep_moe.transport.streaming.transport import StreamedAllToAll
+from ep_moe.transport.streaming.trial import choice_of
+
+RANKS = 8
+HIDDEN = 512
+INTERMEDIATE = 320
+EXPERTS = 64
+TOP_K = 4
+STEPS = int(os.environ.get("STEPS", "2000"))
+TOKEN_COUNTS = 0, 1, 300, 1100, 3000, 5000
+PROBLEMS = 12
+DEVICE = torch.device("cuda", 0)
+BF16 = dict(device="cuda", dtype=torch.bfloat16)
+
+
+class Group(dist.ProcessGroup):
+    group_name = "threads"
+
+    def getBackendName(self):
+        return "threads"
+
+
+class LinkOfThreads(Link):
+    sms = 2
+    meeting = threading.Barrier(RANKS)
+    values = [None] * RANKS
+
+    def gather(self, value):
+        self.values[self.rank] = value
+        self.meeting.wait(60)
+        values = list(self.values)
+        self.meeting.wait(60)
+        return values
+
+    def allocate(self, size):
+        mine = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        torch.cuda.synchronize()
+        return tuple(self.gather(mine))
+
+
+class Mirror(LinkOfThreads):
+    """What this rank writes to a peer arrives here as that peer's."""
+
+    def gather(self, value):
+        return [value] * RANKS
+
+    def targets(self, memories):
+        return tuple(map(memories[0].written_by, range(RANKS)))
+
+
+def layer_over(kind, group):
+    choice = choice_of(group)
+    choice.link = kind(group, DEVICE)
+    choice.link.timeout = 10
+    choice.is_made = True
+    return functools.partial(expert_parallel, transport=StreamedAllToAll(EXPERTS, group))
+
+
+def step(layer, x, w13, w2, ids, weights, grad):
+    """Two layers with different routing, so that each one's transfers follow closely on the other's.
+
+    The second has a frozen `w13`, so its combine follows the backward's GEMM tile by tile.
+    """
+    leaves = [t.detach().requires_grad_() for t in (x, w13, w2, weights)]
+    x, w13, w2, weights = leaves
+    out = layer(x + layer(x, w13, w2, ids[:, 0], weights), w13.detach(), w2, ids[:, 1], weights)
+    with torch.autograd.set_multithreading_enabled(False):
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+
+def draw_tokens(count, skew):
+    x, grad = torch.randn(2, count, HIDDEN, **BF16)
+    popularity = skew * torch.randn(2, EXPERTS, device=DEVICE)
+    ids = (popularity + torch.randn(count, 2, EXPERTS, device=DEVICE)).topk(TOP_K).indices
+    return x, ids, torch.rand(count, TOP_K, device=DEVICE) / 2 + 0.5, grad
+
+
+def delayed(operation):
+    def call(*args, **options):
+        if random.random() < 0.1:
+            torch.cuda._sleep(random.randrange(3_000_000))
+        return operation(*args, **options)
+
+    return call
+
+
+def count_differences(got, want):
+    return sum((a != b).any().int() for a, b in zip(got, want, strict=True))
+
+
+def load_every_kernel(w13, w2):
+    """Loading a kernel waits for the whole GPU, where another rank's kernel may be waiting for this rank."""
+    group = Group(0, RANKS)
+    layer = layer_over(Mirror, group)
+    torch.cuda._sleep(1)
+    for count in (*TOKEN_COUNTS, 10, 40, 80, 160, 600):
+        x, ids, weights, grad = draw_tokens(count, 0)
+        results = step(layer, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
+        int(sum(count_differences(results, results) for _ in range(2)))
+
+
+def on_rank(rank, w13, w2, problems, order):
+    """Each problem's first results, and how many later ones differed from those."""
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            group = Group(rank, RANKS)
+            layer = layer_over(LinkOfThreads, group)
+            first = {}
+            differences = 0
+            for number in order:
+                x, ids, weights, grad = problems[number][rank]
+                results = step(layer, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
+                differences += count_differences(results, first.setdefault(number, results))
+            return first, int(differences)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def main():
+    torch.manual_seed(0)
+    random.seed(0)
+    gpu = runtime.Hardware(16, torch.cuda.get_device_capability())
+    runtime.hardware = lambda device: gpu
+    for ops in {select("auto", DEVICE, dtype) for dtype in (torch.int32, torch.bfloat16)}:
+        for name in (
+            "swiglu_matmul",
+            "matmul",
+            "weight_gradient",
+            "read_records",
+            "send_rows",
+            "return_rows",
+            "sum_rows",
+        ):
+            setattr(ops, name, delayed(getattr(ops, name)))
+    w13 = torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN, **BF16) * HIDDEN**-0.5
+    w2 = torch.randn(EXPERTS, HIDDEN, INTERMEDIATE, **BF16) * INTERMEDIATE**-0.5
+    problems = [[draw_tokens(random.choice(TOKEN_COUNTS), 0.5) for _ in range(RANKS)] for _ in range(PROBLEMS)]
+    order = [*range(PROBLEMS), *random.choices(range(PROBLEMS), k=STEPS - PROBLEMS)]
+    exact = []
+    for by_rank in problems:
+        x, ids, weights, grad = map(torch.cat, zip(*by_rank, strict=True))
+        exact.append(step(fused_experts, x, w13, w2, ids, weights, grad))
+    load_every_kernel(w13, w2)
+    torch.cuda.synchronize()
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(RANKS) as threads:
+        run = functools.partial(on_rank, w13=w13, w2=w2, problems=problems, order=order)
+        firsts, differences = zip(*threads.map(run, range(RANKS)), strict=True)
+    assert not any(differences), differences
+    worst = 0.0
+    for number, wanted in enumerate(exact):
+        for parts, want in zip(zip(*(first[number] for first in firsts), strict=True), wanted, strict=True):
+            # Token by token, or expert by expert, so that one stale row shows.
+            sizes, errors = (t.flatten(1).float().norm(dim=1) for t in (want, torch.cat(parts) - want))
+            worst = max(worst, float((errors / sizes.clamp(min=sizes.mean())).max()))
+    assert worst < 0.05, worst
+    print(f"{STEPS} steps were right in {time.perf_counter() - began:.0f} s, the worst row to {worst:.3f}", flush=True)
+
+
+main()

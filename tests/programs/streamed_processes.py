@@ -1,0 +1,67 @@
+"""The streaming kernels between CPU processes, under Triton's interpreter."""
+
+import dataclasses
+import functools
+import random
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from triton.runtime.interpreter import interpreter_builder as builder
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+import haste
+from cases import Problem
+from stand_ins import LinkOfFiles, StreamedProcesses
+
+from ep_moe import AllToAll, expert_parallel
+
+
+def delayed(self, launch, after_current):
+    """Before a write or before a read, a rank may fall behind."""
+    time.sleep(delays.choice([0, 0, 0.05]))
+    launch()
+    time.sleep(delays.choice([0, 0, 0.05]))
+
+
+haste.trim_the_interpreter()
+# Without this, the interpreter skips device asserts.
+builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+dist.init_process_group("gloo")
+group = dist.group.WORLD
+delays = random.Random(group.rank())
+LinkOfFiles.run_beside = delayed
+torch.manual_seed(0)
+CASES = [
+    ([3, 0, 5], 16, 7, torch.float16, (), {}),
+    ([2, 9, 4], 136, 50, torch.float32, ("w13", "w2"), {}),  # A row has two pieces, and a section two experts.
+    ([2, 3, 1], 16, 2, torch.float16, ("weights",), dict(chunks=2, fp8=True)),
+]
+for tokens, hidden, experts, dtype, frozen, options in CASES:
+    problem = Problem(sum(tokens), hidden, 16, experts, 2, dtype)
+    problem["ids"] = torch.randint(-1, experts, problem["ids"].shape)
+    results = []
+    for kind in (StreamedProcesses, AllToAll):
+        tensors, transport = problem.share(group, tokens, functools.partial(kind, **options))
+        results.append(problem.solve(expert_parallel, tensors, frozen, transport=transport, backend="triton"))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+tensors, transport = problem.share(group, tokens, StreamedProcesses)
+link = transport.handshake.choice.link
+assert link is not None, transport.handshake.choice
+with pytest.raises(ValueError, match="rank 1: w13 is"):
+    problem.solve(expert_parallel, tensors | dict(w13=tensors["w13"][:, group.rank() % 2 :]), transport=transport)
+leaf = tensors["x"].requires_grad_()
+out = expert_parallel(**problem.arguments(tensors), transport=transport)
+print("the bits are right after random delays", flush=True)
+
+if group.rank() == 0:
+    link.timeout = 0.02
+    with pytest.raises(Exception, match="rank 1 did not arrive within the timeout"):
+        out.sum().backward()
+    print("a backward named the absent rank", flush=True)
+dist.barrier()
+dist.destroy_process_group()
