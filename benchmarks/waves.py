@@ -56,7 +56,8 @@ class Transfer(NamedTuple):
 class Link:
     """Building one gives the GEMMs its number of SMs."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, fastest: float = FASTEST_LINK) -> None:
+        self.fastest = fastest
         self.name, self.is_scaled, self.stream = name, name == "scaled", torch.cuda.Stream(priority=-1)
         self.sms, self.count = 1 if self.is_scaled else 8, torch.arange(2**20, dtype=torch.int32, device=DEVICE)
         self.rounds = 3 if self.is_scaled else 21  # at full size, the power limit makes times wander
@@ -65,7 +66,7 @@ class Link:
         self.sent = torch.zeros_like(self.began)
         triton_ops.send_listed = send_listed if self.is_scaled else self.send_paced
         self.rate = rows.nbytes / median_ms(lambda: self.copy(rows, self.far)) / 1e6
-        assert self.rate <= FASTEST_LINK, f"the link moves {self.rate:.0f} GB/s, which would flatter the layer"
+        assert self.rate <= fastest, f"the link moves {self.rate:.0f} GB/s, which would flatter the layer"
         self.all_sms = round(H100_SMS * self.rate / NVLINK) if self.is_scaled else H100_SMS
         runtime.hardware = lambda device: runtime.Hardware(self.all_sms, (9, 0))
 
@@ -80,7 +81,7 @@ class Link:
             return send_listed(rows, listed, inbox, sent, sms, *rest)
         runtime.launch(_note_time, DEVICE, (1,), self.began, num_warps=1)
         send_listed(rows, listed, inbox, sent, sms, *rest)
-        nanoseconds_a_row = rows.shape[1] * rows.itemsize / FASTEST_LINK
+        nanoseconds_a_row = rows.shape[1] * rows.itemsize / self.fastest
         args = self.began, listed.grouping.offsets, listed.first, listed.end, nanoseconds_a_row
         runtime.launch(_wait_for_the_wire, DEVICE, (1,), *args, num_warps=1)
 

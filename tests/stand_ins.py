@@ -103,8 +103,8 @@ class LinkOfFiles(Link):
     def current_stream(self):
         return SimpleNamespace(synchronize=lambda: None)
 
-    def run_beside(self, launch, after_current):
-        launch()
+    def fork(self):
+        pass
 
     def join(self):
         pass

@@ -22,6 +22,8 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.config import FIXED_KINDS, MoEConfig
 from ep_moe.distributed.pending import Pending
 from ep_moe.layer.moe import MoE
+from ep_moe.transport.exchange import Exchange
+from ep_moe.transport.streaming.exchange import StreamedExchange
 
 _STAGE_OF_OPERATION = {
     "route": "top-k",
@@ -80,7 +82,7 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     if rank.is_first:
         peak_flops, peak_bytes = clock.ceilings(rank.dtype)
         summary = {
-            "version": 2 if compares else 1,  # The second version only adds those keys.
+            "version": 2 if compares else 1,  # Each version only adds keys.
             "config": args.config,
             "tokens": args.tokens,
             "setting": rank.setting,
@@ -88,6 +90,9 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
             "ceiling": {"TFLOP/s": peak_flops, "TB/s": peak_bytes},
             "modes": results,
         }
+        link = layers.describe_link(layer)
+        if link is not None:
+            summary |= {"version": 3, "link": link}
         print(json.dumps(summary, indent=2) if args.json else bench_report.text(summary), flush=True)
         if args.plot:
             bench_report.plot(summary, args.plot)
@@ -170,7 +175,9 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     timed_transport = copy.copy(transport)
     if transport is not None:
         transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
-        vars(timed_transport).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1)
+        vars(timed_transport).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1, waves=1)
+        if transport.streams:
+            vars(timed_transport).update(start_waves=_timed_streams(stages, timed_transport))
     layer.router.backend = timed_ops
     experts.attach(layer.config.num_experts, timed_transport, options._replace(backend=timed_ops))
     times = stages.median_milliseconds(stages.timed("other", step), repeats)
@@ -179,8 +186,26 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     return times
 
 
-def _awaited(start: Callable[..., Pending[torch.Tensor]]) -> Callable[..., Pending[torch.Tensor]]:
-    def start_and_wait(*args: object) -> Pending[torch.Tensor]:
+def _timed_streams(stages: Stages, transport: Any) -> Callable[..., Exchange]:
+    """A `start_waves` whose transfers each run to their end. Those over NCCL are timed already."""
+    start_waves = functools.partial(type(transport).start_waves, transport)
+
+    def dispatch(*args: object) -> Exchange:
+        exchange = start_waves(*args)
+        exchange.arrivals[0].wait()
+        return exchange
+
+    def start(*args: object) -> Exchange:
+        exchange = stages.timed("dispatch", dispatch)(*args)
+        if isinstance(exchange, StreamedExchange):
+            vars(exchange).update(start_return=stages.timed("combine", _awaited(exchange.start_return)))
+        return exchange
+
+    return start
+
+
+def _awaited(start: Callable[..., Pending[Any]]) -> Callable[..., Pending[Any]]:
+    def start_and_wait(*args: object) -> Pending[Any]:
         (pending := start(*args)).wait()
         return pending
 

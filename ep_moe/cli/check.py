@@ -37,6 +37,9 @@ def _check(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     if rank.is_first:
         print(f"The transport is {type(layer.transport).__name__}", flush=True)
     by_rank = rank.gather(_errors(layer, args.tokens, rank))
+    link = layers.describe_link(layer)
+    if rank.is_first and link is not None:
+        print(link, flush=True)
     rows, tolerance = [], _IN_FP8 if config.precision == "fp8" else reference.TOLERANCE[rank.dtype]
     for name in by_rank[0]:
         error, worst_rank = max((errors[name], -number) for number, errors in enumerate(by_rank))

@@ -33,12 +33,14 @@ class Form(NamedTuple):
         weight_tensors: How many of the experts' `tensors` there are, up to the last that is not None.
         keeps_rows: Whether the backward reads the rows that arrived.
         takes_fp8: Whether the part wants those rows in fp8.
+        waits_per_tile: Whether the forward's first GEMM may start while they still arrive.
         is_invariant: Whether a token's bits must not depend on the batch.
         splits_assignments: Whether each assignment travels as a token of its own, as `assignments.py` explains.
         may_skip_sort: Whether a call with few tokens may run the experts without sorting them.
         checks_ids: Whether the host must look for an id that names no expert, because no kernel does.
         signature: What the ranks must agree on. Each call adds its `step`.
         tokens: The count of tokens of the latest call. Only the signature's `waves` depends on it.
+        is_settled: Whether the link had been measured when those were counted.
     """
 
     ops: Kernels
@@ -49,12 +51,14 @@ class Form(NamedTuple):
     weight_tensors: int
     keeps_rows: bool
     takes_fp8: bool
+    waits_per_tile: bool
     is_invariant: bool
     splits_assignments: bool
     may_skip_sort: bool
     checks_ids: bool
     signature: Signature
     tokens: int
+    is_settled: bool
 
 
 class Call(NamedTuple):
@@ -141,7 +145,7 @@ def decide(
         invariant=options.invariant,
         fp8_precision=options.precision == "fp8",
     )
-    return Form(
+    form = Form(
         ops=ops,
         compute=compute,
         dtype=x.dtype,
@@ -150,32 +154,35 @@ def decide(
         weight_tensors=max(count for count, tensor in enumerate(experts.tensors(), 1) if tensor is not None),
         keeps_rows=needs.rows,
         takes_fp8=takes_fp8,
+        waits_per_tile=compute.waits_per_tile and (takes_fp8 or not transport.fp8),  # Dequantizing reads all rows.
         is_invariant=options.invariant,
         splits_assignments=options.invariant and transport.moves_rows,
         may_skip_sort=is_plain_inference and isinstance(compute, FusedSwiGLU),
         checks_ids=checks_ids,
-        signature=_with_waves(signature, compute, transport, ids, experts),
+        signature=signature,
         tokens=ids.shape[0],
+        is_settled=True,
     )
+    return _with_waves(form, transport, ids, experts)
 
 
 def for_other_tokens(form: Form, transport: Transport, ids: Tensor, experts: ExpertWeights) -> Form:
     """The same form for another count of tokens. Raises if the transport has no room for them."""
     transport.check(ids, form.is_invariant)
-    signature = _with_waves(form.signature, form.compute, transport, ids, experts)
-    return form._replace(signature=signature, tokens=ids.shape[0])
+    return _with_waves(form._replace(tokens=ids.shape[0]), transport, ids, experts)
 
 
-def _with_waves(
-    signature: Signature, compute: ExpertCompute, transport: Transport, ids: Tensor, experts: ExpertWeights
-) -> Signature:
+def _with_waves(form: Form, transport: Transport, ids: Tensor, experts: ExpertWeights) -> Form:
     """Add the count of waves that this rank proposes. A forward that autograd records is one wave."""
-    if transport.most_waves == 1 or not isinstance(compute, FusedCompute):
-        return signature
+    if transport.most_waves == 1 or not isinstance(form.compute, FusedCompute):
+        return form
+    signature = form.signature
     tokens, top_k = ids.shape
     _, hidden, intermediate = experts.w2.shape
-    sizes = Sizes(tokens // transport.chunks, top_k, hidden, intermediate, signature.dtype.itemsize, signature.fp8)
-    return signature._replace(waves=transport.count_waves(sizes, ids.device))
+    itemsize = signature.dtype.itemsize
+    sizes = Sizes(tokens // transport.chunks, top_k, hidden, intermediate, itemsize, signature.fp8, form.waits_per_tile)
+    signature = signature._replace(waves=transport.count_waves(sizes, ids.device))
+    return form._replace(signature=signature, is_settled=transport.handshake.is_settled())
 
 
 def _trained_values(experts: ExpertWeights, needs: Needs) -> int:

@@ -175,7 +175,11 @@ def _backward(grad: Tensor, tensors: list[Tensor], *flat: Any) -> list[Tensor]:
     if not transport.moves_rows:
         plans = [plan._replace(weights=weights) for plan in plans]
         saved = [kept._replace(rows=x) if kept.rows.is_floating_point() else kept for kept in saved]
-    chunks = [Chunk(form.ops, transport, plan, form.signature.waves) for plan in plans]
+    chunks = []
+    for plan in plans:
+        # The link may have been measured since the forward, so a count that the plan has overrides today's proposal.
+        waves = 1 if transport.most_waves == 1 else transport.handshake.agreed_waves(plan.extras, form.signature.waves)
+        chunks.append(Chunk(form.ops, transport, plan, waves))
     grads = passes.backward(chunks, form, experts, saved, grad)
     return [found.to(tensor.dtype) for found, tensor in zip(grads, flat, strict=False) if found is not None]
 

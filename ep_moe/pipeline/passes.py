@@ -66,10 +66,9 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         tiles_by_wave.append(ops.plan_tiles(exchange.grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
     signals = exchange.signals
     if signals is not None:
-        is_dequantized = chunk.transport.fp8 and not form.takes_fp8
-        signals.rows_are_arriving = form.compute.waits_per_tile and not is_dequantized
+        signals.rows_are_arriving = form.waits_per_tile and chunk.waves == 1
         signals.wants_progress = True
-        tiles_by_wave = [tiles_by_wave[0]._replace(signals=signals)]
+        tiles_by_wave = [tiles._replace(signals=signals) for tiles in tiles_by_wave]
 
     # The rows of an invariant call return unweighted.
     output_weights = None if form.splits_assignments else exchange.weights
@@ -195,10 +194,11 @@ def _backward_tiles(
     bounds = exchange.bounds
     signals = exchange.signals
     if signals is not None:
-        signals.rows_are_arriving = form.compute.waits_per_tile
+        signals.rows_are_arriving = form.compute.waits_per_tile and bounds is None
         signals.wants_progress = not wgrad_hides_combine
+    if signals is not None and bounds is None:
         beside = plan_tiles(spare_sms=exchange.spare_sms, table=table)._replace(signals=signals)
-        between = plan_tiles() if wgrad_hides_combine else beside
+        between = beside._replace(spare_sms=0) if wgrad_hides_combine else beside
         return _BackwardTiles([], beside, between, between, beside)
     if bounds is None:
         whole = plan_tiles(table=table)
@@ -208,8 +208,8 @@ def _backward_tiles(
         early_waves = min(early_waves, _waves_that_hide_dispatch(chunk, form, exchange, experts))
     spare_sms = exchange.spare_sms
     late_spare_sms = 0 if wgrad_hides_combine else spare_sms
-    early = [plan_tiles(bounds[wave : wave + 2], spare_sms) for wave in range(early_waves)]
-    late = plan_tiles(bounds[early_waves:], late_spare_sms)
+    early = [plan_tiles(bounds[wave : wave + 2], spare_sms)._replace(signals=signals) for wave in range(early_waves)]
+    late = plan_tiles(bounds[early_waves:], late_spare_sms)._replace(signals=signals)
     if not early:
         return _BackwardTiles([], late, late, late, late)
     return _BackwardTiles(early, late, late, plan_tiles(bounds, late_spare_sms), plan_tiles(bounds, spare_sms))
@@ -223,7 +223,8 @@ def _waves_that_hide_dispatch(chunk: Chunk, form: Form, exchange: Exchange, expe
     sizes = wave_count.Sizes(1, exchange.grouping.top_k, hidden, intermediate, form.dtype.itemsize, fp8=False)
     transport = chunk.transport
     slots = transport.slots
-    return wave_count.early_count(sizes, slots.world_size, slots.sections, chunk.waves, transport.crosses_network)
+    link_rate = wave_count.rate_of_link(transport.handshake.speed.bytes_per_second, transport.crosses_network)
+    return wave_count.early_count(sizes, slots.world_size, slots.sections, chunk.waves, link_rate)
 
 
 def _added(total: Tensor | None, term: Tensor | None) -> Tensor | None:

@@ -92,7 +92,7 @@ class ExpertRunner:
             key = form_key(x, ids, weights, w13, w2, b13, b2)
             form = self._forms.get(key)
             dtype = check_experts(self.options, x, w13, w2, b13, b2) if form is None else form.dtype
-            is_known = form is not None and form.tokens == ids.shape[0]
+            is_known = form is not None and form.tokens == ids.shape[0] and form.is_settled
             if not is_known:
                 check_routing(x, ids, weights)
 

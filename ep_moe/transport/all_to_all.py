@@ -18,6 +18,7 @@ from ep_moe.distributed.collective import start_all_to_all, usable_device
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import SECTIONS, Grouping, UnreducedRows
+from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.layout.placement import Placement
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
@@ -26,6 +27,8 @@ from ep_moe.transport.constants import constant
 from ep_moe.transport.exchange import Exchange, needs_sections, wave_keys
 from ep_moe.transport.handshake import Flagged, Handshake
 from ep_moe.transport.header import ANY, FIXED_WORDS, WAVES_WORD, WORDS, Signature
+from ep_moe.transport.speed import measure, speed_of
+from ep_moe.transport.traffic import TrafficCounter
 from ep_moe.transport.wave_count import cut
 
 # A message to one rank has these words after its fixed ones. `write_records` writes the first three kinds.
@@ -56,6 +59,15 @@ class Routes(NamedTuple):
 class ExactHandshake(Handshake):
     """A kernel finds a bad id, so the first header only flags a failure. A second one carries the error's text."""
 
+    def __init__(self, layout: ExpertLayout, counter: TrafficCounter) -> None:
+        super().__init__(layout, counter)
+        self.speed = speed_of(self.group)
+
+    def measure_speed(self, signature: Signature, device: torch.device) -> None:
+        """This comes before the plan of the group's first call on a GPU."""
+        self.agree(signature, device)  # No rank may start to measure unless all do.
+        measure(self.speed, self.group, device)
+
     def agree(self, signature: Signature, device: torch.device) -> None:
         verify_headers(header.exchange(self.group, header.whole(signature, device)).tolist())
 
@@ -74,6 +86,7 @@ class ExactSizeTransport(Transport):
     """What the transports share that sync with the host, in order to send only real rows."""
 
     handshake_type = ExactHandshake
+    handshake: ExactHandshake
     has_idle_rows = False
 
     def spare_sms(self, device: torch.device, sms: int) -> int:
@@ -154,7 +167,7 @@ class AllToAll(ExactSizeTransport):
     and `traffic` counts what it has sent. A `placement` arranges them otherwise. `TransportConfig` explains the rest.
     """
 
-    extras_type = Routes
+    extras_type: type[tuple[Any, ...]] = Routes
 
     def __init__(
         self,
@@ -169,6 +182,8 @@ class AllToAll(ExactSizeTransport):
         super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
 
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[Routes]:
+        if not self.handshake.speed.is_settled and ids.is_cuda:
+            self.handshake.measure_speed(signature, ids.device)
         return self.plan_directly(ops, ids, weights, signature)
 
     def empty_plan(self, ids: Tensor, weights: Tensor) -> Plan[Routes]:

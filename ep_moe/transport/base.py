@@ -173,7 +173,7 @@ class Transport(ABC):
             self.slots.sections,
             self.spare_sms(device, wave_count.SMS),
             self.wave_overhead_seconds,
-            self.crosses_network,
+            wave_count.rate_of_link(self.handshake.speed.bytes_per_second, self.crosses_network),
         )
 
     def spare_sms(self, device: torch.device, sms: int) -> int:

@@ -12,6 +12,7 @@ from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.transport import header
 from ep_moe.transport.call_order import order_of
 from ep_moe.transport.header import Refusal, Signature
+from ep_moe.transport.speed import Speed
 from ep_moe.transport.traffic import TrafficCounter
 
 _COPY_OFFSET = 499  # This prime keeps a copy's serial number away from those of its neighbours.
@@ -23,6 +24,8 @@ class Flagged(Exception):
 
 class Handshake:
     """This one compares the ranks' headers on the host. A transport whose header travels otherwise has a subclass."""
+
+    speed = Speed()  # A transport whose host never syncs cannot measure its link.
 
     def __init__(self, layout: ExpertLayout, counter: TrafficCounter) -> None:
         assert layout.group is not None
@@ -41,6 +44,10 @@ class Handshake:
 
     def agree(self, signature: Signature, device: torch.device) -> None:
         header.verify(header.exchange(self.group, header.whole(signature, device)).tolist())
+
+    def is_settled(self) -> bool:
+        """Whether all that decides the count of waves has been measured."""
+        return self.speed.is_settled
 
     def agreed_waves(self, extras: Any, proposed: int) -> int:
         """The count of waves to run, given a plan's `extras` and the count in this rank's signature."""

@@ -118,6 +118,8 @@ class TwoLevelAllToAll(ExactSizeTransport):
         self._section_size = self.slots.most_on_a_rank if has_wide_nodes else self.slots.section_size
 
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[RelayedRoutes]:
+        if not self.handshake.speed.is_settled and ids.is_cuda:
+            self.handshake.measure_speed(signature, ids.device)
         homes = self.slots.homes[ids.device]
         home_ranks, indices = homes
         relays = torch.stack([home_ranks - home_ranks % self.ranks_per_node + self._local_rank, indices])

@@ -1,7 +1,7 @@
 """How many waves a call gets, and where they are cut.
 
-The rule is a model of an H100 node. Other GPUs have about the same ratio of arithmetic to link, and near its threshold
-a wrong choice costs little either way.
+The rule has an H100's rate of arithmetic, and the link's rate as measured or else as assumed. Near its threshold, a
+wrong choice costs little either way.
 """
 
 import bisect
@@ -31,6 +31,12 @@ class Sizes(NamedTuple):
     intermediate: int
     itemsize: int
     fp8: bool  # The tokens are dispatched in fp8.
+    waits_per_tile: bool = False  # The first GEMM may start while its rows still arrive.
+
+
+def rate_of_link(measured: float | None, crosses_network: bool) -> float:
+    """The bytes that a rank sends in a second."""
+    return measured or (_NETWORK_BYTES_PER_SECOND if crosses_network else _NVLINK_BYTES_PER_SECOND)
 
 
 def most_waves(asked: WaveCount, slots: Slots) -> int:
@@ -56,19 +62,19 @@ def cut(sections: int, waves: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def best_count(
-    sizes: Sizes, ranks: int, sections: int, spare_sms: int, wave_overhead_seconds: float, crosses_network: bool
+    sizes: Sizes, ranks: int, sections: int, spare_sms: int, wave_overhead_seconds: float, link_rate: float
 ) -> int:
     """The count with the shortest forward under even routing, net of the spare SMs and of each wave's own cost."""
     gemms = _gemm_seconds(sizes)
     round_trip_bytes = (1 if sizes.fp8 else sizes.itemsize) + sizes.itemsize
-    transfers = _link_seconds(sizes, ranks, crosses_network, round_trip_bytes)
+    transfers = _link_seconds(sizes, ranks, link_rate, round_trip_bytes)
 
     def seconds(waves: int) -> float:
         if waves == 1:
             return gemms + transfers
         slowed_gemms = gemms * SMS / (SMS - spare_sms)
         first_share = cut(sections, waves)[1] / sections
-        exposed = _link_seconds(sizes, ranks, crosses_network, round_trip_bytes, first_share)
+        exposed = _link_seconds(sizes, ranks, link_rate, round_trip_bytes, first_share)
         on_device = max(slowed_gemms + exposed, slowed_gemms * first_share + transfers) + waves * wave_overhead_seconds
         return max(on_device, waves * _HOST_SECONDS_PER_WAVE)
 
@@ -76,10 +82,12 @@ def best_count(
 
 
 @functools.lru_cache(maxsize=1024)
-def early_count(sizes: Sizes, ranks: int, sections: int, waves: int, crosses_network: bool = False) -> int:
+def early_count(
+    sizes: Sizes, ranks: int, sections: int, waves: int, link_rate: float = _NVLINK_BYTES_PER_SECOND
+) -> int:
     """The first waves of a backward, whose GEMMs last until all of its rows have arrived. At most half, rounded up."""
     cuts = cut(sections, waves)
-    needed = cuts[1] + sections * _link_seconds(sizes, ranks, crosses_network, sizes.itemsize) / _gemm_seconds(sizes)
+    needed = cuts[1] + sections * _link_seconds(sizes, ranks, link_rate, sizes.itemsize) / _gemm_seconds(sizes)
     return min(bisect.bisect_left(cuts, needed), (waves + 1) // 2)
 
 
@@ -89,8 +97,7 @@ def _gemm_seconds(sizes: Sizes) -> float:
     return flops / (_FLOPS if sizes.itemsize <= 2 else _FLOPS_IN_FP32)
 
 
-def _link_seconds(sizes: Sizes, ranks: int, crosses_network: bool, bytes_per_value: int, share: float = 1) -> float:
+def _link_seconds(sizes: Sizes, ranks: int, link_rate: float, bytes_per_value: int, share: float = 1) -> float:
     """The time to move the rows that want this `share` of a rank's experts."""
     rows = sizes.tokens * (ranks - 1) * (1 - (1 - share / ranks) ** sizes.top_k)
-    rate = _NETWORK_BYTES_PER_SECOND if crosses_network else _NVLINK_BYTES_PER_SECOND
-    return rows * sizes.hidden * bytes_per_value / rate
+    return rows * sizes.hidden * bytes_per_value / link_rate

@@ -40,11 +40,19 @@ def test_bench_counts_the_bytes_and_compares_waves_and_the_usual_recipe(options)
     summary = json.loads(report[report.index("{") :])
     forward, train = summary["modes"].values()
     assert train["wire_bytes"] > 1.5 * forward["wire_bytes"] > 0
-    released = json.loads((PROGRAMS.parent / "released/v2/bench.json").read_text())
-    assert (summary["version"], summary.keys(), train.keys()) == (2, released.keys(), released["modes"]["train"].keys())
+    version = 3 if "--share-gpu" in options else 2
+    released = json.loads((PROGRAMS.parent / f"released/v{version}/bench.json").read_text())
+    assert (summary["version"], summary.keys()) == (version, released.keys())
+    assert train.keys() == released["modes"]["train"].keys()
     times = train["routed_ms"]
-    assert list(times) == ["experts alone", "waves=1 (chosen)", "waves=3", "waves=4", "usual recipe"]
-    assert train["exposed_ms"] == pytest.approx(times["waves=1 (chosen)"] - times["experts alone"])
+    is_streamed = "rows stream" in summary.get("link", "")
+    rows = (
+        ["streamed (chosen)", "with no overlap", "over NCCL"]
+        if is_streamed
+        else ["waves=1 (chosen)", "waves=3", "waves=4"]
+    )
+    assert list(times) == ["experts alone", *rows, "usual recipe"]
+    assert train["exposed_ms"] == pytest.approx(times[rows[0]] - times["experts alone"])
     assert "usual recipe" in bench_report.text(summary)
 
 

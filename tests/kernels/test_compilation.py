@@ -5,6 +5,7 @@ import pytest
 from processes import ON_CPUS, PROGRAMS, python, succeeded
 
 GEMMS = {"_matmul", "_swiglu_matmul", "_swiglu_backward_matmul", "_weight_gradient"}
+STREAMS = {"_send_rows", "_return_rows"}
 
 
 def compiled(*arguments):
@@ -20,6 +21,7 @@ def test_kernels_compile_without_a_gpu(capability, instructions):
     kernels = compiled(capability)
     assert {name for name, used in kernels if instructions <= used} >= GEMMS
     assert {"swiglu_bf16_to_bf16", "_route", "_permute_indices", "_place_assignments"} <= {name for name, _ in kernels}
+    assert {name for name, used in kernels if "bulk_group" in used} >= (STREAMS if capability == 90 else set())
     assert ("_matvec_sum", {".maxnreg"}) in kernels
 
 
@@ -46,7 +48,7 @@ def test_hopper_kernels_are_right_in_an_emulator():
     path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
     result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
     launched = [set(line.split()) for line in succeeded(result).splitlines()]
-    assert launched == [GEMMS] * 4 + [GEMMS - {"_weight_gradient"}] + [{"_reorder", "_mxfp4_gemm"}] * 4
+    assert launched == [GEMMS] * 4 + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
     assert "plain Triton takes over" not in result.stderr
 
 

@@ -17,7 +17,8 @@ from triton.compiler import make_backend  # noqa: E402
 from triton.experimental.gluon import language as gl  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 
-from ep_moe.kernels.triton_ops import blocks, internals, runtime  # noqa: E402
+from ep_moe.kernels.triton_ops import blocks, internals, runtime, tensor_maps  # noqa: E402
+from ep_moe.kernels.triton_ops.tensor_maps import Described, Geometry, with_descriptors  # noqa: E402
 
 TARGETS = {"nvidia": GPUTarget("cuda", 90, 32), "amd": GPUTarget("hip", "gfx942", 64)}
 GPU = torch.device("cuda:0")
@@ -30,7 +31,8 @@ def on_a_gpu(monkeypatch):
     monkeypatch.setattr(triton.runtime, "driver", driver)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     monkeypatch.setattr(runtime, "_launchers", {})
-    monkeypatch.setattr(internals, "_tensor_maps", {})
+    monkeypatch.setattr(tensor_maps, "_tensor_maps", {})
+    monkeypatch.setattr(internals, "_specializers", {})
     monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(1, (9, 0)))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
@@ -53,7 +55,7 @@ def remembered_functions():
     return [launcher.run for launcher in runtime._launchers.values()]
 
 
-def arguments(with_descriptors):
+def arguments(has_tma):
     yield None
     for edge, step in itertools.product([-(2**31), 0, 2**31, 2**63], [-16, -1, 0, 1, 16]):
         yield edge + step
@@ -61,30 +63,30 @@ def arguments(with_descriptors):
         for size in (64, 2**31 - 4, 2**31 + 64):  # never touched, so they take no memory
             tensor = torch.empty(size // dtype.itemsize, dtype=dtype)
             yield from (tensor, tensor[1:], tensor[8:12])
-    if with_descriptors:
+    if has_tma:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-        from triton.tools.ragged_tma import create_ragged_descriptor
 
         for dtype, box in itertools.product([torch.bfloat16, torch.float16], [[64, 64], [32, 64]]):
             base = torch.empty(64, 64, dtype=dtype)
-            yield blocks.Descriptor(base, base.shape, base.stride(), box)
-            yield create_ragged_descriptor(base, box)
+            yield Described(base, blocks.geometry(base.shape, base.stride(), tuple(box)))
+            yield Described(base, blocks.geometry((1, *base.shape), (4096, *base.stride()), (1, *box)))
             for swizzle in (64, 128):
-                yield TensorDescriptor(base, base.shape, base.stride(), box, gl.NVMMASharedLayout(swizzle, 16, 2))
+                layout = gl.NVMMASharedLayout(swizzle, 16, 2)
+                yield Described(base, Geometry(TensorDescriptor, base.shape, base.stride(), box, layout))
 
 
 @pytest.mark.usefixtures("on_a_gpu")
-@pytest.mark.parametrize("vendor", TARGETS)
-def test_each_launch_runs_the_kernel_that_triton_would_choose(vendor, monkeypatch):
+@pytest.mark.parametrize(("vendor", "unspecialized"), [("nvidia", []), ("nvidia", ["value"]), ("amd", [])])
+def test_each_launch_runs_the_kernel_that_triton_would_choose(vendor, unspecialized, monkeypatch):
     """Triton's own binder makes each key. A compiled kernel is only a record of the key that it was made for."""
-    function = JITFunction(one_of_each)
+    function = JITFunction(one_of_each, do_not_specialize=unspecialized)
     binder = create_function_from_signature(function.signature, function.params, make_backend(TARGETS[vendor]))
     ran = []
     dispatches = []
 
     def tritons_key(*args, num_warps=4, **_):
         knobs = triton.knobs.runtime.debug, triton.knobs.compilation.instrumentation_mode
-        return str(binder(*args)[1]), num_warps, knobs
+        return str(binder(*with_descriptors(args))[1]), num_warps, knobs
 
     def dispatch(*args, **options):
         key = tritons_key(*args, **options)
@@ -96,14 +98,14 @@ def test_each_launch_runs_the_kernel_that_triton_would_choose(vendor, monkeypatc
     monkeypatch.setattr(runtime, "hardware", lambda device: runtime.Hardware(1, (0, 0) if vendor == "amd" else (9, 0)))
     monkeypatch.setattr(torch.version, "hip", "7.0" if vendor == "amd" else None)
 
-    values = list(arguments(with_descriptors=vendor == "nvidia"))
+    values = list(arguments(has_tma=vendor == "nvidia"))
     for debug, mode in [(False, ""), (True, ""), (False, "consan")]:
         monkeypatch.setattr(triton.knobs.runtime, "debug", debug)
         monkeypatch.setattr(triton.knobs.compilation, "instrumentation_mode", mode)
         for value, constant, options in itertools.product(values * 2, [1, 2], [{}, dict(num_warps=8)]):
             runtime.launch(kernel, GPU, (1,), value, constant, **options)
             assert ran.pop() == tritons_key(value, constant, **options)
-    assert len(dispatches) == len(set(dispatches))
+    assert unspecialized or len(dispatches) == len(set(dispatches))
 
 
 def nvidia_launcher(calls, scratch=0):
@@ -181,8 +183,8 @@ SIGNATURE = dict(first="tensordesc<bf16[8,16]>", count="i32", second="tensordesc
 METADATA = [dict(swizzle=swizzle, elem_size=2, elem_type=9, block_size=[8, 16], fp4_padded=False) for swizzle in (0, 1)]
 
 
-def describe(tensor, padding="zero"):
-    return blocks.Descriptor(tensor, tensor.shape, tensor.stride(), [8, 16], padding)
+def describe(tensor, box=(8, 16)):
+    return Described(tensor, blocks.geometry(tensor.shape, tensor.stride(), box))
 
 
 @pytest.fixture
@@ -213,14 +215,16 @@ def test_remembered_tensor_maps_are_those_that_triton_would_make(encoded):
     calls = []
     kernel, launcher = kernel_with_descriptors(calls)
     base = torch.empty(64, 64, dtype=torch.bfloat16)
-    descriptors = [describe(view) for view in (base, base[32:], base[:32], base[::2])] + [describe(base, "nan")]
+    descriptors = [describe(view) for view in (base, base[32:], base[:32], base[::2])]
     runtime.launch(kernel, GPU, (1,), descriptors[0], 3, descriptors[0], "constant")
     made = 0
     for first, second in itertools.product(descriptors, repeat=2):
         encoded.clear()
         runtime.launch(kernel, GPU, (5,), first, 3, second, "constant")
         made += len(encoded)
-        launcher(5, 1, 1, STREAM, "function", "metadata", None, None, None, first, 3, second, "constant")
+        launcher(
+            5, 1, 1, STREAM, "function", "metadata", None, None, None, *with_descriptors([first, 3, second, "constant"])
+        )
         assert calls[-2] == calls[-1]
     assert made == 2 * len(descriptors)
 
@@ -228,7 +232,7 @@ def test_remembered_tensor_maps_are_those_that_triton_would_make(encoded):
 @pytest.mark.usefixtures("encoded")
 @pytest.mark.parametrize("metadata", [METADATA, []], ids=["with TMA", "without"])
 def test_remembered_tensor_maps_are_bounded_and_keep_no_tensor_alive(metadata, monkeypatch):
-    monkeypatch.setattr(internals, "_MOST_TENSOR_MAPS", 4)
+    monkeypatch.setattr(tensor_maps, "_MOST_TENSOR_MAPS", 4)
     calls = []
     kernel, _ = kernel_with_descriptors(calls, metadata)
     for rows in range(1, 20):
@@ -238,7 +242,7 @@ def test_remembered_tensor_maps_are_bounded_and_keep_no_tensor_alive(metadata, m
         alive = weakref.ref(tensor)
         del tensor
         assert alive() is None
-        assert len(internals._tensor_maps) <= 4
+        assert len(tensor_maps._tensor_maps) <= 4
 
 
 def wrap_and_add_an_argument(launcher, signature, metadata):
@@ -279,27 +283,27 @@ def test_a_remembered_launch_with_descriptors_gives_the_bits_of_tritons_dispatch
     if not runtime.hardware(device).uses_tma:
         pytest.skip("needs TMA")
     monkeypatch.setattr(runtime, "_launchers", {})
-    monkeypatch.setattr(internals, "_tensor_maps", {})
+    monkeypatch.setattr(tensor_maps, "_tensor_maps", {})
     values = torch.randn(256, 128, device=device, dtype=torch.bfloat16)
     views = [values[:128, :64], values[128:, :64], values[:50, :64], values[:128, :40], values[::2, :64]]
 
     def add(left, right, remembered):
         out = values.new_empty(128, 64)
-        left, right = (blocks.Descriptor(view, view.shape, view.stride(), [32, 64]) for view in (left, right))
+        left, right = (describe(view, (32, 64)) for view in (left, right))
         if remembered:
             runtime.launch(add_tiles, device, (4,), left, out, right)
         else:
-            add_tiles[4,](left, out, right)
+            add_tiles[4,](left.descriptor(), out, right.descriptor())
         return out
 
     for left, right in itertools.product(views, repeat=2):
         values.normal_()
         assert torch.equal(add(left, right, remembered=True), add(left, right, remembered=False))
-    assert internals._tensor_maps, "Triton's wrapper was not skipped"
+    assert tensor_maps._tensor_maps, "Triton's wrapper was not skipped"
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = add(views[0], views[1], remembered=True)
-    internals._tensor_maps.clear()
+    tensor_maps._tensor_maps.clear()
     add(views[2], views[3], remembered=True)
     values.normal_()
     graph.replay()

@@ -14,10 +14,21 @@ import ep_moe
 from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import internals, runtime
-from ep_moe.kernels.types import Inbox, Listed, UnreducedRows
+from ep_moe.kernels.triton_ops.tensor_maps import with_descriptors
+from ep_moe.kernels.types import Departures, Inbox, Listed, Peers, Signals, Transfer, UnreducedRows
 from ep_moe.transport.header import COMPLAINTS, FIXED_WORDS, WORDS
+from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
-INSTRUCTIONS = "wgmma", "cp.async.bulk.tensor", "mma.sync", "setmaxnreg", "tcgen05.mma", "v_mfma", ".maxnreg"
+INSTRUCTIONS = (
+    "bulk_group",
+    "wgmma",
+    "cp.async.bulk.tensor",
+    "mma.sync",
+    "setmaxnreg",
+    "tcgen05.mma",
+    "v_mfma",
+    ".maxnreg",
+)
 # sm_86 and sm_89 run the sm_80 tiles in less than an A100 has.
 SHARED_KIB = {80: 99, 90: 227, 100: 227, "gfx942": 64}
 TENSOR_MEMORY_COLUMNS = 512
@@ -47,16 +58,15 @@ def compile_instead_of_launching(architecture, report):
     triton_ops.unsupported_reason = lambda *_: None
     select = kernels.select.__wrapped__
     kernels.select = lambda backend, device, dtype: select("triton", device, dtype)
-    run = triton.JITFunction.run
     chosen = {}
 
-    def compile_only(kernel, *args, grid, **options):
-        compiled = run(kernel, *args, grid=grid, **options | dict(warmup=True))
+    def compile_only(kernel, grid, args, options):
+        compiled = kernel.run(*with_descriptors(args), grid=grid, warmup=True, **options)
         traits, _ = internals.specialize(kernel, args)  # as a launch on a GPU would, to remember Triton's choice
         assert chosen.setdefault((*traits, *options.items()), compiled.hash) == compiled.hash, compiled.name
         return report(compiled)
 
-    triton.JITFunction.run = compile_only
+    runtime.dispatch = compile_only
 
 
 def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss=False, rank=0, precision="full"):
@@ -140,6 +150,37 @@ def transport_kernels():
     triton_ops.assert_agreement(positions[0], positions, COMPLAINTS)
 
 
+def streaming_kernels():
+    room = Room(256, 256, 256, 256)
+    memory = Memory.divide(torch.zeros(room.total_bytes(8), dtype=torch.uint8), room, 8)
+    targets = tuple(map(memory.written_by, range(8)))
+    peers = Peers(memory.signals, memory.messages, targets, address_table(targets))
+    transfer = Transfer(3, 1, 16, 600.0)
+    ids = torch.zeros(100, 6, dtype=torch.int32)
+    messages = torch.zeros(8, WORDS, dtype=torch.int32)
+    places = ids.flatten().long()
+    x = torch.empty(4, 2880, dtype=torch.bfloat16)
+    _, records = triton_ops.write_records(ids, ids.float(), ids[:2], ids[0], messages, True)
+    starts = triton_ops.swap_messages(messages, records, FIXED_WORDS, 4, 1, peers, 1, 600.0, messages)
+    grouping, weights = triton_ops.read_records(memory.records[:, 0], messages, FIXED_WORDS, 4, 100, 6, places)
+    triton_ops.send_rows(x, Departures(records, starts, 6), peers, transfer)
+    triton_ops.await_peers(peers, transfer, 2, 1)
+    triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, transfer, True)
+    return peers.signals
+
+
+def signalled_gemms(words):
+    signals = Signals(words, None)
+    signals.rows_are_arriving = True
+    signals.wants_progress = True
+    w = torch.empty(4, 512, 512, dtype=torch.bfloat16)
+    ops = kernels.select("triton", w.device, w.dtype)
+    grouping = kernels.torch_ops.group_by_key(torch.zeros(512, 2, dtype=torch.int64), 4)
+    plan = ops.plan_tiles(grouping, w.dtype, spare_sms=16)._replace(signals=signals)
+    _, pre = ops.swiglu_matmul(plan, w[0], (w,), None, ep_moe.SwiGLU(), False, True)
+    ops.matmul(plan, pre, (w,))
+
+
 def reraise(kernels, error):
     raise error
 
@@ -153,6 +194,8 @@ def check(kernel, architecture):
         assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
     if kernel.name in ("_spread_rows", "_sum_rows", "_send_listed") and "atom." in code.replace("red.", "atom."):
         assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
+    if kernel.name in ("_send_rows", "_return_rows"):
+        assert not re.search(r"bar(rier)?(\.cta)?\.sync", code), "their warps branch apart, so a barrier would hang"
     print(kernel.name, *(word for word in INSTRUCTIONS if word in code))
 
 
@@ -171,6 +214,7 @@ def main(architecture, hopper):
     if architecture == 90:
         step(512, torch.bfloat16, "x", rank=16)
     step(512, torch.bfloat16)
+    signalled_gemms(streaming_kernels())
     if hopper:
         packed_forward(ep_moe.Fp8Weight, 512)
         for tokens in (1, 40, 512):

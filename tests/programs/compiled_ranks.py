@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import hosts
+from stand_ins import LinkOfFiles, StreamedProcesses
 
 from ep_moe import MoE, MoEConfig, Placement, RouterConfig, TransportConfig, TwoLevelAllToAll, plan_placement, training
 
@@ -31,6 +32,16 @@ torch.testing.assert_close(*[torch.autograd.grad(run(x), (x, *layer.parameters()
 layer = MoE(MoEConfig(32, 16, 8, 2), transport=TwoLevelAllToAll(8, dist.group.WORLD, 1, waves=2))
 compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
 torch.testing.assert_close(*[torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)])
+
+# The trial runs within the first compiled call. The second layer's rows are too narrow to stream.
+LinkOfFiles.backend = "torch"
+for hidden in (32, 33):
+    layer = MoE(MoEConfig(hidden, 16, 8, 2), dist.group.WORLD, transport=StreamedProcesses)
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if hidden == 32 else "aot_eager")
+    x = torch.randn(9 + dist.get_rank(), hidden, requires_grad=True)
+    results = [torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)]
+    torch.testing.assert_close(*results)
+    assert layer.transport.handshake.choice.link is not None
 
 for host in ("ddp", "fsdp"):
     mesh = hosts.make_mesh(dist.group.WORLD, 2)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ep_moe import expert_parallel, fused_experts
 from ep_moe.kernels import select
 from ep_moe.kernels.triton_ops import runtime
+from ep_moe.kernels.types import Transfer
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.streaming.trial import choice_of
@@ -98,7 +99,9 @@ def draw_tokens(count, skew):
 def delayed(operation):
     def call(*args, **options):
         if random.random() < 0.1:
-            torch.cuda._sleep(random.randrange(3_000_000))
+            streams = [arg.stream for arg in args if isinstance(arg, Transfer)]
+            with torch.cuda.stream(streams[0] if streams else None):
+                torch.cuda._sleep(random.randrange(3_000_000))
         return operation(*args, **options)
 
     return call

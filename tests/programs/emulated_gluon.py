@@ -181,6 +181,8 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
     code, data = number(code), [argument.handle.data for argument in arguments]
     if code.startswith("fence"):
         return None
+    if code.startswith("cp.async.bulk.wait_group"):
+        return finish(mine.stores, 0)
     if "smid" in code:
         return tl.program_id(0)
     if code.startswith("cvt.rn"):
@@ -250,7 +252,7 @@ module(
     f"{GLUON}.language", __getattr__=lambda name: getattr(tl, name), shared_memory_descriptor=Shared, barrier=nothing,
     allocate_shared_memory=allocate_shared_memory, warp_specialize=warp_specialize, num_warps=lambda: 4,
     arange=lambda first, end, layout: tl.arange(first, end), convert_layout=lambda values, *_, **__: values,
-    zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
+    to_tensor=interpreter._implicit_cvt, zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
     NVMMASharedLayout=lambda width, *_: SimpleNamespace(width=width),
     SwizzledSharedLayout=lambda *_: SimpleNamespace(width=0),
     **dict.fromkeys(["BlockedLayout", "SliceLayout", "DotOperandLayout"], nothing),

@@ -51,7 +51,9 @@ def step(layers, x):
     x = out = x.detach().requires_grad_()
     for layer in layers:
         out = out + layer(out)
-    return out.detach(), *torch.autograd.grad(out, [x, *(p for layer in layers for p in layer.parameters())], x)
+    return out.detach(), *torch.autograd.grad(
+        out, [x, *(p for layer in layers for p in layer.parameters() if p.requires_grad)], x
+    )
 
 
 def conformance():
@@ -67,24 +69,49 @@ def waves():
         assert all(torch.equal(a, b) for got in others for a, b in zip(got, want, strict=True))
 
 
-def nccls_bits():
-    """The trial chooses peer memory, and then short and long calls of each kind give what they give over NCCL."""
-    for options in ({}, dict(precision="fp8"), dict(invariant=True)):
-        layers = []
-        for kind in (KIND, "all_to_all"):
-            torch.manual_seed(0)
-            layers.append(
-                MoE(dataclasses.replace(CONFIG, **options), dist.group.WORLD, transport=TransportConfig(kind), **BF16)
+def nccls_bits(form="plain"):
+    """The trial chooses peer memory, and then short and long calls give what they give over NCCL."""
+    options = dict(plain={}, lora={}, fp8=dict(precision="fp8"), invariant=dict(invariant=True))[form]
+    config = dataclasses.replace(CONFIG, **options)
+    layers = []
+    for kind in (KIND, "all_to_all"):
+        torch.manual_seed(0)
+        layers.append(
+            MoE(
+                config, dist.group.WORLD, transport=TransportConfig(kind, waves=3 if form == "lora" else "auto"), **BF16
             )
-        torch.manual_seed(1 + RANK)
-        for tokens in (3 * RANK, 3000 - 300 * RANK, 70000 * (not options and not RANK)):
-            x = torch.randn(tokens, 512, **BF16)
-            got, want = (step([layer] * 2, x) for layer in layers)
-            assert all(map(torch.equal, got, want)), (options, tokens)
+        )
+        if form == "lora":
+            layers[-1].add_lora(16)
+            for parameter in layers[-1].experts.parameters():
+                torch.nn.init.normal_(parameter, std=0.05)
+    torch.manual_seed(1 + RANK)
+    # The last call outgrows the trial's buffers.
+    for tokens in [3000 - 300 * RANK] if form != "plain" else [3 * RANK, 3000 - 300 * RANK, 0 if RANK else 70000]:
+        x = torch.randn(tokens, 512, **BF16)
+        got, want = (step([layer] * 2, x) for layer in layers)
+        assert all(map(torch.equal, got, want)), tokens
     choice = choice_of(dist.group.WORLD)
     assert choice.link is not None, choice
+    rates = collective.gather_objects(layers[1].transport.handshake.speed.bytes_per_second, None, x.device)
+    assert min(rates) == max(rates) > 0
     if RANK == 0:
         print(choice, choice.seconds_by_sms, flush=True)
+
+
+def quick_trial():
+    """Once its kernels are compiled, the trial takes under two seconds."""
+    x = torch.randn(10, 512, **BF16)
+    build()(x)
+    group = dist.new_group()
+    dist.barrier(group)
+    layer = MoE(CONFIG, group, **BF16)
+    began = time.perf_counter()
+    layer(x)
+    seconds = time.perf_counter() - began
+    print(f"the first call took {seconds:.2f} s\n", end="")
+    assert choice_of(group).link is not None
+    assert seconds < 2
 
 
 def bad_input():

@@ -7,10 +7,12 @@ import haste
 import torch
 from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
 from experts.test_formats import MATRICES, Packed
+from stand_ins import StreamedThreads
 
-from ep_moe import Mxfp4Weight, fused_experts, reference
+from ep_moe import Mxfp4Weight, expert_parallel, fused_experts, reference, simulate
 from ep_moe.kernels import hopper_ops
 from ep_moe.kernels.hopper_ops import ring
+from ep_moe.kernels.types.streams import PROGRESS
 
 launched = []
 on_hopper = functools.partial(fused_experts, backend=hopper_ops)
@@ -34,6 +36,23 @@ def in_fp8(inter, form):
     assert max(errors.values()) < 0.01, errors
 
 
+def streamed(precision):
+    """Each tile looks at its section's flag, and the down projection counts all its values."""
+    problem = Problem(140, 528, 384, 2, 1, torch.float16)
+    want = problem.solve(on_hopper, frozen=("w13", "w2"), precision=precision)
+
+    def on_rank(group):
+        transport = StreamedThreads(2, group)
+        got = problem.solve(
+            expert_parallel, frozen=("w13", "w2"), transport=transport, backend=hopper_ops, precision=precision
+        )
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        counts = transport.handshake.choice.link.peers.signals[PROGRESS : PROGRESS + 2]
+        assert torch.equal(counts, 528 * problem["ids"][:, 0].bincount()), counts
+
+    simulate(on_rank, 1)
+
+
 def unpacked():
     problem = Packed(Mxfp4Weight, 384, 288, 160, 1, 1, torch.bfloat16, interleaved=True, activation=GPT_OSS)
     problem["ids"][70:] = -1
@@ -54,7 +73,8 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
-    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss"), (unpacked,)]
+    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss")]
+    cases += [(streamed, "full"), (streamed, "fp8"), (unpacked,)]
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
     cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one

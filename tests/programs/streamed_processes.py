@@ -15,16 +15,22 @@ from triton.runtime.interpreter import interpreter_builder as builder
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import haste
 from cases import Problem
-from stand_ins import LinkOfFiles, StreamedProcesses
+from stand_ins import StreamedProcesses
 
 from ep_moe import AllToAll, expert_parallel
+from ep_moe.kernels import triton_ops
 
 
-def delayed(self, launch, after_current):
+def delayed(operation):
     """Before a write or before a read, a rank may fall behind."""
-    time.sleep(delays.choice([0, 0, 0.05]))
-    launch()
-    time.sleep(delays.choice([0, 0, 0.05]))
+
+    def call(*args):
+        time.sleep(delays.choice([0, 0, 0.05]))
+        result = operation(*args)
+        time.sleep(delays.choice([0, 0, 0.05]))
+        return result
+
+    return call
 
 
 haste.trim_the_interpreter()
@@ -33,7 +39,8 @@ builder.options = dataclasses.replace(builder.options, debug=True, sanitize_over
 dist.init_process_group("gloo")
 group = dist.group.WORLD
 delays = random.Random(group.rank())
-LinkOfFiles.run_beside = delayed
+for name in ("swap_messages", "send_rows", "return_rows", "await_peers"):
+    setattr(triton_ops, name, delayed(getattr(triton_ops, name)))
 torch.manual_seed(0)
 CASES = [
     ([3, 0, 5], 16, 7, torch.float16, (), {}),

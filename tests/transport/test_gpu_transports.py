@@ -43,7 +43,12 @@ def test_what_one_transport_asks_of_torch(kind, checks):
 
 @pytest.mark.parametrize(
     ("ranks", "checks"),
-    [(2, "nccls_bits bad_input two_streams one_sync conformance compiled"), (4, "nccls_bits rebalanced_training")],
+    [
+        (2, "nccls_bits bad_input two_streams one_sync quick_trial"),
+        (2, "nccls_bits:fp8 nccls_bits:invariant nccls_bits:lora"),
+        (2, "conformance compiled"),
+        (4, "nccls_bits rebalanced_training"),
+    ],
 )
 def test_the_default_streams_through_peer_memory(ranks, checks):
     output = succeeded(torchrun(ranks, PROGRAM, "auto", *checks.split()))

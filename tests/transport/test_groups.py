@@ -11,7 +11,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ep_moe import AllToAll, MoE, MoEConfig, StaticAllToAll, TwoLevelAllToAll, simulate
 from ep_moe.distributed import collective
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.runner import ExpertRunner
+from ep_moe.transport import choice
 from ep_moe.transport.collective_waves import nccl_sms
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.wave_count import Sizes
 
 QWEN3_235B = Sizes(tokens=8192, top_k=8, hidden=4096, intermediate=1536, itemsize=2, fp8=False)
@@ -116,3 +120,32 @@ def test_two_levels_know_of_their_network_with_no_launcher(monkeypatch):
 
     on_one_node, on_two = simulate(waves, 8)[0]
     assert on_one_node == 1 < on_two
+
+
+def test_a_slow_measured_link_turns_the_overlap_on_from_the_next_call(monkeypatch):
+    monkeypatch.setattr(AllToAll, "spare_sms", lambda *_: 32)
+
+    def waves(group):
+        transport = AllToAll(128, group)
+        runner = ExpertRunner(ExpertOptions(), transport)
+        speed = transport.handshake.speed
+        sizes = (8192, 4096), (8192, 8), (16, 3072, 4096), (16, 4096, 1536)
+        x, weights, w13, w2 = (torch.zeros((), dtype=torch.bfloat16).expand(size) for size in sizes)
+        counts = []
+        for speed.is_settled, speed.bytes_per_second in [(False, None), (True, 25e9)]:
+            call = runner.admit(x, torch.zeros(8192, 8, dtype=torch.int64), weights, w13, w2, None, None)
+            counts.append(call.form.signature.waves)
+        return counts
+
+    assumed, measured = simulate(waves, 8)[0]
+    assert assumed == 1 < measured
+
+
+@pytest.mark.parametrize(
+    ("sizes", "has_nccl", "kind"),
+    [([4], True, StreamedAllToAll), ([4], False, AllToAll), ([1], True, AllToAll), ([1, 1], True, AllToAll)],
+)
+def test_the_default_may_stream_only_among_the_gpus_of_one_machine(sizes, has_nccl, kind, monkeypatch):
+    monkeypatch.setattr(choice, "uses_nccl", lambda group, device: has_nccl)
+    with launched(sizes, 0, monkeypatch) as group:
+        assert type(MoE(MoEConfig(8, 8, 8, 2), group, device="meta").transport) is kind

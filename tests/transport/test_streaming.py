@@ -4,8 +4,11 @@ import functools
 import gc
 import logging
 import random
+import re
 import time
+import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +18,8 @@ from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 from stand_ins import LinkOfThreads, StreamedThreads
 
 from ep_moe import AllToAll, LoraWeight, MoE, MoEConfig, Placement, expert_parallel, simulate
+from ep_moe.cli.measuring import layers
+from ep_moe.kernels import torch_ops
 from ep_moe.testing import on_ranks
 from ep_moe.transport.peer_access import NoPeerAccess
 from ep_moe.transport.streaming.trial import choice_of, fewest_sms
@@ -55,6 +60,7 @@ def test_the_choice_of_link_changes_no_bit(seed):
     placement = None if spare is None or experts < len(tokens) else Placement.contiguous(experts, len(tokens), spare)
     options = [{}, dict(invariant=True), dict(precision="fp8"), dict(call=with_lora)][seed % 4]
     transport_options = dict(chunks=choose([1, 2]), fp8=not options and choose([False, True]), placement=placement)
+    transport_options["waves"] = choose(["auto", 1, 3])
     if "call" in options:
         problem["a"] = torch.randn(experts, 4, 8).to(dtype)
         problem["b"] = torch.randn(experts, 16, 4).to(dtype)
@@ -164,9 +170,8 @@ def losing(*parts):
 class Slow(LinkOfThreads):
     slowest_over_nccl = 1.5
 
-    def run_beside(self, launch, after_current):
+    def fork(self):
         time.sleep(0.05 * self.rank)
-        launch()
 
 
 class UnsupportedOnOne(LinkOfThreads):
@@ -287,3 +292,30 @@ def test_a_first_call_in_inference_mode_leaves_buffers_that_training_can_use():
         assert_close(solve(problem, group, 4, StreamedThreads), want, problem.dtype)
 
     simulate(on_rank, 2)
+
+
+def test_ranks_that_all_fail_between_dispatch_and_combine_can_go_on():
+    problem = Problem(8, 16, 8, 4, 2)
+    failing = types.ModuleType("failing")
+    vars(failing).update(vars(torch_ops), matmul=mock.Mock(side_effect=torch.OutOfMemoryError))
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, 4, StreamedThreads)
+        with pytest.raises(torch.OutOfMemoryError):
+            problem.solve(expert_parallel, tensors, transport=transport, backend=failing)
+        assert_nccls_bits(problem, group, 4)
+
+    simulate(on_rank, 2)
+
+
+def test_the_commands_say_what_was_chosen_and_why():
+    def on_rank(group, board):
+        layer = MoE(MoEConfig(16, 8, 4, 2), group, transport=over(board), device=DEVICE)
+        layer(torch.randn(5, 16, device=DEVICE))
+        return layers.describe_link(layer)
+
+    sound, _ = simulate(functools.partial(on_rank, board=LinkOfThreads), 2)
+    assert re.search(r"rows stream through peer memory on \d+ SMs, because the results had NCCL's bits", sound)
+    assert "by the count of SMs" in sound
+    refused, _ = simulate(functools.partial(on_rank, board=UnsupportedOnOne), 2)
+    assert refused == "Between the ranks, rows move by all-to-alls, because this rank is set up otherwise"

@@ -32,6 +32,7 @@ def text(summary: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             f"{_title(summary)}\nMeasured ceilings: {ceiling['TFLOP/s']:.3g} TFLOP/s, {ceiling['TB/s']:.3g} TB/s",
+            *([summary["link"]] if "link" in summary else []),
             table(["", "ms", "TFLOP/s", "TB/s of weights", "peak memory", "to other ranks"], totals),
             table(["stage, ms", *modes], stages),
             *([_overlap_table(modes)] if summary["version"] > 1 else []),

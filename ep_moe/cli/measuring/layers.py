@@ -11,6 +11,7 @@ from ep_moe.cli.options import choose_transport, positive
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig
 from ep_moe.layer.moe import MoE
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 
 
 def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
@@ -33,3 +34,21 @@ def random_layer(config: MoEConfig, rank: Rank, args: argparse.Namespace, local:
             torch.nn.init.normal_(bias, std=0.05)
     torch.manual_seed(args.seed + 1 + rank.group.rank())
     return layer
+
+
+def describe_link(layer: MoE) -> str | None:
+    """What the layer's first call on a GPU chose and measured, or None if it had nothing to measure."""
+    transport = layer.transport
+    if transport is None:
+        return None
+    lines = []
+    if isinstance(transport, StreamedAllToAll):
+        choice = transport.handshake.choice
+        lines.append(f"Between the ranks, {choice}")
+        if choice.seconds_by_sms:
+            times = [f"{1e3 * seconds:.2f} ms on {sms}" for sms, seconds in sorted(choice.seconds_by_sms.items())]
+            lines.append(f"That round trip by the count of SMs: {', '.join(times)}")
+    rate = transport.handshake.speed.bytes_per_second
+    if rate is not None:
+        lines.append(f"An all-to-all carries {rate / 1e9:.3g} GB/s from each rank")
+    return "\n".join(lines) or None

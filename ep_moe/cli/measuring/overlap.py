@@ -13,7 +13,9 @@ from ep_moe.cli.ranks import Rank
 from ep_moe.cli.usual_recipe import usual_recipe
 from ep_moe.layer.moe import MoE
 from ep_moe.pipeline.functions import expert_parallel, fused_experts
+from ep_moe.transport.base import Transport
 from ep_moe.transport.choice import make_transport
+from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.wave_count import COUNTS, Sizes
 
 ALONE, USUAL, CHOSEN = "experts alone", "usual recipe", " (chosen)"
@@ -46,16 +48,32 @@ def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step
     options: dict[str, Any] = dict(backend=backend, invariant=config.invariant, precision=config.precision)
     found = {ALONE: step(functools.partial(fused_experts, **options), rows, same_work)}
     sizes = Sizes(len(x) // settings.chunks, config.top_k, w2.shape[1], w2.shape[2], x.itemsize, settings.fp8)
-    for waves in dict.fromkeys((settings.waves, *COUNTS)):
-        choice = dataclasses.replace(settings, waves=waves)
-        transport = make_transport(choice, config.num_experts, config.experts_per_row, rank.group)
-        name = f"waves={transport.count_waves(sizes, x.device)}"
-        name += CHOSEN * (waves == settings.waves)
-        if name + CHOSEN not in found:
-            found[name] = step(functools.partial(expert_parallel, transport=transport, **options))
+    for name, transport in _transports(layer, sizes, rank).items():
+        found[name] = step(functools.partial(expert_parallel, transport=transport, **options))
     is_aligned = not (config.hidden_size % 8 or config.intermediate_size % 8)
     if is_aligned and config.num_experts % rank.group.size() == 0:
         found[USUAL] = step(functools.partial(usual_recipe, group=rank.group), ids=routing.ids.clamp(min=0))
+    return found
+
+
+def _transports(layer: MoE, sizes: Sizes, rank: Rank) -> dict[str, Transport]:
+    """The layer's own settings come first. Rows that stream are compared with no overlap, and with NCCL."""
+    config = layer.config
+    settings = config.transport
+
+    def build(**changes: Any) -> Transport:
+        choice = dataclasses.replace(settings, **changes)
+        return make_transport(choice, config.num_experts, config.experts_per_row, rank.group)
+
+    if isinstance(layer.transport, StreamedAllToAll) and layer.transport.handshake.choice.link is not None:
+        return {"streamed" + CHOSEN: build(), "with no overlap": build(waves=1), "over NCCL": build(kind="all_to_all")}
+    found = {}
+    for waves in dict.fromkeys((settings.waves, *COUNTS)):
+        transport = build(waves=waves)
+        name = f"waves={transport.count_waves(sizes, rank.device)}"
+        name += CHOSEN * (waves == settings.waves)
+        if name + CHOSEN not in found:
+            found[name] = transport
     return found
 
 

@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT
 from ep_moe.kernels.hopper_ops.scheduler import claim_id, preferred_ids
 from ep_moe.kernels.triton_ops import runtime
-from ep_moe.kernels.triton_ops.gemm.tiles import COUNTERS, locate_tile, start_gemm
+from ep_moe.kernels.triton_ops.gemm.tiles import counters_for_grid, locate_tile, start_gemm
 from ep_moe.kernels.types import TilePlan
 
 STAGES = gl.constexpr(4)
@@ -80,7 +80,7 @@ def run(
     Build both tuples where they are passed: in Triton 3.6, assigning a tuple turns its constants into tensors.
     """
     start_gemm(table, BLOCK_M)
-    program = claim_id(preferred, table + COUNTERS)
+    program = claim_id(preferred, counters_for_grid(table))
     left = gl.allocate_shared_memory(DTYPE, [2 * STAGES, BOX, BOX], BOX_LAYOUT)
     right = gl.allocate_shared_memory(DTYPE, [4 * STAGES, BOX, BOX], BOX_LAYOUT)
     outgoing = gl.allocate_shared_memory(DTYPE, [4, BOX, BOX], BOX_LAYOUT)

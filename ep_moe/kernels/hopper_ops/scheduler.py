@@ -29,8 +29,9 @@ def preferred_ids(device: torch.device, programs: int) -> Tensor:
         return preferred
     sms = runtime.hardware(device).sms
     members = torch.zeros(_PROBES, _CLUSTER, dtype=torch.int64, device=device)
-    options = dict(num_ctas=_CLUSTER, num_warps=_THREADS // 32)
-    runtime.launch(_probe, device, (_PROBES,), members, sms, _CLUSTER, _THREADS, **options)
+    runtime.launch(
+        _probe, device, (_PROBES,), members, sms, _CLUSTER, _THREADS, num_ctas=_CLUSTER, num_warps=_THREADS // 32
+    )
     gpc = torch.arange(sms, device=device)  # A GPC is named after its lowest SM.
     for _ in range(4):
         lowest = gpc[members].amin(1, keepdim=True).expand_as(members)

@@ -10,12 +10,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ep_moe.kernels.choice.forms import TMA_ALIGNMENT, strides_suit_tma
 from ep_moe.kernels.triton_ops.internals import SkipChecks
 from ep_moe.kernels.triton_ops.runtime import COMPILED
+from ep_moe.kernels.triton_ops.tensor_maps import Geometry
 
 _strides_suit_tma = functools.lru_cache(maxsize=1024)(strides_suit_tma)
 
 
-class Descriptor(SkipChecks, TensorDescriptor):
+class _Descriptor(SkipChecks, TensorDescriptor):
     """Of a tensor that is known to suit TMA."""
+
+
+@functools.lru_cache(maxsize=1024)
+def geometry(shape: tuple[int, ...], strides: tuple[int, ...], block_shape: tuple[int, ...]) -> Geometry:
+    return Geometry(_Descriptor, shape, strides, block_shape)
 
 
 def suits_tma(tensor: Tensor) -> bool:

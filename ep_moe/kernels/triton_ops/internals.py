@@ -14,38 +14,38 @@ releases are in `hopper_ops.compat`, because plain Triton must work without Gluo
 import copy
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from ep_moe.kernels.triton_ops.tensor_maps import Described, Expander, with_descriptors
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _runtime_knobs = triton.knobs.runtime
 _compilation_knobs = triton.knobs.compilation
 _launch_hooks = triton.knobs.runtime.launch_enter_hook
-_variable_positions: dict[object, list[int]] = {}
 
-# A model needs some fifteen tensor maps for each layer and micro-batch in flight, and each takes under 1 KiB.
-_MOST_TENSOR_MAPS = 4096
-_tensor_maps: dict[tuple[object, ...], Sequence[object]] = {}
-
-# This turns one descriptor of one compiled kernel into the C launcher's arguments: a tensor map, sizes and strides.
-Expander = Callable[[Any], Sequence[object]]
+# For the arguments of one launch, this gives all that Triton compiles for, and the values for the launcher.
+Specializer = Callable[..., tuple[tuple[object, ...], list[Any]]]
+_specializers: dict[tuple[object, ...], Specializer] = {}
 
 
 class Launcher(NamedTuple):
     """Launch by `run(x, y, z, stream, *fixed, *arguments)`. If `packs_arguments`, those go in as one tuple.
 
-    If it has `expanders`, `run` takes no descriptors, and the arguments must pass through `expand_descriptors` first.
+    The arguments must first pass through `expand_descriptors` if it has `expanders`, or else `with_descriptors` if it
+    `takes_descriptors`.
     """
 
     run: Callable[..., None]
     fixed: tuple[object, ...]
     packs_arguments: bool
     current_stream: Callable[[int], int]
-    kept_alive: object
+    compiled: object  # The function's handle is valid only while this lives.
+    takes_descriptors: bool
     expanders: tuple[tuple[int, Expander], ...] = ()  # Each has its descriptor's position, and the last comes first.
 
 
@@ -56,39 +56,42 @@ class SkipChecks:
         pass
 
 
-def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[tuple[object, ...], list[object]]:
-    """All that Triton compiles `kernel` for, and `args` with an address in place of each tensor.
+def specialize(kernel: triton.JITFunction, args: tuple[Any, ...]) -> tuple[tuple[object, ...], list[Any]]:
+    """All that Triton compiles `kernel` for, and `args` with an address in place of each tensor."""
+    key = (kernel.fn, *map(type, args))
+    specializer = _specializers.get(key)
+    if specializer is None:
+        specializer = _specializers[key] = _write_specializer(kernel, args)
+    return specializer(*args)
+
+
+def _write_specializer(kernel: triton.JITFunction, args: tuple[Any, ...]) -> Specializer:
+    """A function for arguments of these types. A loop over them would cost more than the launch itself.
 
     Whether a profiler listens is among the traits, so that no remembered launcher can match while one does.
     """
-    function = kernel.fn
-    positions = _variable_positions.get(function)
-    if positions is None:
-        positions = [parameter.num for parameter in kernel.params if not parameter.is_constexpr]
-        _variable_positions[function] = positions
-    traits = [*args, function, _runtime_knobs.debug, _compilation_knobs.instrumentation_mode, not _launch_hooks.calls]
-    values = [*args]
-    for i in positions:
-        arg = args[i]
-        if arg is None:
-            continue
-        # The exact types come first, because `isinstance` is slow with tensors.
-        kind = type(arg)
-        if kind is int:
-            if -(2**31) <= arg < 2**31:
-                traits[i] = "one" if arg == 1 else arg % 16 == 0
-            else:
-                traits[i] = ("wide", arg % 16 == 0, arg < 2**63)
-        elif kind is Tensor or isinstance(arg, Tensor):
-            address = arg.data_ptr()
-            values[i] = address
-            traits[i] = (arg.dtype, "unaligned") if address % 16 else arg.dtype
-        else:
-            # This is a TMA descriptor. Gluon's have a layout, which is a constant and slow to hash.
-            traits[i] = (arg.base.dtype, id(getattr(arg, "layout", None)), *arg.block_shape)
+    names = [f"arg{position}" for position in range(len(args))]
+    traits = ["identity", "runtime.debug", "compilation.instrumentation_mode", "not hooks.calls"]
+    values = []
+    for name, parameter, arg in zip(names, kernel.params, args, strict=False):
+        value = name
+        if parameter.is_constexpr:
+            traits.append(name)
+        elif isinstance(arg, Tensor):
+            value = f"{name}_address"
+            traits += f"{name}.dtype", f"({value} := {name}.data_ptr()) % 16 == 0"
+        elif isinstance(arg, Described):
+            traits += f"{name}.base.dtype", f"{name}.geometry.traits"
+        elif arg is not None:
+            traits += f"-(2**31) <= {name} < 2**31", f"{name} < 2**63"
+            if not parameter.do_not_specialize:
+                traits += f"{name} == 1", f"{name} % 16 == 0"
+        values.append(value)
     if torch.version.hip:
-        traits += _amd_traits(args)
-    return tuple(traits), values
+        traits.append(f"*amd_traits(({', '.join(names)},))")
+    source = f"lambda {', '.join(names)}: (({', '.join(traits)}), [{', '.join(values)}])"
+    outer = dict(runtime=_runtime_knobs, compilation=_compilation_knobs, hooks=_launch_hooks, amd_traits=_amd_traits)
+    return eval(source, outer | dict(identity=object()))
 
 
 def _amd_traits(args: tuple[Any, ...]) -> list[str]:
@@ -100,48 +103,25 @@ def _amd_traits(args: tuple[Any, ...]) -> list[str]:
 
 def dispatch(kernel: triton.JITFunction, grid: tuple[int, ...], args: tuple[object, ...], options: dict) -> Any:
     """Launch by Triton's own way, which compiles if it must. Returns the compiled kernel."""
-    return kernel.run(*args, grid=grid, warmup=False, **options)
+    return kernel.run(*with_descriptors(args), grid=grid, warmup=False, **options)
 
 
 def launcher_of(compiled: Any, args: tuple[object, ...]) -> Launcher | None:
     """What launches `compiled` again. None while a profiler listens, since only Triton's dispatch tells it."""
     if _launch_hooks.calls:
         return None
-    # The function's handle is valid only while `compiled` lives, and the traits name each layout by its identity.
-    kept_alive = compiled, [getattr(arg, "layout", None) for arg in args]
     fixed = compiled.function, compiled.packed_metadata, None, None, None
-    usual = Launcher(compiled.run, fixed, False, triton.runtime.driver.active.get_current_stream, kept_alive)
+    takes_descriptors = any(isinstance(arg, Described) for arg in args)
+    usual = Launcher(
+        compiled.run, fixed, False, triton.runtime.driver.active.get_current_stream, compiled, takes_descriptors
+    )
     shortcut = _shortcut(usual)
     if shortcut is None:
         return usual
     try:
-        return _without_wrapper(shortcut, args) or shortcut
+        return _without_wrapper(shortcut, with_descriptors(args)) or shortcut
     except Exception:  # A release whose wrapper is built in another way may fail the probe in any way.
         return shortcut
-
-
-def expand_descriptors(values: list[Any], expanders: tuple[tuple[int, Expander], ...]) -> None:
-    """Replace each descriptor in `values` by the arguments that the C launcher takes for it.
-
-    A tensor map depends only on the values in its key, and torch's allocator repeats addresses from step to step, so
-    the maps are remembered. They hold no tensor. A launch copies its maps, so a CUDA graph does not need them later.
-    """
-    for position, expander in expanders:
-        descriptor = values[position]
-        key = (
-            expander,
-            descriptor.base.data_ptr(),
-            tuple(descriptor.shape),
-            tuple(descriptor.strides),
-            descriptor.padding,
-        )
-        expanded = _tensor_maps.get(key)
-        if expanded is None:
-            if len(_tensor_maps) >= _MOST_TENSOR_MAPS:
-                _tensor_maps.clear()
-            expanded = expander(descriptor)
-            _tensor_maps[key] = expanded
-        values[position : position + 1] = expanded
 
 
 def _shortcut(usual: Launcher) -> Launcher | None:
@@ -176,7 +156,7 @@ def _shortcut(usual: Launcher) -> Launcher | None:
     return None if any(marker in shortcut.fixed for marker in grid_and_stream) else shortcut
 
 
-def _without_wrapper(shortcut: Launcher, args: tuple[object, ...]) -> Launcher | None:
+def _without_wrapper(shortcut: Launcher, args: list[object]) -> Launcher | None:
     """The C function behind the wrapper that Triton gives a kernel with descriptors, if that only expands them.
 
     A copy of the wrapper is called with markers, and records both what it expands and what it forwards.

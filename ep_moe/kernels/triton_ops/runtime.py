@@ -1,7 +1,9 @@
 """What the device offers, and launching on it."""
 
+import contextlib
 import functools
 import threading
+from typing import Any
 
 import torch
 import triton
@@ -13,15 +15,15 @@ from ep_moe.kernels.triton_ops.internals import (
     INTERPRETED,
     Launcher,
     dispatch,
-    expand_descriptors,
     launcher_of,
     specialize,
 )
+from ep_moe.kernels.triton_ops.tensor_maps import expand_descriptors, with_descriptors
 from ep_moe.kernels.types import Hardware
 
 COMPILED = tl.constexpr(not INTERPRETED)
 # Without this, Triton compiles `device_assert` away.
-WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+WITH_ASSERTS: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 # These are stated because Triton's defaults change: 3.10 turns fusion off.
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 
@@ -62,17 +64,23 @@ def runs_hopper_kernels(device: torch.device) -> bool:
 
 
 def launch(
-    kernel: triton.JITFunction, device: torch.device, grid: tuple[int, ...], *args: object, **options: int
+    kernel: triton.JITFunction,
+    device: torch.device,
+    grid: tuple[int, ...],
+    *args: object,
+    stream: torch.cuda.Stream | None = None,
+    **options: int,
 ) -> None:
     """Run `kernel` on `device`, which need not be the current one. An empty grid does nothing.
 
-    From Hopper on, it may start before its predecessor ends, so it must begin with `follow_previous_kernel`.
+    Giving a `stream` costs less than making it the current one. From Hopper on, the kernel may start before its
+    predecessor ends, so it must begin with `follow_previous_kernel`.
     """
     if 0 in grid:
         return
     index = device.index
     if INTERPRETED or index is None or index != torch._C._cuda_getDevice():
-        _dispatch(kernel, device, grid, args, options)
+        _dispatch(kernel, device, grid, args, stream, options)
         return
 
     # Triton's own dispatch costs several times the launch, so we remember what it chose.
@@ -80,19 +88,22 @@ def launch(
     key = (index, traits, tuple(options.items()) if options else None)
     launcher = _launchers.get(key)
     if launcher is None:
-        launcher = launcher_of(_dispatch(kernel, device, grid, args, options), args)
+        launcher = launcher_of(_dispatch(kernel, device, grid, args, stream, options), args)
         if launcher is not None:
             _launchers[key] = launcher
         return
 
-    run, fixed, packs_arguments, current_stream, _, expanders = launcher
+    run, fixed, packs_arguments, current_stream, _, takes_descriptors, expanders = launcher
     if expanders:
         expand_descriptors(values, expanders)
+    elif takes_descriptors:
+        values = with_descriptors(values)
     x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1)[:3]
+    handle = current_stream(index) if stream is None else stream.cuda_stream
     if packs_arguments:
-        run(x, y, z, current_stream(index), *fixed, tuple(values))
+        run(x, y, z, handle, *fixed, tuple(values))
     else:
-        run(x, y, z, current_stream(index), *fixed, *values)
+        run(x, y, z, handle, *fixed, *values)
 
 
 def _dispatch(
@@ -100,6 +111,7 @@ def _dispatch(
     device: torch.device,
     grid: tuple[int, ...],
     args: tuple[object, ...],
+    stream: torch.cuda.Stream | None,
     given: dict[str, int],
 ) -> object:
     gpu = hardware(device)
@@ -109,7 +121,8 @@ def _dispatch(
     elif gpu.is_amd:  # Its backend has no register cap, and deeper pipelines pass 64 KiB of shared memory.
         options.pop("maxnreg", None)
         options["num_stages"] = min(options["num_stages"], 2)
-    with _dispatch_lock, torch.cuda.device(-1 if device.index is None else device.index):
+    on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+    with _dispatch_lock, torch.cuda.device(-1 if device.index is None else device.index), on_stream:
         return dispatch(kernel, grid, args, options)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep_moe.kernels.types.communication import SECTIONS
@@ -77,6 +78,7 @@ class Transfer(NamedTuple):
     section_size: int  # This counts the experts in a section.
     sms: int
     timeout: float
+    stream: torch.cuda.Stream | None = None  # The rows move on this one. None means the current stream.
 
 
 class Signals:

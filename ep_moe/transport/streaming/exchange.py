@@ -10,10 +10,13 @@ from torch import Tensor
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import SECTIONS, Departures, Signals, Transfer, UnreducedRows
 from ep_moe.kernels.types.streams import ARRIVED, RETURNED, STREAMED_ROW_ALIGNMENT
+from ep_moe.layout.slots import Slots
 from ep_moe.transport.base import Plan
+from ep_moe.transport.constants import constant
 from ep_moe.transport.exchange import Exchange, ReturnedGradients
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.traffic import Traffic
+from ep_moe.transport.wave_count import cut
 
 
 class StreamedRoutes(NamedTuple):
@@ -34,10 +37,20 @@ class StreamedRoutes(NamedTuple):
 
 
 class StreamedExchange(Exchange):
-    """Unless it `overlaps`, the GEMMs wait for the whole dispatch, and the combine for the whole GEMM."""
+    """Unless it `overlaps`, the GEMMs wait for the whole dispatch, and the combine for the whole GEMM.
+
+    Waves cut only the GEMMs and their waits. The transfers stay one launch each.
+    """
 
     def __init__(
-        self, link: Link, plan: Plan[StreamedRoutes], rows: Tensor, section_size: int, overlaps: bool, traffic: Traffic
+        self,
+        link: Link,
+        plan: Plan[StreamedRoutes],
+        rows: Tensor,
+        slots: Slots,
+        waves: int,
+        overlaps: bool,
+        traffic: Traffic,
     ) -> None:
         routes = plan.extras
         assert routes.records is not None
@@ -56,45 +69,54 @@ class StreamedExchange(Exchange):
 
         link.finish_exchange()
         link.transfers += 1
-        self._transfer = Transfer(link.transfers, section_size, link.sms, link.timeout)
+        self._transfer = Transfer(link.transfers, slots.section_size, link.sms, link.timeout, link.stream)
         departures = Departures(routes.records, routes.starts, plan.grouping.top_k)
-        send_rows = functools.partial(link.ops.send_rows, rows, departures, link.peers, self._transfer)
-        link.run_beside(send_rows, after_current=True)
-        self._send_rows = send_rows
-        link.unfinished = Pending(functools.partial(_join, link, send_rows))
+        link.fork()
+        link.ops.send_rows(rows, departures, link.peers, self._transfer)
+        self._in_flight = rows, departures
 
         self._arrived = link.rows("rows", width, rows.dtype)[: sum(receive)]
         await_sections = functools.partial(link.ops.await_peers, link.peers, self._transfer, ARRIVED)
         await_all = functools.partial(await_sections, SECTIONS, link.must_arrive)
+        link.unfinished = Pending(functools.partial(_end_dispatch, link, await_all, self._in_flight))
         if overlaps:
             self.signals = Signals(link.peers.signals, await_all)
             self.spare_sms = link.sms
-        self.arrivals = [Pending(functools.partial(_arrive, self._arrived, self.signals, await_sections, await_all))]
+        self.arrivals = []
+        if waves > 1:
+            cuts = cut(slots.sections, waves)
+            self.bounds = constant(slots.starts_of(cuts), rows.device)
+            for end in cuts[1:-1]:
+                self.arrivals.append(Pending(functools.partial(_arrive_up_to, self._arrived, await_sections, end)))
+        self.arrivals.append(
+            Pending(functools.partial(_arrive, self._arrived, self.signals, await_sections, await_all))
+        )
 
     def combine(self, outputs: UnreducedRows) -> Pending[Tensor]:
-        return self._return(outputs, None).then(_first)
+        return self.start_return(outputs, None).then(_first)
 
     def combine_gradients(
         self, rows: UnreducedRows | None, weights: Tensor | None, combine_reduced: Callable[[Tensor], Pending[Tensor]]
     ) -> ReturnedGradients:
-        if rows is None or weights is None:
+        # With waves, the first results leave before the routing weights' gradient exists.
+        if rows is None or weights is None or self.bounds is not None:
             return super().combine_gradients(rows, weights, combine_reduced)
-        returning = self._return(rows, weights.contiguous())
+        returning = self.start_return(rows, weights.contiguous())
         return ReturnedGradients(returning.then(_first), returning.then(_last))
 
     def lasting(self, rows: Tensor) -> Tensor:
         return rows.clone() if rows is self._arrived else rows
 
-    def _return(self, outputs: UnreducedRows, grad_weights: Tensor | None) -> Pending[list[Tensor]]:
+    def start_return(self, outputs: UnreducedRows, grad_weights: Tensor | None) -> Pending[list[Tensor]]:
         """The sums of the tokens' rows, and then those of the `grad_weights`."""
         link = self._link
         positions = self._routes.positions
         places = self._routes.places
         assert places is not None
         follows_progress = self.signals is not None and self.signals.has_progress
-        arguments = outputs, grad_weights, self.grouping, places, link.peers, self._transfer, follows_progress
-        return_rows = functools.partial(link.ops.return_rows, *arguments)
-        link.run_beside(return_rows, after_current=not follows_progress)
+        if not follows_progress:
+            link.fork()
+        link.ops.return_rows(outputs, grad_weights, self.grouping, places, link.peers, self._transfer, follows_progress)
 
         # The sums are allocated now, since another call may be the one that waits, under other modes.
         sums = []
@@ -103,7 +125,7 @@ class StreamedExchange(Exchange):
                 width = values.shape[1]
                 sums.append(_Sum(link.rows(part, width, values.dtype), values.new_empty(positions.shape[0], width)))
                 self._traffic.bytes += self._rows_to_return * width * values.itemsize
-        in_flight = self._send_rows, return_rows
+        in_flight = self._in_flight, outputs, grad_weights, self.grouping, places
         returning = Pending(functools.partial(_finish, link, self._transfer, positions, sums, in_flight))
         link.unfinished = returning
         return returning
@@ -128,8 +150,15 @@ def _arrive(
     return rows
 
 
-def _join(link: Link, in_flight: object) -> None:
+def _arrive_up_to(rows: Tensor, await_sections: Callable[[int], None], section: int) -> Tensor:
+    await_sections(section)
+    return rows
+
+
+def _end_dispatch(link: Link, await_all: Callable[[], None], in_flight: object) -> None:
+    """For a dispatch that no combine has answered. After an error, the peers' rows may still be on their way."""
     link.join()
+    await_all()
 
 
 def _finish(link: Link, transfer: Transfer, positions: Tensor, sums: list[_Sum], in_flight: object) -> list[Tensor]:

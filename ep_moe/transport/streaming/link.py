@@ -39,6 +39,8 @@ class Link:
     """
 
     backend: Backend = "auto"  # The transfers use this backend, whichever the experts use.
+    stream: torch.cuda.Stream | None = None
+    _main: torch.cuda.Stream
     sms = 16
     must_arrive = True
     trial_bytes = 2**26  # The trial's rows take at most this much on each rank. Fewer would time the launches instead.
@@ -136,26 +138,20 @@ class Link:
 
     def current_stream(self) -> torch.cuda.Stream:
         """A caller may switch streams between calls. The new one then follows the old, which used the buffers."""
-        stream = torch.cuda.current_stream(self.device)
-        if stream != self._main:
+        if torch._C._cuda_getCurrentRawStream(self.device.index) != self._main.cuda_stream:
+            stream = torch.cuda.current_stream(self.device)
             stream.wait_stream(self._main)
             self._main = stream
-        return stream
+        return self._main
 
-    def run_beside(self, launch: Callable[[], None], after_current: bool) -> None:
-        """Launch on the link's stream: `after_current` work, or else as soon as the link's last kernel has ended."""
-        stream = self.current_stream()
-        if after_current:
-            self._event.record(stream)
-            self._event.wait(self._side)
-        torch.cuda.set_stream(self._side)
-        try:
-            launch()
-        finally:
-            torch.cuda.set_stream(stream)
+    def fork(self) -> None:
+        """Make the link's stream wait for all that the current one holds."""
+        self._event.record(self.current_stream())
+        self._event.wait(self.stream)
 
     def join(self) -> None:
-        self.current_stream().wait_stream(self._side)
+        assert self.stream is not None
+        self.current_stream().wait_stream(self.stream)
 
     def finish_exchange(self) -> None:
         self.unfinished.wait()
@@ -186,7 +182,7 @@ class Link:
     def open_streams(self) -> None:
         peer_access.require_reachable(self.gather, self.device)
         self._main = torch.cuda.current_stream(self.device)
-        self._side = torch.cuda.Stream(self.device, priority=-1)
+        self.stream = torch.cuda.Stream(self.device, priority=-1)
         self._event = torch.cuda.Event()
 
     def gather(self, value: Any) -> list[Any]:

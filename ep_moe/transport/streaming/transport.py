@@ -11,7 +11,7 @@ from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import SECTIONS
 from ep_moe.kernels.types.streams import RECORD_WORDS, START_WORDS
 from ep_moe.layout.expert_layout import ExpertLayout
-from ep_moe.transport import header
+from ep_moe.transport import header, wave_count
 from ep_moe.transport.all_to_all import AllToAll, ExactHandshake, verify_headers
 from ep_moe.transport.base import Plan
 from ep_moe.transport.exchange import Exchange, OneWave
@@ -21,6 +21,10 @@ from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.planning import can_stream, plan_streams, swap_headers
 from ep_moe.transport.streaming.trial import LinkChoice, choice_of, choose_link
 from ep_moe.transport.traffic import TrafficCounter
+from ep_moe.transport.wave_count import Sizes
+
+_WAVE_OVERHEAD_SECONDS = 60e-6  # Each extra wave leaves the GPU idle for this long.
+_MOST_AUTOMATIC_WAVES = 3  # The host has no lead after its sync, so it could not launch more in time.
 
 
 class _LinkHandshake(ExactHandshake):
@@ -50,8 +54,12 @@ class _LinkHandshake(ExactHandshake):
             swap_headers(link, self.slots, header.refusal(error, link.device))
             header.explain(self.group, error, link.device)
 
+    def is_settled(self) -> bool:
+        return self.choice.link is not None or (self.choice.is_made and super().is_settled())
+
     def agreed_waves(self, extras: Any, proposed: int) -> int:
-        return 1 if extras.is_streamed else super().agreed_waves(extras, proposed)
+        # Each rank may wait for a streamed transfer in as many waves as it likes.
+        return proposed if extras.is_streamed else super().agreed_waves(extras, proposed)
 
     def collectives_started(self) -> tuple[int, ...]:
         link = self.choice.link
@@ -92,7 +100,7 @@ class StreamedAllToAll(AllToAll):
         elif link is not None:
             handshake.agree(signature, device)
         if plan is None:
-            grouping, arrived_weights, routes = self.plan_directly(ops, ids, weights, signature)
+            grouping, arrived_weights, routes = super().plan(ops, ids, weights, signature)
             plan = Plan(grouping, arrived_weights, StreamedRoutes(*routes))
         if signature.output_requires_grad and handshake.order.is_compiled:
             return plan._replace(extras=self._with_every_field(plan.extras))
@@ -111,10 +119,24 @@ class StreamedAllToAll(AllToAll):
         )
         return Plan(grouping, arrived_weights, routes)
 
+    def count_waves(self, sizes: Sizes, device: torch.device) -> int:
+        """Streamed rows need waves only if the tiles cannot wait for their own."""
+        link = self.handshake.link_for(device)
+        if link is None:
+            return super().count_waves(sizes, device)
+        if sizes.waits_per_tile:
+            return 1
+        if self.waves != "auto":
+            return self.most_waves
+        rate = wave_count.rate_of_link(self.handshake.choice.bytes_per_second, crosses_network=False)
+        sections = self.slots.sections
+        count = wave_count.best_count(sizes, link.ranks, sections, link.sms, _WAVE_OVERHEAD_SECONDS, rate)
+        return min(count, _MOST_AUTOMATIC_WAVES)
+
     def start_waves(self, ops: Kernels, plan: Plan[Any], rows: Tensor, count: int) -> Exchange:
         link = self.handshake.choice.link
         if link is not None and plan.extras.is_streamed:
-            return StreamedExchange(link, plan, rows, self.slots.section_size, self.waves != 1, self.counter.on_host)
+            return StreamedExchange(link, plan, rows, self.slots, count, self.waves != 1, self.counter.on_host)
         if count > 1:
             return super().start_waves(ops, plan, rows, count)
         arrival = self.dispatch(ops, plan, rows, keep=True)

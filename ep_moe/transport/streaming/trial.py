@@ -46,7 +46,7 @@ class LinkChoice:
         reason: Why, in words.
         seconds_by_sms: The time of a streamed round trip, on the slowest rank, for each count of SMs.
         nccl_seconds: The same over NCCL.
-        bytes_sent: What the busiest rank sent to others in a round trip.
+        bytes_per_second: What the link carries from a rank, on the chosen SMs.
     """
 
     is_made: bool = False
@@ -54,7 +54,7 @@ class LinkChoice:
     reason: str = "no call has run on a GPU yet"
     seconds_by_sms: dict[int, float] = field(default_factory=dict)
     nccl_seconds: float | None = None
-    bytes_sent: int = 0
+    bytes_per_second: float | None = None
 
     def __str__(self) -> str:
         if self.link is None:
@@ -139,7 +139,7 @@ class _Trial:
         link = self.link
         top_k = 1 if signature.invariant else signature.top_k
         row_bytes = signature.hidden_size * signature.dtype.itemsize
-        tokens = min(link.trial_bytes // (row_bytes * top_k), 2**15) + link.rank
+        tokens = min(link.trial_bytes // (row_bytes * top_k), 2**15) + 1 + link.rank
         ids = torch.randint(self.slots.count, (tokens, top_k), generator=self.generator, device=link.device)
         weights = torch.rand(tokens, top_k, generator=self.generator, device=link.device, dtype=torch.float32)
         x = torch.rand(
@@ -154,8 +154,6 @@ class _Trial:
         row_counts, assignments = zip(*self.link.gather((most_rows, ids.numel())), strict=True)
         if not self.link.grow(room_for(self.signature, ids.shape[1], list(row_counts), max(assignments))):
             raise NoPeerAccess("a GPU has no memory left for the buffers")
-        away = [sum(counts) - counts[rank] for rank, counts in enumerate(row_counts)]
-        self.choice.bytes_sent = 2 * max(away) * rounds[0].x[0:1].nbytes
 
     def _probe_writes(self) -> None:
         """A driver may offer peer access on a board that drops the writes. This shows that with no kernel's wait."""
@@ -223,6 +221,9 @@ class _Trial:
         times += f" and {1e3 * choice.nccl_seconds:.2f} ms over NCCL"
         if seconds > link.slowest_over_nccl * choice.nccl_seconds:
             raise NoPeerAccess(times)
+        send = plan.extras.splits[0]
+        bytes_sent = max(link.gather(2 * int(send.sum() - send[link.rank]) * x[0].nbytes))
+        choice.bytes_per_second = bytes_sent / seconds
         choice.reason = f"the results had NCCL's bits, and {times}"
 
     def _seconds(self, round_trip: Callable[[], None]) -> float:
@@ -230,7 +231,7 @@ class _Trial:
         return max(self.link.gather(self.link.time(round_trip, _TIMINGS)))
 
     def _exchange(self, plan: Plan[StreamedRoutes], x: Tensor) -> StreamedExchange:
-        return StreamedExchange(self.link, plan, x, self.slots.section_size, False, Traffic())
+        return StreamedExchange(self.link, plan, x, self.slots, 1, False, Traffic())
 
     def _outputs(self, plan: Plan, arrived: Tensor) -> UnreducedRows:
         """Those of experts that return their input."""

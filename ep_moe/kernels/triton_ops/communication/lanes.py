@@ -105,13 +105,6 @@ def store_word(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointers, values, mask)
 
 
-@triton.jit
-def prefetch_line(pointers: tl.tensor) -> None:
-    """Each lane starts to bring one cache line into L2."""
-    if COMPILED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
 # CUDA promises atomics on a peer's memory only over NVLink. Ordered stores and loads work over PCIe too.
 
 

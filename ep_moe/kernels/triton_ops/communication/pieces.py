@@ -40,7 +40,7 @@ def claim_stage() -> tl.tensor:
 
 @triton.jit
 def load_piece(address: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """The words past `size` bytes are undefined. The loads skip L1, since a running GEMM may have written them."""
+    """The words past `size` bytes are zero."""
     words = ()  # type: tl.tuple
     for run in tl.static_range(RUNS):
         offset = run * _RUN_BYTES + 16 * my_lane()
@@ -55,21 +55,14 @@ def load_piece(address: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _load_vector(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    LOAD: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $5, 0; @p ld.global.cg.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+    LOAD: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.u32 p, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
+        "@p ld.global.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+    )
     arguments = address, mask.to(tl.int32)
     return tl.inline_asm_elementwise(
-        LOAD, "=r,=r,=r,=r,l,r", arguments, (tl.int32, tl.int32, tl.int32, tl.int32), False, 1
+        LOAD, "=&r,=&r,=&r,=&r,l,r", arguments, (tl.int32, tl.int32, tl.int32, tl.int32), False, 1
     )
-
-
-@triton.jit
-def prefetch_row(address: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> None:
-    """Each lane starts to bring its own row into L2."""
-    if COMPILED and cuda_capability_geq(9):
-        PREFETCH: tl.constexpr = (
-            "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
-        )
-        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", [address, BYTES, mask.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

@@ -59,6 +59,7 @@ def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Tran
         cdiv(SECTIONS.value, steps),
         top_k,
         row_bytes,
+        stream=transfer.stream,
         num_warps=WARPS.value,
     )
 
@@ -95,6 +96,7 @@ def return_rows(
         int(follows_progress),
         positions.shape[1],
         rows.shape[1],
+        stream=transfer.stream,
         num_warps=WARPS.value,
     )
 
@@ -274,47 +276,76 @@ def _return_batch(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     ROW_BYTES: tl.constexpr = WIDTH * DTYPE.primitive_bitwidth // 8
     k = lanes.my_lane()
-    # The GEMMs have evicted these from L2.
-    lanes.prefetch_line(positions + batch_rows * TOP_K)
-    if weights is not None:
-        lanes.prefetch_line(weights + batch_rows * TOP_K)
-    if grad_weights is not None:
-        lanes.prefetch_line(grad_weights + batch_rows * TOP_K)
+    terms = _read_terms(positions, weights, batch_rows, batch_places >= 0, TOP_K)
     waiting = lanes.lanes_with(batch_places >= 0)
     while waiting != 0:
         lane = lanes.first_of(waiting)
         waiting = lanes.without_first(waiting)
-        assignment = lanes.value_of(batch_rows, lane) * TOP_K + k
+        first_assignment = lanes.value_of(batch_rows, lane) * TOP_K
         peer = lanes.value_of((batch_places % MOST_PEERS).to(tl.int32), lane)
         place = lanes.value_of((batch_places // MOST_PEERS).to(tl.int32), lane).to(tl.int64)
-        position = tl.load(positions + assignment, k < TOP_K, -1)
-        weight = None if weights is None else tl.load(weights + assignment, k < TOP_K, 0.0)
         target = as_bytes(tl.load(addresses + RETURNED_ROWS * MOST_PEERS + peer)) + place * ROW_BYTES
         if grad_weights is not None:
-            theirs = tl.load(addresses + RETURNED_WEIGHTS * MOST_PEERS + peer).to(grad_weights.dtype)
-            lanes.store_word(theirs + place * TOP_K + k, tl.load(grad_weights + assignment, k < TOP_K), k < TOP_K)
-        pieces.prefetch_row(as_bytes(rows) + position.to(tl.int64) * ROW_BYTES, ROW_BYTES, position >= 0)
+            gradients = tl.load(grad_weights + first_assignment + k, k < TOP_K)
+        its_terms = [lanes.value_of(field, lane) for field in terms]
         for offset in range(0, ROW_BYTES, PIECE_BYTES):
             size = _piece_size(offset, ROW_BYTES)
-            total = _sum_terms(as_bytes(rows) + offset, size, position, weight, DTYPE, ROW_BYTES)
+            source = as_bytes(rows) + offset
+            total = _sum_terms(source, size, its_terms, positions, weights, first_assignment, DTYPE, ROW_BYTES)
             send_piece(target + offset, pieces.round_sum(total, DTYPE), size, stage)
+        if grad_weights is not None:
+            theirs = tl.load(addresses + RETURNED_WEIGHTS * MOST_PEERS + peer).to(grad_weights.dtype)
+            lanes.store_word(theirs + place * TOP_K + k, gradients, k < TOP_K)
+
+
+@triton.jit
+def _read_terms(
+    positions: tl.tensor, weights: tl.tensor, row: tl.tensor, is_wanted: tl.tensor, TOP_K: tl.constexpr
+) -> tl.tuple:
+    """Each lane's row as the position and the weight of its first two terms, and the set of `k` of its other terms.
+
+    A load takes a microsecond behind the SM's own stores. So a batch's rows share this one, and few have a third term.
+    """
+    first = tl.full(row.shape, -1, tl.int32)
+    second = first
+    first_weight = tl.zeros(row.shape, tl.float32)
+    second_weight = first_weight
+    others = tl.zeros(row.shape, tl.int32)
+    for k in tl.static_range(TOP_K):
+        position = tl.load(positions + row * TOP_K + k, is_wanted, -1)
+        weight = 1.0 if weights is None else tl.load(weights + row * TOP_K + k, is_wanted, 0.0)
+        others |= ((position >= 0) & (second >= 0)).to(tl.int32) << k
+        takes_second = (first >= 0) & (second < 0)
+        second_weight = tl.where(takes_second, weight, second_weight)
+        second = tl.where(takes_second, position, second)
+        first_weight = tl.where(first < 0, weight, first_weight)
+        first = tl.where(first < 0, position, first)
+    return first, first_weight, second, second_weight, others
 
 
 @triton.jit
 def _sum_terms(
-    address: tl.tensor,
+    source: tl.tensor,
     size: tl.tensor,
-    position: tl.tensor,
-    weight: tl.tensor,
+    terms: tl.tuple,
+    positions: tl.tensor,
+    weights: tl.tensor,
+    first_assignment: tl.tensor,
     DTYPE: tl.constexpr,
     ROW_BYTES: tl.constexpr,
 ) -> tl.tuple:
-    """Lane `k` has the position and the weight of the row's term `k`. They are added in that order."""
-    total = pieces.zero_sum(DTYPE)
-    terms = lanes.lanes_with(position >= 0)
-    while terms != 0:
-        k = lanes.first_of(terms)
-        terms = lanes.without_first(terms)
-        words = pieces.load_piece(address + lanes.value_of(position, k).to(tl.int64) * ROW_BYTES, size)
-        total = pieces.add_piece(total, words, 1.0 if weight is None else lanes.value_of(weight, k), DTYPE)
+    """A piece of one row's sum, in the order of `k`."""
+    first, first_weight, second, second_weight, others = terms
+    first_words = pieces.load_piece(source + first.to(tl.int64) * ROW_BYTES, size)
+    # This load comes before the branch, so that the two are in flight together.
+    second_words = pieces.load_piece(source + second.to(tl.int64) * ROW_BYTES, tl.where(second >= 0, size, 0))
+    total = pieces.add_piece(pieces.zero_sum(DTYPE), first_words, first_weight, DTYPE)
+    if second >= 0:
+        total = pieces.add_piece(total, second_words, second_weight, DTYPE)
+        while others != 0:
+            assignment = first_assignment + lanes.first_of(others)
+            others = lanes.without_first(others)
+            weight = 1.0 if weights is None else tl.load(weights + assignment)
+            words = pieces.load_piece(source + tl.load(positions + assignment).to(tl.int64) * ROW_BYTES, size)
+            total = pieces.add_piece(total, words, weight, DTYPE)
     return total

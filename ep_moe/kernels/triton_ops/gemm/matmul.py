@@ -11,7 +11,7 @@ from torch import Tensor
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.choice.forms import strides_suit_tma
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.triton_ops.blocks import Descriptor, add_bias, halves, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.blocks import add_bias, geometry, halves, row_pointers, store_columns
 from ep_moe.kernels.triton_ops.communication.signals import progress_signals, report_progress, section_of
 from ep_moe.kernels.triton_ops.gemm.low_rank import expand, of_low_rank
 from ep_moe.kernels.triton_ops.gemm.operands import (
@@ -26,6 +26,7 @@ from ep_moe.kernels.triton_ops.gemm.operands import (
 )
 from ep_moe.kernels.triton_ops.gemm.tiles import launch_tiled, locate_tile, start_gemm
 from ep_moe.kernels.triton_ops.gemm.unpack import CONVERSIONS, convert
+from ep_moe.kernels.triton_ops.tensor_maps import Described
 from ep_moe.kernels.types import LowRank, Rows, TilePlan, Weight
 
 
@@ -56,7 +57,9 @@ def launch_matmul(
     rows, stride = of_rows(a)
     if out is None:
         out = rows.new_empty(plan.length, width, dtype=choice.form.dtype)
-    source = Descriptor(rows, (len(w), plan.length, depth), (depth, stride, 1), row_block) if row_block else rows
+    source: Described | Tensor = rows
+    if row_block:
+        source = Described(rows, geometry((len(w), plan.length, depth), (depth, stride, 1), row_block))
     launch_tiled(
         _matmul,
         plan,
@@ -80,7 +83,7 @@ class _Setup(NamedTuple):
     width: int
     depth: int  # of each part of the weight
     column_tiles: int
-    row_block: list[int] | None  # the block in which TMA reads the rows, or None if pointers do
+    row_block: tuple[int, ...] | None  # the block in which TMA reads the rows, or None if pointers do
     first: WeightAccess
     second: WeightAccess | None
 
@@ -92,7 +95,7 @@ def _set_up(choice: Choice) -> _Setup:
     _, width, depth = form.weights[0].shape
     row_strides = depth, depth * len(form.weights), 1
     rows_suit_tma = form.aligned and not form.fp8_rows and strides_suit_tma(row_strides, form.dtype.itemsize)
-    row_block = [1, block_m, block_k] if rows_suit_tma and form.gpu.uses_tma else None
+    row_block = (1, block_m, block_k) if rows_suit_tma and form.gpu.uses_tma else None
     first = weight_access(form.weights[0], form.gpu, block_n, block_k, form.fp8_rows)
     second = weight_access(form.weights[1], form.gpu, block_n, block_k) if len(form.weights) > 1 else None
     return _Setup(width, depth, cdiv(width, block_n), row_block, first, second)

@@ -13,8 +13,9 @@ from triton.language.target_info import cuda_capability_geq
 from ep_moe.formats import Fp8Weight, Transposed
 from ep_moe.kernels.choice.forms import TMA_ALIGNMENT, TmaView, WeightForm, tma_view
 from ep_moe.kernels.triton_ops import fp8, mxfp4
-from ep_moe.kernels.triton_ops.blocks import Descriptor, dot, load_columns
+from ep_moe.kernels.triton_ops.blocks import dot, geometry, load_columns
 from ep_moe.kernels.triton_ops.runtime import COMPILED
+from ep_moe.kernels.triton_ops.tensor_maps import Described
 from ep_moe.kernels.types import Fp8Rows, Hardware, Rows, Weight
 
 
@@ -39,10 +40,10 @@ class WeightAccess(NamedTuple):
 
     layout: Layout
     view: TmaView | None  # None means by pointers.
-    block: list[int]
+    block: tuple[int, ...]
     first_row: int = 0
 
-    def arguments(self, w: Weight) -> tuple[Descriptor | Tensor, Tensor | None, Layout]:
+    def arguments(self, w: Weight) -> tuple[Described | Tensor, Tensor | None, Layout]:
         """The first three arguments of `load_weights`. Only the address of `w` matters, so its transpose will do."""
         layout, view, block, first_row = self
         scales = None
@@ -54,7 +55,7 @@ class WeightAccess(NamedTuple):
             w = w[:, first_row:]
         if view is None:
             return w, scales, layout
-        return Descriptor(w, view.shape, view.strides, block), scales, layout
+        return Described(w, geometry(view.shape, view.strides, block)), scales, layout
 
 
 def weight_access(
@@ -68,9 +69,9 @@ def weight_access(
     is_aligned = w.aligned and rows.start * w.strides[1] * w.itemsize % TMA_ALIGNMENT == 0
     view = tma_view((experts, len(rows), width), w.strides, w.itemsize) if gpu.uses_tma and is_aligned else None
     if view is not None and view.transposed:
-        return WeightAccess(Layout("plain", True, width, len(rows), ()), view, [1, block_k, block_n], rows.start)
+        return WeightAccess(Layout("plain", True, width, len(rows), ()), view, (1, block_k, block_n), rows.start)
     layout = Layout("plain", False, len(rows), width, () if view else w.strides)
-    return WeightAccess(layout, view, [1, block_n, block_k], rows.start)
+    return WeightAccess(layout, view, (1, block_n, block_k), rows.start)
 
 
 def _packed_access(
@@ -85,7 +86,7 @@ def _packed_access(
     view = tma_view((experts, len(rows), width), strides, itemsize=1) if gpu.uses_tma and w.aligned else None
     name = "fp8 pair" if w.format == "fp8" and fp8_rows else w.format
     layout = Layout(name, w.transposed, len(rows), width, () if view else strides, rows.start, height)
-    return WeightAccess(layout, view, [1, block_height, block_values // values_per_byte], rows.start)
+    return WeightAccess(layout, view, (1, block_height, block_values // values_per_byte), rows.start)
 
 
 def of_rows(rows: Rows) -> tuple[Tensor, int]:

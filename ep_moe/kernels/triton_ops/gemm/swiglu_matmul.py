@@ -130,7 +130,7 @@ def _weight_accesses(choice: Choice) -> tuple[WeightAccess, WeightAccess | None]
         expert_stride, row_stride, column_stride = w.strides
         view = TmaView((experts, 2, inter, hidden), (expert_stride, inter * row_stride, row_stride, column_stride))
         if form.gpu.uses_tma and w.aligned and 0 not in w.shape and strides_suit_tma(view.strides, w.itemsize):
-            return WeightAccess(Layout("plain", False, height, hidden, ()), view, [1, 2, half, block_k]), None
+            return WeightAccess(Layout("plain", False, height, hidden, ()), view, (1, 2, half, block_k)), None
     gate = weight_access(w, form.gpu, half, block_k, form.fp8_rows, range(inter))
     up = weight_access(form.weights[-1], form.gpu, half, block_k, form.fp8_rows, range(height - inter, height))
     return gate, up

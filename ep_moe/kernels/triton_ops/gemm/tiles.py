@@ -2,7 +2,7 @@
 
 Tiles run column by column through a band of one expert's rows, so that those in flight share operands in L2. The table
 holds, in this order:
-    a header with the number of row tiles, that of the spare SMs, and from `COUNTERS` on, zeros to count with
+    a header with the number of row tiles, the grid that spares SMs, and for either kind of grid, zeros to count with
     for each expert, busiest first: its number, and its group's start and end
     for each row tile: its expert, its band's first row, its group's end, its band's first row tile and its height
 """
@@ -21,8 +21,8 @@ from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import admit_next_kernel, await_previous_kernel, follow_previous_kernel, launch
 from ep_moe.kernels.types import Grouping, Hardware, TilePlan, Weight
 
-COUNTERS = tl.constexpr(2)
-_HEADER = tl.constexpr(256)
+_COUNTERS = tl.constexpr(2)
+_HEADER = tl.constexpr(512)
 _SUMMARY = tl.constexpr(3)
 _ENTRY = tl.constexpr(5)
 _TALLEST_BAND = tl.constexpr(24)
@@ -113,7 +113,7 @@ def _fill(plan: TilePlan) -> None:
         plan.grouping.offsets,
         plan.bounds,
         waves,
-        plan.spare_sms,
+        plan.gpu.sms - plan.spare_sms if plan.spare_sms else 0,
         plan.table,
         plan.experts,
         plan.block_m,
@@ -126,12 +126,12 @@ def _heights_agree(w: Weight | None, device: torch.device) -> bool:
     return isinstance(w, Tensor) and w.itemsize == 2 and runtime.runs_hopper_kernels(device)
 
 
-@triton.jit(do_not_specialize=["waves", "spare_sms"], do_not_specialize_on_alignment=["bounds"])
+@triton.jit(do_not_specialize=["waves", "sparing_grid"], do_not_specialize_on_alignment=["bounds"])
 def _fill_table(
     offsets: tl.tensor,
     bounds: tl.tensor,
     waves: tl.tensor,
-    spare_sms: tl.tensor,
+    sparing_grid: tl.tensor,
     table: tl.tensor,
     EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -146,7 +146,7 @@ def _fill_table(
     earlier, mine = tl.sum(tl.where(expert < me, tl.cdiv(sizes, BLOCK_M), 0)), tl.cdiv(end - start, BLOCK_M)
     if me == EXPERTS - 1:
         word = tl.arange(0, _HEADER)
-        tl.store(table + word, tl.where(word == 0, earlier + mine, tl.where(word == 1, spare_sms, 0)))
+        tl.store(table + word, tl.where(word == 0, earlier + mine, tl.where(word == 1, sparing_grid, 0)))
     busier = (sizes > end - start) | ((sizes == end - start) & (expert < me))
     summary = table + _HEADER + _SUMMARY * tl.sum(busier.to(tl.int32))
     tl.store(summary, me)
@@ -173,8 +173,19 @@ def start_gemm(table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
 
 @triton.jit
 def admit_after_gemm(table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
-    if BLOCK_M < 128 or tl.load(table + 1) == 0:  # shorter tiles are not persistent, and spare no SM
+    if BLOCK_M < 128 or _spares_sms(table) == 0:  # shorter tiles are not persistent, and spare no SM
         admit_next_kernel()
+
+
+@triton.jit
+def _spares_sms(table: tl.tensor) -> tl.tensor:
+    return tl.num_programs(0) == tl.load(table + 1)
+
+
+@triton.jit
+def counters_for_grid(table: tl.tensor) -> tl.tensor:
+    """A plan that spares SMs also serves a GEMM that takes them all. Launches that share counters need one grid."""
+    return table + _COUNTERS + _spares_sms(table).to(tl.int32) * (_HEADER // 2)
 
 
 @triton.jit
