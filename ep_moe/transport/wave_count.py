@@ -20,6 +20,8 @@ _FLOPS_IN_FP32 = 40e12
 _NVLINK_BYTES_PER_SECOND = 370e9
 _NETWORK_BYTES_PER_SECOND = 50e9
 _HOST_SECONDS_PER_WAVE = 150e-6  # The time to launch a wave shows only if the device is done sooner.
+_STREAMED_WAVES = 3
+_LEAST_STREAMED_WAVE_SECONDS = 0.8e-3  # With LoRA, a slow host takes about this long to launch a wave's backward.
 
 
 class Sizes(NamedTuple):
@@ -79,6 +81,12 @@ def best_count(
         return max(on_device, waves * _HOST_SECONDS_PER_WAVE)
 
     return min((min(count, sections) for count in COUNTS), key=seconds)
+
+
+def streamed_count(sizes: Sizes, sections: int) -> int:
+    """The count for streamed rows whose tiles cannot wait. One wave hides the combine, and more hide the dispatch."""
+    is_long = _gemm_seconds(sizes) >= _STREAMED_WAVES * _LEAST_STREAMED_WAVE_SECONDS
+    return min(_STREAMED_WAVES, sections) if is_long else 1
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 Processes that share a GPU take turns, which hides races. Needs CUDA_DEVICE_MAX_CONNECTIONS=32.
 """
 
+import contextlib
 import functools
 import os
 import random
@@ -32,6 +33,17 @@ TOKEN_COUNTS = 0, 1, 300, 1100, 3000, 5000
 PROBLEMS = 12
 DEVICE = torch.device("cuda", 0)
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
+# Threads that all want the interpreter slow each other severalfold. So a rank keeps this until it waits for the others.
+HOST = threading.Lock()
+
+
+@contextlib.contextmanager
+def letting_others_run():
+    HOST.release()
+    try:
+        yield
+    finally:
+        HOST.acquire()
 
 
 class Group(dist.ProcessGroup):
@@ -47,15 +59,21 @@ class LinkOfThreads(Link):
     values = [None] * RANKS
 
     def gather(self, value):
-        self.values[self.rank] = value
-        self.meeting.wait(60)
-        values = list(self.values)
-        self.meeting.wait(60)
+        with letting_others_run():
+            self.values[self.rank] = value
+            self.meeting.wait(60)
+            values = list(self.values)
+            self.meeting.wait(60)
         return values
+
+    def swap_messages(self, *args):
+        with letting_others_run():
+            return super().swap_messages(*args)
 
     def allocate(self, size):
         mine = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        torch.cuda.synchronize()
+        with letting_others_run():
+            torch.cuda.synchronize()
         return tuple(self.gather(mine))
 
 
@@ -125,7 +143,8 @@ def load_every_kernel(w13, w2):
 def on_rank(rank, w13, w2, problems, order):
     """Each problem's first results, and how many later ones differed from those."""
     try:
-        with torch.cuda.stream(torch.cuda.Stream()):
+        stream = torch.cuda.Stream()
+        with HOST, torch.cuda.stream(stream):
             group = Group(rank, RANKS)
             layer = layer_over(LinkOfThreads, group)
             first = {}
@@ -134,6 +153,7 @@ def on_rank(rank, w13, w2, problems, order):
                 x, ids, weights, grad = problems[number][rank]
                 results = step(layer, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
                 differences += count_differences(results, first.setdefault(number, results))
+        with torch.cuda.stream(stream):
             return first, int(differences)
     except BaseException:
         traceback.print_exc()
@@ -164,7 +184,8 @@ def main():
     for by_rank in problems:
         x, ids, weights, grad = map(torch.cat, zip(*by_rank, strict=True))
         exact.append(step(fused_experts, x, w13, w2, ids, weights, grad))
-    load_every_kernel(w13, w2)
+    with HOST:
+        load_every_kernel(w13, w2)
     torch.cuda.synchronize()
 
     began = time.perf_counter()

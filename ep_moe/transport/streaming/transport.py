@@ -23,9 +23,6 @@ from ep_moe.transport.streaming.trial import LinkChoice, choice_of, choose_link
 from ep_moe.transport.traffic import TrafficCounter
 from ep_moe.transport.wave_count import Sizes
 
-_WAVE_OVERHEAD_SECONDS = 60e-6  # Each extra wave leaves the GPU idle for this long.
-_MOST_AUTOMATIC_WAVES = 3  # The host has no lead after its sync, so it could not launch more in time.
-
 
 class _LinkHandshake(ExactHandshake):
     """Once a group has a link, every header goes over it, since a rank with bad input cannot know the others' form."""
@@ -128,10 +125,7 @@ class StreamedAllToAll(AllToAll):
             return 1
         if self.waves != "auto":
             return self.most_waves
-        rate = wave_count.rate_of_link(self.handshake.choice.bytes_per_second, crosses_network=False)
-        sections = self.slots.sections
-        count = wave_count.best_count(sizes, link.ranks, sections, link.sms, _WAVE_OVERHEAD_SECONDS, rate)
-        return min(count, _MOST_AUTOMATIC_WAVES)
+        return wave_count.streamed_count(sizes, self.slots.sections)
 
     def start_waves(self, ops: Kernels, plan: Plan[Any], rows: Tensor, count: int) -> Exchange:
         link = self.handshake.choice.link

@@ -46,7 +46,6 @@ class LinkChoice:
         reason: Why, in words.
         seconds_by_sms: The time of a streamed round trip, on the slowest rank, for each count of SMs.
         nccl_seconds: The same over NCCL.
-        bytes_per_second: What the link carries from a rank, on the chosen SMs.
     """
 
     is_made: bool = False
@@ -54,7 +53,6 @@ class LinkChoice:
     reason: str = "no call has run on a GPU yet"
     seconds_by_sms: dict[int, float] = field(default_factory=dict)
     nccl_seconds: float | None = None
-    bytes_per_second: float | None = None
 
     def __str__(self) -> str:
         if self.link is None:
@@ -121,7 +119,7 @@ class _Trial:
         link.timeout = min(own_timeout, _TIMEOUT)
         link.must_arrive = False
         rounds = [self._make_round() for _ in range(_CHECKS)]
-        direct_plans = [self.nccl.plan(link.ops, ids, weights, self.signature) for ids, weights, _ in rounds]
+        direct_plans = [self.nccl.plan_directly(link.ops, ids, weights, self.signature) for ids, weights, _ in rounds]
         self._make_room(rounds, direct_plans)
         self._probe_writes()
 
@@ -221,9 +219,6 @@ class _Trial:
         times += f" and {1e3 * choice.nccl_seconds:.2f} ms over NCCL"
         if seconds > link.slowest_over_nccl * choice.nccl_seconds:
             raise NoPeerAccess(times)
-        send = plan.extras.splits[0]
-        bytes_sent = max(link.gather(2 * int(send.sum() - send[link.rank]) * x[0].nbytes))
-        choice.bytes_per_second = bytes_sent / seconds
         choice.reason = f"the results had NCCL's bits, and {times}"
 
     def _seconds(self, round_trip: Callable[[], None]) -> float:

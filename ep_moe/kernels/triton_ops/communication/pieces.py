@@ -57,7 +57,7 @@ def load_piece(address: tl.tensor, size: tl.tensor) -> tl.tuple:
 def _load_vector(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
     LOAD: tl.constexpr = (
         "{ .reg .pred p; setp.ne.u32 p, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
-        "@p ld.global.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+        "@p ld.global.cg.v4.b32 {$0, $1, $2, $3}, [$4]; }"
     )
     arguments = address, mask.to(tl.int32)
     return tl.inline_asm_elementwise(

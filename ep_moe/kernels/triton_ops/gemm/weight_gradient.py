@@ -1,5 +1,8 @@
 """The gradient of an expert's weights: a GEMM that sums over the expert's rows."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,10 +10,11 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.triton_ops.blocks import dot, halves, load_columns, row_pointers, store_columns, suits_tma
+from ep_moe.kernels.triton_ops.blocks import dot, geometry, halves, load_columns, row_pointers, store_columns, suits_tma
 from ep_moe.kernels.triton_ops.gemm.fp8_weight_gradient import fp8_weight_gradient
 from ep_moe.kernels.triton_ops.gemm.tiles import launch_tiled, locate_weight_tile
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
+from ep_moe.kernels.triton_ops.tensor_maps import Described, Geometry
 from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
@@ -30,7 +34,9 @@ def launch_weight_gradient(
     assert isinstance(sorted_rows, Tensor)
     experts, height, width = out.shape
     by_tma = plan.gpu.uses_tma and suits_tma(sorted_rows)
-    source = create_ragged_descriptor(sorted_rows, [tiling.block_k, tiling.block_m]) if by_tma else sorted_rows
+    source: Described | Tensor = sorted_rows
+    if by_tma:
+        source = Described(sorted_rows, _ragged_geometry(height, sorted_rows.stride(), tiling.block_k, tiling.block_m))
     tiles = experts * cdiv(height, tiling.block_m) * cdiv(width, tiling.block_n)
     launch_tiled(
         _weight_gradient,
@@ -47,6 +53,14 @@ def launch_weight_gradient(
         height,
         width,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _ragged_geometry(width: int, strides: tuple[int, ...], block_rows: int, block_columns: int) -> Geometry:
+    """It depends neither on the count of rows nor on the dtype, so Triton makes it from one row of 16-bit values."""
+    row = torch.empty_strided((1, width), strides, dtype=torch.float16, device="cpu")
+    ragged = create_ragged_descriptor(row, [block_rows, block_columns])
+    return geometry(tuple(ragged.shape), tuple(ragged.strides), tuple(ragged.block_shape))
 
 
 @triton.jit
