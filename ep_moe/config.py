@@ -119,7 +119,8 @@ class TransportConfig:
 
     Attributes:
         kind: `AllToAll`, `TwoLevelAllToAll`, `StaticAllToAll` or `PeerMemory`. "auto" is the second if the group
-            spans machines and it would send less, and otherwise the first.
+            spans machines and it would send less. Otherwise it is the first, with its rows streamed through peer memory
+            where that works.
         max_tokens: The most tokens that a rank passes in one call. The last two kinds need it; the rest ignore it.
         chunks: Run each call's tokens in this many parts, one after another, to bound the memory.
         fp8: Dispatch tokens in e4m3, with a scale for each 128 values. Results and gradients travel unrounded.
