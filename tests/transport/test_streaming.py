@@ -21,6 +21,7 @@ from ep_moe import AllToAll, LoraWeight, MoE, MoEConfig, Placement, expert_paral
 from ep_moe.cli.measuring import layers
 from ep_moe.kernels import torch_ops
 from ep_moe.testing import on_ranks
+from ep_moe.transport import wave_count
 from ep_moe.transport.peer_access import NoPeerAccess
 from ep_moe.transport.streaming.trial import choice_of, fewest_sms
 
@@ -73,6 +74,21 @@ def test_the_choice_of_link_changes_no_bit(seed):
         assert choice_of(group).link.transfers == before + 2
 
     simulate(on_rank, len(tokens))
+
+
+@pytest.mark.parametrize("tokens", [(2, 30), (30, 2), (30, 40)])
+def test_ranks_whose_tokens_call_for_different_waves_take_the_fewest(tokens, monkeypatch):
+    monkeypatch.setattr(wave_count, "streamed_count", lambda sizes, sections: 3 if sizes.tokens > 10 else 1)
+    problem = Problem(sum(tokens), 16, 8, 8, 2)
+
+    def on_rank(group):
+        for _ in range(2):  # The first call makes the link, and only the second counts its waves by it.
+            tensors, transport = problem.share(group, list(tokens), functools.partial(StreamedThreads, fp8=True))
+            got = problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+        want = solve(problem, group, list(tokens), functools.partial(AllToAll, fp8=True))
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+    simulate(on_rank, 2)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from ep_moe.layout.slots import Slots
 from ep_moe.transport import header
 from ep_moe.transport.all_to_all import EXPERT_COUNTS, RECORD_COUNT, ROW_COUNT, verify_headers
 from ep_moe.transport.base import Plan
-from ep_moe.transport.header import FIXED_WORDS, WORDS, Signature
+from ep_moe.transport.header import FIXED_WORDS, WAVES_WORD, WORDS, Signature
 from ep_moe.transport.streaming.exchange import StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.memory import Room
@@ -76,7 +76,8 @@ def plan_streams(
     places = ids.new_empty(sum(records_received), dtype=torch.int64)
     grouping, weights = ops.read_records(*link.received(), FIXED_WORDS, slots.local_count, sum(receive), top_k, places)
     splits = torch.from_numpy(np.array([send, receive], dtype=np.int64))
-    routes = StreamedRoutes(positions, splits, records=records[:assignments], starts=starts, places=places)
+    waves = torch.tensor(messages[:, WAVES_WORD].min(), device="cpu") if signature.waves > 1 else None
+    routes = StreamedRoutes(positions, splits, waves=waves, records=records[:assignments], starts=starts, places=places)
     return Plan(grouping, weights, routes)
 
 

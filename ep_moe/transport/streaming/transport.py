@@ -54,10 +54,6 @@ class _LinkHandshake(ExactHandshake):
     def is_settled(self) -> bool:
         return self.choice.link is not None or (self.choice.is_made and super().is_settled())
 
-    def agreed_waves(self, extras: Any, proposed: int) -> int:
-        # Each rank may wait for a streamed transfer in as many waves as it likes.
-        return proposed if extras.is_streamed else super().agreed_waves(extras, proposed)
-
     def collectives_started(self) -> tuple[int, ...]:
         link = self.choice.link
         on_link = () if link is None else (link.plans, link.transfers)
@@ -150,5 +146,5 @@ class StreamedAllToAll(AllToAll):
         return routes._replace(
             sections=positions.new_zeros(2, *positions.shape),
             section_counts=routes.splits.new_zeros(*routes.splits.shape, 2 * SECTIONS, dtype=torch.int32),
-            waves=routes.splits.new_ones((), dtype=torch.int32),
+            waves=routes.splits.new_ones((), dtype=torch.int32) if routes.waves is None else routes.waves,
         )
