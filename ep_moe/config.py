@@ -11,6 +11,7 @@ MOST_CHUNKS = 1024
 MOST_EXPERTS = 65536
 MOST_WAVES = 16
 WaveCount = int | Literal["auto"]
+Borrow = bool | Literal["auto"]
 Precision = Literal["full", "fp8"]
 EXACT_KINDS = "auto", "all_to_all", "two_level"  # These sync with the host to learn their sizes.
 FIXED_KINDS = "static", "peer_memory"
@@ -38,6 +39,11 @@ def require_at_most(limit: int, **sizes: int) -> None:
 def require_waves(waves: WaveCount) -> None:
     if waves != "auto" and not (type(waves) is int and 1 <= waves <= MOST_WAVES):
         raise ValueError(f"waves must be 'auto' or a count from 1 to {MOST_WAVES}, not {waves!r}")
+
+
+def require_borrow(borrow: Borrow) -> None:
+    if not (isinstance(borrow, bool) or borrow == "auto"):
+        raise ValueError(f"borrow must be 'auto', True or False, not {borrow!r}")
 
 
 def require_precision(precision: Precision) -> None:
@@ -128,6 +134,8 @@ class TransportConfig:
         waves: Run a rank's experts in this many groups, and move rows while they work. It changes no result.
         max_imbalance: Keep room for only this multiple of an even share of the assignments, and raise if a rank gets
             more. For the last two kinds, which otherwise keep room for the worst routing; the rest ignore it.
+        borrow: Let idle ranks run copies of the busiest experts for one call. "auto" does so where it pays, True
+            whenever it evens the load, and False never.
     """
 
     kind: Literal["auto", "all_to_all", "two_level", "static", "peer_memory"] = "auto"
@@ -137,6 +145,7 @@ class TransportConfig:
     timeout: float = 600.0
     waves: WaveCount = "auto"
     max_imbalance: float | None = None
+    borrow: Borrow = "auto"
 
     def __post_init__(self) -> None:
         if self.kind not in (kinds := (*EXACT_KINDS, *FIXED_KINDS)):
@@ -145,6 +154,7 @@ class TransportConfig:
         require_positive_number(timeout=self.timeout)
         require_waves(self.waves)
         require_imbalance(self.max_imbalance)
+        require_borrow(self.borrow)
         if self.max_tokens is not None:
             require_positive(max_tokens=self.max_tokens)
 

@@ -175,7 +175,9 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     timed_transport = copy.copy(transport)
     if transport is not None:
         transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
-        vars(timed_transport).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1, waves=1)
+        vars(timed_transport).update(
+            transfers, plan=stages.timed("plan", transport.plan), most_waves=1, waves=1, borrower=None
+        )
         if transport.streams:
             vars(timed_transport).update(start_waves=_timed_streams(stages, timed_transport))
     layer.router.backend = timed_ops

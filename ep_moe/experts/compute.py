@@ -19,6 +19,7 @@ class Saved(NamedTuple):
     shrunk: Tensor | None = None  # [A, r] the input times the first adapter's `a`, if there is one
     shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's `a`
     table: Tensor | None = None  # the forward's table of tiles, if the backward can use it too
+    loans: Tensor | None = None  # [ranks, scratch] from `plan_loans`, if the plan has scratch slots
 
 
 class Results(NamedTuple):

@@ -20,6 +20,7 @@ from ep_moe.kernels.types import (
     Grouping,
     Inbox,
     Listed,
+    LoanTables,
     LowRank,
     Peers,
     Returns,
@@ -50,8 +51,11 @@ class RoutingKernels(Protocol):
         self, logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, config: RouterConfig
     ) -> Tensor: ...
     def cut_groups(self, tables: SplitTables, offsets: Tensor, rank: int) -> Tensor: ...
+    def plan_loans(
+        self, tables: LoanTables, counts: Tensor, rank: int, least_rows: int, least_percent: int
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
     def choose_slots(
-        self, tables: SplitTables, ids: Tensor, positions: Tensor | None, cuts: Tensor | None
+        self, entries: Tensor, spare_slots: int, ids: Tensor, positions: Tensor | None, cuts: Tensor | None
     ) -> Tensor: ...
 
 

@@ -61,11 +61,11 @@ class Slots:
         # A section is a run of a rank's slots. Waves are cut between sections.
         self.section_size = cdiv(self.most_on_a_rank, SECTIONS)
         self.sections = cdiv(self.most_on_a_rank, self.section_size)
-        self._starts = tuple(itertools.accumulate(slots_per_rank, initial=0))
+        self.starts = tuple(itertools.accumulate(slots_per_rank, initial=0))
         self._tables: dict[torch.device, Tables] = {}
 
     def on(self, rank: int) -> range:
-        return range(self._starts[rank], self._starts[rank + 1])
+        return range(self.starts[rank], self.starts[rank + 1])
 
     def starts_of(self, sections: Iterable[int]) -> tuple[int, ...]:
         """The local slot at which each of these sections starts."""
@@ -74,11 +74,12 @@ class Slots:
     def choose(self, ops: Kernels, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
         """The slot that serves each of a call's `ids`. With replicas, all ranks' counts decide that."""
         split = self.tables(ids.device).split
-        if not self.placement.spare_slots:
-            return ops.choose_slots(split, ids, None, None)
+        spare_slots = self.placement.spare_slots
+        if not spare_slots:
+            return ops.choose_slots(split.entries[0], 0, ids, None, None)
         grouping = ops.group_by_key(ids, self.placement.num_experts, strict=False)
         cuts = ops.cut_groups(split, gather(grouping.offsets), self.rank)
-        return ops.choose_slots(split, ids, grouping.positions, cuts)
+        return ops.choose_slots(split.entries[0], spare_slots, ids, grouping.positions, cuts)
 
     def tables(self, device: torch.device) -> Tables:
         if device not in self._tables:

@@ -102,7 +102,10 @@ class _Layer(torch.autograd.Function):
             grad = link.new_zeros(form.tokens, form.signature.hidden_size)
         experts = ExpertWeights.from_tensors(tensors[: form.weight_tensors])
         plans, saved = unflatten(tensors[form.weight_tensors :], transport, headroom)
-        chunks = [Chunk(form.ops, transport, plan, waves, call_number) for plan in plans]
+        chunks = [
+            Chunk(form.ops, transport, plan, waves, call_number, kept.loans)
+            for plan, kept in zip(plans, saved, strict=True)
+        ]
         grad_x, grad_routing_weights, *grad_experts = passes.backward(chunks, form, experts, saved, grad)
         grad_experts += [None] * (form.weight_tensors - len(grad_experts))  # The scales have no gradient.
         return None, grad_x, grad_routing_weights, *grad_experts[: form.weight_tensors]

@@ -2,20 +2,26 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
-from ep_moe.experts.compute import Saved
+from ep_moe.experts.compute import FusedCompute, Saved
+from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import Fp8Rows, Grouping, accumulator_dtype
-from ep_moe.pipeline.form import Call
+from ep_moe.pipeline.borrowing.compute import WithLoans
+from ep_moe.pipeline.borrowing.planning import Destinations, with_loans
+from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.borrowing.courier import Courier, exact_courier, static_courier
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.handshake import Flagged
+from ep_moe.transport.header import CountsWanted, Signature
 
 
 class Chunk:
@@ -25,6 +31,7 @@ class Chunk:
         waves: The count of waves that the ranks have agreed on.
         overlaps: Whether the transport moves the rows while the experts work.
         call_number: The call's number on its group, or 0 where the order of the ranks' calls is not checked.
+        loans: The table from `plan_loans`, if the transport has scratch slots. The host has it if the transport syncs.
         compacts: Whether the backward's rows are kept by assignment, because there are fewer of those than of rows.
         kept_positions: The grouping's positions for the rows of the last `keep`, whose order waves may change.
     """
@@ -32,14 +39,23 @@ class Chunk:
     kept_positions: Tensor
 
     def __init__(
-        self, ops: Kernels, transport: Transport, plan: Plan, proposed_waves: int = 1, call_number: int = 0
+        self,
+        ops: Kernels,
+        transport: Transport,
+        plan: Plan,
+        proposed_waves: int = 1,
+        call_number: int = 0,
+        loans: Tensor | None = None,
     ) -> None:
         self.ops = ops
         self.transport = transport
         self.plan = plan
-        self.waves = 1 if proposed_waves == 1 else transport.handshake.agreed_waves(plan.extras, proposed_waves)
+        self.waves = 1
+        if proposed_waves > 1:
+            self.waves = min(transport.handshake.agreed_waves(plan.extras, proposed_waves), transport.most_waves)
         self.overlaps = self.waves > 1 or (transport.streams and not transport.has_own_transfers)
         self.call_number = call_number
+        self.loans = loans
         is_bounded = transport.max_imbalance is not None
         self.compacts = is_bounded and len(plan.grouping.assignments) < len(plan.weights)
 
@@ -97,6 +113,20 @@ class Chunk:
         last_assignment = exchange.grouping.positions.amax(1, keepdim=True)
         return self.ops.sum_rows(kept, last_assignment, skip_idle=True)
 
+    def lend(self, form: Form, experts: ExpertWeights) -> WithLoans:
+        """Start to copy the lent `experts` for one pass. Returns the part that also runs the borrowed ones."""
+        transport = self.transport
+        borrower = transport.borrower
+        assert borrower is not None
+        assert self.loans is not None
+        courier: Courier | None
+        if transport.max_tokens is None:
+            device = self.plan.weights.device
+            courier = exact_courier(borrower, transport.group, transport.counter.on_host, self.loans, device)
+        else:
+            courier = static_courier(borrower, transport.group, transport.counter.on_host, self.loans)
+        return WithLoans(cast(FusedCompute, form.compute), courier, experts, form.dtype)
+
     def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:
         for gradient in gradients:
             if gradient is not None:
@@ -109,13 +139,23 @@ def plan_chunks(call: Call, layer: int) -> list[Chunk]:
     All chunks are planned before the first is sent, since a host sync in between would leave the device idle.
     """
     form, transport, _, ids, weights, _ = call
-    ops = form.ops
     if not transport.moves_rows:
-        return [Chunk(ops, transport, transport.plan(ops, ids, weights, form.signature))]
-
+        return [Chunk(form.ops, transport, transport.plan(form.ops, ids, weights, form.signature))]
     handshake = transport.handshake
     step = handshake.order.next_call(handshake.serial_number, layer, ids.device)
     signature = form.signature._replace(step=step)
+    try:
+        return _plan_across_ranks(call, signature, counts_are_wanted=False)
+    except CountsWanted:
+        return _plan_across_ranks(call, signature, counts_are_wanted=True)
+
+
+def _plan_across_ranks(call: Call, signature: Signature, counts_are_wanted: bool) -> list[Chunk]:
+    form, transport, _, ids, weights, _ = call
+    ops = form.ops
+    handshake = transport.handshake
+    terms = form.loan_terms
+    wants_loans = terms is not None and ids.shape[0] // transport.chunks >= terms.least_tokens
     chunks = []
     try:
         weights = weights.detach().to(accumulator_dtype(form.dtype))
@@ -124,11 +164,17 @@ def plan_chunks(call: Call, layer: int) -> list[Chunk]:
             weights = weights.reshape(-1, 1)
         parts = zip(in_chunks(ids, transport.chunks), in_chunks(weights, transport.chunks), strict=True)
         for slots, chunk_weights in parts:
+            # Each chunk is balanced by itself, because the ranks' room and time go by the chunk.
             if transport.layout.is_movable:
-                # Each chunk is split over the replicas by itself, because the ranks' room and time go by the chunk.
                 slots = transport.slots.choose(ops, slots, functools.partial(handshake.gather_counts, signature))
-            plan = transport.plan(ops, slots, chunk_weights, signature)
-            chunks.append(Chunk(ops, transport, plan, signature.waves, handshake.order.calls))
+            carrier = transport
+            agreed = signature
+            loans = None
+            if wants_loans or counts_are_wanted or handshake.loan_counts is not None:
+                plain = Destinations(transport, slots, signature)
+                carrier, slots, agreed, loans = with_loans(call, plain, wants_loans, counts_are_wanted)
+            plan = carrier.plan(ops, slots, chunk_weights, agreed)
+            chunks.append(Chunk(ops, carrier, plan, signature.waves, handshake.order.calls, loans))
     except Flagged:
         chunks = []
     except BaseException as error:
@@ -165,8 +211,8 @@ def unflatten(tensors: Sequence[Tensor], transport: Transport, headroom: float) 
     per_chunk = len(tensors) // transport.chunks
     for start in range(0, len(tensors), per_chunk):
         of_chunk = tensors[start : start + per_chunk]
-        rows, pre, shrunk, shrunk_act, table, weights, assignments, positions, offsets, *extras = of_chunk
-        saved.append(Saved(rows, pre, shrunk, shrunk_act, table))
+        rows, pre, shrunk, shrunk_act, table, loans, weights, assignments, positions, offsets, *extras = of_chunk
+        saved.append(Saved(rows, pre, shrunk, shrunk_act, table, loans))
         grouping = Grouping(assignments, positions, offsets, headroom)
         typed_extras = tuple.__new__(transport.extras_type, extras)  # This builds a plain tuple or a named one.
         plans.append(Plan(grouping, weights, typed_extras))

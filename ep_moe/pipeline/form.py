@@ -16,7 +16,9 @@ from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels import Kernels
 from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.borrowing.compute import size_of
 from ep_moe.transport.base import Transport
+from ep_moe.transport.borrowing.rule import Terms
 from ep_moe.transport.header import Signature
 from ep_moe.transport.wave_count import Sizes
 
@@ -38,6 +40,7 @@ class Form(NamedTuple):
         splits_assignments: Whether each assignment travels as a token of its own, as `assignments.py` explains.
         may_skip_sort: Whether a call with few tokens may run the experts without sorting them.
         checks_ids: Whether the host must look for an id that names no expert, because no kernel does.
+        loan_terms: When the ranks borrow experts, or None if they never do.
         signature: What the ranks must agree on. Each call adds its `step`.
         tokens: The count of tokens of the latest call. Only the signature's `waves` depends on it.
         is_settled: Whether the link had been measured when those were counted.
@@ -56,6 +59,7 @@ class Form(NamedTuple):
     splits_assignments: bool
     may_skip_sort: bool
     checks_ids: bool
+    loan_terms: Terms | None
     signature: Signature
     tokens: int
     is_settled: bool
@@ -128,6 +132,12 @@ def decide(
     else:
         checks_ids = not x.is_cuda or ops.NAME == "torch"  # Triton's first kernel asserts it, with no host sync.
     is_plain_inference = not (transport.moves_rows or has_backward or options.invariant)
+    borrower = transport.borrower
+    loan_terms = None
+    lent_weights = 0
+    if borrower is not None and borrower.serves(x.device) and isinstance(compute, FusedCompute):
+        loan_terms = borrower.terms(size_of(experts, needs), ids.shape[1], x.device)
+        lent_weights = 0 if borrower.is_automatic else loan_terms.digest
     signature = Signature(
         num_experts=transport.num_experts,
         hidden_size=x.shape[1],
@@ -144,6 +154,8 @@ def decide(
         max_imbalance_percent=round(100 * (transport.max_imbalance or 0)),
         invariant=options.invariant,
         fp8_precision=options.precision == "fp8",
+        may_borrow=loan_terms is not None,
+        lent_weights=lent_weights,
     )
     form = Form(
         ops=ops,
@@ -159,6 +171,7 @@ def decide(
         splits_assignments=options.invariant and transport.moves_rows,
         may_skip_sort=is_plain_inference and isinstance(compute, FusedSwiGLU),
         checks_ids=checks_ids,
+        loan_terms=loan_terms,
         signature=signature,
         tokens=ids.shape[0],
         is_settled=True,

@@ -3,6 +3,7 @@
 Eager calls go around them: dispatching an operator costs more host time than several launches do.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ep_moe.options import ExpertOptions
 from ep_moe.pipeline import autograd, passes
 from ep_moe.pipeline.chunk import Chunk, flatten, in_chunks, plan_chunks, unflatten
 from ep_moe.pipeline.form import Call, decide
-from ep_moe.transport.base import TRANSPORTS, Plan, Transport
+from ep_moe.transport.base import TRANSPORTS, Plan, Transport, with_scratch_slots
 from ep_moe.transport.local import local_transport
 
 # An operator takes only tensors and plain values. These options are plain, and the activation goes as its numbers.
@@ -114,7 +115,7 @@ def _(*flat: Any) -> list[Tensor]:
     plans = []
     saved = []
     for chunk_ids in in_chunks(ids, transport.chunks):
-        plan = transport.empty_plan(chunk_ids, x.new_empty(chunk_ids.shape, dtype=accumulator_dtype(x.dtype)))
+        plan, loans = _empty_plan(transport, chunk_ids, x.new_empty(chunk_ids.shape, dtype=accumulator_dtype(x.dtype)))
         assignments = plan.grouping.assignments.shape[0]
         rows = plan.weights.shape[0] if needs.rows else 0
         if transport.max_imbalance is not None:
@@ -125,8 +126,23 @@ def _(*flat: Any) -> list[Tensor]:
             kept = x.new_empty(rows, width)
         shrunk = [lora and x.new_empty(assignments, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
         plans.append(plan)
-        saved.append(Saved(kept, x.new_empty(assignments, 2 * experts.w2.shape[2]), *shrunk))
+        saved.append(Saved(kept, x.new_empty(assignments, 2 * experts.w2.shape[2]), *shrunk)._replace(loans=loans))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
+
+
+def _empty_plan(transport: Transport, ids: Tensor, weights: Tensor) -> tuple[Plan, Tensor | None]:
+    """With its table of loans. Under "auto", only the call itself shows whether there are scratch slots."""
+    borrower = transport.borrower
+    if borrower is None or not borrower.serves(ids.device):
+        return transport.empty_plan(ids, weights), None
+    plan = with_scratch_slots(transport).empty_plan(ids, weights)
+    ranks: int | torch.SymInt = transport.slots.world_size
+    if borrower.is_automatic:
+        length = torch.library.get_ctx().new_dynamic_size
+        ranks = length()
+        plan = plan._replace(grouping=plan.grouping._replace(offsets=plan.grouping.offsets.new_empty((length(),))))
+    device = "cpu" if transport.max_tokens is None else ids.device
+    return plan, torch.empty((ranks, borrower.scratch), dtype=torch.int32, device=device)
 
 
 def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> list[Tensor]:
@@ -136,6 +152,10 @@ def _as_outputs(plans: list[Plan], saved: list[Saved], transport: Transport) -> 
     """
     empty = saved[0].pre.new_empty
     saved = [kept._replace(table=None) for kept in saved]  # The backward's GEMMs would write to it.
+    borrower = transport.borrower
+    if borrower is not None and borrower.serves(saved[0].pre.device) and saved[0].loans is None:
+        no_loans = functools.partial(torch.empty, 0, borrower.scratch, dtype=torch.int32, device="cpu")
+        saved = [kept._replace(loans=no_loans()) for kept in saved]
     if not transport.moves_rows:
         plans = [plan._replace(weights=empty(0)) for plan in plans]
         saved = [kept._replace(rows=empty(0)) if kept.rows.is_floating_point() else kept for kept in saved]
@@ -175,11 +195,14 @@ def _backward(grad: Tensor, tensors: list[Tensor], *flat: Any) -> list[Tensor]:
     if not transport.moves_rows:
         plans = [plan._replace(weights=weights) for plan in plans]
         saved = [kept._replace(rows=x) if kept.rows.is_floating_point() else kept for kept in saved]
+    has_loans = saved[0].loans is not None and saved[0].loans.numel() > 0
+    if has_loans:
+        transport = with_scratch_slots(transport)
     chunks = []
-    for plan in plans:
+    for plan, kept in zip(plans, saved, strict=True):
         # The link may have been measured since the forward, so a count that the plan has overrides today's proposal.
         waves = 1 if transport.most_waves == 1 else transport.handshake.agreed_waves(plan.extras, form.signature.waves)
-        chunks.append(Chunk(form.ops, transport, plan, waves))
+        chunks.append(Chunk(form.ops, transport, plan, waves, loans=kept.loans if has_loans else None))
     grads = passes.backward(chunks, form, experts, saved, grad)
     return [found.to(tensor.dtype) for found, tensor in zip(grads, flat, strict=False) if found is not None]
 

@@ -57,8 +57,9 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         exchange = chunk.dispatch(x, transport_keeps_rows)
 
     # The weights and the tiles are prepared while the rows travel.
+    compute = form.compute if chunk.loans is None else chunk.lend(form, experts)
     if form.takes_fp8:
-        experts = form.compute.for_forward(ops, experts)
+        experts = compute.for_forward(ops, experts)
     invariant_for = experts.w2 if form.is_invariant else None
     tiles_by_wave = []
     for wave in range(chunk.waves):
@@ -77,7 +78,7 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         if results.unreduced is not None:
             exchange.send_ahead(UnreducedRows(results.unreduced, exchange.grouping.positions, output_weights), wave)
         rows = exchange.arrivals[wave].wait()
-        results = form.compute.forward(ops, experts, tiles, rows, exchange.weights, form.has_backward, results)
+        results = compute.forward(ops, experts, tiles, rows, exchange.weights, form.has_backward, results)
 
     if results.unreduced is not None:
         output = exchange.combine(UnreducedRows(results.unreduced, exchange.grouping.positions, output_weights))
@@ -87,7 +88,7 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         return output, None
     kept_rows = chunk.keep(exchange, rows) if form.keeps_rows else x.new_empty(0, x.shape[1])
     table = tiles.table if chunk.waves == 1 and not form.is_invariant else None
-    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act, table)
+    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act, table, chunk.loans)
 
 
 class _ChunkGradients(NamedTuple):
@@ -142,6 +143,8 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
         exchange = chunk.dispatch_in_fp8(grad, keep=False)
     else:
         exchange = chunk.dispatch(grad.contiguous(), keep=False)
+    if chunk.loans is not None:
+        compute = chunk.lend(form, experts)
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
     tiles = _backward_tiles(chunk, form, exchange, experts, saved.table, wgrad_hides_combine)

@@ -39,7 +39,7 @@ class Phases:
         self._options = ExpertOptions(**options)
         runner = runner_across_ranks(self._options, transport, x, w2, for_phases=True)
         call = runner.admit(x, ids, weights, w13, w2, b13, b2)
-        one_wave = call.form._replace(signature=call.form.signature._replace(waves=1))
+        one_wave = call.form._replace(signature=call.form.signature._replace(waves=1), loan_terms=None)
         call = call._replace(form=one_wave)
         (self._chunk,), self._call = recorded(plan_chunks(call, runner.layer), call)
         self._modes = Modes.current(x.device.type)

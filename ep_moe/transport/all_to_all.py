@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import WaveCount
+from ep_moe.config import Borrow, WaveCount
 from ep_moe.distributed.collective import start_all_to_all, usable_device
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
@@ -123,6 +123,7 @@ class ExactSizeTransport(Transport):
         traffic = self.counter.on_host
         traffic.assignments += assignments
         traffic.rows += rows_sent
+        traffic.computed += sum(records_received)
 
         if not counts_fit:
             received = start_all_to_all(self.group, messages, overlap=False).wait()
@@ -178,8 +179,9 @@ class AllToAll(ExactSizeTransport):
         fp8: bool = False,
         placement: Placement | None = None,
         waves: WaveCount = "auto",
+        borrow: Borrow = "auto",
     ) -> None:
-        super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
+        super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves, borrow=borrow)
 
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[Routes]:
         if not self.handshake.speed.is_settled and ids.is_cuda:

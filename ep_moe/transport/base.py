@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, WaveCount, require_at_most, require_waves
+from ep_moe.config import MOST_CHUNKS, MOST_EXPERTS, Borrow, WaveCount, require_at_most, require_borrow, require_waves
 from ep_moe.distributed.collective import require_group, takes_cpu_tensors
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
@@ -18,10 +18,11 @@ from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.layout.placement import Placement
 from ep_moe.support import require_compatible
 from ep_moe.transport import wave_count
+from ep_moe.transport.borrowing.borrower import Borrower, make_borrower
 from ep_moe.transport.exchange import Exchange
 from ep_moe.transport.handshake import Handshake
 from ep_moe.transport.header import Signature
-from ep_moe.transport.nodes import spans_launched_nodes
+from ep_moe.transport.nodes import launched_ranks_per_node, spans_launched_nodes
 from ep_moe.transport.registry import Registry
 from ep_moe.transport.traffic import Traffic, TrafficCounter
 
@@ -60,6 +61,7 @@ class Transport(ABC):
     has_idle_rows = True  # A row may arrive that no local expert wants.
     headroom: float = 1  # This is the `headroom` of the plans' groupings.
     max_imbalance: float | None = None
+    borrower: Borrower | None = None
     streams = False  # If so, `start_waves` also takes a count of 1, since it can overlap within one wave.
     wave_overhead_seconds = 200e-6  # Each extra wave leaves the GPU idle for this long.
 
@@ -73,10 +75,12 @@ class Transport(ABC):
         fp8: bool = False,
         placement: Placement | None = None,
         waves: WaveCount = "auto",
+        borrow: Borrow = "auto",
     ) -> None:
         require_at_most(MOST_EXPERTS, num_experts=num_experts)
         require_at_most(MOST_CHUNKS, chunks=chunks)
         require_waves(waves)
+        require_borrow(borrow)
         require_group(group)
         self.num_experts = num_experts
         self.group = group
@@ -94,12 +98,31 @@ class Transport(ABC):
         self.has_own_transfers = _has_own_transfers(type(self))
         require_compatible(waves=waves not in ("auto", 1), own_transfers=self.has_own_transfers)
         self.most_waves = 1 if self.has_own_transfers else wave_count.most_waves(waves, self.slots)
-        self.crosses_network = spans_launched_nodes(group) or group.size() > wave_count.RANKS_PER_NODE
+        spans_nodes = spans_launched_nodes(group)
+        self.crosses_network = spans_nodes or group.size() > wave_count.RANKS_PER_NODE
+
+        # Without a host sync, every rank sends experts for all scratch slots, which never pays. Nor does "auto" know
+        # the link of a user's transport, or that of nodes whose sizes differ.
+        ranks_per_node = launched_ranks_per_node(group) if spans_nodes else group.size()
+        if borrow == "auto" and (max_tokens is not None or self.has_own_transfers or ranks_per_node is None):
+            self.borrower = None
+        else:
+            self.borrower = make_borrower(borrow, self.slots, ranks_per_node or group.size())
 
         # Transports with equal settings share a key, and so compiled code. That excludes a user's subclass, whose
         # settings are unknown, and a placement, which changes layer by layer.
         has_equals = placement is None and type(self).__module__.startswith(__package__)
-        settings = type(self).__name__, group.group_name, group.rank(), num_experts, max_tokens, chunks, fp8, waves
+        settings = (
+            type(self).__name__,
+            group.group_name,
+            group.rank(),
+            num_experts,
+            max_tokens,
+            chunks,
+            fp8,
+            waves,
+            borrow,
+        )
         self.key = TRANSPORTS.enrol(self, repr(settings) if has_equals else None)
 
     @property
@@ -109,7 +132,7 @@ class Transport(ABC):
 
     @property
     def traffic(self) -> Traffic:
-        """What this rank has sent. With a `max_tokens`, reading it may sync with the host."""
+        """What this rank has sent and computed. With a `max_tokens`, reading it may sync with the host."""
         return self.counter.total()
 
     # A subclass implements these three.
@@ -193,6 +216,15 @@ class Transport(ABC):
         twin.handshake = self.handshake.for_copy(twin.counter)
         twin.key = TRANSPORTS.enrol(twin, None if self.layout.is_movable else self.key)
         return twin
+
+
+def with_scratch_slots(transport: Transport) -> Transport:
+    """The same transport for a call that may borrow. It shares the handshake and the counters."""
+    assert transport.borrower is not None
+    twin = copy.copy(transport)
+    twin.slots = transport.borrower.slots_with_scratch
+    twin.most_waves = min(transport.most_waves, twin.slots.sections)
+    return twin
 
 
 def _has_own_transfers(kind: type[Transport]) -> bool:

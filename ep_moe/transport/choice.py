@@ -49,7 +49,9 @@ def make_transport(
 def _from_config(
     config: TransportConfig, num_experts: int, top_k: int, group: ProcessGroup, placement: Placement | None
 ) -> Transport:
-    options: dict[str, Any] = dict(chunks=config.chunks, fp8=config.fp8, placement=placement, waves=config.waves)
+    options: dict[str, Any] = dict(
+        chunks=config.chunks, fp8=config.fp8, placement=placement, waves=config.waves, borrow=config.borrow
+    )
     if config.kind == "auto":
         ranks_per_node = launched_ranks_per_node(group)
         if ranks_per_node and pays_off(group.size(), ranks_per_node, top_k, config.waves):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import WaveCount, require_imbalance, require_positive
+from ep_moe.config import Borrow, WaveCount, require_imbalance, require_positive
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import Grouping
@@ -57,10 +57,13 @@ class FixedSizeTransport(Transport):
         placement: Placement | None = None,
         waves: WaveCount = "auto",
         max_imbalance: float | None = None,
+        borrow: Borrow = "auto",
     ) -> None:
         require_positive(max_tokens=max_tokens)
         require_imbalance(max_imbalance)
-        super().__init__(num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
+        super().__init__(
+            num_experts, group, max_tokens, chunks=chunks, fp8=fp8, placement=placement, waves=waves, borrow=borrow
+        )
         self.layout.has_static_shapes = True
         ranks = group.size()
         self.share = cdiv(max_tokens, chunks)
@@ -98,6 +101,7 @@ class FixedSizeTransport(Transport):
             capacity = self._capacity(signature.top_k)
             self._require_balance(ops, offsets[-1:], capacity)
             assignments = assignments[:capacity].clone()
+        self.counter.add_computed(offsets[-1])
         sections = None
         if needs_sections(signature, self.most_waves):
             sections = ops.find_sections(ids, self.slots.homes[ids.device], self.slots.section_size)

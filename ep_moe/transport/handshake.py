@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ep_moe.distributed.collective import start_all_to_all
+from ep_moe.kernels.memory import lasting_copy
 from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.transport import header
 from ep_moe.transport.call_order import order_of
@@ -36,6 +37,7 @@ class Handshake:
         self.serial_number = self.order.number_transport()
         self._layers = 0
         self._counts_device: torch.device | None = None  # With replicas, the ranks share their counts on this device.
+        self.loan_counts: Tensor | None = None  # While calls begin with the counts for borrowing, these are zeros.
 
     def number_layer(self) -> int:
         """Layers may share a transport, and each needs a number of its own in the order of calls."""
@@ -71,6 +73,8 @@ class Handshake:
         self.order.next_call(self.serial_number, 0, device)
         if self._counts_device is not None:  # The others send their counts before their headers.
             self.gather(torch.zeros(self.num_experts + 1, dtype=torch.int32, device=self._counts_device))
+        if self.loan_counts is not None:
+            self.gather(self.loan_counts)
         is_bad_input = type(error) is RuntimeError or isinstance(error, (TypeError, ValueError))
         try:
             self.refuse(error, device)
@@ -103,10 +107,17 @@ class Handshake:
             self._counts_device = offsets.device
         return self.gather(offsets)
 
+    def gather_loan_counts(self, words: Tensor) -> Tensor:
+        """`gather` for the counts from which loans are planned. All calls then begin so, while `loan_counts` is set."""
+        if self.loan_counts is None or self.loan_counts.device != words.device:
+            self.loan_counts = lasting_copy(torch.zeros_like(words), words.device)
+        return self.gather(words)
+
     def for_copy(self, counter: TrafficCounter) -> Self:
         """The handshake of a deep copy of the transport, whose calls must not pass for the original's."""
         twin = copy.copy(self)
         twin.counter = counter
         twin.serial_number += _COPY_OFFSET + self.order.calls
         twin._counts_device = None
+        twin.loan_counts = None
         return twin

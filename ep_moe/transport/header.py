@@ -22,6 +22,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # The failure flag is 0 or one of these.
 _REFUSED = 1
 _OUT_OF_MEMORY = 2
+_COUNTS_WANTED = 3
 _STRIDE = 32  # The headers of consecutive steps lie this many words apart, which keeps them all equally aligned.
 
 
@@ -31,6 +32,10 @@ class Refusal(ValueError):
 
 class PeerOutOfMemory(Refusal, torch.OutOfMemoryError):
     """A caller who catches this and retries with a smaller batch does so on every rank."""
+
+
+class CountsWanted(Refusal):
+    """A rank's call is large enough to borrow, so all ranks plan it again, and share their counts first."""
 
 
 class Signature(NamedTuple):
@@ -51,6 +56,8 @@ class Signature(NamedTuple):
     max_imbalance_percent: int = 0  # 0 means no bound.
     invariant: bool = False  # If so, each assignment is planned as a token of its own.
     fp8_precision: bool = False
+    may_borrow: bool = False
+    lent_weights: int = 0  # With `borrow=True`, this is a digest of the experts' shapes, dtypes and needed gradients.
     waves: int = 1  # This rank proposes that many, from its own sizes.
     step: int = ANY  # This is a digest of which layer calls, and of the backwards since the last call.
 
@@ -95,6 +102,8 @@ def refusal(error: Exception | None, device: torch.device) -> Tensor:
     """The header of a call that has failed: on this rank with `error`, or else on another."""
     text = b"" if error is None else (str(error) or repr(error)).encode()[: _TEXT.size]
     flag = _OUT_OF_MEMORY if isinstance(error, (torch.OutOfMemoryError, MemoryError)) else _REFUSED
+    if isinstance(error, CountsWanted):
+        flag = _COUNTS_WANTED
     words = *[flag] * FIXED_WORDS, *_TEXT.unpack(text.ljust(_TEXT.size))
     return torch.tensor(words, dtype=torch.int32, device=device)
 
@@ -132,7 +141,9 @@ def _refusals(headers: list[list[int]]) -> Refusal:
     messages = []
     for rank, words in enumerate(headers):
         text = _TEXT.pack(*words[FIXED_WORDS:]).strip()
-        if words[0] and text:
+        if words[0] not in (0, _COUNTS_WANTED) and text:
             messages.append(f"rank {rank}: {text.decode(errors='replace')}")
+    if not messages and any(flag == _COUNTS_WANTED for flag, *_ in headers):
+        return CountsWanted()
     kind = PeerOutOfMemory if any(flag == _OUT_OF_MEMORY for flag, *_ in headers) else Refusal
     return kind("; ".join(messages))

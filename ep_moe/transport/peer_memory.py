@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import TransportConfig, WaveCount, require_positive_number
+from ep_moe.config import Borrow, TransportConfig, WaveCount, require_positive_number
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import UnreducedRows, as_integers
@@ -85,6 +85,7 @@ class PeerMemory(FixedSizeTransport):
         timeout: float = TransportConfig.timeout,
         waves: WaveCount = "auto",
         max_imbalance: float | None = None,
+        borrow: Borrow = "auto",
     ) -> None:
         require_positive_number(timeout=timeout)
         self.timeout = timeout
@@ -98,6 +99,7 @@ class PeerMemory(FixedSizeTransport):
             placement=placement,
             waves=waves,
             max_imbalance=max_imbalance,
+            borrow=borrow,
         )
         reason = self.workspace_kind.unsupported_reason(group)
         if reason is not None:

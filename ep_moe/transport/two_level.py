@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ep_moe.config import WaveCount, require_at_most
+from ep_moe.config import Borrow, WaveCount, require_at_most
 from ep_moe.distributed.collective import usable_device
 from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Kernels
@@ -22,6 +22,7 @@ from ep_moe.support import require_compatible
 from ep_moe.transport import header
 from ep_moe.transport.all_to_all import RECEIVED, SENT, ExactHandshake, ExactSizeTransport, ExactWaves
 from ep_moe.transport.base import Plan
+from ep_moe.transport.borrowing.borrower import make_borrower
 from ep_moe.transport.collective_waves import StartTransfer
 from ep_moe.transport.exchange import Exchange
 from ep_moe.transport.header import WORDS, Refusal, Signature
@@ -96,8 +97,9 @@ class TwoLevelAllToAll(ExactSizeTransport):
         fp8: bool = False,
         placement: Placement | None = None,
         waves: WaveCount = "auto",
+        borrow: Borrow = "auto",
     ) -> None:
-        super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves)
+        super().__init__(num_experts, group, chunks=chunks, fp8=fp8, placement=placement, waves=waves, borrow=borrow)
         if ranks_per_node is None:
             ranks_per_node = find_ranks_per_node(group)
         require_at_most(_MOST_RANKS_PER_NODE, ranks_per_node=ranks_per_node)
@@ -105,6 +107,8 @@ class TwoLevelAllToAll(ExactSizeTransport):
         self.nodes = count_nodes(group.size(), ranks_per_node)
         self.crosses_network |= self.nodes > 1
         self.key += f" {ranks_per_node}"
+        if borrow != "auto" or not self.has_own_transfers:
+            self.borrower = make_borrower(borrow, self.slots, ranks_per_node)
 
         node, self._local_rank = divmod(group.rank(), ranks_per_node)
         self._neighbours = slice(node * ranks_per_node, (node + 1) * ranks_per_node)
@@ -115,7 +119,10 @@ class TwoLevelAllToAll(ExactSizeTransport):
         if has_wide_nodes:
             self.most_waves = 1
         self._sections = 1 if has_wide_nodes else SECTIONS
-        self._section_size = self.slots.most_on_a_rank if has_wide_nodes else self.slots.section_size
+
+    @property
+    def _section_size(self) -> int:
+        return self.slots.most_on_a_rank if self._sections == 1 else self.slots.section_size
 
     def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[RelayedRoutes]:
         if not self.handshake.speed.is_settled and ids.is_cuda:

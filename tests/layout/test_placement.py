@@ -93,7 +93,7 @@ def test_the_kernels_give_each_rank_what_rank_loads_says(sizes, backend):
     loads = torch.zeros(ranks, dtype=torch.int64, device=DEVICE)
     for rank, (ids, grouping) in list(enumerate(zip(batches, groupings, strict=True))):
         details = (grouping.positions, ops.cut_groups(tables, offsets, rank)) if spare else (None, None)
-        slots, real = ops.choose_slots(tables, ids, *details), (ids >= 0) & (ids < experts)
+        slots, real = ops.choose_slots(tables.entries[0], spare, ids, *details), (ids >= 0) & (ids < experts)
         assert torch.equal(expert_of[slots[real]], ids[real])
         assert torch.equal(slots[~real], torch.where(ids < 0, ids, ids + spare)[~real])
         loads += rank_of[slots[real]].bincount(minlength=ranks)

@@ -15,7 +15,7 @@ from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import internals, runtime
 from ep_moe.kernels.triton_ops.tensor_maps import with_descriptors
-from ep_moe.kernels.types import Departures, Inbox, Listed, Peers, Signals, Transfer, UnreducedRows
+from ep_moe.kernels.types import Departures, Inbox, Listed, LoanTables, Peers, Signals, Transfer, UnreducedRows
 from ep_moe.transport.header import COMPLAINTS, FIXED_WORDS, WORDS
 from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
@@ -132,7 +132,8 @@ def transport_kernels():
     triton_ops.dequantize_rows(triton_ops.quantize_rows(x), positions)
     tables, grouping = ep_moe.Placement.contiguous(64, 8, 8)._tables, triton_ops.group_by_key(positions, 64, False)
     cuts = triton_ops.cut_groups(tables, grouping.offsets.repeat(8, 1), 3)
-    triton_ops.choose_slots(tables, positions, grouping.positions, cuts)
+    triton_ops.choose_slots(tables.entries[0], 8, positions, grouping.positions, cuts)
+    triton_ops.plan_loans(LoanTables(positions[0], positions[:2], 8, 8, 2), grouping.offsets.repeat(8, 1), 3, 100, 2)
     inbox = Inbox(positions, (positions,) * 8, words, 100, 3)
     triton_ops.invariant_linear(x, x)
     triton_ops.copy_busy_rows(x, positions)

@@ -3,6 +3,7 @@
 from ep_moe.kernels.torch_ops.exact import invariant_linear
 from ep_moe.kernels.torch_ops.indices import group_by_key, group_presorted
 from ep_moe.kernels.torch_ops.listed import send_listed, sum_listed
+from ep_moe.kernels.torch_ops.loans import plan_loans
 from ep_moe.kernels.torch_ops.matmul import (
     bias_gradient,
     count_sms,

@@ -70,7 +70,7 @@ def plan_tiles(
     if table is None:
         offsets = grouping.offsets
         table = (offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])).cpu()
-    return TilePlan(grouping, length, experts, length, experts, table, spare_sms, invariant_for is not None)
+    return TilePlan(grouping, length, experts, length, experts, table, spare_sms, invariant_for is not None, bounds)
 
 
 def _tiles(plan: TilePlan) -> Iterator[_Tile]:

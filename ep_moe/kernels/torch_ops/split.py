@@ -38,13 +38,15 @@ def cut_groups(tables: SplitTables, offsets: Tensor, rank: int) -> Tensor:
     return (offsets[rank, experts] + (ends - ahead[experts]).clamp(min=0).minimum(counts[rank, experts])).int()
 
 
-def choose_slots(tables: SplitTables, ids: Tensor, positions: Tensor | None, cuts: Tensor | None) -> Tensor:
-    """The slot for each of `ids [T, K]`. With replicas, it needs their sorted `positions`, and `cut_groups`.
+def choose_slots(
+    entries: Tensor, spare_slots: int, ids: Tensor, positions: Tensor | None, cuts: Tensor | None
+) -> Tensor:
+    """The slot for each of `ids [T, K]`, from the slots' `entries`, which are sorted by expert.
 
+    With replicas, it needs the ids' sorted `positions`, and the `cuts` at which each entry's part of those ends.
     An id that names no expert names no slot: if too large, it grows by the number of spare slots.
     """
-    slots = tables.entries[0]
-    spare = len(tables.replicas) // 2
-    entries = ids if positions is None or cuts is None else torch.bucketize(positions, cuts, right=True)
-    chosen = slots[entries.clamp(0, len(slots) - 1)].to(ids.dtype)
-    return torch.where(ids < 0, ids, torch.where(invalid_ids(ids, len(slots) - spare), ids + spare, chosen))
+    index = ids if positions is None or cuts is None else torch.bucketize(positions, cuts, right=True)
+    chosen = entries[index.clamp(0, len(entries) - 1)].to(ids.dtype)
+    is_invalid = invalid_ids(ids, len(entries) - spare_slots)
+    return torch.where(ids < 0, ids, torch.where(is_invalid, ids + spare_slots, chosen))

@@ -23,6 +23,7 @@ from ep_moe.kernels.triton_ops.permute.group import group_by_key
 from ep_moe.kernels.triton_ops.permute.presorted import group_presorted
 from ep_moe.kernels.triton_ops.permute.rows import copy_busy_rows, spread_rows, spread_to_peers, sum_rows, sum_to_peers
 from ep_moe.kernels.triton_ops.routing.linear import invariant_linear
+from ep_moe.kernels.triton_ops.routing.loans import plan_loans
 from ep_moe.kernels.triton_ops.routing.route import route, route_backward
 from ep_moe.kernels.triton_ops.routing.split import choose_slots, cut_groups
 from ep_moe.kernels.triton_ops.runtime import count_sms, unsupported_reason

@@ -7,7 +7,7 @@ from ep_moe.kernels.types.fp8 import FP8_MIN_PEAK, Fp8Columns, Fp8Rows, Rows, So
 from ep_moe.kernels.types.gemm import RANK_MULTIPLE, Backpropagated, LowRank, TilePlan, Weight, split_gate_up
 from ep_moe.kernels.types.grouping import Grouping, UnreducedRows
 from ep_moe.kernels.types.hardware import Hardware
-from ep_moe.kernels.types.routing import SplitTables
+from ep_moe.kernels.types.routing import LoanTables, SplitTables
 from ep_moe.kernels.types.streams import Buffers, Departures, Peers, Signals, Transfer
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Hardware",
     "Inbox",
     "Listed",
+    "LoanTables",
     "LowRank",
     "Peers",
     "Returns",

@@ -1,4 +1,4 @@
-"""What the routing kernels know of a placement."""
+"""What the routing kernels know of a placement, and of the slots that may lend and borrow."""
 
 from typing import NamedTuple
 
@@ -19,3 +19,13 @@ class SplitTables(NamedTuple):
     @property
     def ranks(self) -> Tensor:
         return self.entries[2]
+
+
+class LoanTables(NamedTuple):
+    """The slots, as `plan_loans` reads them. Both tensors are int32."""
+
+    starts: Tensor  # [ranks + 1] each rank's first slot, and the end
+    homes: Tensor  # [2, S] each slot's rank, and its index there
+    ranks_per_node: int
+    most_on_a_rank: int
+    scratch: int  # Each rank has this many scratch slots.

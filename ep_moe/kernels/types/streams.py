@@ -90,6 +90,7 @@ class Signals:
         rows_are_arriving: Whether a kernel that reads the dispatched rows must wait for them.
         wants_progress: Whether `matmul` should count its results in `PROGRESS`.
         has_progress: Whether it has. If not, the combine waits for the whole GEMM.
+        has_uncounted_results: Whether some results come from a later GEMM, which counts none.
     """
 
     def __init__(self, words: Tensor, await_all: Callable[[], None]) -> None:
@@ -98,3 +99,4 @@ class Signals:
         self.rows_are_arriving = False
         self.wants_progress = False
         self.has_progress = False
+        self.has_uncounted_results = False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import SECTIONS, Departures, Signals, Transfer, UnreducedRows
-from ep_moe.kernels.types.streams import ARRIVED, RETURNED, STREAMED_ROW_ALIGNMENT
+from ep_moe.kernels.types.streams import ARRIVED, PROGRESS, RETURNED, STREAMED_ROW_ALIGNMENT
 from ep_moe.layout.slots import Slots
 from ep_moe.transport.base import Plan
 from ep_moe.transport.constants import constant
@@ -113,9 +113,14 @@ class StreamedExchange(Exchange):
         positions = self._routes.positions
         places = self._routes.places
         assert places is not None
-        follows_progress = self.signals is not None and self.signals.has_progress
-        if not follows_progress:
+        signals = self.signals
+        follows_progress = False
+        if signals is None or not signals.has_progress:
             link.fork()
+        else:
+            follows_progress = True
+            if signals.has_uncounted_results:  # This follows the last GEMM, and then all sections are complete.
+                signals.words[PROGRESS : PROGRESS + SECTIONS].fill_(torch.iinfo(torch.int64).max)
         link.ops.return_rows(outputs, grad_weights, self.grouping, places, link.peers, self._transfer, follows_progress)
 
         # The sums are allocated now, since another call may be the one that waits, under other modes.

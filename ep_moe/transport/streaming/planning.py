@@ -71,6 +71,7 @@ def plan_streams(
     assignments = assignments_by_rank[link.rank]
     traffic.assignments += assignments
     traffic.rows += sum(send)
+    traffic.computed += sum(records_received)
     traffic.bytes += (assignments - records_received[link.rank]) * _RECORD_BYTES
 
     places = ids.new_empty(sum(records_received), dtype=torch.int64)

@@ -21,16 +21,17 @@ def cut_groups(tables: SplitTables, offsets: Tensor, rank: int) -> Tensor:
     return cuts
 
 
-def choose_slots(tables: SplitTables, ids: Tensor, positions: Tensor | None, cuts: Tensor | None) -> Tensor:
+def choose_slots(
+    entries: Tensor, spare_slots: int, ids: Tensor, positions: Tensor | None, cuts: Tensor | None
+) -> Tensor:
     out = ids.new_empty(*ids.shape)
-    slots = tables.entries.shape[1]
-    spare_slots = tables.replicas.shape[0] // 2
+    slots = entries.shape[0]
     length = ids.numel()
     launch(
         _choose_slots,
         ids.device,
         (cdiv(length, _BLOCK.value),),
-        tables.entries,
+        entries,
         ids.contiguous(),
         positions,
         cuts,
