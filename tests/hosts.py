@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ep_moe import MoE, MoEConfig, RouterConfig, SharedExpertConfig, fused_experts, integrations, reference
-from ep_moe.layer.model import expert_parameters
+from ep_moe.layer.model import expert_parameters, expert_shards
 from ep_moe.training.state import named_tensors
 
 TOKENS = torch.randint(3, 64, (8, 6), generator=torch.Generator().manual_seed(0))
@@ -86,6 +86,12 @@ def largest_error(model, want):
             mine = experts[tensor].local_experts if tensor in experts else ...
             errors.append(reference.relative_error(tensor, want[name][mine]))
     return max(errors)
+
+
+def assert_even_loads(model):
+    """In each layer, the ranks have computed as many assignments as each has sent."""
+    traffics = [shard.transport.traffic for shard in expert_shards(model).values()]
+    assert [traffic.computed for traffic in traffics] == [traffic.assignments for traffic in traffics]
 
 
 def assert_runs_as_fused_experts(run, weights, group, dtype=None, **options):

@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import json
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from ep_moe import kernels
 from ep_moe.cli import plots, ranks
 from ep_moe.cli.configs.config_file import load_config
-from ep_moe.cli.measuring import bench_report, layers, overlap
+from ep_moe.cli.measuring import bench_report, layers, overlap, recorded_load
 from ep_moe.cli.measuring.timing import Clock, Stages
 from ep_moe.cli.options import add_rank_arguments, choose_transport, positive
 from ep_moe.cli.ranks import Rank
@@ -56,6 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--repeats", type=positive, default=20, help="timed calls (default: 20)")
     parser.add_argument("--graph", action="store_true", help="replay a CUDA graph, as decoding does")
+    parser.add_argument(
+        "--load", type=Path, metavar="RECORD", help="also time what borrowing gains under this load, from --record-load"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the stages, as .png, .svg or .pdf")
     add_rank_arguments(parser)
@@ -63,13 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     plots.require_plot(args.plot)
-    return ranks.run_on_ranks(functools.partial(_bench, load_config(args.config), args), args)
+    config = load_config(args.config)
+    loads = recorded_load.read_layers(args.load, config) if args.load else []
+    return ranks.run_on_ranks(functools.partial(_bench, config, loads, args), args)
 
 
-def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
+def _bench(config: MoEConfig, loads: list[recorded_load.Layer], args: argparse.Namespace, rank: Rank) -> int:
     on_gpu, alone = rank.device.type == "cuda", rank.group.size() == 1
     if args.graph and not (on_gpu and (alone or _can_be_captured(config, args, rank))):
         raise ValueError("--graph needs a GPU, and at several ranks torchrun and --transport static or peer_memory")
+    recorded = recorded_load.median_layer(loads, rank.group.size()) if loads else None
     clock, layer = Clock(rank.device), layers.random_layer(config, rank, args, local=alone)
     modes = ["forward", "train"] if args.mode == "both" else [args.mode]
     # Each mode is as slow as its slowest rank.
@@ -79,6 +86,9 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
     compares = not alone and rank.group.name() != "simulated"  # Simulated ranks take turns, and never overlap.
     for mode in modes if compares else ():
         results[mode] |= _measure_overlap(layer, mode, clock, args, rank)
+    if recorded:
+        for mode in modes:
+            results[mode]["under_load"] = _measure_borrowing(layer, recorded, mode, clock, args, rank)
     if rank.is_first:
         peak_flops, peak_bytes = clock.ceilings(rank.dtype)
         summary = {
@@ -93,6 +103,8 @@ def _bench(config: MoEConfig, args: argparse.Namespace, rank: Rank) -> int:
         link = layers.describe_link(layer)
         if link is not None:
             summary |= {"version": 3, "link": link}
+        if recorded:
+            summary |= {"version": 4, "load": {"record": str(args.load), "layer": recorded.name}}
         print(json.dumps(summary, indent=2) if args.json else bench_report.text(summary), flush=True)
         if args.plot:
             bench_report.plot(summary, args.plot)
@@ -143,6 +155,23 @@ def _measure_overlap(layer: MoE, mode: str, clock: Clock, args: argparse.Namespa
     return {"exposed_ms": chosen - times[overlap.ALONE], "routed_ms": times}
 
 
+def _measure_borrowing(
+    layer: MoE, recorded: recorded_load.Layer, mode: str, clock: Clock, args: argparse.Namespace, rank: Rank
+) -> dict[str, dict[str, float]]:
+    """The contenders take turns, because they differ by less than a machine's speed drifts."""
+    contenders = recorded_load.contenders(layer, recorded, args.tokens, mode, rank)
+    steps = {name: _captured(step) if args.graph else step for name, (step, _) in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(args.repeats):
+        for name, step in steps.items():
+            times[name].append(max(rank.gather(clock.median_milliseconds(step, 1))))
+    found = {}
+    for name, (_, transport) in contenders.items():
+        computed = rank.gather(transport.traffic.computed)
+        found[name] = {"ms": statistics.median(times[name]), "busiest_rank": max(computed) / statistics.mean(computed)}
+    return found
+
+
 def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     """The operations of this rank's experts in the forward just counted, and the bytes of those that it used."""
     config, load = layer.config, layer.router.load - layer.router.dropped
@@ -162,7 +191,7 @@ def _captured(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: int) -> dict[str, float]:
-    """Run the same layer on a backend and a transport that time each call, with no overlap."""
+    """Run the same layer on a backend and a transport that time each call, with no overlap and no borrowing."""
     stages = Stages(clock)
     experts = layer.experts
     options = experts.runner.options
@@ -175,9 +204,8 @@ def _time_stages(layer: MoE, step: Callable[[], None], clock: Clock, repeats: in
     timed_transport = copy.copy(transport)
     if transport is not None:
         transfers = {name: stages.timed(name, _awaited(getattr(transport, name))) for name in ("dispatch", "combine")}
-        vars(timed_transport).update(
-            transfers, plan=stages.timed("plan", transport.plan), most_waves=1, waves=1, borrower=None
-        )
+        vars(timed_transport).update(transfers, plan=stages.timed("plan", transport.plan), most_waves=1, waves=1)
+        vars(timed_transport).update(borrower=None, handshake=transport.handshake.for_copy(transport.counter))
         if transport.streams:
             vars(timed_transport).update(start_waves=_timed_streams(stages, timed_transport))
     layer.router.backend = timed_ops

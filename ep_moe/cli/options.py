@@ -6,9 +6,10 @@ from typing import Any, get_args
 
 import torch
 
-from ep_moe.config import EXACT_KINDS, FIXED_KINDS, MoEConfig, Precision, TransportConfig, WaveCount
+from ep_moe.config import EXACT_KINDS, FIXED_KINDS, Borrow, MoEConfig, Precision, TransportConfig, WaveCount
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_BORROW: dict[str, Borrow] = {"auto": "auto", "true": True, "false": False}
 
 
 def positive(text: str) -> int:
@@ -104,6 +105,14 @@ def _add_transport_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RATIO",
         help="static and peer_memory keep room for this multiple of an even load (default: for the worst routing)",
     )
+    flags.add_argument(
+        "--borrow",
+        nargs="?",
+        const="true",
+        type=str.lower,
+        choices=list(_BORROW),
+        help="let idle ranks run the busiest experts: where it pays, whenever it evens the load, never (default: auto)",
+    )
     flags.add_argument("--fp8-dispatch", dest="fp8", action="store_true", help="send tokens in fp8")
 
 
@@ -118,4 +127,5 @@ def choose_transport(args: argparse.Namespace, config: MoEConfig | None, tokens:
         timeout=args.timeout or base.timeout,
         waves=args.waves or base.waves,
         max_imbalance=base.max_imbalance if args.max_imbalance is None else args.max_imbalance,
+        borrow=_BORROW.get(args.borrow, base.borrow),
     )

@@ -121,7 +121,11 @@ class ExpertRunner:
         return ExpertRunner, (self.options, self.transport, self.layer)
 
     def _check_combination(self) -> None:
-        self.options.check(fp8_dispatch=self.transport is not None and self.transport.fp8)
+        transport = self.transport
+        if transport is None:
+            self.options.check()
+        else:
+            self.options.check(fp8_dispatch=transport.fp8, borrow=transport.borrow is True)
 
     def _trace(
         self,

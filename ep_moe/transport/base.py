@@ -88,6 +88,7 @@ class Transport(ABC):
         self.chunks = chunks
         self.fp8 = fp8
         self.waves = waves
+        self.borrow = borrow
 
         self.layout = ExpertLayout(num_experts, group, placement)
         self.slots = self.layout.slots

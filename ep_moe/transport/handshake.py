@@ -37,7 +37,7 @@ class Handshake:
         self.serial_number = self.order.number_transport()
         self._layers = 0
         self._counts_device: torch.device | None = None  # With replicas, the ranks share their counts on this device.
-        self.loan_counts: Tensor | None = None  # While calls begin with the counts for borrowing, these are zeros.
+        self.loan_counts: Tensor | None = None  # While calls begin with counts for loans, a failing rank sends these.
 
     def number_layer(self) -> int:
         """Layers may share a transport, and each needs a number of its own in the order of calls."""
@@ -110,7 +110,8 @@ class Handshake:
     def gather_loan_counts(self, words: Tensor) -> Tensor:
         """`gather` for the counts from which loans are planned. All calls then begin so, while `loan_counts` is set."""
         if self.loan_counts is None or self.loan_counts.device != words.device:
-            self.loan_counts = lasting_copy(torch.zeros_like(words), words.device)
+            # Ones say that the rank has no assignments, and that it still expects counts in the next call.
+            self.loan_counts = lasting_copy(torch.ones_like(words), words.device)
         return self.gather(words)
 
     def for_copy(self, counter: TrafficCounter) -> Self:

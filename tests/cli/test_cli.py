@@ -1,11 +1,14 @@
+import argparse
 import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from ep_moe import MoEConfig, RouterConfig, SwiGLU
-from ep_moe.cli import main
+from ep_moe.cli import main, options
 from ep_moe.cli.configs.config_file import load_config
+from ep_moe.cli.measuring import bench_report, recorded_load
 from ep_moe.kernels import torch_ops
 
 SIZES = "hidden_size = 16\nintermediate_size = 8\nnum_experts = 6\ntop_k = 2\n"
@@ -73,9 +76,10 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
         ),
         (SIZES + "interleaved = 1", "interleaved must be of type bool"),
         (SIZES + "router = 'sigmoid'", "router must be a table"),
-        (SIZES + "version = 4", "this release reads versions 1 to 3"),
+        (SIZES + "version = 5", "this release reads versions 1 to 4"),
         (SIZES + "[transport]\nwaves = 'many'", "waves must be 'auto' or a count"),
         (SIZES + "[transport]\nmax_imbalance = 0.5", "max_imbalance must be a number of at least 1"),
+        (SIZES + '[transport]\nborrow = "yes"', "borrow must be 'auto', True or False, not 'yes'"),
         ("top_k = 2", "missing hidden_size, intermediate_size, num_experts"),
         ("top_k 2", "line 1"),
         (SIZES.replace("16", "1_000_000_000_000"), "the experts and their gradients need"),
@@ -134,6 +138,65 @@ def test_bench_as_table_and_plot(tmp_path, capsys):
     assert main(["bench", "tiny", "--tokens=100", "--repeats=2", "--mode=forward", f"--plot={tmp_path}/a.svg"]) == 0
     assert "up + SwiGLU" in capsys.readouterr().out
     assert "up + SwiGLU" in (tmp_path / "a.svg").read_text()
+
+
+def write_record(path, **loads):
+    path.write_text(json.dumps({"version": 1, "load": loads}))
+    return f"--load={path}"
+
+
+def test_bench_under_a_recorded_load(tmp_path, capsys):
+    load = write_record(
+        tmp_path / "load.json", worst=[9, 9, 0, 0, 0, 0, 0, 0], even=[1] * 8, idle=[0] * 8, middle=[3] * 4 + [1] * 4
+    )
+    assert main(["bench", "tiny", "--ranks=2", "--tokens=500", "--repeats=1", "--mode=train", "--json", load]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    released = json.loads((Path(__file__).parents[1] / "released/v4/bench.json").read_text())
+    found = summary["modes"]["train"]["under_load"]
+    assert (summary["version"], summary.keys()) == (4, released.keys())
+    assert found.keys() == released["modes"]["train"]["under_load"].keys()
+    assert summary["load"]["layer"] == "middle"
+    assert found["borrow=false"]["busiest_rank"] == pytest.approx(1.5, abs=0.05)
+    assert found["borrow=true"]["busiest_rank"] == 1
+    assert "Under the load of middle" in bench_report.text(summary)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "load", "message"),
+    [(1, [1] * 8, "--load needs several ranks"), (2, [1] * 5, "has 5 experts in layer"), (2, [0] * 8, "no tokens")],
+)
+def test_bench_refuses_a_load_that_it_cannot_use(ranks, load, message, tmp_path, capsys):
+    assert main(["bench", "tiny", f"--ranks={ranks}", write_record(tmp_path / "load.json", layer=load)]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("load", "chances"),
+    [([6, 3, 2, 1, 0], [1, 1 / 2, 1 / 3, 1 / 6, 0]), ([1, 0, 0], [1, 1 / 2, 1 / 2]), ([5, 5], [1, 1])],
+)
+def test_drawn_ids_are_distinct_and_have_the_recorded_load(load, chances):
+    ids = recorded_load.draw_ids(torch.tensor(load).double(), 20000, 2)
+    assert (ids[:, 0] != ids[:, 1]).all()
+    assert (ids.flatten().bincount(minlength=len(load)) / 20000).tolist() == pytest.approx(chances, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("setting", "flags", "want"),
+    [
+        ("", [], "auto"),
+        ("", ["--borrow"], True),
+        ("borrow = true", [], True),
+        ("borrow = true", ["--borrow", "False"], False),
+        ("borrow = false", ["--borrow=auto"], "auto"),
+        ('Borrow = "AUTO"', [], "auto"),
+    ],
+)
+def test_the_borrow_flag_overrides_the_config(setting, flags, want, tmp_path):
+    (tmp_path / "layer.toml").write_text(f"{SIZES}[transport]\n{setting}")
+    parser = argparse.ArgumentParser()
+    options.add_rank_arguments(parser)
+    config = load_config(str(tmp_path / "layer.toml"))
+    assert options.choose_transport(parser.parse_args(flags), config, 1).borrow == want
 
 
 @pytest.mark.gpu

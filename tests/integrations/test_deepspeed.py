@@ -18,6 +18,7 @@ FEATURES = [
 PREPARED = [
     *(f"step-{kind}-{ep}-{stage}" for kind in ("own", "granitemoe") for ep in (1, 2, 4) for stage in (0, 1, 2)),
     *(f"options-{options}" for options in OPTIONS),
+    "borrowing",
     "resuming-own-0",
     "resuming-granitemoe-1",
     "resuming-mixtral-2",
@@ -28,6 +29,7 @@ PREPARED = [
 AUTOEP = [
     *(f"step-{ep}-{stage}" for ep in (1, 2, 4) for stage in (0, 1, 2, 3)),
     *(f"options-{options}-{ep}" for options in OPTIONS for ep in (1, 2)),
+    *(f"borrowing-{stage}" for stage in (1, 3)),
     *(f"resuming-{stage}" for stage in (0, 2, 3)),
     "against_stock-scores_first",
     "against_stock-invariant_scores_first",

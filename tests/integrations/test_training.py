@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from hosts import CLIP, TOKENS, build, largest_error, loss, make_mesh, one_step, wrap
+from hosts import CLIP, TOKENS, assert_even_loads, build, largest_error, loss, make_mesh, one_step, wrap
 from jobs import failure_of
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe import MoE, MoEConfig, integrations, simulate
+from ep_moe import MoE, MoEConfig, TransportConfig, integrations, simulate
 from ep_moe.training import clip_grad_norm_
 
 HOSTS = pytest.mark.parametrize("host", ["ddp", "fsdp"])
@@ -43,6 +43,18 @@ def plain_backward(model, tokens):
 @pytest.mark.parametrize("kind", ["own", "granitemoe"])
 def test_a_clipped_step_equals_one_process(host, ep, kind):
     check_step(host, ep, plain_backward, kind, **({} if kind == "own" else dict(num_local_experts=8)))
+
+
+@HOSTS
+@pytest.mark.parametrize(("kind", "ep"), [("own", 2), ("granitemoe", 4)])
+def test_no_host_sees_a_borrowed_expert(host, kind, ep):
+    sizes = {} if kind == "own" else dict(num_local_experts=8)
+
+    def backward(model, tokens):
+        plain_backward(model, tokens)
+        assert_even_loads(model)
+
+    check_step(host, ep, backward, kind, transport=TransportConfig(borrow=True), **sizes)
 
 
 @pytest.mark.slow_unless("-2-")

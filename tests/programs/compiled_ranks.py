@@ -1,6 +1,7 @@
 """A layer compiled by inductor, with moving experts and uneven token counts, beside the same layer in eager mode; and
 compiled layers under DDP and FSDP2."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import hosts
 from stand_ins import LinkOfFiles, StreamedProcesses
 
 from ep_moe import MoE, MoEConfig, Placement, RouterConfig, TransportConfig, TwoLevelAllToAll, plan_placement, training
+from ep_moe.transport.borrowing import rule
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -42,6 +44,25 @@ for hidden in (32, 33):
     results = [torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)]
     torch.testing.assert_close(*results)
     assert layer.transport.handshake.choice.link is not None
+
+# Under "auto", one graph serves the calls that borrow and those that do not.
+rule.MACHINES["cpu"] = rule.Machine(flops=1e6, bytes_per_second=1e6, planning_seconds=0)
+for transport, backend in (
+    (TransportConfig(), "inductor"),
+    (functools.partial(StreamedProcesses, borrow=True, fp8=True, waves=2), "aot_eager"),
+    (TransportConfig("static", 400, borrow=True), "aot_eager"),
+):
+    torch.compiler.reset()
+    layer = MoE(MoEConfig(32, 16, 8, 2), dist.group.WORLD, transport=transport)
+    layer.router.weight.data[:2] += 0.1
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for tokens in (300, 10, 400):
+        x = (torch.randn(tokens, 32) + 1).requires_grad_()
+        before = layer.transport.traffic
+        results = [torch.autograd.grad(run(x), (x, *layer.parameters()), x) for run in (compiled, layer)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+        traffic = layer.transport.traffic - before
+        assert (traffic.computed == traffic.assignments) == (tokens > 256 or layer.transport.borrow is True)
 
 for host in ("ddp", "fsdp"):
     mesh = hosts.make_mesh(dist.group.WORLD, 2)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from deepspeed.utils import groups, safe_get_full_fp32_param
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from hosts import CLIP, TOKENS, assert_runs_as_fused_experts, build, largest_error, loss, one_step
+from hosts import CLIP, TOKENS, assert_even_loads, assert_runs_as_fused_experts, build, largest_error, loss, one_step
 from jobs import each_case
 
 from ep_moe import AllToAll, Placement, TransportConfig, integrations
@@ -92,6 +92,13 @@ class Prepared(Cases):
         step(engine)
         assert largest_error(engine.module, want) < TOLERANCE
 
+    def borrowing(self):
+        want, _ = one_step(build("own"))
+        engine = start(prepare(build("own", expert_group(2), transport=TransportConfig(borrow=True))), 2)
+        step(engine)
+        assert_even_loads(engine.module)
+        assert largest_error(engine.module, want) < TOLERANCE
+
     def options(self, name):
         """The layers keep the options that they were built with."""
         options = OPTIONS[name] | dict(backend="torch")
@@ -163,6 +170,13 @@ class AutoEP(Cases):
         engine = accelerate(autoep_engine(mixtral(), ep, stage), transport=transport)
         step(engine)
         assert autoep_error(engine, want, ep) < TOLERANCE
+
+    def borrowing(self, stage):
+        want, _ = one_step(mixtral())
+        engine = accelerate(autoep_engine(mixtral(), 2, stage), transport=TransportConfig(borrow=True))
+        step(engine)
+        assert_even_loads(engine.module)
+        assert autoep_error(engine, want, 2) < TOLERANCE
 
     def options(self, name, ep):
         options = OPTIONS[name] | dict(backend="torch")

@@ -143,13 +143,17 @@ def one_sync():
         x = torch.randn(200, 512, **BF16)
         for _ in range(4):  # a layer's first calls are audited, which syncs
             step(layers, x)
-        torch.cuda.set_sync_debug_mode("warn")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            step(layers, x[: 150 - 9 * RANK])
-        torch.cuda.set_sync_debug_mode("default")
-        syncs = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
+        syncs = syncs_of(functools.partial(step, layers, x[: 150 - 9 * RANK]))
         assert len(syncs) == 1, syncs
+
+
+def syncs_of(work):
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        work()
+    torch.cuda.set_sync_debug_mode("default")
+    return [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
 
 
 def public_calls():
@@ -285,6 +289,39 @@ def rebalanced_training():
     error = hosts.largest_error(model, training.state.named_tensors(plain))
     print(f"the weights differ by {error:.1e}\n", end="")
     assert error < 1e-5
+
+
+def borrowing(form="plain"):
+    """Loans even out a lopsided load, repeat their bits, and add no sync. With a `max_tokens`, a graph holds them."""
+    config = dataclasses.replace(CONFIG, **dict(precision="fp8") if form == "fp8" else {})
+    layers = []
+    for borrow in (True, False):
+        torch.manual_seed(0)
+        layer = MoE(config, dist.group.WORLD, transport=TransportConfig(KIND, 3000, borrow=borrow), **BF16)
+        layer.router.weight.data[:2] += 0.01
+        if form == "lora":
+            layer.add_lora(16)
+            for parameter in layer.experts.parameters():
+                torch.nn.init.normal_(parameter, std=0.05)
+        layers.append(layer)
+    torch.manual_seed(1 + RANK)
+    x = torch.randn(3000 - 300 * RANK, 512, **BF16) + 0.3
+    got, want = (step([layer], x) for layer in layers)
+    assert all((a - b).norm() <= (0.1 if form == "fp8" else 2e-2) * b.norm() for a, b in zip(got, want, strict=True))
+    evened, uneven = (collective.gather_objects(layer.transport.traffic.computed, None, x.device) for layer in layers)
+    assert max(evened) < 1.03 * sum(evened) / len(evened) < max(uneven) / 1.2
+
+    is_static = KIND in ("static", "peer_memory")
+    for _ in range(4):  # A layer's first calls are audited, which syncs.
+        assert all(map(torch.equal, step(layers[:1], x), got))
+    assert len(syncs_of(lambda: step(layers[:1], x))) == (0 if is_static else 1)
+    if is_static:
+        with torch.cuda.graph(recording := torch.cuda.CUDAGraph()):
+            captured = step(layers[:1], x)
+        for mean in (-0.3, 0):
+            x.normal_(mean)
+            recording.replay()
+            assert all(map(torch.equal, captured, step(layers[:1], x)))
 
 
 def compiled():

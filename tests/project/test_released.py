@@ -44,6 +44,7 @@ def test_public_names_keep_their_parameters(module_name):
         ("v1", TransportConfig("static", 16, 2), {}),
         ("v2", TransportConfig("static", 16, 2, max_imbalance=1.5), {}),
         ("v3", TransportConfig("auto", 16, 2, max_imbalance=1.5), dict(invariant=True, precision="fp8")),
+        ("v4", TransportConfig("auto", 16, 2, max_imbalance=1.5, borrow=True), dict(invariant=True, precision="fp8")),
     ],
 )
 def test_a_config(version, transport, added):

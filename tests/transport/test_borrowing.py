@@ -1,11 +1,14 @@
 """Borrowing experts: it evens the load, and nothing else shows that it happened."""
 
 import functools
+import itertools
 import random
 
 import pytest
 import torch
 from cases import DEVICE, FORMS, HALF, Problem, assert_close
+from memory import PeakMemory
+from pipeline.test_pipeline import in_phases
 from stand_ins import PeerThreadsOnTorch, StreamedThreads
 from torch.utils.checkpoint import checkpoint
 
@@ -16,12 +19,14 @@ from ep_moe import (
     Mxfp4Weight,
     Placement,
     StaticAllToAll,
+    TransportConfig,
     TwoLevelAllToAll,
     expert_parallel,
     fused_experts,
     reference,
     simulate,
 )
+from ep_moe.transport.borrowing import rule
 
 KINDS = {
     "all_to_all": AllToAll,
@@ -205,3 +210,204 @@ def test_frozen_weights_send_no_gradient_back():
 
     for frozen, returned in (((), 3), (("w13",), 1), (("w13", "w2"), 0)):
         assert simulate(functools.partial(matrices_sent, frozen=frozen), 2) == [2 * 3, returned]
+
+
+def test_the_fullest_rank_needs_little_more_memory_if_all_tokens_take_one_ranks_experts():
+    problem = Problem(8 * 256, 128, 48, 128, 8)
+
+    def peak_bytes(group, borrow):
+        tensors, transport = problem.share(group, 256, functools.partial(AllToAll, borrow=borrow))
+        with PeakMemory() as memory:
+            problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+        return memory.peak_bytes
+
+    even = max(simulate(functools.partial(peak_bytes, borrow=False), 8))
+    problem["ids"] = torch.rand(8 * 256, 16).topk(8).indices
+    without, with_loans = (max(simulate(functools.partial(peak_bytes, borrow=way), 8)) for way in (False, True))
+    assert with_loans < 1.5 * even < without / 2
+
+
+# The rule of "auto"
+
+
+@pytest.fixture
+def slow_ranks(monkeypatch):
+    """On these, loans pay at the sizes of a test: from 257 tokens on."""
+    machine = rule.Machine(flops=1e6, bytes_per_second=1e6, planning_seconds=0)
+    monkeypatch.setitem(rule.MACHINES, DEVICE, machine)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the sizes are those of CPU ranks")
+def test_by_default_a_large_uneven_call_borrows():
+    problem = uneven(2 * 1024, 512, 256, 4, 2)
+    got, computed = solve(problem, [1024] * 2, AllToAll, frozen=("weights",))
+    assert computed == (2048, 2048)
+    assert_close(got, problem.solve(fused_experts, frozen=("weights",)), problem.dtype)
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("tokens", "make"), [(256, uneven), (600, Problem)], ids=["decoding", "even routing"])
+def test_by_default_some_calls_never_borrow(name, tokens, make):
+    problem = make(4 * tokens, 16, 8, 8, 2)
+    kind = functools.partial(KINDS[name], **dict(max_tokens=tokens) if name in ("static", "peer_memory") else {})
+    got, computed = solve(problem, [tokens] * 4, kind)
+    assert computed == owned_loads(problem, 4)
+    torch.testing.assert_close(
+        got, solve(problem, [tokens] * 4, functools.partial(kind, borrow=False))[0], rtol=0, atol=0
+    )
+
+
+def test_a_loan_must_save_more_than_its_copies_take():
+    w13 = torch.empty(2, 1024, 1024, device="meta")
+    cpu = torch.device("cpu")
+    trained = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13], [w13]), 8, cpu)
+    frozen = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13], []), 8, cpu)
+    packed = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13.to(torch.uint8)], []), 8, cpu)
+    assert trained.least_rows > frozen.least_rows > packed.least_rows
+    machine = rule.MACHINES["cpu"]
+    assert trained.least_rows * 6 * 2**20 / machine.flops >= 3 * 4 * 2**20 / machine.bytes_per_second
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize("name", ["all_to_all", "streamed", "two_level"])
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_a_calls_bits_do_not_depend_on_the_calls_before_it(name, chunks):
+    """All the calls are in flight at once, and are recomputed in the reverse order."""
+    counts = [(600, 3), (600, 600), (5, 5), (0, 600), (7, 0), (7, 7), (600, 600)]
+    problem = uneven(1200, 16, 8, 8, 2)
+
+    def on_rank(group):
+        kind = functools.partial(KINDS[name], chunks=chunks)
+        tensors, shared = problem.share(group, 600, kind)
+        w13 = tensors["w13"].requires_grad_()
+
+        def call(count, transport):
+            x, ids, weights = (tensors[key][: count[group.rank()]] for key in ("x", "ids", "weights"))
+            arguments = x, w13, tensors["w2"], ids, weights, transport
+            return checkpoint(expert_parallel, *arguments, backend="torch", use_reentrant=False)
+
+        outputs = [call(count, shared) for count in counts]
+        gradients = [torch.autograd.grad(out.sum(), w13) for out in reversed(outputs)]
+        computed = []
+        for count, out, gradient in zip(counts, outputs, reversed(gradients), strict=True):
+            fresh = kind(8, group)
+            alone = call(count, fresh)
+            computed.append(fresh.traffic.computed)
+            torch.testing.assert_close((alone, torch.autograd.grad(alone.sum(), w13)), (out, gradient), rtol=0, atol=0)
+        return computed
+
+    for count, first, second in zip(counts, *simulate(on_rank, 2), strict=True):
+        assert abs(first - second) <= chunks if 600 in count else first > second
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize(("tokens", "extra"), [(20, 0), (300, 1)])
+def test_a_call_that_may_borrow_and_does_not_costs_one_more_collective(tokens, extra):
+    problem = Problem(2 * tokens, 16, 8, 8, 2)
+
+    def collectives(group, borrow):
+        tensors, transport = problem.share(group, tokens, functools.partial(AllToAll, borrow=borrow))
+        problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+        (before,) = transport.handshake.collectives_started()
+        problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+        return transport.handshake.collectives_started()[0] - before
+
+    assert simulate(lambda group: collectives(group, "auto") - collectives(group, False), 2) == [extra] * 2
+
+
+# Errors
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize(
+    ("name", "borrow"), [*itertools.product(["all_to_all", "streamed", "two_level"], [True, "auto"]), ("static", True)]
+)
+@pytest.mark.parametrize("fault", ["a bad id", "a bad shape", "another top_k"])
+def test_bad_input_raises_on_every_rank_whatever_came_before(name, borrow, fault):
+    large = 40 if borrow is True else 300
+    problem = uneven(2 * large, 16, 8, 8, 2)
+    want = problem.exact()["out"]
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, large, functools.partial(KINDS[name], borrow=borrow))
+
+        def call(tokens, is_bad):
+            x, ids, weights = (tensors[key][:tokens] for key in ("x", "ids", "weights"))
+            if is_bad and group.rank() == 1:
+                x, ids, weights = {
+                    "a bad id": (x, ids + 8, weights),
+                    "a bad shape": (x, ids[1:], weights),
+                    "another top_k": (x, ids[:, :1], weights[:, :1]),
+                }[fault]
+            return expert_parallel(x, tensors["w13"], tensors["w2"], ids, weights, transport, backend="torch")
+
+        for failing, following in itertools.product((large, 5), repeat=2):
+            for _ in range(2):
+                with pytest.raises(ValueError, match=r"rank 1"):
+                    call(failing, is_bad=True)
+                mine = want.chunk(2)[group.rank()][:following]
+                assert reference.relative_error(call(following, is_bad=False), mine) < 1e-5
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize("settings", [(True, False), ("auto", False), (True, "auto")], ids=str)
+def test_ranks_with_different_settings_are_refused(settings):
+    problem = uneven(600, 16, 8, 8, 2)
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, 300, functools.partial(AllToAll, borrow=settings[group.rank()]))
+        with pytest.raises(ValueError, match=r"disagree on (may_borrow|lent_weights)"):
+            problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.usefixtures("slow_ranks")
+def test_ranks_that_train_different_weights_lend_nothing():
+    problem = uneven(600, 16, 8, 8, 2)
+
+    def on_rank(group):
+        frozen = ("w2",) if group.rank() else ()
+        tensors, transport = problem.share(group, 300, borrowing())
+        with pytest.raises(ValueError, match="disagree on lent_weights"):
+            problem.solve(expert_parallel, tensors, frozen, transport=transport, backend="torch")
+        tensors, transport = problem.share(group, 300, AllToAll)
+        return problem.solve(expert_parallel, tensors, frozen, transport=transport, backend="torch")["w13"]
+
+    assert reference.relative_error(torch.cat(simulate(on_rank, 2)), problem.exact()["w13"]) < 1e-5
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        (expert_parallel, dict(activation=lambda pre: pre[:, ::2].sin())),
+        (expert_parallel, dict(post_expert=lambda outputs, experts: outputs.tanh())),
+        (in_phases, {}),
+    ],
+    ids=["an activation", "a post_expert", "Phases"],
+)
+def test_calls_that_cannot_borrow_refuse_true_and_run_under_auto(call, options):
+    problem = uneven(600, 16, 8, 8, 2, **options)
+    with pytest.raises(ValueError, match="a transport with borrow=True cannot be combined with"):
+        solve(problem, [300] * 2, borrowing(), call)
+    got, computed = solve(problem, [300] * 2, AllToAll, call)
+    assert computed == owned_loads(problem, 2)
+    assert_close(got, problem.exact(), problem.dtype)
+
+
+@pytest.mark.parametrize("borrow", ["yes", 1, None])
+def test_a_bad_setting_is_refused(borrow):
+    with pytest.raises(ValueError, match="borrow must be 'auto', True or False"):
+        TransportConfig(borrow=borrow)
+    with pytest.raises(ValueError, match="borrow must be 'auto', True or False"):
+        simulate(lambda group: AllToAll(4, group, borrow=borrow), 1)
+
+
+def test_too_many_experts_on_a_node_are_refused_only_if_borrowing_is_asked_for():
+    assert simulate(lambda group: AllToAll(5000, group).borrower, 2) == [None, None]
+    with pytest.raises(ValueError, match="at most 4096 experts on a node"):
+        simulate(lambda group: AllToAll(5000, group, borrow=True), 2)

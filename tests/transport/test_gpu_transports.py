@@ -55,6 +55,12 @@ def test_the_default_streams_through_peer_memory(ranks, checks):
     assert output.count(" passed ") == ranks * len(checks.split())
 
 
+@pytest.mark.parametrize("kind", ["auto", "all_to_all", "static", "peer_memory"])
+def test_borrowing(kind):
+    checks = "borrowing", "borrowing:lora", "borrowing:fp8"
+    assert succeeded(torchrun(2, PROGRAM, kind, *checks)).count(" passed ") == 2 * len(checks)
+
+
 def test_eight_eager_ranks_at_the_same_time():
     output = succeeded(python(PROGRAMS / "concurrent_eager_ranks.py", CUDA_DEVICE_MAX_CONNECTIONS="32"))
     assert "2000 steps were right" in output

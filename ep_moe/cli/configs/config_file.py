@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ep_moe import files
 from ep_moe.cli.configs.model_config import from_model_config
-from ep_moe.config import MoEConfig, WaveCount
+from ep_moe.config import Borrow, MoEConfig, WaveCount
 
 if typing.TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
     Table = typing.TypeVar("Table", bound=DataclassInstance)
 
-_VERSION = 3  # docs/cli.md says what each version added.
+_VERSION = 4  # docs/cli.md says what each version added.
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the named configs inside the package; a checkout has them beside it.
 _NAMED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -62,7 +62,7 @@ def _build(kind: "type[Table]", values: dict[str, object], prefix: str) -> "Tabl
 def _convert(annotation: object, value: object, key: str) -> object:
     first = next(iter(typing.get_args(annotation)), annotation)  # `X | None` gives X, and a Literal one of its strings
     kind = first if isinstance(first, type) else type(first)
-    if annotation == WaveCount and isinstance(value, str):
+    if annotation in (WaveCount, Borrow) and isinstance(value, str):
         return value.lower()
     if dataclasses.is_dataclass(kind):
         if not isinstance(value, dict):

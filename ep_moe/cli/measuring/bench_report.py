@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ep_moe.cli import plots
-from ep_moe.cli.measuring import overlap
+from ep_moe.cli.measuring import overlap, recorded_load
 from ep_moe.cli.report import size, table
 
 
@@ -35,7 +35,8 @@ def text(summary: dict[str, Any]) -> str:
             *([summary["link"]] if "link" in summary else []),
             table(["", "ms", "TFLOP/s", "TB/s of weights", "peak memory", "to other ranks"], totals),
             table(["stage, ms", *modes], stages),
-            *([_overlap_table(modes)] if summary["version"] > 1 else []),
+            *([_overlap_table(modes)] if any("routed_ms" in result for result in modes.values()) else []),
+            *([_borrowing_table(summary)] if "load" in summary else []),
         ]
     )
 
@@ -50,6 +51,21 @@ def _overlap_table(modes: dict[str, Any]) -> str:
     columns = [result["routed_ms"] for result in modes.values()]
     rows = [[name, *(cell for times in columns for cell in cells(times, name))] for name in columns[0]]
     return table(["routed experts", *(title for mode in modes for title in (f"{mode} ms", "exposed", "ratio"))], rows)
+
+
+def _borrowing_table(summary: dict[str, Any]) -> str:
+    """The gain is over the same load with no borrowing."""
+    columns = [result["under_load"] for result in summary["modes"].values()]
+    rows = []
+    for name in columns[0]:
+        row = [name]
+        for column in columns:
+            found = column[name]
+            gain = column[recorded_load.UNBALANCED]["ms"] / found["ms"]
+            row += f"{found['ms']:.3f}", f"{gain:.2f}", f"{found['busiest_rank']:.2f}"
+        rows.append(row)
+    titles = [title for mode in summary["modes"] for title in (f"{mode} ms", "gain", "busiest rank")]
+    return f"Under the load of {summary['load']['layer']}\n" + table(["routed experts", *titles], rows)
 
 
 def plot(summary: dict[str, Any], path: Path) -> None:

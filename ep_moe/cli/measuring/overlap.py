@@ -1,70 +1,48 @@
 """How much of the transfers shows: the routed experts across ranks, beside the same work with nothing to send."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_moe.cli.measuring.steps import Step, changed_transport, routed_experts, routed_step
 from ep_moe.cli.ranks import Rank
 from ep_moe.cli.usual_recipe import usual_recipe
 from ep_moe.layer.moe import MoE
-from ep_moe.pipeline.functions import expert_parallel, fused_experts
 from ep_moe.transport.base import Transport
-from ep_moe.transport.choice import make_transport
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.wave_count import COUNTS, Sizes
 
-ALONE, USUAL, CHOSEN = "experts alone", "usual recipe", " (chosen)"
-Step = Callable[[], None]
+ALONE = "experts alone"
+USUAL = "usual recipe"
+CHOSEN = " (chosen)"
 
 
 def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step]:
     """A step of each, under the layer's routing of `x`. All run plain SwiGLU, as the usual recipe does."""
     config = layer.config
-    backend = layer.experts.runner.options.backend
-    w13 = layer.experts.w13
     w2 = layer.experts.w2
     settings = config.transport
     with torch.no_grad():
-        routing = layer.router(x)
+        ids = layer.router(x).ids
 
-    def step(run: Callable[..., Tensor], x: Tensor = x, ids: Tensor = routing.ids) -> Step:
-        x, weights = x.detach().requires_grad_(), torch.rand(ids.shape, device=x.device, requires_grad=True)
-
-        def work() -> None:
-            with torch.set_grad_enabled(train):
-                out = run(x, w13, w2, ids, weights)
-            if train:
-                torch.autograd.grad(out, [x, w13, w2, weights], x.detach())
-
-        return work
-
-    same_work = _assignments_here(layer, routing.ids, rank)
+    same_work = _assignments_here(layer, ids, rank)
     rows = x.new_empty(len(same_work), x.shape[1]).normal_()
-    options: dict[str, Any] = dict(backend=backend, invariant=config.invariant, precision=config.precision)
-    found = {ALONE: step(functools.partial(fused_experts, **options), rows, same_work)}
+    found = {ALONE: routed_step(layer, routed_experts(layer, None), rows, same_work, train)}
     sizes = Sizes(len(x) // settings.chunks, config.top_k, w2.shape[1], w2.shape[2], x.itemsize, settings.fp8)
     for name, transport in _transports(layer, sizes, rank).items():
-        found[name] = step(functools.partial(expert_parallel, transport=transport, **options))
+        found[name] = routed_step(layer, routed_experts(layer, transport), x, ids, train)
     is_aligned = not (config.hidden_size % 8 or config.intermediate_size % 8)
     if is_aligned and config.num_experts % rank.group.size() == 0:
-        found[USUAL] = step(functools.partial(usual_recipe, group=rank.group), ids=routing.ids.clamp(min=0))
+        found[USUAL] = routed_step(layer, functools.partial(usual_recipe, group=rank.group), x, ids.clamp(min=0), train)
     return found
 
 
 def _transports(layer: MoE, sizes: Sizes, rank: Rank) -> dict[str, Transport]:
     """The layer's own settings come first. Rows that stream are compared with no overlap, and with NCCL."""
-    config = layer.config
-    settings = config.transport
-
-    def build(**changes: Any) -> Transport:
-        choice = dataclasses.replace(settings, **changes)
-        return make_transport(choice, config.num_experts, config.experts_per_row, rank.group)
-
+    settings = layer.config.transport
+    build = functools.partial(changed_transport, layer, rank)
     if isinstance(layer.transport, StreamedAllToAll) and layer.transport.handshake.choice.link is not None:
         return {"streamed" + CHOSEN: build(), "with no overlap": build(waves=1), "over NCCL": build(kind="all_to_all")}
     found = {}

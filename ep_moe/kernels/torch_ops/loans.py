@@ -16,12 +16,13 @@ class _Loan(NamedTuple):
 
 
 def plan_loans(
-    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, least_percent: int
+    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, deviations: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Even out each node's ranks. The arithmetic is in integers, so every rank and backend finds the same.
 
     A row of `counts [ranks, any]` starts with that rank's offsets for all `S` slots. It ends with a digest, and nothing
-    is lent unless all digests are equal. A loan moves at least `least_rows`, and `least_percent` of the mean load.
+    is lent unless all digests are equal. A loan moves at least `least_rows`. Its two ranks must differ by
+    `deviations` times the square root of the mean load, which is about what a load varies by under even routing.
 
     Returns `loans [ranks, scratch]`, with the slot that each scratch slot copies, or -1. Then come the `entries` and
     the `cuts` for `choose_slots` on this `rank`, in whose numbers each rank's scratch slots follow its own.
@@ -38,7 +39,7 @@ def plan_loans(
     entries: list[tuple[int, int, int]] = []  # Each has its new slot, the slot of its queue, and its end in that.
     for first in range(0, len(counts), tables.ranks_per_node):
         node = range(first, first + tables.ranks_per_node)
-        loans = _even_out(kept, starts, node, scratch, least_rows, least_percent) if is_agreed else []
+        loans = _even_out(kept, starts, node, scratch, least_rows, deviations) if is_agreed else []
         parts = [(slot + homes[slot] * scratch, slot, kept[slot]) for slot in range(starts[first], starts[node.stop])]
         for slot, borrower, scratch_slot, end in loans:
             table[borrower, scratch_slot] = slot
@@ -56,14 +57,13 @@ def plan_loans(
 
 
 def _even_out(
-    kept: list[int], starts: list[int], node: range, scratch: int, least_rows: int, least_percent: int
+    kept: list[int], starts: list[int], node: range, scratch: int, least_rows: int, deviations: int
 ) -> list[_Loan]:
     """Move rows of the fullest rank's busiest expert to the emptiest rank, over and over. This lowers `kept`."""
     loads = {rank: sum(kept[starts[rank] : starts[rank + 1]]) for rank in node if starts[rank] < starts[rank + 1]}
     if not loads:
         return []
     mean = -(-sum(loads.values()) // len(loads))
-    least = max(least_rows, mean * least_percent // 100)
     used = dict.fromkeys(loads, 0)
     loans = []
     while have_room := [rank for rank in loads if used[rank] < scratch]:
@@ -71,8 +71,9 @@ def _even_out(
         borrower = min(have_room, key=loads.__getitem__)
         slot = max(range(starts[lender], starts[lender + 1]), key=kept.__getitem__)
         # The move brings one of the two ranks to the mean, or past it if less would not pay.
-        moved = min(max(min(loads[lender] - mean, mean - loads[borrower]), least), kept[slot])
-        if moved < least or loads[lender] - loads[borrower] < 2 * least:
+        moved = min(max(min(loads[lender] - mean, mean - loads[borrower]), least_rows), kept[slot])
+        gap = loads[lender] - loads[borrower]
+        if moved < least_rows or gap < 2 * least_rows or gap**2 < deviations**2 * mean:
             break
         loans.append(_Loan(slot, borrower, used[borrower], kept[slot]))
         kept[slot] -= moved

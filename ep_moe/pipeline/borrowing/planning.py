@@ -38,12 +38,12 @@ def with_loans(call: Call, plain: Destinations, wants_loans: bool, counts_are_wa
         if borrower is not None and borrower.is_automatic and not counts_are_wanted:
             handshake.refuse(CountsWanted(), device)
         handshake.agree(signature, device)  # No rank may send counts unless all do.
-    assert borrower is not None
+    assert borrower is not None, "the ranks have agreed that they may borrow"
 
     grouping = ops.group_by_key(slots, transport.slots.count, strict=False)
     wishes = constant((int(wants_loans), 0 if terms is None else terms.digest), device)
     counts = handshake.gather_loan_counts(torch.cat([grouping.offsets, wishes]))
-    if borrower.is_automatic and not wants_loans and not counts[:, _WANTS_LOANS].any():
+    if not wants_loans and not counts[:, _WANTS_LOANS].any():
         handshake.loan_counts = None
         return plain
     if terms is None:

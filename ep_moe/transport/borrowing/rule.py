@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class _Machine(NamedTuple):
+class Machine(NamedTuple):
     """A kind of rank, and of the link between two of them."""
 
     flops: float
@@ -18,10 +18,10 @@ class _Machine(NamedTuple):
 
 
 # "auto" borrows only on the kinds of device that are listed here.
-_MACHINES = {"cpu": _Machine(flops=80e9, bytes_per_second=0.5e9, planning_seconds=1e-3)}
+MACHINES = {"cpu": Machine(flops=80e9, bytes_per_second=1e9, planning_seconds=1e-3)}
 _PLANNING_SHARE = 0.02  # Planning may add this much to a call under even routing.
 _MOST_DECODED_TOKENS = 256  # A smaller batch takes as long as reading the weights, which a loan does not shorten.
-_NOISE_PERCENT = 2  # Even routing leaves the ranks' loads closer than this.
+_DEVIATIONS = 7  # Under even routing, chance hardly ever sets two ranks this many standard deviations apart.
 
 
 class ExpertSize(NamedTuple):
@@ -42,40 +42,40 @@ class Terms(NamedTuple):
 
     Attributes:
         least_tokens: A call is balanced only if some rank has this many tokens in a chunk.
-        least_rows: A loan must move this many assignments,
-        least_percent: and this share of the mean load.
+        least_rows: A loan must move this many assignments.
+        deviations: The loads of its two ranks must differ by this many standard deviations of an even load.
         digest: Of those, and of the weights' shapes and dtypes. Ranks whose digests differ lend nothing.
     """
 
     least_tokens: int
     least_rows: int
-    least_percent: int
+    deviations: int
     digest: int
 
 
 def pays_on(device: torch.device) -> bool:
-    return device.type in _MACHINES
+    return device.type in MACHINES
 
 
 def paying_terms(size: ExpertSize, top_k: int, device: torch.device) -> Terms:
     """Those of `borrow="auto"`: a loan must save more arithmetic than its copies take, even if nothing hides them."""
-    machine = _MACHINES[device.type]
+    machine = MACHINES[device.type]
     row_seconds = max(size.flops_per_row, 1) / machine.flops
     least_rows = math.ceil(size.loan_bytes / machine.bytes_per_second / row_seconds)
     least_load = max(least_rows, machine.planning_seconds / _PLANNING_SHARE / row_seconds)
     least_tokens = max(math.ceil(least_load / top_k), _MOST_DECODED_TOKENS + 1)
-    return _with_digest(size, least_tokens, max(least_rows, 1), _NOISE_PERCENT)
+    return _with_digest(size, least_tokens, max(least_rows, 1), _DEVIATIONS)
 
 
 def free_terms(size: ExpertSize) -> Terms:
     """Those of `borrow=True`, which takes every loan that evens the load."""
-    return _with_digest(size, least_tokens=0, least_rows=1, least_percent=0)
+    return _with_digest(size, least_tokens=0, least_rows=1, deviations=0)
 
 
-def _with_digest(size: ExpertSize, least_tokens: int, least_rows: int, least_percent: int) -> Terms:
+def _with_digest(size: ExpertSize, least_tokens: int, least_rows: int, deviations: int) -> Terms:
     forms = [[(tuple(tensor.shape[1:]), tensor.dtype) for tensor in part] for part in (size.weights, size.trained)]
-    digest = zlib.crc32(repr((forms, least_rows, least_percent)).encode()) % 2**31
-    return Terms(least_tokens, least_rows, least_percent, digest)
+    digest = zlib.crc32(repr((forms, least_rows, deviations)).encode()) % 2**31
+    return Terms(least_tokens, least_rows, deviations, digest)
 
 
 def _bytes_per_expert(tensors: Sequence[Tensor]) -> int:

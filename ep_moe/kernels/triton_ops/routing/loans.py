@@ -12,7 +12,7 @@ _HUGE = tl.constexpr(2**60)
 
 
 def plan_loans(
-    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, least_percent: int
+    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, deviations: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     ranks, words = counts.shape
     loans = counts.new_empty(ranks, tables.scratch)
@@ -30,7 +30,7 @@ def plan_loans(
         cuts,
         rank,
         least_rows,
-        least_percent,
+        deviations,
         ranks,
         words,
         tables.ranks_per_node,
@@ -40,7 +40,7 @@ def plan_loans(
     return loans, entries, cuts
 
 
-@triton.jit(do_not_specialize=["me", "least_rows", "least_percent"])
+@triton.jit(do_not_specialize=["me", "least_rows", "deviations"])
 def _plan_loans(
     starts: tl.tensor,
     homes: tl.tensor,
@@ -50,7 +50,7 @@ def _plan_loans(
     cuts: tl.tensor,
     me: tl.tensor,
     least_rows: tl.tensor,
-    least_percent: tl.tensor,
+    deviations: tl.tensor,
     RANKS: tl.constexpr,
     WORDS: tl.constexpr,
     NODE: tl.constexpr,
@@ -83,7 +83,7 @@ def _plan_loans(
         load += tl.load(offsets + member_end) - tl.load(offsets + member_start)
         disagreements |= tl.load(offsets + WORDS - 1) ^ digest
     mean = tl.cdiv(tl.sum(load), tl.maximum(tl.sum(has_slots.to(tl.int64)), 1))
-    least = tl.maximum(least_rows.to(tl.int64), mean * least_percent // 100)
+    least = least_rows.to(tl.int64)
 
     # The entries are sorted by slot and then by their place in its queue. Each loan shifts those behind it.
     lane = padded_range(NODE * SCRATCH)
@@ -98,7 +98,8 @@ def _plan_loans(
         negated_fewest, borrower = _largest(tl.where(has_slots & (used < SCRATCH), -load, -_HUGE), member)
         rows, busiest = _largest(tl.where(home == lender, kept, -1), slot)
         moved = tl.minimum(tl.maximum(tl.minimum(most - mean, mean + negated_fewest), least), rows)
-        goes_on = (moved >= least) & (most + negated_fewest >= 2 * least)
+        gap = most + negated_fewest
+        goes_on = (moved >= least) & (gap >= 2 * least) & (gap * gap >= mean * deviations * deviations)
         if goes_on:
             is_new = lane == borrower * SCRATCH + _pick(used, member == borrower)
             lent_entry = tl.where(is_new, _pick(own_entry, slot == busiest) + 1, lent_entry + (lent >= busiest))
