@@ -37,9 +37,7 @@ CONFLICTS = (
     Conflict("invariant", "fp8_dispatch", "one device does not quantize its tokens"),
     Conflict("invariant", "phases", "Phases sums a row's experts before the row returns"),
     Conflict("phases", "chunks", "Phases runs one chunk. Give each part of the tokens a Phases of its own"),
-    Conflict("borrow", "custom_activation", "autograd would keep every layer's borrowed experts until the backward"),
     Conflict("borrow", "post_expert", "that function may hold state for the rank's own experts"),
-    Conflict("borrow", "phases", "its experts phase sends nothing, so it cannot fetch the borrowed experts"),
     Conflict("waves", "own_transfers", "waves would bypass those methods, so it runs as one wave. Leave out waves"),
     Conflict("waves", "wide_nodes", "their counts do not fit in a header, so they run as one wave. Leave out waves"),
 )

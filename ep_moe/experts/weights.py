@@ -59,7 +59,7 @@ class Needs(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """Borrowed for one call and never cached, since hosts swap storage between calls."""
+    """They serve one call and are never cached, since hosts swap storage between calls."""
 
     w13: tuple[Matrices, ...]  # one [E, 2I, H], or gate and up [E, I, H]
     w2: Matrices  # The matrices are all tensors, or all packed in one format.

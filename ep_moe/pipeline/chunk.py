@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
-from ep_moe.experts.compute import FusedCompute, Saved
+from ep_moe.experts.compute import ExpertCompute, FusedCompute, Saved
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
@@ -113,19 +113,20 @@ class Chunk:
         last_assignment = exchange.grouping.positions.amax(1, keepdim=True)
         return self.ops.sum_rows(kept, last_assignment, skip_idle=True)
 
-    def lend(self, form: Form, experts: ExpertWeights) -> WithLoans:
+    def lend(self, form: Form, experts: ExpertWeights) -> ExpertCompute:
         """Start to copy the lent `experts` for one pass. Returns the part that also runs the borrowed ones."""
+        return WithLoans(cast(FusedCompute, form.compute), self.courier(), experts, form.dtype)
+
+    def courier(self) -> Courier | None:
+        """For a chunk with `loans`. None if the host knows that no rank lends anything."""
         transport = self.transport
         borrower = transport.borrower
+        traffic = transport.counter.on_host
         assert borrower is not None
         assert self.loans is not None
-        courier: Courier | None
         if transport.max_tokens is None:
-            device = self.plan.weights.device
-            courier = exact_courier(borrower, transport.group, transport.counter.on_host, self.loans, device)
-        else:
-            courier = static_courier(borrower, transport.group, transport.counter.on_host, self.loans)
-        return WithLoans(cast(FusedCompute, form.compute), courier, experts, form.dtype)
+            return exact_courier(borrower, transport.group, traffic, self.loans, self.plan.weights.device)
+        return static_courier(borrower, transport.group, traffic, self.loans)
 
     def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:
         for gradient in gradients:

@@ -135,7 +135,8 @@ def decide(
     borrower = transport.borrower
     loan_terms = None
     lent_weights = 0
-    if borrower is not None and borrower.serves(x.device) and isinstance(compute, FusedCompute):
+    # A forward that autograd records keeps a copy of the weights if it borrows, so it does that only on request.
+    if borrower is not None and borrower.serves(x.device) and (options.is_fused or not borrower.is_automatic):
         loan_terms = borrower.terms(size_of(experts, needs), ids.shape[1], x.device)
         lent_weights = 0 if borrower.is_automatic else loan_terms.digest
     signature = Signature(

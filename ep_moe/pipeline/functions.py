@@ -121,7 +121,7 @@ def runner_across_ranks(
         raise TypeError(f"transport must be a Transport, such as AllToAll(num_experts, group), not {transport!r}")
     try:
         if for_phases:
-            options.check(phases=True, chunks=transport.chunks > 1, borrow=transport.borrow is True)
+            options.check(phases=True, chunks=transport.chunks > 1)
         return ExpertRunner(options, transport)
     except Exception as error:
         share_error(transport, error, x, w2)

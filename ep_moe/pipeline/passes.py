@@ -144,7 +144,7 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
     else:
         exchange = chunk.dispatch(grad.contiguous(), keep=False)
     if chunk.loans is not None:
-        compute = chunk.lend(form, experts)
+        compute = cast(FusedCompute, chunk.lend(form, experts))
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
     tiles = _backward_tiles(chunk, form, exchange, experts, saved.table, wgrad_hides_combine)

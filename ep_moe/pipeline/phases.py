@@ -9,6 +9,7 @@ from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline.autograd import run_sorted
+from ep_moe.pipeline.borrowing.recording import with_borrowed
 from ep_moe.pipeline.chunk import plan_chunks
 from ep_moe.pipeline.functions import runner_across_ranks
 from ep_moe.pipeline.modes import Modes
@@ -39,8 +40,10 @@ class Phases:
         self._options = ExpertOptions(**options)
         runner = runner_across_ranks(self._options, transport, x, w2, for_phases=True)
         call = runner.admit(x, ids, weights, w13, w2, b13, b2)
-        one_wave = call.form._replace(signature=call.form.signature._replace(waves=1), loan_terms=None)
-        call = call._replace(form=one_wave)
+        form = call.form._replace(signature=call.form.signature._replace(waves=1))
+        if transport.borrow == "auto":  # Autograd records these calls, so borrowing would keep a copy of the weights.
+            form = form._replace(loan_terms=None)
+        call = call._replace(form=form)
         (self._chunk,), self._call = recorded(plan_chunks(call, runner.layer), call)
         self._modes = Modes.current(x.device.type)
 
@@ -58,6 +61,8 @@ class Phases:
         experts = self._call.experts
         try:
             with self._modes.restored():
+                if self._chunk.loans is not None:
+                    experts = with_borrowed(self._chunk.courier(), self._chunk.transport.slots.local_count, experts)
                 return run_sorted(self._options, rows, Plan(grouping, weights, ()), experts)
         except BaseException as error:
             self._chunk.transport.handshake.abandon(error)

@@ -6,7 +6,7 @@ opposite transfer.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -17,11 +17,13 @@ from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows, accumulator_dtype
+from ep_moe.pipeline.borrowing.recording import with_borrowed
 from ep_moe.pipeline.chunk import Chunk, in_chunks
-from ep_moe.pipeline.form import Call
+from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport.exchange import Exchange, OneWave
 
 Adjoint = Callable[[Tensor], Pending[Tensor]]
+WeightStep = Callable[[ExpertWeights], ExpertWeights]
 
 
 def recorded(chunks: Sequence[Chunk], call: Call) -> tuple[Sequence[Chunk], Call]:
@@ -31,9 +33,8 @@ def recorded(chunks: Sequence[Chunk], call: Call) -> tuple[Sequence[Chunk], Call
     if call.transport.layout.has_replicas:
         tensors = _Replicated.apply(chunks[0], *call.experts.tensors())
         call = call._replace(experts=ExpertWeights.from_tensors(tensors))
-    if len(chunks) > 1:
-        compute = _SummingInFp32(call.form.compute, call.experts)
-        call = call._replace(form=call.form._replace(compute=compute))
+    steps = (_summing_in_fp32(call.experts),) if len(chunks) > 1 else ()
+    call = call._replace(form=call.form._replace(compute=_Prepared(call.form.compute, steps)))
     return list(map(_RecordedChunk, chunks, in_chunks(call.weights, len(chunks)))), call
 
 
@@ -42,7 +43,7 @@ class _RecordedChunk(Chunk):
 
     def __init__(self, plain: Chunk, weights: Tensor) -> None:
         arrived_weights = _Transfer.apply(Pending(plain.plan.weights.clone), plain.combine_reduced, weights)
-        super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived_weights))
+        super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived_weights), loans=plain.loans)
         self.plain = plain
         plain.overlaps = False  # Each transfer is a node of its own, so other calls may come between two of them.
 
@@ -62,6 +63,11 @@ class _RecordedChunk(Chunk):
         adjoint = functools.partial(_dispatch_gradient, self.plain)
         return Pending(lambda: _Transfer.apply(transfer, adjoint, rows))
 
+    def lend(self, form: Form, experts: ExpertWeights) -> ExpertCompute:
+        part = cast(_Prepared, form.compute)
+        borrow = functools.partial(with_borrowed, self.courier(), self.transport.slots.local_count)
+        return _Prepared(part.compute, (*part.steps, borrow))
+
     def _recorded(self, exchange: Exchange, source: Tensor) -> Exchange:
         (transfer,) = exchange.arrivals
         arrival = Pending(lambda: _Transfer.apply(transfer, self.plain.combine_reduced, source))
@@ -77,12 +83,12 @@ def _dispatch_gradient(chunk: Chunk, grad: Tensor) -> Pending[Tensor]:
     return chunk.dispatch(grad, keep=True).arrivals[0]
 
 
-class _SummingInFp32(ExpertCompute):
-    """Autograd adds up a tensor's gradients in its dtype, so the chunks send theirs to an fp32 stand-in of no size."""
+class _Prepared(ExpertCompute):
+    """In each chunk, the weights pass through these differentiable `steps` before `compute` gets them."""
 
-    def __init__(self, compute: ExpertCompute, experts: ExpertWeights) -> None:
+    def __init__(self, compute: ExpertCompute, steps: Sequence[WeightStep]) -> None:
         self.compute = compute
-        self.sums = [_fp32_stand_in(tensor) for tensor in experts.tensors()]
+        self.steps = steps
 
     def forward(
         self,
@@ -94,11 +100,23 @@ class _SummingInFp32(ExpertCompute):
         save: bool,
         earlier: Results,
     ) -> Results:
+        for step in self.steps:
+            experts = step(experts)
+        return self.compute.forward(ops, experts, tiles, rows, weights, save, earlier)
+
+
+def _summing_in_fp32(experts: ExpertWeights) -> WeightStep:
+    """Autograd adds up a tensor's gradients in its dtype, so the chunks send theirs to an fp32 stand-in of no size."""
+    sums = [_fp32_stand_in(tensor) for tensor in experts.tensors()]
+
+    def link_to_sums(experts: ExpertWeights) -> ExpertWeights:
         tensors = [
             tensor if tensor is None or total is None else _linked(tensor.detach(), total)
-            for tensor, total in zip(experts.tensors(), self.sums, strict=True)
+            for tensor, total in zip(experts.tensors(), sums, strict=True)
         ]
-        return self.compute.forward(ops, ExpertWeights.from_tensors(tensors), tiles, rows, weights, save, earlier)
+        return ExpertWeights.from_tensors(tensors)
+
+    return link_to_sums
 
 
 def _fp32_stand_in(tensor: Tensor | None) -> Tensor | None:

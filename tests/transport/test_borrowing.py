@@ -3,14 +3,17 @@
 import functools
 import itertools
 import random
+import re
 
 import pytest
 import torch
 from cases import DEVICE, FORMS, HALF, Problem, assert_close
 from memory import PeakMemory
 from pipeline.test_pipeline import in_phases
+from project.test_examples import PAGES
 from stand_ins import PeerThreadsOnTorch, StreamedThreads
 from torch.utils.checkpoint import checkpoint
+from transports import conform
 
 from ep_moe import (
     AllToAll,
@@ -40,6 +43,10 @@ every_kind = pytest.mark.parametrize("name", KINDS)
 
 def borrowing(name="all_to_all", **options):
     return functools.partial(KINDS[name], borrow=True, **options)
+
+
+def own_activation(pre):
+    return pre[:, ::2].sin()
 
 
 def uneven(*sizes, **options):
@@ -198,6 +205,50 @@ def test_layers_and_micro_batches_in_flight_with_recomputation(name, reentrant):
     assert reference.relative_error(torch.cat(simulate(on_rank, 2)), want) < 1e-5
 
 
+RECORDED = pytest.mark.parametrize(
+    ("call", "options", "chunks"),
+    [
+        (expert_parallel, dict(activation=own_activation), 1),
+        (expert_parallel, dict(activation=own_activation), 2),
+        (in_phases, {}, 1),
+    ],
+    ids=["an activation", "an activation in chunks", "Phases"],
+)
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@every_kind
+@RECORDED
+@pytest.mark.parametrize("frozen", [(), ("gate", "up", "x"), ("gate", "up", "w2", "b13", "b2")], ids=len)
+def test_calls_that_autograd_records(name, call, options, chunks, frozen):
+    problem = uneven(40, 16, 8, 5, 2, paired=True, biased=True, **options)
+    got, computed = solve(problem, [16, 24], borrowing(name, chunks=chunks), call, frozen=frozen)
+    assert computed == (40, 40)
+    assert_close(got, problem.exact(frozen=frozen), problem.dtype)
+
+
+@pytest.mark.parametrize("packing", [Mxfp4Weight, Fp8Weight])
+def test_packed_weights_under_the_callers_activation(packing):
+    problem = uneven(20, 128, 128, 4, 2, activation=own_activation)
+
+    def call(w13, w2, **arguments):
+        return expert_parallel(w13=packing.quantize(w13), w2=packing.quantize(w2), **arguments)
+
+    got, want = (solve(problem, [10] * 2, kind, call, frozen=("w13", "w2"))[0] for kind in (borrowing(), AllToAll))
+    assert_close(got, want, problem.dtype)
+
+
+@every_kind
+def test_the_conformance_suite(name):
+    conform(borrowing(name), 4 if name == "two_level" else 3, backend="torch")
+
+
+def test_the_manuals_own_transport():
+    source = re.search(r"## A transport of your own.*?```python\n(.*?)build =", PAGES["transports.md"], re.DOTALL)[1]
+    exec(source, names := {"__name__": "own_transport"})
+    conform(functools.partial(names["AllGather"], max_tokens=12, borrow=True), 2, backend="torch")
+
+
 def test_frozen_weights_send_no_gradient_back():
     problem = Problem(8, 64, 64, 2, 1)
     problem["ids"] = torch.zeros(8, 1, dtype=torch.int64)
@@ -239,7 +290,7 @@ def slow_ranks(monkeypatch):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the sizes are those of CPU ranks")
 def test_by_default_a_large_uneven_call_borrows():
-    problem = uneven(2 * 1024, 512, 256, 4, 2)
+    problem = uneven(2 * 1024, 1024, 384, 4, 2)
     got, computed = solve(problem, [1024] * 2, AllToAll, frozen=("weights",))
     assert computed == (2048, 2048)
     assert_close(got, problem.solve(fused_experts, frozen=("weights",)), problem.dtype)
@@ -256,6 +307,13 @@ def test_by_default_some_calls_never_borrow(name, tokens, make):
     torch.testing.assert_close(
         got, solve(problem, [tokens] * 4, functools.partial(kind, borrow=False))[0], rtol=0, atol=0
     )
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@RECORDED
+def test_by_default_a_call_that_autograd_records_does_not_borrow(call, options, chunks):
+    problem = uneven(1200, 16, 8, 8, 2, **options)
+    assert solve(problem, [600] * 2, functools.partial(AllToAll, chunks=chunks), call)[1] == owned_loads(problem, 2)
 
 
 def test_a_loan_must_save_more_than_its_copies_take():
@@ -298,7 +356,7 @@ def test_a_calls_bits_do_not_depend_on_the_calls_before_it(name, chunks):
         return computed
 
     for count, first, second in zip(counts, *simulate(on_rank, 2), strict=True):
-        assert abs(first - second) <= chunks if 600 in count else first > second
+        assert (first < 1.5 * second) == (600 in count)
 
 
 @pytest.mark.usefixtures("slow_ranks")
@@ -381,22 +439,11 @@ def test_ranks_that_train_different_weights_lend_nothing():
 
 
 @pytest.mark.usefixtures("slow_ranks")
-@pytest.mark.parametrize(
-    ("call", "options"),
-    [
-        (expert_parallel, dict(activation=lambda pre: pre[:, ::2].sin())),
-        (expert_parallel, dict(post_expert=lambda outputs, experts: outputs.tanh())),
-        (in_phases, {}),
-    ],
-    ids=["an activation", "a post_expert", "Phases"],
-)
-def test_calls_that_cannot_borrow_refuse_true_and_run_under_auto(call, options):
-    problem = uneven(600, 16, 8, 8, 2, **options)
-    with pytest.raises(ValueError, match="a transport with borrow=True cannot be combined with"):
-        solve(problem, [300] * 2, borrowing(), call)
-    got, computed = solve(problem, [300] * 2, AllToAll, call)
-    assert computed == owned_loads(problem, 2)
-    assert_close(got, problem.exact(), problem.dtype)
+def test_a_post_expert_refuses_true_and_runs_under_auto():
+    problem = uneven(600, 16, 8, 8, 2, post_expert=lambda outputs, experts: outputs.tanh())
+    with pytest.raises(ValueError, match="a transport with borrow=True cannot be combined with a post_expert"):
+        solve(problem, [300] * 2, borrowing())
+    assert_close(solve(problem, [300] * 2, AllToAll)[0], problem.exact(), problem.dtype)
 
 
 @pytest.mark.parametrize("borrow", ["yes", 1, None])

@@ -1,1 +1,1 @@
-"""The pipeline's two steps for borrowed experts: planning the loans, and running those experts."""
+"""The pipeline's steps for borrowed experts: planning the loans, and running those experts."""

@@ -17,8 +17,8 @@ class Machine(NamedTuple):
     planning_seconds: float  # Sharing the counts and planning the loans take this long, even if nothing is lent.
 
 
-# "auto" borrows only on the kinds of device that are listed here.
-MACHINES = {"cpu": Machine(flops=80e9, bytes_per_second=1e9, planning_seconds=1e-3)}
+# "auto" borrows only on the kinds of device whose figures have been measured. A CPU rank is one core, over gloo.
+MACHINES = {"cpu": Machine(flops=80e9, bytes_per_second=1e9, planning_seconds=3e-3)}
 _PLANNING_SHARE = 0.02  # Planning may add this much to a call under even routing.
 _MOST_DECODED_TOKENS = 256  # A smaller batch takes as long as reading the weights, which a loan does not shorten.
 _DEVIATIONS = 7  # Under even routing, chance hardly ever sets two ranks this many standard deviations apart.
