@@ -36,8 +36,8 @@ def register_hosts() -> None:
 def refuse_ddp() -> NoReturn:
     _refuse(
         "DDP",
-        "use ep_moe.integrations.ddp.DistributedDataParallel and keep the model from accelerator.prepare, or train "
-        "with ep_moe.integrations.transformers.Trainer",
+        "use ep_moe.integrations.ddp.DistributedDataParallel, ep_moe.integrations.accelerate.Accelerator or "
+        "ep_moe.integrations.transformers.Trainer",
     )
 
 

@@ -155,7 +155,7 @@ def decide(
         max_imbalance_percent=round(100 * (transport.max_imbalance or 0)),
         invariant=options.invariant,
         fp8_precision=options.precision == "fp8",
-        may_borrow=loan_terms is not None,
+        may_borrow=transport.borrow is not False,
         lent_weights=lent_weights,
     )
     form = Form(

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 
 from ep_moe.config import require_kind
 from ep_moe.distributed.ranks import Ranks
-from ep_moe.layer.guards.optimizers import notice
-from ep_moe.layer.model import audit_experts, expert_shards, require_all_experts, require_pipeline_group
+from ep_moe.layer.model import audit_experts, require_all_experts, require_pipeline_group
 from ep_moe.training import folder
 from ep_moe.training.stages import join_stages, without_parameters
 from ep_moe.training.stored_state import StoredState
@@ -41,11 +40,22 @@ def save_checkpoint(
     `trainable_only` leaves out frozen parameters, such as the base of an adapter; load with it too. If `model` is a
     stage of a pipeline, `pipeline_group` has one rank of each stage, and the stages must keep the whole model's names.
     """
+    _check_arguments(path, model, optimizer)
+    write_state(path, StoredState(model, trainable_only), optimizer, extra, Ranks(group), pipeline_group)
+
+
+def write_state(
+    path: str | os.PathLike[str],
+    state: StoredState,
+    optimizer: Optimizer | None,
+    extra: Any,
+    ranks: Ranks,
+    pipeline_group: ProcessGroup | None = None,
+) -> None:
+    """`save_checkpoint`, for a host that has its own kind of `StoredState`."""
     from ep_moe.training import shards  # It is slow to import.
 
-    _check_arguments(path, model, optimizer)
-    ranks = Ranks(group)
-    state = StoredState(model, trainable_only)
+    model = state.model
     objects = {"extra": extra, "optimizer": None}
 
     def gather_state() -> dict[str, torch.dtype]:
@@ -84,11 +94,20 @@ def load_checkpoint(
 
     A missing or damaged file, or another model's checkpoint, raises on every rank before anything is changed.
     """
+    _check_arguments(path, model, optimizer)
+    return read_state(path, StoredState(model, trainable_only), optimizer, Ranks(group), pipeline_group)
+
+
+def read_state(
+    path: str | os.PathLike[str],
+    state: StoredState,
+    optimizer: Optimizer | None,
+    ranks: Ranks,
+    pipeline_group: ProcessGroup | None = None,
+) -> Any:
+    """`load_checkpoint`, for a host that has its own kind of `StoredState`."""
     from ep_moe.training import shards
 
-    _check_arguments(path, model, optimizer)
-    ranks = Ranks(group)
-    state = StoredState(model, trainable_only)
     manifest = ranks.on_first(lambda: folder.read_manifest(Path(path)))
     ranks.on_each(lambda: folder.verify(manifest, ranks.share(list(manifest.sizes))))
     subfolder = manifest.subfolder
@@ -117,11 +136,9 @@ def load_checkpoint(
 
     ranks.on_each(plan)
     shards.read(subfolder, state.tensors, ranks.group)
-    for shard in expert_shards(model).values():
-        shard.trust_weights()
+    state.finish_weights()
     if optimizer is not None:
         state.fill_optimizer(optimizer, found["optimizer"])
-        notice(optimizer)
     return found["extra"]
 
 

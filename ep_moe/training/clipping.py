@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch.distributed import ProcessGroup
 
 from ep_moe.dtensors import is_dtensor
 from ep_moe.layer.model import expert_parameters, require_pipeline_group
+from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.layout.slots import Slots
 
 
-@torch.no_grad()
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, *, pipeline_group: ProcessGroup | None = None
 ) -> Tensor:
@@ -25,11 +26,23 @@ def clip_grad_norm_(
     """
     experts = expert_parameters(model)
     require_pipeline_group(model, pipeline_group)
+    return clip_parameters(list(model.parameters()), experts, max_norm, norm_type, pipeline_group)
+
+
+@torch.no_grad()
+def clip_parameters(
+    parameters: Sequence[Tensor],
+    experts: Mapping[Tensor, ExpertLayout],
+    max_norm: float,
+    norm_type: float,
+    pipeline_group: ProcessGroup | None = None,
+) -> Tensor:
+    """`clip_grad_norm_` for any `parameters`, among which are some of these `experts`."""
     if not (max_norm > 0 and norm_type > 0):
         raise ValueError(f"max_norm and norm_type must be positive, not {max_norm} and {norm_type}")
     spread: dict[tuple[ProcessGroup, ...], list[Tensor]] = defaultdict(list)
     counted: dict[Tensor, Tensor] = {}
-    for parameter in model.parameters():
+    for parameter in parameters:
         if is_dtensor(parameter.grad):
             groups, local = _local_part(parameter)
             spread[groups].append(local)
@@ -39,7 +52,7 @@ def clip_grad_norm_(
             if layout and layout.has_replicas:
                 counted[parameter.grad] = _first_copies(parameter.grad, layout.slots, norm_type)
     if not spread:  # A frozen stage must still join the others.
-        spread[()].append(torch.zeros(1, device=next(model.parameters(), torch.empty(0)).device))
+        spread[()].append(torch.zeros(1, device=next(iter(parameters), torch.empty(0)).device))
 
     norms = [_norm([counted.get(g, g) for g in gradients], groups, norm_type) for groups, gradients in spread.items()]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0]) for norm in norms]), norm_type)

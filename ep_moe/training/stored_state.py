@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.layer.guards.optimizers import notice
 from ep_moe.layer.guards.shares import ExpertShare, Holding
 from ep_moe.layer.model import expert_shards
 from ep_moe.layer.ownership import expert_tensors
@@ -21,6 +22,7 @@ class StoredState:
 
     def __init__(self, model: nn.Module, trainable_only: bool) -> None:
         live = named_tensors(model)
+        self.model = model
         self.tensors: dict[str, Tensor] = {}
         self.skipped: set[str] = set()
         self._names = {tensor: name for name, tensor in live.items()}
@@ -78,8 +80,7 @@ class StoredState:
         self, optimizer: Optimizer, saved: dict[str, Any], stored: Stored, shapes: dict[str, torch.Size]
     ) -> dict[str, Any]:
         """Allocate the saved state. Returns what `fill_optimizer` takes once that has been read."""
-        if saved["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
-            raise ValueError(f"the optimizer is {type(optimizer).__name__}, but the saved one is {saved['kind']}")
+        self.require_kind(optimizer, saved)
         names = [[self._name(p) for p in group["params"]] for group in optimizer.param_groups]
         if [set(group) for group in names] != [set(group["params"]) for group in saved["groups"]]:
             raise ValueError("the optimizer's parameter groups are not those that were saved")
@@ -93,10 +94,25 @@ class StoredState:
         groups = [group | {"params": mine} for group, mine in zip(saved["groups"], names, strict=True)]
         return {"state": state, "param_groups": groups}
 
+    def finish_weights(self) -> None:
+        """Call this once `tensors` have been read."""
+        for shard in expert_shards(self.model).values():
+            shard.trust_weights()
+
     def fill_optimizer(self, optimizer: Optimizer, read: dict[str, Any]) -> None:
         for parameter in self._holdings.keys() & self._names.keys():
             blockwise.restore_blocks(read["state"].get(self._names[parameter], {}))
         optimizer.load_state_dict(read)
+        notice(optimizer)
+
+    def fit_scheduler(self, saved: Any) -> Any:
+        """A scheduler's `state_dict`, for the parameter groups of the optimizer that has just been filled."""
+        return saved
+
+    @staticmethod
+    def require_kind(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        if saved["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
+            raise ValueError(f"the optimizer is {type(optimizer).__name__}, but the saved one is {saved['kind']}")
 
     def _allocate(self, parameter: Tensor, field: str, whole: torch.Size, stored: Stored) -> Tensor:
         key = f"optimizer.{self._name(parameter)}.{field}"

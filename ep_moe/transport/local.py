@@ -40,6 +40,7 @@ class LocalTransport(Transport):
         self.chunks = 1
         self.fp8 = False
         self.waves = 1
+        self.borrow = False
         self.most_waves = 1
         self.layout = ExpertLayout(max(num_experts, 1))  # A rank may hold no expert, but a placement needs one.
         self.slots = self.layout.slots

@@ -13,6 +13,7 @@ from ep_moe.integrations.private.torch import DDP, FSDP
 FOLDER = Path(integrations.__file__).parent
 SOURCES = {
     "torch": ["ddp.py", "fsdp.py", "guards.py"],
+    "accelerate": ["accelerate/*.py"],
     "deepspeed": ["deepspeed/*.py"],
     "megatron": ["megatron.py"],
     "torchtitan": ["torchtitan.py"],

@@ -2,7 +2,8 @@
 
 "plain" is transformers alone in one process. "ours" runs the same scripts under torchrun with the two changed lines,
 and "again" resumes them. Each writes its model and its log to FOLDER/WAY/CASE. The cases in `CHECKS` instead assert
-something themselves, under "again". A case that has passed leaves the file FOLDER/WAY/CASE.passed.
+something themselves, under "again". A case runs under DDP, or with a prefix such as "fsdp-" under one of `HOSTS`.
+A case that has passed leaves the file FOLDER/WAY/CASE.passed.
 """
 
 import copy
@@ -11,6 +12,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import peft
@@ -19,14 +21,34 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
+from torch.distributed.fsdp import FSDPModule
 
+from ep_moe import Mxfp4Weight
 from ep_moe.integrations import transformers as ours
+from ep_moe.integrations.transformers.loading.world import all_ranks
+from ep_moe.integrations.transformers.trainer import references
 
 FOLDER = Path(sys.argv[1])
 WAY = sys.argv[2]
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 BATCH = 8
 LORA = dict(r=2, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+ZERO = dict(train_micro_batch_size_per_gpu="auto", gradient_accumulation_steps="auto", bf16=dict(enabled="auto"))
+ZERO_BUCKETS = dict(reduce_bucket_size=10**4, allgather_bucket_size=10**4)
+HOSTS = {
+    "": {},
+    "fsdp": dict(fsdp=True, fsdp_config=dict(cpu_ram_efficient_loading=True)),
+    "fsdp_recomputing": dict(fsdp=True, fsdp_config=dict(activation_checkpointing=True, reshard_after_forward=False)),
+    "zero1": dict(deepspeed=ZERO | dict(zero_optimization=ZERO_BUCKETS | dict(stage=1))),
+    "zero2": dict(deepspeed=ZERO | dict(zero_optimization=ZERO_BUCKETS | dict(stage=2), gradient_clipping="auto")),
+    "zero2_with_its_optimizer": dict(
+        deepspeed=ZERO
+        | dict(
+            zero_optimization=ZERO_BUCKETS | dict(stage=2),
+            optimizer=dict(type="AdamW", params=dict(lr="auto", eps="auto", weight_decay="auto", torch_adam=True)),
+        )
+    ),
+}
 
 
 def sentences(count, seed):
@@ -38,6 +60,8 @@ def sentences(count, seed):
 def load(name="model", group=None, **config):
     transformers.set_seed(0)
     if WAY != "plain":
+        if group is None and "EP" in os.environ:
+            group = dist.new_subgroups(int(os.environ["EP"]))[0]
         return ours.from_pretrained(FOLDER / name, group, **config)
     kind = transformers.AutoModelForCausalLM if name == "model" else transformers.AutoModelForSequenceClassification
     return kind.from_pretrained(FOLDER / name, experts_implementation="eager", **config)
@@ -71,7 +95,7 @@ def arguments(case, kind=transformers.TrainingArguments, **changes):
         save_strategy="no",
         dataloader_pin_memory=False,
     )
-    return kind(**settings | changes)
+    return kind(**settings | copy.deepcopy(HOSTS[case.rpartition("-")[0]]) | changes)
 
 
 def language(case, model, kind=None, counts=(21, 11), **changes):
@@ -132,6 +156,26 @@ def best_adapter(case):
     return trainer
 
 
+def packed_base(case):
+    """The one process trains on the same weights, unpacked."""
+    if WAY == "plain":
+        model = load()
+        for name, weight in model.named_parameters():
+            if ".experts." in name:
+                weight.data = Mxfp4Weight.quantize(weight.data).decode()
+    else:
+        model = load(quantize="mxfp4")
+    return language(case, peft.get_peft_model(model, peft.LoraConfig(**LORA)), eval_on_start=True)
+
+
+def own_optimizer_after_evaluating(case):
+    model = load()
+    trainer = language(case, model, num_train_epochs=1)
+    trainer.optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    trainer.evaluate()
+    return trainer
+
+
 def classifier(case):
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
     data = [[tokenizer(text) | dict(label=len(text) % 2) for text in sentences(*data)] for data in ((21, 0), (9, 1))]
@@ -159,10 +203,11 @@ def sft_with_routers_loss(case):
 
 def dpo_with_its_own_reference(case):
     model = load() if WAY == "plain" else load(invariant=True)
-    trainer = dpo(case, model, lora=None, sync_ref_model=True, ref_model_sync_steps=1, num_train_epochs=1)
+    with mock.patch.object(references, "parallelize", side_effect=AssertionError("the reference was loaded whole")):
+        trainer = dpo(case, model, lora=None, sync_ref_model=True, ref_model_sync_steps=1, num_train_epochs=1)
     if WAY != "plain":
-        experts = trainer.ref_model.model.layers[0].mlp.experts
-        assert len(experts.down_proj) < 6
+        experts = trainer.accelerator.unwrap_model(trainer.ref_model).model.layers[0].mlp.experts
+        assert len(experts.layout.local_experts) < 6
         assert experts.runner.options.invariant
     return trainer
 
@@ -178,8 +223,16 @@ def dpo(case, model=None, lora=LORA, **changes):
 
 
 def run(case):
-    trainer = globals()[case](case)
-    trainer.train(str(FOLDER / "ours" / case / RESUMED_FROM[case]) if WAY == "again" else None)
+    host, _, script = case.rpartition("-")
+    if host:  # These hosts need equal shares of the six experts.
+        all_ranks()
+        os.environ["EP"] = "2" if WAY == "ours" else "1"
+    if host.startswith("fsdp"):  # As `accelerate launch` does, so that the model is loaded with these.
+        os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    trainer = globals()[script](case)
+    trainer.train(str(FOLDER / "ours" / case / RESUMED_FROM[script]) if WAY == "again" else None)
+    assert isinstance(trainer.model, FSDPModule) == host.startswith("fsdp")
+    assert (trainer.deepspeed is not None) == host.startswith("zero")
     trainer.save_model()
     trainer.save_model()  # The second save replaces the first.
     if trainer.is_world_process_zero():
@@ -231,6 +284,15 @@ def refusals():
             language("stock", given, transformers.Trainer).train()
     with pytest.raises(ValueError, match="leave even_batches on"):
         language("uneven", load(), accelerator_config=dict(even_batches=False))
+    with mock.patch.dict(os.environ), pytest.raises(ValueError, match="take ZeRO 1 or 2, not 3"):
+        language("zero3", load(), deepspeed=ZERO | dict(zero_optimization=dict(stage=3)))
+    for host in ("fsdp", "zero1"):
+        with mock.patch.dict(os.environ), pytest.raises(NotImplementedError, match="Adafactor needs whole matrices"):
+            adafactor(f"{host}-adafactor").train()
+    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true"):
+        plain = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "model")
+        with pytest.raises(ValueError, match="loads only the first rank's weights"):
+            ours.parallelize(plain, dist.group.WORLD)
     with pytest.raises(FileNotFoundError, match="saved by another trainer"):
         full("foreign").train(str(FOLDER / "plain" / "full" / "checkpoint-1"))
     with pytest.raises(NotImplementedError, match="packed experts"):
@@ -257,8 +319,13 @@ CHECKS = {
 if __name__ == "__main__":
     gc.freeze()
     datasets.disable_progress_bars()
+    if any(case.startswith("zero") or case == "refusals" for case in sys.argv[3:]):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # This skips a minute's build.
     for case in sys.argv[3:]:
-        CHECKS[case]() if case in CHECKS else run(case)
+        with mock.patch.dict(os.environ):  # accelerate leaves its choice of host there.
+            CHECKS[case]() if case in CHECKS else run(case)
         if dist.is_initialized():
             dist.barrier()  # The case has passed only if it has on every rank.
         (FOLDER / WAY).mkdir(exist_ok=True)

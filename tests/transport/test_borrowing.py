@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -364,14 +365,16 @@ def test_a_calls_bits_do_not_depend_on_the_calls_before_it(name, chunks):
 def test_a_call_that_may_borrow_and_does_not_costs_one_more_collective(tokens, extra):
     problem = Problem(2 * tokens, 16, 8, 8, 2)
 
-    def collectives(group, borrow):
-        tensors, transport = problem.share(group, tokens, functools.partial(AllToAll, borrow=borrow))
+    def on_rank(group):
+        tensors, transport = problem.share(group, tokens)
         problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
-        (before,) = transport.handshake.collectives_started()
+        handshake = transport.handshake
+        spies = {name: mock.Mock(wraps=getattr(handshake, name)) for name in ("gather", "agree", "refuse")}
+        vars(handshake).update(spies)
         problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
-        return transport.handshake.collectives_started()[0] - before
+        return [spy.call_count for spy in spies.values()]
 
-    assert simulate(lambda group: collectives(group, "auto") - collectives(group, False), 2) == [extra] * 2
+    assert simulate(on_rank, 2) == [[extra, 0, 0]] * 2
 
 
 # Errors
@@ -418,6 +421,20 @@ def test_ranks_with_different_settings_are_refused(settings):
     def on_rank(group):
         tensors, transport = problem.share(group, 300, functools.partial(AllToAll, borrow=settings[group.rank()]))
         with pytest.raises(ValueError, match=r"disagree on (may_borrow|lent_weights)"):
+            problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.usefixtures("slow_ranks")
+def test_ranks_that_disagree_on_the_nodes_are_refused():
+    problem = uneven(600, 16, 8, 8, 2)
+
+    def on_rank(group):
+        tensors, transport = problem.share(
+            group, 300, functools.partial(TwoLevelAllToAll, ranks_per_node=1 + group.rank())
+        )
+        with pytest.raises(ValueError, match="the ranks disagree on"):
             problem.solve(expert_parallel, tensors, transport=transport, backend="torch")
 
     simulate(on_rank, 2)

@@ -138,6 +138,14 @@ class ExpertEngine(DeepSpeedEngine):
         super().load_module_state_dict(checkpoint, *args, **kwargs)
 
     @overrides
+    def save_checkpoint(self, *args: object, **kwargs: object) -> bool:
+        if any(shard.wrapper is not None for shard in expert_shards(self.module).values()):
+            raise NotImplementedError(
+                "that would hold one rank's part of the adapter; call the accelerator's save_state"
+            )
+        return super().save_checkpoint(*args, **kwargs)
+
+    @overrides
     def save_16bit_model(self, *args: object, **kwargs: object) -> bool:
         if self.has_moe_layers:
             raise NotImplementedError(

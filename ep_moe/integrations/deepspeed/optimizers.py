@@ -36,9 +36,24 @@ def separate_experts(optimizer: Optimizer, scheduler: object = None) -> list[int
 
     for each in _schedulers_in(scheduler):
         for name, values in vars(each).items():
-            if _PER_GROUP.search(name) and isinstance(values, list) and len(values) == old_count:
+            if _is_per_group(name, values, old_count):
                 vars(each)[name] = [values[origin] for origin in origins]
     return origins
+
+
+def regrouped(state: Any, old_count: int, origins: list[int], name: str = "") -> Any:
+    """A scheduler's `state_dict` for `old_count` groups, as one for the groups that came from these `origins`."""
+    if _is_per_group(name, state, old_count):
+        return [state[origin] for origin in origins]
+    if isinstance(state, dict):
+        return {key: regrouped(value, old_count, origins, str(key)) for key, value in state.items()}
+    if isinstance(state, list):
+        return [regrouped(value, old_count, origins) for value in state]
+    return state
+
+
+def _is_per_group(name: str, values: object, count: int) -> bool:
+    return bool(_PER_GROUP.search(name)) and isinstance(values, list) and len(values) == count
 
 
 def has_unseen_scheduler(optimizer: Optimizer, scheduler: object) -> bool:

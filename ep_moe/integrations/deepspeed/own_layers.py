@@ -35,23 +35,35 @@ def prepare(model: Model) -> Model:
     In place; returns the model. The engine then reduces, clips, saves and loads the experts as it does its own. The
     layers keep the options that they were built with, such as `precision`.
     """
-    shards = require_expert_shards(model)
-    for name, shard in shards.items():
+    for name, shard in require_expert_shards(model).items():
+        if shard.wrapper is not None:
+            raise NotImplementedError(
+                f"DeepSpeed would save one rank's part of {name}'s adapter; use DDP or FSDP2, or else our Trainer or "
+                "Accelerator, which save it themselves"
+            )
+    pose_as_native(model)
+    return model
+
+
+def pose_as_native(model: nn.Module) -> None:
+    """`prepare` for a caller that does not use the engine's own checkpoints, and so may have adapters."""
+    require_preparable(model)
+    for shard in require_expert_shards(model).values():
+        if not isinstance(shard, EngineShard):
+            extend_class(shard, _PreparedShard, NativeMoE).pose_as_native()
+
+
+def require_preparable(model: nn.Module) -> None:
+    for name, shard in require_expert_shards(model).items():
         layout = shard.layout
         if layout.group is None:
             raise ValueError(f"{name} has no group; build it with expert_group(ep_size), even for a size of 1")
         layout.require_default_placement("DeepSpeed")
-        if shard.wrapper is not None:
-            raise NotImplementedError(f"DeepSpeed would save one rank's part of {name}'s adapter; use DDP or FSDP2")
         if layout.num_experts % layout.world_size:
             raise ValueError(
                 f"DeepSpeed needs equal shares, but {layout.world_size} ranks hold the {layout.num_experts} experts "
                 f"of {name}"
             )
-    for shard in shards.values():
-        if not isinstance(shard, EngineShard):
-            extend_class(shard, _PreparedShard, NativeMoE).pose_as_native()
-    return model
 
 
 def _engine_group(ep_size: int, data_first: bool) -> ProcessGroup:

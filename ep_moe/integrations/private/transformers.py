@@ -1,4 +1,4 @@
-"""What `transformers/` relies on in transformers, PEFT, TRL and accelerate, and what it patches there.
+"""What `transformers/` relies on in transformers, PEFT and TRL, and what it patches there.
 
 Each feature checks its own list as it starts, so a rename stops only that feature. A test compares the lists with our
 source.
@@ -12,7 +12,10 @@ The patches:
 - The first adapter on our experts wraps PEFT's `hotswap_adapter_from_state_dict`, for the rest of the process.
 - `extend_class` gives a subclass to each module of experts, to the models around them, and to PEFT's model, tuner and
   wrappers. The `Trainer` gives one to its loaders' batch samplers.
-- A spread model's `save_pretrained` raises. The `Trainer` replaces its accelerator's `save_state` and `load_state`.
+- A spread model's `save_pretrained` raises.
+- While `from_pretrained` loads, transformers' `is_fsdp_enabled` says no.
+- While the `Trainer` is built, transformers' `Accelerator` is ours, and TRL's `create_model_from_path` loads a
+  reference model spread. While it trains, transformers' `deepspeed_load_checkpoint` does nothing.
 - For the length of a step, the `Trainer` replaces each family's `load_balancing_loss_func`, and its accelerator's
   gathers. Within their `with` blocks, the tools of `routing/` replace `generate` and the checkpoint functions.
 """
@@ -65,17 +68,12 @@ TRAINER = PrivateNames(
             "_maybe_log_save_evaluate",
             "_prepare_inputs",
             "_save_optimizer_and_scheduler",
+            "_validate_args",
             "_wrap_model",
         ),
         "transformers.optimization:Adafactor": ("_rms",),
     },
     attributes={},
-)
-ACCELERATE = PrivateNames(
-    "accelerate",
-    "1.16.0",
-    members={},
-    attributes={"accelerate.accelerator": ("_models", "_optimizers")},
 )
 TRL = PrivateNames(
     "trl",

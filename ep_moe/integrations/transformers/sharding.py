@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_utils import is_fsdp_enabled
 
 from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
@@ -55,6 +56,11 @@ def parallelize(
     alone. If the model cannot run with them, this raises and leaves it as it was.
     """
     chosen = checked_options({"backend": backend, **options}, transport)
+    if is_fsdp_enabled() and getattr(model, "name_or_path", None):
+        raise ValueError(
+            "with FSDP's cpu_ram_efficient_loading, transformers loads only the first rank's weights; turn that off, "
+            "or load the model with ep_moe.integrations.transformers.from_pretrained"
+        )
     transports = transports_for(model, group, transport, placement, chosen)
     if isinstance(model, PreTrainedModel):
         note_origin(model)

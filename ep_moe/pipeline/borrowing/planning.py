@@ -35,10 +35,9 @@ def with_loans(call: Call, plain: Destinations, wants_loans: bool, counts_are_wa
     terms = call.form.loan_terms
     device = slots.device
     if handshake.loan_counts is None:
-        if borrower is not None and borrower.is_automatic and not counts_are_wanted:
+        if transport.borrow == "auto" and not counts_are_wanted:
             handshake.refuse(CountsWanted(), device)
         handshake.agree(signature, device)  # No rank may send counts unless all do.
-    assert borrower is not None, "the ranks have agreed that they may borrow"
 
     grouping = ops.group_by_key(slots, transport.slots.count, strict=False)
     wishes = constant((int(wants_loans), 0 if terms is None else terms.digest), device)
@@ -46,7 +45,7 @@ def with_loans(call: Call, plain: Destinations, wants_loans: bool, counts_are_wa
     if not wants_loans and not counts[:, _WANTS_LOANS].any():
         handshake.loan_counts = None
         return plain
-    if terms is None:
+    if terms is None or borrower is None:
         return plain
 
     slots, loans = borrower.choose(ops, slots, grouping.positions, counts, terms)

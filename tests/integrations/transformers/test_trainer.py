@@ -29,6 +29,20 @@ OTHER_CASES = [
     "sft_with_routers_loss",
     "dpo_with_its_own_reference",
 ]
+SHARDED_CASES = [
+    *(
+        f"{host}-{case}"
+        for host in ("fsdp", "zero2")
+        for case in ("full", "bf16", "sft", "packed_base", "dpo_with_its_own_reference", "replicated_and_recomputed")
+    ),
+    "fsdp-best_adapter",
+    "fsdp-own_optimizer_after_evaluating",
+    "fsdp_recomputing-sft",
+    "zero1-full",
+    "zero2_with_its_optimizer-full",
+]
+RESUMED_CASES = ["full", "sft", "adafactor", "fsdp-full", "fsdp-sft", "zero2-full", "zero2-sft"]
+RESUMED_CASES += ["zero2_with_its_optimizer-full"]
 CHECKS = ["accelerates_own_state", "logs_of_the_load", "refusals", "saving_an_adapter_alone"]
 
 
@@ -94,12 +108,17 @@ def needs(way, case):
         return []
     if case in CHECKS:
         return [("plain", "full")] if case == "refusals" else []
-    return [("plain", case), ("ours", case)] if way == "again" else [("plain", case)]
+    plain = "plain", script_of(case)
+    return [plain, ("ours", case)] if way == "again" else [plain]
+
+
+def script_of(case):
+    return case.rpartition("-")[2]
 
 
 def publish_models(folder):
     torch.manual_seed(0)
-    model = families.tiny_model("qwen3_moe", num_hidden_layers=2)
+    model = families.tiny_model("qwen3_moe", num_hidden_layers=2, moe_intermediate_size=32)
     tokenizer = families.word_tokenizer()
     tokenizer.eos_token = "w2"
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
@@ -123,16 +142,16 @@ def runs(request):
 @pytest.mark.parametrize(
     ("way", "case"),
     [
-        *(("ours", case) for case in ("full", *OTHER_CASES)),
-        *(("again", case) for case in ("full", "sft", "adafactor")),
+        *(("ours", case) for case in ("full", *OTHER_CASES, *SHARDED_CASES)),
+        *(("again", case) for case in RESUMED_CASES),
     ],
 )
 def test_a_trainer_equals_one_process(way, case, runs):
     run = runs.get(way, case)
-    plain = runs.get("plain", case)
-    tolerance = 0.02 if case == "bf16" else 1e-4
+    plain = runs.get("plain", script_of(case))
+    tolerance = 0.02 if script_of(case) == "bf16" else 1e-4
     expected = logged(plain)
-    if (way, case) == ("again", "sft"):  # TRL stores no count of tokens, so a resumed run counts from zero.
+    if (way, script_of(case)) == ("again", "sft"):  # TRL stores no count of tokens, so a resumed run counts from zero.
         for key in ("num_tokens", "eval_num_tokens"):
             expected[4, key] -= expected[3, "num_tokens"]
     assert logged(run) == pytest.approx(expected, rel=tolerance, abs=1e-5)

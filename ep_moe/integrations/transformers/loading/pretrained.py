@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from transformers import GenerationConfig
+from transformers import GenerationConfig, modeling_utils
 from transformers.utils.hub import extract_commit_hash
 
 from ep_moe.config import TransportConfig
 from ep_moe.formats import PackedWeight
 from ep_moe.integrations.host_options import HostOptions, checked_options
 from ep_moe.integrations.private import transformers as private_names
+from ep_moe.integrations.subclassing import overriding
 from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.loading.adapters import find_adapter
@@ -139,7 +140,8 @@ def _load(
     state, packed = _split(take_share(checkpoint, outline, shares), transports, dtype)
     if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
         raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
-    with _patching_globals:
+    # With FSDP's cpu_ram_efficient_loading, transformers would load the weights of the first rank alone.
+    with _patching_globals, overriding(modeling_utils, is_fsdp_enabled=lambda: False):
         model, info = _born_sharded(type(outline), transports, packed, chosen).from_pretrained(
             None, config=outline.config, state_dict=state, output_loading_info=True, **hf_kwargs
         )

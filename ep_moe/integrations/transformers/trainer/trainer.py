@@ -8,32 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ep_moe.distributed.ranks import Ranks
-from ep_moe.integrations.ddp import DistributedDataParallel
+from ep_moe.integrations.accelerate import Accelerator
+from ep_moe.integrations.accelerate.checkpoints import SUBFOLDER, Prepared
+from ep_moe.integrations.accelerate.sharding import reshard
 from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.subclassing import overrides, overriding, require_overridden
-from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_exportable, write_model
-from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.runners import keywords_of
-from ep_moe.integrations.transformers.sharding import parallelize
+from ep_moe.integrations.transformers.exporting.checkpoint import require_exportable, write_model
 from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
 from ep_moe.integrations.transformers.trainer.load_report import LoadReport
+from ep_moe.integrations.transformers.trainer.references import loading_spread, spread_like
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
-from ep_moe.training import clip_grad_norm_, load_checkpoint, save_checkpoint
-from ep_moe.training.stored_state import StoredState
-
-_STATE = "ep_moe"  # This subfolder of a checkpoint has the weights and the optimizer, for any number of ranks.
 
 
 class Trainer(transformers.Trainer):
@@ -41,45 +34,64 @@ class Trainer(transformers.Trainer):
 
     _last: tuple[Any, list[Piece]] = None, []  # A batch with repeated samples, and the pieces that replace it.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """TRL loads its reference model before or after our `__init__`, depending on the order of the bases."""
+        super().__init_subclass__(**options)
+        stock: Any = cls.__init__
+
+        @functools.wraps(stock)
+        def __init__(self: Trainer, *args: Any, **kwargs: Any) -> None:
+            models = (given for given in (*args, *kwargs.values()) if isinstance(given, nn.Module))
+            with loading_spread(cls, next(filter(expert_shards, models), nn.Module())):
+                stock(self, *args, **kwargs)
+
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overridden(Trainer, transformers.Trainer)
         private_names.TRAINER.require()
-        private_names.ACCELERATE.require()
         if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
             private_names.TRL.require()
-        super().__init__(*args, **kwargs)
-        require_expert_shards(self.model)
-        _require_supported(self)
+        with overriding(transformers.trainer, Accelerator=Accelerator):
+            super().__init__(*args, **kwargs)
         self._balance_loss = JointBalanceLoss(self.model, self.args)
-        for name, action in (("save_state", self._save_state), ("load_state", self._load_state)):
-            setattr(self.accelerator, name, functools.partial(self._with_our_checkpoint, name, action))
+
+    @overrides
+    def _validate_args(self) -> None:
+        """transformers calls this once it has the model and the accelerator."""
+        require_expert_shards(self.model)
+        _require_supported(self.args)
+        self.accelerator.require_supported(self.model)
+        with overriding(self, is_fsdp_enabled=False):  # Our accelerator takes an optimizer that is built already.
+            super()._validate_args()
+        if self.is_deepspeed_enabled:  # DeepSpeed clips by its config, and would otherwise ignore the argument.
+            self.accelerator.deepspeed_plugin.deepspeed_config.setdefault("gradient_clipping", self.args.max_grad_norm)
+        self._adopt_reference(vars(self).get("ref_model"))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """TRL's trainers load a whole reference model on every rank."""
-        if name == "ref_model" and isinstance(value, nn.Module) and "model" in vars(self):
-            _spread_like(value, self.model)
+        if name == "ref_model" and "accelerator" in vars(self):
+            self._adopt_reference(value)
         super().__setattr__(name, value)
+
+    def _adopt_reference(self, reference: object) -> None:
+        """TRL would otherwise keep it whole, or shard its experts as dense weights."""
+        if isinstance(reference, nn.Module):
+            spread_like(reference, self.model)
+            if expert_shards(reference):
+                self.accelerator.prepare_reference(reference)
 
     # Data parallelism
 
     @overrides
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
-        if not training:
-            return super()._wrap_model(model, training, dataloader)
-        if _has_transformers_model(self.model):
+        """Each run prepares the bare model anew, since weights may have been frozen or unfrozen in between."""
+        if training and _has_transformers_model(self.model):
             require_exportable(self.model)
-        super()._wrap_model(self.model, training, dataloader)
-        # In evaluation mode, accelerate adds autocast and torch.compile, but not torch's DDP.
-        prepared = self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        if self.args.world_size == 1:
-            return prepared
-        options = self.accelerator.ddp_handler.to_kwargs() if self.accelerator.ddp_handler else {}
-        return DistributedDataParallel(prepared, _mesh(self.model, self.args.device), **options)
+        return super()._wrap_model(self.model if training else model, training, dataloader)
 
     @overrides
     def _clip_grad_norm(self, model: nn.Module, max_norm: float | None = None) -> Tensor:
-        self.accelerator.unscale_gradients()
-        return clip_grad_norm_(model, max_norm or self.args.max_grad_norm)
+        return self.accelerator.clip_grad_norm_(model.parameters(), max_norm or self.args.max_grad_norm)
 
     @overrides
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
@@ -89,17 +101,16 @@ class Trainer(transformers.Trainer):
 
     @overrides
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        is_new = self.optimizer is None
+        reshard(self.model)
         choice = self.optimizer_cls_and_kwargs
-        if is_new and self.args.world_size > 1:
+        if self.optimizer is None and self.args.world_size > 1:
             kind, options = choice or self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            if kind is Adafactor and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+                raise NotImplementedError("Adafactor needs whole matrices, which FSDP and DeepSpeed cut; use AdamW")
             if kind is Adafactor:
                 choice = SpreadAdafactor, options | {"spread_model": self.model}
         with overriding(self, optimizer_cls_and_kwargs=choice):
-            optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new and self.args.save_strategy != "no":
-            _check_state_after_first_step(optimizer, self.model)
-        return optimizer
+            return super().create_optimizer(*args, **kwargs)
 
     # The last batch
 
@@ -136,7 +147,10 @@ class Trainer(transformers.Trainer):
                 return super().training_step(model, inputs, num_items_in_batch)
         losses = []
         metrics = JoinedMetrics(self, self._last[1])
+        ends_step = self.accelerator.sync_gradients
         for piece in self._last[1]:
+            # DeepSpeed would take its step within the first piece's backward.
+            self.accelerator.sync_gradients = ends_step and piece is self._last[1][-1]
             # The ranks' losses are averaged. With a count of items, each is divided by that of all ranks already,
             # though the routers' loss within it is not.
             weight = piece.share * self.args.world_size
@@ -152,7 +166,9 @@ class Trainer(transformers.Trainer):
         return torch.stack(losses).sum()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with overriding(self, prediction_step=functools.partial(self._predict_together, self.prediction_step)):
+        """Before training has built DeepSpeed's engine, the model is evaluated without one."""
+        predict = functools.partial(self._predict_together, self.prediction_step)
+        with overriding(self, prediction_step=predict, is_deepspeed_enabled=self.deepspeed is not None):
             return super().evaluation_loop(*args, **kwargs)
 
     def _predict_together(
@@ -204,7 +220,8 @@ class Trainer(transformers.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().train(*args, **kwargs)
+            with overriding(transformers.trainer, deepspeed_load_checkpoint=lambda *_, **__: None):
+                return super().train(*args, **kwargs)
         finally:
             if "_load_report" in vars(self):
                 self._load_report.close()
@@ -212,6 +229,10 @@ class Trainer(transformers.Trainer):
 
     @overrides
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step == 1 and self.args.save_strategy != "no":
+            # State that cannot be saved should stop a run at once, and not at its first checkpoint.
+            prepared = self._prepared(self.optimizer)
+            prepared.state().add_optimizer(prepared.plain_optimizer())
         report = self._load_report
         with report.clock_stopped(), overriding(self, log=functools.partial(report.log, self.log)):
             super()._maybe_log_save_evaluate(*args, **kwargs)
@@ -225,104 +246,42 @@ class Trainer(transformers.Trainer):
         if _has_transformers_model(self.model):
             write_model(self.model, folder, Ranks(None), tokenizer, replace=True)
         else:
-            self._save_state(folder, None)
+            self._prepared().save(folder / SUBFOLDER)
         Ranks(None).on_first(lambda: torch.save(self.args, folder / TRAINING_ARGS_NAME))
         if self.is_in_train and _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
-            self._save_state(folder, None)
+            self._prepared().save(folder / SUBFOLDER)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     @overrides
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self._save_state(output_dir, self.optimizer.optimizer, self.lr_scheduler.state_dict())
+        self._prepared(self.optimizer).save(Path(output_dir, SUBFOLDER), self.lr_scheduler)
 
     @overrides
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self.is_in_train:  # In training, the weights load later, with the optimizer.
-            self._load_state(resume_from_checkpoint, None)
+            self._prepared().load(Path(resume_from_checkpoint, SUBFOLDER))
 
     @overrides
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self.lr_scheduler.load_state_dict(self._load_state(checkpoint, self.optimizer.optimizer))
+            self._prepared(self.optimizer).load(Path(checkpoint, SUBFOLDER), self.lr_scheduler)
 
     @overrides
     def _load_best_model(self) -> None:
-        self._load_state(self.state.best_model_checkpoint, None)
+        self._prepared().load(Path(self.state.best_model_checkpoint, SUBFOLDER))
 
-    def _with_our_checkpoint(self, name: str, action: Callable[[str, Any], object], *args: Any, **kwargs: Any) -> Any:
-        """accelerate's `save_state` or `load_state`, with the model and its optimizer in a checkpoint of ours."""
-        accelerator = self.accelerator
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
-        register = getattr(accelerator, f"register_{name}_pre_hook")
-        models = [model for model in accelerator._models if not expert_shards(model)]
-        optimizers = [other for other in accelerator._optimizers if other.optimizer is not optimizer]
-        with (
-            register(lambda *given: action(given[-1], optimizer)),  # The folder comes last.
-            overriding(accelerator, _models=models, _optimizers=optimizers),
-        ):
-            return getattr(type(accelerator), name)(accelerator, *args, **kwargs)
-
-    def _save_state(self, folder: str | Path, optimizer: Any, extra: Any = None) -> None:
-        is_adapter = peft_part(self.model) is not None
-        save_checkpoint(Path(folder, _STATE), self.model, optimizer, extra=extra, trainable_only=is_adapter)
-
-    def _load_state(self, folder: str, optimizer: Any) -> Any:
-        if not Ranks(None).on_first(Path(folder, _STATE).is_dir):
-            raise FileNotFoundError(
-                f"{folder} was saved by another trainer or with save_only_model, so it cannot be resumed; "
-                "load it with from_pretrained, and start a new run"
-            )
-        is_adapter = peft_part(self.model) is not None
-        return load_checkpoint(Path(folder, _STATE), self.model, optimizer, trainable_only=is_adapter)
+    def _prepared(self, optimizer: Any = None) -> Prepared:
+        return Prepared(self.model if self.deepspeed is None else self.deepspeed, optimizer)
 
 
 def _has_transformers_model(model: nn.Module) -> bool:
     return any(isinstance(module, transformers.PreTrainedModel) for module in model.modules())
 
 
-def _spread_like(reference: nn.Module, policy: nn.Module) -> None:
-    """If the reference is whole and has the policy's layers of experts, give it their ranks, placement and options.
-
-    With other options, the two would differ before the first step, and that difference would enter the loss.
-    """
-    shards = {name: shard for name, shard in expert_shards(policy).items() if shard.layout.group is not None}
-    if not shards or expert_shards(reference) or shards.keys() != expert_modules(reference).keys():
-        return
-    placements = {name: shard.layout.placement for name, shard in shards.items() if shard.layout.is_movable}
-    first = next(iter(shards.values()))
-    group: Any = first.layout.group
-    parallelize(reference, group, placement=placements or None, **keywords_of(first.runner.options))
-
-
-def _check_state_after_first_step(optimizer: Optimizer, model: nn.Module) -> None:
-    """State that cannot be saved should stop a run at once, and not at its first checkpoint."""
-
-    def check() -> None:
-        StoredState(model, trainable_only=True).add_optimizer(optimizer)
-
-    once = functools.cache(check)
-    optimizer.register_step_post_hook(lambda *_: once())
-
-
-def _mesh(model: nn.Module, device: torch.device) -> DeviceMesh:
-    """The experts' groups, one to a row."""
-    mine = next(iter(expert_shards(model).values())).layout.global_ranks
-    rows = sorted(set(Ranks(None).on_each(lambda: tuple(mine))))
-    return DeviceMesh(device.type, rows, mesh_dim_names=("dp", "ep"))
-
-
-def _require_supported(trainer: Trainer) -> None:
-    args = trainer.args
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    if ranks != args.world_size:
-        raise ValueError(f"the model is on {ranks} ranks, but Trainer sees {args.world_size}; on CPUs, set use_cpu")
+def _require_supported(args: transformers.TrainingArguments) -> None:
     if args.n_gpu > 1:
         raise ValueError("this process sees several GPUs; launch it with torchrun, or set CUDA_VISIBLE_DEVICES to one")
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config:
-        raise ValueError("ep_moe's Trainer runs under DDP; leave out fsdp, deepspeed and parallelism_config")
-    if not trainer.accelerator.even_batches:
-        raise ValueError("every rank must take every step, since the others need its experts; leave even_batches on")
     if args.save_on_each_node:
         raise ValueError("the ranks write one model together, so they need one output_dir; leave out save_on_each_node")
     if args.auto_find_batch_size:

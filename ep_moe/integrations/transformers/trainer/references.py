@@ -1,0 +1,55 @@
+"""TRL's reference model, spread like its policy."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from ep_moe.integrations.subclassing import overriding
+from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.loading.pretrained import from_pretrained
+from ep_moe.integrations.transformers.runners import keywords_of
+from ep_moe.integrations.transformers.sharding import parallelize
+from ep_moe.layer.model import expert_shards
+
+_LOADER = "create_model_from_path"  # The module of each of TRL's trainers imports this function.
+
+
+def spread_like(reference: nn.Module, policy: nn.Module) -> None:
+    """If the reference is whole and has the policy's layers of experts, keep only this rank's."""
+    settings = _settings_of(policy)
+    if settings and not expert_shards(reference) and expert_shards(policy).keys() == expert_modules(reference).keys():
+        parallelize(reference, **settings)
+
+
+@contextmanager
+def loading_spread(trainer_class: type, policy: Any) -> Iterator[None]:
+    """Within it, TRL reads only this rank's experts when it loads the policy's checkpoint again."""
+    modules = {sys.modules[kind.__module__] for kind in trainer_class.__mro__ if kind.__module__.startswith("trl.")}
+    with ExitStack() as stack:
+        for module in modules:
+            if hasattr(module, _LOADER) and _settings_of(policy):
+                load = functools.partial(_load, getattr(module, _LOADER), policy)
+                stack.enter_context(overriding(module, **{_LOADER: load}))
+        yield
+
+
+def _load(stock: Callable[..., nn.Module], policy: Any, name: str, *args: Any, **options: Any) -> nn.Module:
+    if name != policy.name_or_path or args or options.keys() & {"architecture", "quantization_config"}:
+        return stock(name, *args, **options)
+    options.pop("device_map", None)
+    options.setdefault("dtype", policy.dtype)
+    return from_pretrained(name, quantization_config={"dequantize": True}, **_settings_of(policy), **options)
+
+
+def _settings_of(policy: nn.Module) -> dict[str, Any]:
+    """Its ranks, placement and options. With other options the two would differ, and that would enter the loss."""
+    shards = {name: shard for name, shard in expert_shards(policy).items() if shard.layout.group is not None}
+    if not shards:
+        return {}
+    placements = {name: shard.layout.placement for name, shard in shards.items() if shard.layout.is_movable}
+    first = next(iter(shards.values()))
+    return {"group": first.layout.group, "placement": placements or None, **keywords_of(first.runner.options)}
