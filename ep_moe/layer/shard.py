@@ -103,7 +103,8 @@ class ExpertShard(GuardedExperts):
         # The call has shown that all ranks are here. A transport with a `max_tokens` promises not to sync.
         transport = runner.transport
         may_audit = self.layout.is_split and self.is_audited and not torch.compiler.is_compiling()
-        if may_audit and transport and transport.max_tokens is None:
+        # Compiled code never audits, and dynamo may give up on it on some ranks alone.
+        if may_audit and transport and transport.max_tokens is None and not transport.handshake.order.is_compiled:
             audit = self.audit
             audit.calls += 1
             if audit.calls >= audit.next_due:

@@ -75,9 +75,7 @@ class _Arguments(NamedTuple):
             transport = local_transport(int(experts.w2.shape[0]))
         else:
             transport = TRANSPORTS.find(key)
-            # Layers with equal settings share this code, so it cannot say which one is running.
-            transport.handshake.order.order_check_disabled = True
-            transport.handshake.order.is_compiled = True
+            transport.handshake.order.note_compiled_call()
         return cls(options, transport, x, ids, weights, experts, Needs(*needs))
 
 

@@ -160,7 +160,7 @@ class ExpertRunner:
 
     def _start_between_graphs(self, *arguments: Any) -> Pending[Tensor]:
         if self.transport is not None:
-            self.transport.handshake.order.order_check_disabled = True
+            self.transport.handshake.order.note_compiled_call()
         return autograd.start(self.admit(*arguments), layer=0)
 
 

@@ -27,9 +27,8 @@ class CallOrder:
         self.calls = 0
         # This is set for good once a CUDA graph or compiled code has made a call, since the host cannot follow those.
         self.order_check_disabled = False
-        self.is_compiled = (
-            False  # This is set for good by compiled code alone, whose plans must have all their tensors.
-        )
+        # This is set for good by compiled code alone, whose plans must have all their tensors, and which has no audits.
+        self.is_compiled = False
         self._transports_built = 0  # This counts from the last call.
         self._backwards = 0  # This is a digest of the backwards since the last call.
         self._failures = 0
@@ -39,6 +38,11 @@ class CallOrder:
         """Numbers restart at each call, so a transport that only one rank built shifts no number after that call."""
         self._transports_built += 1
         return _CALL_STRIDE * self.calls + self._transports_built
+
+    def note_compiled_call(self) -> None:
+        """Layers with equal settings share compiled code, so it cannot say which one is running."""
+        self.order_check_disabled = True
+        self.is_compiled = True
 
     def note_backward(self, call: int) -> None:
         """A backward has no header of its own, so the next call's header vouches for it."""

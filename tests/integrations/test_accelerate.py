@@ -17,8 +17,8 @@ FSDP1 = FSDP | dict(fsdp_sync_module_states=False, fsdp_cpu_ram_efficient_loadin
 ZERO2 = dict(zero_stage=2, gradient_clipping=0.1, gradient_accumulation_steps=2, zero3_init_flag=False)
 CONFIGS = {
     "ddp": (dict(distributed_type="MULTI_GPU"), "DistributedDataParallel"),
-    "fsdp2": (dict(distributed_type="FSDP", fsdp_config=FSDP2), "FSDPQwen3MoeForCausalLM"),
-    "fsdp1": (dict(distributed_type="FSDP", fsdp_config=FSDP1), "FSDPQwen3MoeForCausalLM"),
+    "fsdp2": (dict(distributed_type="FSDP", fsdp_config=FSDP2), "FSDPGraniteMoeForCausalLM"),
+    "fsdp1": (dict(distributed_type="FSDP", fsdp_config=FSDP1), "FSDPGraniteMoeForCausalLM"),
     "zero2": (dict(distributed_type="DEEPSPEED", deepspeed_config=ZERO2), "DeepSpeedEngine"),
 }
 
@@ -28,7 +28,7 @@ CONFIGS = {
 def test_a_loop_equals_one_process_and_resumes_with_other_shares(name, tmp_path):
     if name == "zero2":
         pytest.importorskip("deepspeed")
-    model = families.tiny_model("qwen3_moe", num_hidden_layers=2)
+    model = families.tiny_model("granitemoe", num_hidden_layers=2, tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "model")
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     settings, kind = CONFIGS[name]

@@ -26,6 +26,12 @@ for tokens in (5, 12, 30):
     results = [(out := run(x), torch.autograd.grad(out, (x, *layer.parameters()), x)) for run in (compiled, layer)]
     torch.testing.assert_close(*results)
 
+# Past its limit of recompilations, dynamo runs a frame eagerly, and the ranks need not reach that limit together.
+layer = MoE(MoEConfig(32, 16, 8, 2), dist.group.WORLD)
+run = torch.compile(layer, backend="eager") if dist.get_rank() else layer
+with torch.no_grad():
+    torch.testing.assert_close(run(x), layer(x))
+
 bounded = TransportConfig("static", 30, waves=2, max_imbalance=1.8)  # with top-1, fewer rows are kept than arrive
 layer = MoE(MoEConfig(32, 16, 8, 1, RouterConfig(normalize=False), transport=bounded), dist.group.WORLD)
 x, compiled = torch.randn(30, 32, requires_grad=True), torch.compile(layer, fullgraph=True, backend="aot_eager")

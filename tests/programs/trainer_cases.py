@@ -63,7 +63,11 @@ def load(name="model", group=None, **config):
         if group is None and "EP" in os.environ:
             group = dist.new_subgroups(int(os.environ["EP"]))[0]
         return ours.from_pretrained(FOLDER / name, group, **config)
-    kind = transformers.AutoModelForCausalLM if name == "model" else transformers.AutoModelForSequenceClassification
+    kind = (
+        transformers.AutoModelForCausalLM
+        if name in ("model", "wide")
+        else transformers.AutoModelForSequenceClassification
+    )
     return kind.from_pretrained(FOLDER / name, experts_implementation="eager", **config)
 
 
@@ -149,7 +153,8 @@ def stream(case):
 
 def best_adapter(case):
     """The "best" is the worst, which is not the last."""
-    options = dict(save_strategy="epoch", load_best_model_at_end=True, greater_is_better=True, save_only_model=True)
+    options = dict(save_strategy="epoch", load_best_model_at_end=True, greater_is_better=True)
+    options["save_only_model"] = "-" not in case  # transformers allows that only under DDP.
     model = peft.get_peft_model(load(), peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
     trainer = language(case, model, metric_for_best_model="loss", **options)
     trainer.eval_dataset = trainer.train_dataset
@@ -159,12 +164,12 @@ def best_adapter(case):
 def packed_base(case):
     """The one process trains on the same weights, unpacked."""
     if WAY == "plain":
-        model = load()
+        model = load("wide")
         for name, weight in model.named_parameters():
             if ".experts." in name:
                 weight.data = Mxfp4Weight.quantize(weight.data).decode()
     else:
-        model = load(quantize="mxfp4")
+        model = load("wide", quantize="mxfp4")
     return language(case, peft.get_peft_model(model, peft.LoraConfig(**LORA)), eval_on_start=True)
 
 
@@ -193,6 +198,8 @@ def classifier(case):
 def sft(case, counts=(21, 11), coefficient=0.0):
     data = [datasets.Dataset.from_dict(dict(text=sentences(*data))) for data in zip(counts, (0, 1), strict=True)]
     options = dict(optim="adamw_torch", learning_rate=0.05, adam_epsilon=0.01, save_strategy="steps", save_steps=1)
+    if case.startswith("fsdp_recomputing"):  # transformers refuses to recompute in two ways.
+        options["gradient_checkpointing"] = False
     config = arguments(case, trl.SFTConfig, router_aux_loss_coef=coefficient, **options)
     return mixed(trl.SFTTrainer)(load(), config, None, *data, peft_config=peft.LoraConfig(**LORA))
 
@@ -220,6 +227,16 @@ def dpo(case, model=None, lora=LORA, **changes):
     config = arguments(case, trl.DPOConfig, router_aux_loss_coef=0.0, **changes)
     data = dict(train_dataset=pairs(21, 0), eval_dataset=pairs(11, 3))
     return mixed(trl.DPOTrainer)(model or load(), args=config, peft_config=lora and peft.LoraConfig(**lora), **data)
+
+
+def reward(case):
+    def pairs(count, seed):
+        return datasets.Dataset.from_dict(dict(chosen=sentences(count, seed), rejected=sentences(count, seed + 1)))
+
+    config = arguments(case, trl.RewardConfig, num_train_epochs=1)
+    data = dict(train_dataset=pairs(21, 0), eval_dataset=pairs(11, 3))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
+    return mixed(trl.RewardTrainer)(load("reward"), args=config, processing_class=tokenizer, **data)
 
 
 def run(case):
@@ -286,9 +303,19 @@ def refusals():
         language("uneven", load(), accelerator_config=dict(even_batches=False))
     with mock.patch.dict(os.environ), pytest.raises(ValueError, match="take ZeRO 1 or 2, not 3"):
         language("zero3", load(), deepspeed=ZERO | dict(zero_optimization=dict(stage=3)))
+    with mock.patch.dict(os.environ):
+        held = arguments("zero3", deepspeed=ZERO | dict(zero_optimization=dict(stage=3)))
+        with pytest.raises(ValueError, match="take ZeRO 1 or 2, not 3"):
+            load()
+        del held
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
     for host in ("fsdp", "zero1"):
         with mock.patch.dict(os.environ), pytest.raises(NotImplementedError, match="Adafactor needs whole matrices"):
             adafactor(f"{host}-adafactor").train()
+    with mock.patch.dict(os.environ), pytest.raises(NotImplementedError, match="bitsandbytes' optimizers"):
+        language("fsdp-8bit", load(), optim="adamw_bnb_8bit").train()
+    with mock.patch.dict(os.environ), pytest.raises(ValueError, match="transformers ignores optimizers"):
+        ours.Trainer(model, arguments("zero1-own"), optimizers=(torch.optim.SGD(model.parameters()), None))
     with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true"):
         plain = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "model")
         with pytest.raises(ValueError, match="loads only the first rank's weights"):

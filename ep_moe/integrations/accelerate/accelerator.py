@@ -72,6 +72,8 @@ class Accelerator(accelerate.Accelerator):
         self.require_supported(model)
         if self.is_fsdp2:
             sharding.shard(model, self._mesh_of(model), self.state.fsdp_plugin)
+            for optimizer in self._optimizers:
+                sharding.follow(optimizer)
             device_placement = False
         # In evaluation mode, accelerate adds autocast and torch.compile, but neither DDP nor FSDP.
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -82,6 +84,12 @@ class Accelerator(accelerate.Accelerator):
         wrapped = DistributedDataParallel(prepared, self._mesh_of(model), **handler.to_kwargs())
         handler.register_comm_hook(wrapped)
         return wrapped
+
+    @overrides
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if self.is_fsdp2:
+            sharding.follow(optimizer)
+        return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_reference(self, model: nn.Module) -> None:
         """Cut a frozen model as the trained one is cut, in place, so that the two can be compared weight by weight."""
@@ -97,8 +105,7 @@ class Accelerator(accelerate.Accelerator):
         model = next(filter(_is_spread, objects), None)
         if model is None:
             return super()._prepare_fsdp2(*objects)
-        with sharding.following(model, [given for given in objects if isinstance(given, Optimizer)]):
-            prepared = self.prepare_model(model)
+        prepared = self.prepare_model(model)
         others = iter(super()._prepare_fsdp2(*[given for given in objects if given is not model]))
         return tuple(prepared if given is model else next(others) for given in objects)
 

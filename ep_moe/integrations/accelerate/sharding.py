@@ -1,5 +1,6 @@
 """FSDP2 from accelerate's settings: the dense weights over all ranks, and the experts over their data-parallel ones."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +13,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe.integrations.fsdp import shard_experts
 from ep_moe.layer.model import expert_shards
 from ep_moe.training.state import plain_name
 
 _RESHARDS = {ShardingStrategy.FULL_SHARD: True, ShardingStrategy.SHARD_GRAD_OP: False}
+_replacements = WeakIdKeyDictionary()  # For a parameter that FSDP has replaced, a weak reference to the new one.
 
 
 def fsdp2_plugin(given: Any, mixed_precision: str) -> Any:
@@ -54,7 +57,13 @@ def _from_fsdp1(plugin: Any) -> Any:
 def shard(model: nn.Module, mesh: DeviceMesh, plugin: Any) -> None:
     """In place, unless the model is sharded already. Each block is gathered by itself, whatever the wrap policy."""
     if any(isinstance(module, FSDPModule) for module in model.modules()):
+        reshard(model)
         return
+    with _noting_replacements(model):
+        _shard(model, mesh, plugin)
+
+
+def _shard(model: nn.Module, mesh: DeviceMesh, plugin: Any) -> None:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     precision = plugin.mixed_precision_policy or MixedPrecisionPolicy()
     if precision.param_dtype is not None:  # As in accelerate, mixed precision keeps the trained weights in fp32.
@@ -100,23 +109,27 @@ def _layer_names(model: nn.Module) -> list[str]:
 
 def reshard(model: nn.Module) -> None:
     """After a forward with no backward, `parameters()` may give gathered copies, which an optimizer must not hold."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    with _noting_replacements(model):
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+def follow(optimizer: Optimizer) -> None:
+    """Give `optimizer` the sharded parameters, if it was built on those that they have replaced."""
+    for group in optimizer.param_groups:
+        if any(weight in _replacements and weight in optimizer.state for weight in group["params"]):
+            raise ValueError("the optimizer has state for the whole weights; prepare it before it steps or loads")
+        group["params"][:] = [
+            _replacements[weight]() if weight in _replacements else weight for weight in group["params"]
+        ]
 
 
 @contextmanager
-def following(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """FSDP replaces the model's parameters within it. The `optimizers` then get the new ones."""
-    names = {weight: plain_name(name) for name, weight in model.named_parameters()}
+def _noting_replacements(model: nn.Module) -> Iterator[None]:
+    before = {plain_name(name): weight for name, weight in model.named_parameters()}
     yield
-    reshard(model)
-    replaced = {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            weights = [replaced[names[weight]] if weight in names else weight for weight in group["params"]]
-            if any(
-                old is not new and old in optimizer.state for old, new in zip(group["params"], weights, strict=True)
-            ):
-                raise ValueError("the optimizer has state for the whole weights; prepare it before it steps or loads")
-            group["params"][:] = weights
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        old = before.get(plain_name(name), weight)
+        if old is not weight:
+            _replacements[old] = weakref.ref(weight)

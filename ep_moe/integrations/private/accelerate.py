@@ -13,6 +13,7 @@ ACCELERATE = PrivateNames(
             "get_state_dict",
             "load_state",
             "prepare_model",
+            "prepare_optimizer",
             "save_model",
             "save_state",
         ),

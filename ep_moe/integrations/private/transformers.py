@@ -14,8 +14,9 @@ The patches:
   wrappers. The `Trainer` gives one to its loaders' batch samplers.
 - A spread model's `save_pretrained` raises.
 - While `from_pretrained` loads, transformers' `is_fsdp_enabled` says no.
-- While the `Trainer` is built, transformers' `Accelerator` is ours, and TRL's `create_model_from_path` loads a
-  reference model spread. While it trains, transformers' `deepspeed_load_checkpoint` does nothing.
+- While the `Trainer` is built, transformers' `Accelerator` is ours, and TRL's `create_model_from_path`,
+  `prepare_fsdp` and `prepare_deepspeed` keep a reference model spread.
+- While it trains, transformers' `deepspeed_load_checkpoint` does nothing.
 - For the length of a step, the `Trainer` replaces each family's `load_balancing_loss_func`, and its accelerator's
   gathers. Within their `with` blocks, the tools of `routing/` replace `generate` and the checkpoint functions.
 """

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import GenerationConfig, modeling_utils
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.hub import extract_commit_hash
 
 from ep_moe.config import TransportConfig
@@ -85,6 +86,8 @@ def from_pretrained(
     `invariant` are as in `parallelize`, and any other keyword goes to transformers.
     """
     private_names.LOADING.require()
+    if is_deepspeed_zero3_enabled():
+        raise ValueError("spread experts take ZeRO 1 or 2, not 3; to shard the weights too, use FSDP")
     options = {option: hf_kwargs.pop(option) for option in HostOptions.__annotations__ if option in hf_kwargs}
     chosen = checked_options({"backend": backend, **options}, transport)
     group = all_ranks() if group is None else group

@@ -1,6 +1,7 @@
 """TRL's reference model, spread like its policy."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,8 +16,6 @@ from ep_moe.integrations.transformers.runners import keywords_of
 from ep_moe.integrations.transformers.sharding import parallelize
 from ep_moe.layer.model import expert_shards
 
-_LOADER = "create_model_from_path"  # The module of each of TRL's trainers imports this function.
-
 
 def spread_like(reference: nn.Module, policy: nn.Module) -> None:
     """If the reference is whole and has the policy's layers of experts, keep only this rank's."""
@@ -26,15 +25,27 @@ def spread_like(reference: nn.Module, policy: nn.Module) -> None:
 
 
 @contextmanager
-def loading_spread(trainer_class: type, policy: Any) -> Iterator[None]:
-    """Within it, TRL reads only this rank's experts when it loads the policy's checkpoint again."""
+def keeping_references_spread(trainer_class: type, policy: nn.Module) -> Iterator[None]:
+    """Within it, TRL loads only this rank's experts of a reference, and FSDP and DeepSpeed know them for experts."""
     modules = {sys.modules[kind.__module__] for kind in trainer_class.__mro__ if kind.__module__.startswith("trl.")}
+    replacements: dict[str, Callable[..., nn.Module]] = {
+        "create_model_from_path": _load,
+        "prepare_fsdp": _prepare,
+        "prepare_deepspeed": _prepare,
+    }
     with ExitStack() as stack:
-        for module in modules:
-            if hasattr(module, _LOADER) and _settings_of(policy):
-                load = functools.partial(_load, getattr(module, _LOADER), policy)
-                stack.enter_context(overriding(module, **{_LOADER: load}))
+        for module, (name, replacement) in itertools.product(modules, replacements.items()):
+            if hasattr(module, name) and _settings_of(policy):
+                wrapped = functools.partial(replacement, getattr(module, name), policy)
+                stack.enter_context(overriding(module, **{name: wrapped}))
         yield
+
+
+def _prepare(stock: Callable[..., nn.Module], policy: nn.Module, model: nn.Module, accelerator: Any) -> nn.Module:
+    spread_like(model, policy)
+    if expert_shards(model):
+        accelerator.prepare_reference(model)
+    return stock(model, accelerator)
 
 
 def _load(stock: Callable[..., nn.Module], policy: Any, name: str, *args: Any, **options: Any) -> nn.Module:

@@ -24,7 +24,7 @@ from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
 from ep_moe.integrations.transformers.trainer.load_report import LoadReport
-from ep_moe.integrations.transformers.trainer.references import loading_spread, spread_like
+from ep_moe.integrations.transformers.trainer.references import keeping_references_spread, spread_like
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
 
@@ -42,7 +42,7 @@ class Trainer(transformers.Trainer):
         @functools.wraps(stock)
         def __init__(self: Trainer, *args: Any, **kwargs: Any) -> None:
             models = (given for given in (*args, *kwargs.values()) if isinstance(given, nn.Module))
-            with loading_spread(cls, next(filter(expert_shards, models), nn.Module())):
+            with keeping_references_spread(cls, next(filter(expert_shards, models), nn.Module())):
                 stock(self, *args, **kwargs)
 
         cls.__init__ = __init__  # type: ignore[method-assign]
@@ -64,21 +64,16 @@ class Trainer(transformers.Trainer):
         self.accelerator.require_supported(self.model)
         with overriding(self, is_fsdp_enabled=False):  # Our accelerator takes an optimizer that is built already.
             super()._validate_args()
+        if self.is_deepspeed_enabled and (self.optimizer or self.lr_scheduler):
+            raise ValueError("under DeepSpeed, transformers ignores optimizers; pass optimizer_cls_and_kwargs instead")
         if self.is_deepspeed_enabled:  # DeepSpeed clips by its config, and would otherwise ignore the argument.
             self.accelerator.deepspeed_plugin.deepspeed_config.setdefault("gradient_clipping", self.args.max_grad_norm)
-        self._adopt_reference(vars(self).get("ref_model"))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "ref_model" and "accelerator" in vars(self):
-            self._adopt_reference(value)
+        """A reference model that the user has loaded may be whole."""
+        if name == "ref_model" and isinstance(value, nn.Module) and "model" in vars(self):
+            spread_like(value, self.model)
         super().__setattr__(name, value)
-
-    def _adopt_reference(self, reference: object) -> None:
-        """TRL would otherwise keep it whole, or shard its experts as dense weights."""
-        if isinstance(reference, nn.Module):
-            spread_like(reference, self.model)
-            if expert_shards(reference):
-                self.accelerator.prepare_reference(reference)
 
     # Data parallelism
 
@@ -107,6 +102,8 @@ class Trainer(transformers.Trainer):
             kind, options = choice or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             if kind is Adafactor and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
                 raise NotImplementedError("Adafactor needs whole matrices, which FSDP and DeepSpeed cut; use AdamW")
+            if self.is_fsdp_enabled and kind.__module__.startswith("bitsandbytes"):
+                raise NotImplementedError("bitsandbytes' optimizers do not take FSDP2's weights; use DDP, or AdamW")
             if kind is Adafactor:
                 choice = SpreadAdafactor, options | {"spread_model": self.model}
         with overriding(self, optimizer_cls_and_kwargs=choice):
