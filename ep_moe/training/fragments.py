@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import WriteItem
+
+from ep_moe.layer.guards.shares import write_items
 
 
 class Box(NamedTuple):
@@ -63,15 +65,7 @@ class Fragment(Tensor):
         return [ChunkStorageMetadata(torch.Size(offsets), part.shape) for offsets, part in self.parts.items()]
 
     def __create_write_items__(self, key: str, _: object) -> list[WriteItem]:
-        properties = TensorProperties(self.dtype)
-        return [
-            WriteItem(
-                MetadataIndex(key, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.whole_shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
+        return write_items(key, self.__create_chunk_list__(), self, self.whole_shape)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return self.parts[tuple(index.offset)]

@@ -27,7 +27,7 @@ class StoredState:
         self.skipped: set[str] = set()
         self._names = {tensor: name for name, tensor in live.items()}
         # A DTensor says by itself how it is cut.
-        self._holdings: dict[Tensor, Holding] = {
+        self.holdings: dict[Tensor, Holding] = {
             tensor: shard.holding
             for shard in expert_shards(model).values()
             if shard.layout.group is not None
@@ -38,18 +38,16 @@ class StoredState:
             if trainable_only and isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self.skipped.add(f"model.{name}")
             else:
-                self._add(f"model.{name}", tensor, self._holdings.get(tensor))
+                self._add(f"model.{name}", tensor, self.holdings.get(tensor))
 
     def leave_out_partial_buffers(self, stored: Stored) -> list[str]:
         """An older checkpoint may have only the first rank's part of a buffer of the experts. Returns their names."""
-        buffers = [
-            tensor for tensor in self._holdings if not isinstance(tensor, nn.Parameter) and tensor in self._names
-        ]
+        buffers = [tensor for tensor in self.holdings if not isinstance(tensor, nn.Parameter) and tensor in self._names]
         partial = []
         for buffer in buffers:
             key = f"model.{self._names[buffer]}"
             shape = stored[key][0] if key in stored else None
-            if shape and shape[0] < self._holdings[buffer].num_experts and shape[1:] == buffer.shape[1:]:
+            if shape and shape[0] < self.holdings[buffer].num_experts and shape[1:] == buffer.shape[1:]:
                 del self.tensors[key]
                 self.skipped.add(key)
                 partial.append(self._names[buffer])
@@ -59,8 +57,8 @@ class StoredState:
         """Returns the rest of its state, by parameter name and with None for each tensor."""
         fields: dict[str, dict[str, tuple[bool, object]]] = {}
         for parameter, values in optimizer.state.items():
-            name = self._name(parameter)
-            if parameter in self._holdings:
+            name = self.name_of(parameter)
+            if parameter in self.holdings:
                 values = blockwise.with_scales_by_expert(values)
             fields[name] = {}
             for field, value in values.items():
@@ -73,7 +71,7 @@ class StoredState:
                         )
                     self._add(key, value, holding)
                 fields[name][field] = (True, None) if isinstance(value, Tensor) else (False, value)
-        groups = [group | {"params": [self._name(p) for p in group["params"]]} for group in optimizer.param_groups]
+        groups = [group | {"params": [self.name_of(p) for p in group["params"]]} for group in optimizer.param_groups]
         return {"kind": type(optimizer).__name__, "fields": fields, "groups": groups}
 
     def expect_optimizer(
@@ -81,12 +79,12 @@ class StoredState:
     ) -> dict[str, Any]:
         """Allocate the saved state. Returns what `fill_optimizer` takes once that has been read."""
         self.require_kind(optimizer, saved)
-        names = [[self._name(p) for p in group["params"]] for group in optimizer.param_groups]
+        names = [[self.name_of(p) for p in group["params"]] for group in optimizer.param_groups]
         if [set(group) for group in names] != [set(group["params"]) for group in saved["groups"]]:
             raise ValueError("the optimizer's parameter groups are not those that were saved")
         state: dict[str, dict[str, Any]] = {}
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            name = self._name(parameter)
+            name = self.name_of(parameter)
             for field, (is_tensor, value) in saved["fields"].get(name, {}).items():
                 if is_tensor:
                     value = self._allocate(parameter, field, shapes[f"model.{name}"], stored)
@@ -100,7 +98,7 @@ class StoredState:
             shard.trust_weights()
 
     def fill_optimizer(self, optimizer: Optimizer, read: dict[str, Any]) -> None:
-        for parameter in self._holdings.keys() & self._names.keys():
+        for parameter in self.holdings.keys() & self._names.keys():
             blockwise.restore_blocks(read["state"].get(self._names[parameter], {}))
         optimizer.load_state_dict(read)
         notice(optimizer)
@@ -115,7 +113,7 @@ class StoredState:
             raise ValueError(f"the optimizer is {type(optimizer).__name__}, but the saved one is {saved['kind']}")
 
     def _allocate(self, parameter: Tensor, field: str, whole: torch.Size, stored: Stored) -> Tensor:
-        key = f"optimizer.{self._name(parameter)}.{field}"
+        key = f"optimizer.{self.name_of(parameter)}.{field}"
         shape, dtype = stored[key]
         holding = self._holding_of(parameter, field, shape)
         if not shape:
@@ -131,12 +129,12 @@ class StoredState:
 
     def _holding_of(self, parameter: Tensor, field: str, shape: torch.Size) -> Holding | None:
         """None for state that is equal on all ranks."""
-        return self._holdings.get(parameter) if shape and field not in blockwise.TABLES else None
+        return self.holdings.get(parameter) if shape and field not in blockwise.TABLES else None
 
     def _add(self, key: str, tensor: Tensor, holding: Holding | None) -> None:
         self.tensors[key] = tensor.detach() if holding is None else ExpertShare.of(tensor.detach(), holding)
 
-    def _name(self, parameter: Tensor) -> str:
+    def name_of(self, parameter: Tensor) -> str:
         if parameter not in self._names:
             raise ValueError("the optimizer holds a parameter that the model lacks; build it after sharding the model")
         return self._names[parameter]

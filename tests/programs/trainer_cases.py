@@ -315,7 +315,9 @@ def refusals():
     with mock.patch.dict(os.environ), pytest.raises(NotImplementedError, match="bitsandbytes' optimizers"):
         language("fsdp-8bit", load(), optim="adamw_bnb_8bit").train()
     with mock.patch.dict(os.environ), pytest.raises(ValueError, match="transformers ignores optimizers"):
-        ours.Trainer(model, arguments("zero1-own"), optimizers=(torch.optim.SGD(model.parameters()), None))
+        ours.Trainer(
+            model, arguments("zero1-own", eval_strategy="no"), optimizers=(torch.optim.SGD(model.parameters()), None)
+        )
     with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true"):
         plain = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "model")
         with pytest.raises(ValueError, match="loads only the first rank's weights"):

@@ -35,7 +35,8 @@ class Accelerator(accelerate.Accelerator):
         if self.parallelism_config or self.distributed_type == DistributedType.MEGATRON_LM:
             raise ValueError("ep_moe runs under DDP, FSDP or DeepSpeed; leave out parallelism_config and Megatron-LM")
         if self.distributed_type in (DistributedType.FSDP, DistributedType.MULTI_CPU):
-            self.state.fsdp_plugin = sharding.fsdp2_plugin(fsdp_plugin, self.mixed_precision)
+            plugin = fsdp_plugin or getattr(self.state, "fsdp_plugin", None)  # Accelerators share their state.
+            self.state.fsdp_plugin = sharding.fsdp2_plugin(plugin, self.mixed_precision)
 
     @property
     def is_fsdp2(self) -> bool:

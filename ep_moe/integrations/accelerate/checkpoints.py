@@ -68,7 +68,7 @@ def load_prepared(folder: Path, pairs: Sequence[Prepared]) -> None:
 
 
 def _subfolder(folder: Path, number: int) -> Path:
-    return folder / (f"{SUBFOLDER}_{number}" if number else SUBFOLDER)
+    return folder / (f"{SUBFOLDER}-{number}" if number else SUBFOLDER)
 
 
 def _trains(optimizer: Any, model: nn.Module) -> bool:

@@ -41,7 +41,7 @@ class ZeroState(StoredState):
         self._saved_group_count = 0
         for _, flat, weights in self._partitions():
             for weight in weights:
-                self.tensors[f"model.{self._name(weight)}"] = self._fragment(weight, flat)
+                self.tensors[f"model.{self.name_of(weight)}"] = self._fragment(weight, flat)
 
     def add_optimizer(self, optimizer: Any) -> dict[str, Any]:
         fields = {}
@@ -50,11 +50,11 @@ class ZeroState(StoredState):
             state = optimizer.optimizer.state.get(flat, {})
             for weight in weights:
                 self._add_fields(weight, flat, state)
-                fields[self._name(weight)] = {
+                fields[self.name_of(weight)] = {
                     field: (True, None) if isinstance(value, Tensor) else (False, value)
                     for field, value in state.items()
                 }
-            names = list(map(self._name, weights))
+            names = list(map(self.name_of, weights))
             groups.append(group | {"params": names, "loss_scale": float(optimizer.loss_scale)})
         return {"kind": type(optimizer.optimizer).__name__, "fields": fields, "groups": groups}
 
@@ -64,12 +64,12 @@ class ZeroState(StoredState):
         """The experts' groups are cut by size, so at another number of ranks they are not those that were saved."""
         self.require_kind(optimizer.optimizer, saved)
         origin_of = {name: number for number, group in enumerate(saved["groups"]) for name in group["params"]}
-        if not origin_of.keys() >= {self._name(weight) for *_, weights in self._partitions() for weight in weights}:
+        if not origin_of.keys() >= {self.name_of(weight) for *_, weights in self._partitions() for weight in weights}:
             raise ValueError("the optimizer's parameter groups are not those that were saved")
         self._saved_group_count = len(saved["groups"])
         states = []
         for _, flat, weights in self._partitions():
-            first = self._name(weights[0])
+            first = self.name_of(weights[0])
             state = {}
             for field, (is_tensor, value) in saved["fields"].get(first, {}).items():
                 if is_tensor:
@@ -106,7 +106,7 @@ class ZeroState(StoredState):
 
     def _add_fields(self, weight: Tensor, flat: Tensor, state: dict[str, Any]) -> None:
         for field, value in state.items():
-            key = f"optimizer.{self._name(weight)}.{field}"
+            key = f"optimizer.{self.name_of(weight)}.{field}"
             if not isinstance(value, Tensor):
                 continue
             if value.dim() and value.shape != flat.shape:
@@ -115,7 +115,7 @@ class ZeroState(StoredState):
 
     def _fragment(self, weight: Any, flat: Tensor) -> Fragment:
         """The values of `flat`, which is laid out like this rank's partition, that belong to `weight`."""
-        holding = self._holdings.get(weight)
+        holding = self.holdings.get(weight)
         whole_shape = weight.shape if holding is None else torch.Size((holding.num_experts, *weight.shape[1:]))
         start = 0 if holding is None else holding.experts[0] * weight.shape[1:].numel()
         mapping = weight._hp_mapping

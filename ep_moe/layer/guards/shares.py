@@ -99,18 +99,7 @@ class ExpertShare(Tensor):
         ]
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
-        properties = TensorProperties.create_from_tensor(self.as_subclass(Tensor))
-        return [
-            WriteItem(
-                MetadataIndex(key, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.whole_shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
+        return write_items(key, self.__create_chunk_list__(), self.as_subclass(Tensor), self.whole_shape)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         slot = self.holding.experts.index(index.offset[0])
@@ -119,6 +108,22 @@ class ExpertShare(Tensor):
 
 _COMPARISONS = {"equal", "allclose", "isclose", "eq", "ne", "__eq__", "__ne__"}
 _INDEXING = {"__getitem__", "index_select", "flip", "roll"}  # These may put the experts in another order.
+
+
+def write_items(key: str, chunks: Iterable[Any], values: Tensor, whole_shape: torch.Size) -> list[Any]:
+    """What `torch.distributed.checkpoint` needs in order to store the `chunks` of a tensor, which `values` holds."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    properties = TensorProperties.create_from_tensor(values)
+    return [
+        WriteItem(
+            MetadataIndex(key, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, whole_shape),
+        )
+        for chunk in chunks
+    ]
 
 
 def experts_in(tensor: Tensor) -> tuple[int, ...] | None:
