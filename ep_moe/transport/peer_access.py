@@ -3,7 +3,8 @@
 import importlib.util
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +15,6 @@ from ep_moe.kernels.memory import outside_graphs
 
 Result = TypeVar("Result")
 Gather = Callable[[Any], list[Any]]  # This is a collective that gives every rank's value.
-# torch's symmetric memory is private and has no public counterpart, so a release may have changed it.
-_SYMMETRIC_MEMORY_ERRORS = RuntimeError, ImportError, AttributeError, TypeError
 
 
 class NoPeerAccess(RuntimeError):
@@ -73,12 +72,10 @@ def unreachable_reason(places: list[tuple[str, int, str]]) -> str | None:
 
 def allocate(size: int, device: torch.device) -> Tensor:
     """That many zero bytes of symmetric memory."""
-    try:
+    with _failure_as_no_access():
         from torch.distributed import _symmetric_memory
 
         mine = _symmetric_memory.empty(size, dtype=torch.uint8, device=device).zero_()
-    except _SYMMETRIC_MEMORY_ERRORS as error:
-        raise NoPeerAccess(str(error).partition("\n")[0]) from error
     torch.cuda.synchronize(device)  # A peer may write as soon as it has the address.
     return mine
 
@@ -86,14 +83,23 @@ def allocate(size: int, device: torch.device) -> Tensor:
 def map_peers(mine: Tensor, group: ProcessGroup | None) -> tuple[Tensor, ...]:
     """A collective. Returns every rank's result of `allocate`."""
     assert group is not None
-    try:
+    with _failure_as_no_access():
         from torch.distributed import _symmetric_memory
 
         with outside_graphs(mine.device):  # The handle keeps tables of addresses.
             handle = _symmetric_memory.rendezvous(mine, group)
         ranks = range(group.size())
         return tuple(mine if r == group.rank() else handle.get_remote_tensor(r, mine.shape, mine.dtype) for r in ranks)
-    except _SYMMETRIC_MEMORY_ERRORS as error:
+
+
+@contextmanager
+def _failure_as_no_access() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:  # That says nothing about peer access, and a later call may find the memory.
+        raise
+    # torch's symmetric memory is private and has no public counterpart, so a release may have changed it.
+    except (RuntimeError, ImportError, AttributeError, TypeError) as error:
         raise NoPeerAccess(str(error).partition("\n")[0]) from error
 
 

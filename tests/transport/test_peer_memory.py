@@ -4,6 +4,7 @@ import itertools
 import logging
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from ep_moe import MoE, MoEConfig, PeerMemory, expert_parallel, simulate
 from ep_moe.kernels import torch_ops
 from ep_moe.kernels.types import BYTE_COUNTERS, Inbox, Listed
 from ep_moe.layer.capture import without_host_sync
-from ep_moe.transport import workspace
+from ep_moe.transport import peer_access, workspace
+from ep_moe.transport.peer_access import NoPeerAccess
 
 OnTorch = PeerThreadsOnTorch.workspace_kind
 on_a_cpu = pytest.mark.skipif(GPU, reason="it watches what only the host can see")
@@ -184,3 +186,14 @@ def test_each_rank_starts_with_the_peer_after_itself(rank, monkeypatch):
     assert order(lambda inbox: triton_ops.spread_to_peers(rows[:RANKS], numbers[::SHARE] + 0, inbox, counters)) == turn
     assert order(lambda inbox: triton_ops.address_to_peers(few[:2], rows[:2, :1], homes, inbox, counters)) == turn
     assert order(lambda inbox: triton_ops.send_listed(rows, others, inbox, counters, 2)) == turn[:-1]
+
+
+@pytest.mark.parametrize(
+    ("failure", "seen"), [(torch.OutOfMemoryError, torch.OutOfMemoryError), (RuntimeError, NoPeerAccess)]
+)
+def test_a_lack_of_memory_is_not_taken_for_a_lack_of_peer_access(failure, seen):
+    with (
+        mock.patch("torch.distributed._symmetric_memory.empty", side_effect=failure("the cause")),
+        pytest.raises(seen, match="the cause"),
+    ):
+        peer_access.allocate(256, torch.device("cpu"))

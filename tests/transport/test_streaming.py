@@ -23,6 +23,7 @@ from ep_moe.kernels import torch_ops
 from ep_moe.testing import on_ranks
 from ep_moe.transport import wave_count
 from ep_moe.transport.peer_access import NoPeerAccess
+from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.trial import choice_of, fewest_sms
 
 
@@ -164,6 +165,19 @@ def test_a_call_too_large_for_the_memory_goes_by_all_to_alls_and_says_so_once(ca
     with caplog.at_level(logging.WARNING, "ep_moe"):
         simulate(on_rank, 2)
     assert caplog.messages == ["Calls of this size move their rows by NCCL: out of memory"]
+
+
+def test_one_ranks_lack_of_symmetric_memory_reaches_all_ranks_as_no_peer_access(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    results = [torch.zeros(256, dtype=torch.uint8), torch.OutOfMemoryError("no memory left")]
+    monkeypatch.setattr("torch.distributed._symmetric_memory.empty", mock.Mock(side_effect=results))
+
+    def on_rank(group):
+        link = LinkOfThreads(group, torch.device("cpu"))
+        with pytest.raises(NoPeerAccess, match="no memory left"):
+            Link.allocate(link, 256)
+
+    simulate(on_rank, 2)
 
 
 def losing(*parts):

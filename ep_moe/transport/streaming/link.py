@@ -19,7 +19,7 @@ from ep_moe.kernels.types.streams import ABSENT
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import peer_access
 from ep_moe.transport.header import FIXED_WORDS, WORDS
-from ep_moe.transport.peer_access import NoPeerAccess
+from ep_moe.transport.peer_access import NoPeerAccess, Result
 from ep_moe.transport.streaming.memory import LEAST_ROOM, Memory, Room, address_table
 
 _NOTHING: Pending[object] = Ready(None)
@@ -192,8 +192,19 @@ class Link:
         """That many zero bytes on each rank, all mapped into this process. No rank still uses an earlier buffer."""
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # Symmetric memory does not come from torch's cache.
-        mine = peer_access.on_every_rank(self.gather, lambda: peer_access.allocate(size, self.device))
-        return peer_access.on_every_rank(self.gather, lambda: peer_access.map_peers(mine, self._group()))
+        mine = self._on_every_rank(lambda: peer_access.allocate(size, self.device))
+        return self._on_every_rank(lambda: peer_access.map_peers(mine, self._group()))
+
+    def _on_every_rank(self, step: Callable[[], Result]) -> Result:
+        """A lack of memory raises `NoPeerAccess` on all ranks too, since NCCL can still move the rows."""
+
+        def attempt() -> Result:
+            try:
+                return step()
+            except torch.OutOfMemoryError as error:
+                raise NoPeerAccess(str(error).partition("\n")[0]) from error
+
+        return peer_access.on_every_rank(self.gather, attempt)
 
     def time(self, work: Callable[[], None], repeats: int) -> float:
         """The seconds that `work` takes on the device. The first run brings the ranks into step, and is not timed."""
