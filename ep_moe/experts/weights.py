@@ -1,6 +1,7 @@
 """One rank's expert weights: as the kernels take them, and as the flat tensors that autograd takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -121,6 +122,18 @@ class ExpertWeights(NamedTuple):
             down, down_scale = down.tensors
         adapters = *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
         return WeightTensors._make((gate, up, down, self.b13, self.b2, *adapters, gate_scale, up_scale, down_scale))
+
+    def present_tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors() if tensor is not None]
+
+    def trained_tensors(self, needs: Needs) -> list[Tensor]:
+        trained = compress((None, None, *self.tensors()), needs)
+        return [tensor for tensor in trained if tensor is not None]
+
+    def with_tensors(self, replacements: Iterable[Tensor]) -> "ExpertWeights":
+        """Weights of the same form, with one replacement for each of the `present_tensors`."""
+        remaining = iter(replacements)
+        return self.from_tensors([None if tensor is None else next(remaining) for tensor in self.tensors()])
 
 
 def parts_of(w13: GateUp) -> tuple[Projection, ...]:

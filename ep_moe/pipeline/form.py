@@ -1,7 +1,6 @@
 """What is decided once for all calls of one form: those with the same dtypes, widths and needed gradients."""
 
 from collections.abc import Hashable
-from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -201,5 +200,4 @@ def _with_waves(form: Form, transport: Transport, ids: Tensor, experts: ExpertWe
 
 def _trained_values(experts: ExpertWeights, needs: Needs) -> int:
     """How many values one expert's gradients have."""
-    trained = compress((None, None, *experts.tensors()), needs)
-    return sum(weight.shape[1:].numel() for weight in trained if weight is not None)
+    return sum(weight.shape[1:].numel() for weight in experts.trained_tensors(needs))

@@ -101,14 +101,7 @@ class Transport(ABC):
         self.most_waves = 1 if self.has_own_transfers else wave_count.most_waves(waves, self.slots)
         spans_nodes = spans_launched_nodes(group)
         self.crosses_network = spans_nodes or group.size() > wave_count.RANKS_PER_NODE
-
-        # Without a host sync, every rank sends experts for all scratch slots, which never pays. Nor does "auto" know
-        # the link of a user's transport, or that of nodes whose sizes differ.
-        ranks_per_node = launched_ranks_per_node(group) if spans_nodes else group.size()
-        if borrow == "auto" and (max_tokens is not None or self.has_own_transfers or ranks_per_node is None):
-            self.borrower = None
-        else:
-            self.borrower = make_borrower(borrow, self.slots, ranks_per_node or group.size())
+        self.borrower = borrower_for(self, launched_ranks_per_node(group) if spans_nodes else group.size())
 
         # Transports with equal settings share a key, and so compiled code. That excludes a user's subclass, whose
         # settings are unknown, and a placement, which changes layer by layer.
@@ -217,6 +210,16 @@ class Transport(ABC):
         twin.handshake = self.handshake.for_copy(twin.counter)
         twin.key = TRANSPORTS.enrol(twin, None if self.layout.is_movable else self.key)
         return twin
+
+
+def borrower_for(transport: Transport, ranks_per_node: int | None) -> Borrower | None:
+    """None if the transport never borrows. `ranks_per_node` is None if the nodes differ in size."""
+    # Without a host sync, every rank sends experts for all scratch slots, which never pays. Nor does "auto" know the
+    # link of a user's transport, or that of nodes whose sizes differ.
+    may_pay = transport.max_tokens is None and not transport.has_own_transfers and ranks_per_node is not None
+    if transport.borrow == "auto" and not may_pay:
+        return None
+    return make_borrower(transport.borrow, transport.slots, ranks_per_node or transport.group.size())
 
 
 def with_scratch_slots(transport: Transport) -> Transport:

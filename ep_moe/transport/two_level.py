@@ -21,8 +21,7 @@ from ep_moe.layout.placement import Placement, count_nodes
 from ep_moe.support import require_compatible
 from ep_moe.transport import header
 from ep_moe.transport.all_to_all import RECEIVED, SENT, ExactHandshake, ExactSizeTransport, ExactWaves
-from ep_moe.transport.base import Plan
-from ep_moe.transport.borrowing.borrower import make_borrower
+from ep_moe.transport.base import Plan, borrower_for
 from ep_moe.transport.collective_waves import StartTransfer
 from ep_moe.transport.exchange import Exchange
 from ep_moe.transport.header import WORDS, Refusal, Signature
@@ -107,8 +106,7 @@ class TwoLevelAllToAll(ExactSizeTransport):
         self.nodes = count_nodes(group.size(), ranks_per_node)
         self.crosses_network |= self.nodes > 1
         self.key += f" {ranks_per_node}"
-        if borrow != "auto" or not self.has_own_transfers:
-            self.borrower = make_borrower(borrow, self.slots, ranks_per_node)
+        self.borrower = borrower_for(self, ranks_per_node)
 
         node, self._local_rank = divmod(group.rank(), ranks_per_node)
         self._neighbours = slice(node * ranks_per_node, (node + 1) * ranks_per_node)

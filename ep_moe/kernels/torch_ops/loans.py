@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import LoanTables
 
 
@@ -63,7 +64,7 @@ def _even_out(
     loads = {rank: sum(kept[starts[rank] : starts[rank + 1]]) for rank in node if starts[rank] < starts[rank + 1]}
     if not loads:
         return []
-    mean = -(-sum(loads.values()) // len(loads))
+    mean = cdiv(sum(loads.values()), len(loads))
     used = dict.fromkeys(loads, 0)
     loans = []
     while have_room := [rank for rank in loads if used[rank] < scratch]:

@@ -5,7 +5,6 @@ which hides the copy. Both sets write their rows of the same results.
 """
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -25,9 +24,8 @@ def size_of(experts: ExpertWeights, needs: Needs) -> ExpertSize:
     has_backward = any(needs)
     # Each of these multiplies a row by an `H` by `I` matrix: the forward, the rows' gradients, and the weights'.
     products = 3 + has_backward + 2 * needs.x + 2 * (needs.w13 or needs.up) + needs.w2
-    return ExpertSize(
-        2 * products * hidden * intermediate, 1 + has_backward, _present(experts), _trained(experts, needs)
-    )
+    flops = 2 * products * hidden * intermediate
+    return ExpertSize(flops, 1 + has_backward, experts.present_tensors(), experts.trained_tensors(needs))
 
 
 class WithLoans(FusedCompute):
@@ -43,7 +41,7 @@ class WithLoans(FusedCompute):
         self.own_count = experts.w2.shape[0]
         self.borrowed_count = 0 if courier is None else len(courier.sources)
         self._experts = experts
-        self._arrival = None if courier is None else courier.lend(_present(experts))
+        self._arrival = None if courier is None else courier.lend(experts.present_tensors())
         self._borrowed: ExpertWeights | None = None
         self._borrowed_w2: Matrices | None = None  # This is the borrowed experts' `Results.w2`.
         self._groupings: dict[int, Grouping] = {}
@@ -79,11 +77,11 @@ class WithLoans(FusedCompute):
         """The borrowed experts, once. A rank that only lends waits too, which frees its copies."""
         if self._arrival is None:
             return None
-        arrived = iter(self._arrival.wait())
+        arrived = self._arrival.wait()
         self._arrival = None
         if not self.borrowed_count:
             return None
-        return ExpertWeights.from_tensors([None if own is None else next(arrived) for own in self._experts.tensors()])
+        return self._experts.with_tensors(arrived)
 
     def own_tiles(self, ops: Kernels, tiles: TilePlan) -> TilePlan:
         return self._tiles_of(ops, tiles, 0, self.own_count)._replace(signals=tiles.signals)
@@ -138,7 +136,7 @@ class _BackwardWithLoans(Backward):
         self.saved = saved
         self.weights = weights
         self.needs = needs
-        self.trained = _trained(experts, needs)
+        self.trained = experts.trained_tensors(needs)
         self.own = loans.part.backward(ops, experts, saved, weights, needs)
         self.borrowed: Backward | None = None
 
@@ -181,14 +179,6 @@ class _BackwardWithLoans(Backward):
         if borrowed is None:
             return []
         return _not_none(borrowed.up_gradients(self.loans.borrowed_tiles(self.ops, tiles), grad))
-
-
-def _present(experts: ExpertWeights) -> list[Tensor]:
-    return _not_none(experts.tensors())
-
-
-def _trained(experts: ExpertWeights, needs: Needs) -> list[Tensor]:
-    return _not_none(list(compress((None, None, *experts.tensors()), needs)))
 
 
 def _not_none(tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -13,9 +13,7 @@ from ep_moe.transport.borrowing.courier import Courier
 
 def with_borrowed(courier: Courier | None, slots: int, experts: ExpertWeights) -> ExpertWeights:
     """Weights for all of the rank's `slots`, the scratch slots included. It is a collective, and so is its backward."""
-    tensors = experts.tensors()
-    joined = iter(_Joined.apply(courier, slots, *[tensor for tensor in tensors if tensor is not None]))
-    return ExpertWeights.from_tensors([None if tensor is None else next(joined) for tensor in tensors])
+    return experts.with_tensors(_Joined.apply(courier, slots, *experts.present_tensors()))
 
 
 class _Joined(torch.autograd.Function):

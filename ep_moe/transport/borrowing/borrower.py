@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ep_moe.config import Borrow
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import LoanTables
@@ -63,7 +64,7 @@ class Borrower:
         return ops.choose_slots(entries, loans.numel(), ids, positions, cuts), loans
 
 
-def make_borrower(setting: bool | Literal["auto"], slots: Slots, ranks_per_node: int) -> Borrower | None:
+def make_borrower(setting: Borrow, slots: Slots, ranks_per_node: int) -> Borrower | None:
     """None if the transport never borrows."""
     if not setting or ranks_per_node == 1:
         return None

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels.types import fp8_row_layout
-from ep_moe.kernels.types.streams import MOST_PEERS, MOST_STREAMED_TOP_K, STREAMED_ROW_ALIGNMENT
+from ep_moe.kernels.types.streams import MOST_PEERS, MOST_STREAMED_TOP_K, RECORD_WORDS, STREAMED_ROW_ALIGNMENT
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import header
 from ep_moe.transport.all_to_all import EXPERT_COUNTS, RECORD_COUNT, ROW_COUNT, verify_headers
@@ -20,7 +20,7 @@ from ep_moe.transport.traffic import Traffic
 _ASSIGNMENTS = WORDS - MOST_PEERS - 1
 _ROWS_FOR_EACH = WORDS - MOST_PEERS
 _MOST_EXPERTS_ON_A_RANK = _ASSIGNMENTS - EXPERT_COUNTS
-_RECORD_BYTES = 16
+_RECORD_BYTES = RECORD_WORDS * torch.int32.itemsize
 
 
 def can_stream(signature: Signature, slots: Slots) -> bool:

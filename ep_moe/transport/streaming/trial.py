@@ -108,9 +108,8 @@ class _Trial:
         self.signature = signature._replace(waves=1, output_requires_grad=False, step=ANY)
         self.link = kind(group, device)
         self.nccl = AllToAll(slots.placement.num_experts, group, placement=slots.placement, waves=1)
-        self.generator = torch.Generator(device).manual_seed(
-            group.rank()
-        )  # The user's random numbers stay as they are.
+        # A generator of its own leaves the user's random numbers as they are.
+        self.generator = torch.Generator(device).manual_seed(group.rank())
 
     def run(self) -> Link:
         """Raises `NoPeerAccess` on all ranks if NCCL is the choice."""

@@ -33,9 +33,10 @@ def keeping_references_spread(trainer_class: type, policy: nn.Module) -> Iterato
         "prepare_fsdp": _prepare,
         "prepare_deepspeed": _prepare,
     }
+    is_spread = bool(_settings_of(policy))
     with ExitStack() as stack:
         for module, (name, replacement) in itertools.product(modules, replacements.items()):
-            if hasattr(module, name) and _settings_of(policy):
+            if is_spread and hasattr(module, name):
                 wrapped = functools.partial(replacement, getattr(module, name), policy)
                 stack.enter_context(overriding(module, **{name: wrapped}))
         yield
