@@ -11,8 +11,9 @@ import torch.distributed as dist
 from measure import SHAPES, granite, graphed, median_ms, random_inputs, wall_ms
 
 from ep_moe import LoraWeight, Mxfp4Weight, fused_experts
+from ep_moe.formats import FORMATS
 from ep_moe.integrations.transformers import parallelize
-from ep_moe.integrations.transformers.packing import FORMATS, quantize_experts
+from ep_moe.integrations.transformers.packing import quantize_experts
 
 
 def peak_mib(work: Callable[[], object]) -> float:

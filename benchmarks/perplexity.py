@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from ep_moe import simulate
 from ep_moe.cli.run import DEFAULT_MODEL
+from ep_moe.formats import FORMATS
 from ep_moe.integrations.transformers import from_pretrained
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     args = parser.parse_args()
     tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text(), verbose=False).input_ids
     sequences = torch.tensor(tokens[: args.sequences * 1024]).view(args.sequences, 1024)
-    for quantize in (None, "fp8", "mxfp4"):
+    for quantize in (None, *FORMATS):
         (value,) = simulate(lambda group, quantize=quantize: perplexity(args.model, sequences, quantize, group), 1)
         print(f"{quantize or 'as stored'}: {value:.3f}", flush=True)
 

@@ -4,7 +4,7 @@ from ep_moe import integrations, training
 from ep_moe.activation import SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
 from ep_moe.experts.adapters import LoraWeight
-from ep_moe.formats import Fp8Weight, Mxfp4Weight
+from ep_moe.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight
 from ep_moe.layer.moe import MoE
 from ep_moe.layout.placement import Placement
 from ep_moe.layout.planning import plan_placement
@@ -25,10 +25,12 @@ __version__ = "0.2.0"
 __all__ = [
     "AllToAll",
     "Fp8Weight",
+    "Int4Weight",
     "LoraWeight",
     "MoE",
     "MoEConfig",
     "Mxfp4Weight",
+    "Nvfp4Weight",
     "PeerMemory",
     "Phases",
     "Placement",

@@ -8,6 +8,7 @@ FEATURES = {
     "fp8": "precision='fp8'",
     "invariant": "invariant=True",
     "lora": "LoRA",
+    "decoded_format": "NVFP4, int4, or fp8 in other blocks than 128 by 128",
     "custom_activation": "an activation that is no SwiGLU",
     "post_expert": "a post_expert",
     "capacity": "a capacity_factor",
@@ -29,6 +30,7 @@ class Conflict(NamedTuple):
 
 CONFLICTS = (
     Conflict("fp8", "lora", "the adapters have no fp8 kernels. An Fp8Weight as the base gives fp8 GEMMs"),
+    Conflict("fp8", "decoded_format", "the fp8 tensor cores cannot apply those weights' scales"),
     Conflict("fp8", "custom_activation", "the fp8 kernels have SwiGLU fused in"),
     Conflict("fp8", "post_expert", "the fp8 kernels do not keep the experts' outputs"),
     Conflict("invariant", "custom_activation", "that function's rounding may depend on the batch"),

@@ -23,6 +23,7 @@ from ep_moe.cli.pretrained import load_tokenizer, require_base
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import EXACT_KINDS, TransportConfig
 from ep_moe.files import read_text
+from ep_moe.formats import FORMATS
 from ep_moe.layer.model import expert_parameters, expert_shards
 from ep_moe.training.load import LoadMeter, write_record
 from ep_moe.transport.traffic import Traffic
@@ -67,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="continue the prompts as they are, without the chat template"
     )
     parser.add_argument(
-        "--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the experts of a model that is not quantized"
+        "--quantize", type=str.lower, choices=list(FORMATS), help="pack the experts of a model that is not quantized"
     )
     add_expert_arguments(parser)
     add_placement_arguments(parser)

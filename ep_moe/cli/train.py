@@ -28,6 +28,7 @@ from ep_moe.cli.training import resuming
 from ep_moe.cli.training.batches import Examples, Windows
 from ep_moe.cli.training.stopping import StopRequest
 from ep_moe.config import MoEConfig
+from ep_moe.formats import FORMATS
 from ep_moe.layout.placement import Placement
 from ep_moe.support import require_compatible
 
@@ -86,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--export", Path, None, "write a pretrained model or its adapter, for plain transformers", "FOLDER")
     adapter = parser.add_argument_group("LoRA")
     adapter.add_argument("--lora", type=positive, metavar="R", help="train only an adapter of this rank")
-    adapter.add_argument("--quantize", type=str.lower, choices=["fp8", "mxfp4"], help="pack the frozen experts")
+    adapter.add_argument("--quantize", type=str.lower, choices=list(FORMATS), help="pack the frozen experts")
     adapter.add_argument("--eval-every", type=positive, metavar="N", help="steps between held-out losses (default: 50)")
     add_expert_arguments(parser)
     balancing = add_placement_arguments(parser)

@@ -15,7 +15,8 @@ def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertComp
     activation = options.activation
     if not isinstance(activation, SwiGLU) or options.post_expert is not None:
         return CustomActivation(activation, options.interleaved, options.post_expert)
-    require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora)
+    is_decoded = not experts.format_names <= {"fp8", "mxfp4"}
+    require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora, decoded_format=is_decoded)
     kind: type[FusedSwiGLU]
     if options.precision == "fp8":
         kind = FrozenFp8 if experts.is_packed else FusedFp8

@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_moe.activation import SwiGLU
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
-from ep_moe.formats import Fp8Weight, Mxfp4Weight
+from ep_moe.formats import Mxfp4Weight
 from ep_moe.kernels import Kernels, fusions
 from ep_moe.kernels.choice import prefers_matvec
 from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, SortedRows, TilePlan, UnreducedRows, Weight
@@ -25,7 +25,7 @@ class FusedSwiGLU(FusedCompute):
         self.interleaved = interleaved
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:
-        return isinstance(experts.w2, Fp8Weight)
+        return experts.is_block_fp8
 
     def forward(
         self,
@@ -57,7 +57,8 @@ class FusedSwiGLU(FusedCompute):
         """The whole inference forward in two launches, or None if sorting the assignments pays."""
         w13, w2, b13, b2, _, _ = experts
         tokens, top_k = ids.shape
-        if not prefers_matvec(tokens, top_k, w2):
+        has_kernels = isinstance(w2, Tensor) or experts.is_block_fp8
+        if not (has_kernels and prefers_matvec(tokens, top_k, w2.shape[0])):
             return None
         # Any copy is made now, because the second launch reads these without waiting for the kernel before it.
         ids = ids.contiguous()

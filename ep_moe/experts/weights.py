@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
-from ep_moe.formats import Matrices, PackedWeight, packed
+from ep_moe.formats import BLOCK_FP8, Block, Matrices, PackedWeight, packed
 
 GateUp = Projection | tuple[Projection, Projection]
 
@@ -25,10 +25,19 @@ class WeightTensors(NamedTuple):
     lora_b13: Tensor | None = None
     lora_a2: Tensor | None = None
     lora_b2: Tensor | None = None
-    # The scales of packed weights have no gradient, so they come last.
+    # The other tensors of packed weights have no gradient, so they come last.
     w13_scale: Tensor | None = None
     up_scale: Tensor | None = None
     w2_scale: Tensor | None = None
+    w13_extra: Tensor | None = None  # This is NVFP4's global scale, or int4's zero points.
+    up_extra: Tensor | None = None
+    w2_extra: Tensor | None = None
+    w13_group_index: Tensor | None = None
+    up_group_index: Tensor | None = None
+    w2_group_index: Tensor | None = None
+
+
+_NOT_PACKED = (None,) * (len(WeightTensors._fields) - WeightTensors._fields.index("w13_scale"))
 
 
 class Needs(NamedTuple):
@@ -86,14 +95,18 @@ class ExpertWeights(NamedTuple):
         return cls(up_bases, _cast(down_base, dtype), b13, b2, Adapter.of(ups, dtype), Adapter.of((w2,), dtype))
 
     @classmethod
-    def from_tensors(cls, tensors: Sequence[Any]) -> "ExpertWeights":
-        """The inverse of `tensors`. Those at the end may be left out if they are None."""
+    def from_tensors(cls, tensors: Sequence[Any], blocks: Sequence[int]) -> "ExpertWeights":
+        """The inverse of `tensors` and `blocks`. The tensors at the end may be left out if they are None."""
         flat = WeightTensors(*tensors)
-        gate: Matrices = flat.w13 if flat.w13_scale is None else packed(flat.w13, flat.w13_scale)
-        down: Matrices = flat.w2 if flat.w2_scale is None else packed(flat.w2, flat.w2_scale)
-        w13: tuple[Matrices, ...] = (gate,)
-        if flat.up is not None:
-            w13 += (flat.up if flat.up_scale is None else packed(flat.up, flat.up_scale),)
+        w13: tuple[Matrices, ...] = (flat.w13,) if flat.up is None else (flat.w13, flat.up)
+        down: Matrices = flat.w2
+        if blocks:
+            up_rows, up_columns, down_rows, down_columns = blocks
+            up_block = up_rows, up_columns
+            w13 = (_packed(up_block, flat.w13, flat.w13_scale, flat.w13_extra, flat.w13_group_index),)
+            if flat.up is not None:
+                w13 += (_packed(up_block, flat.up, flat.up_scale, flat.up_extra, flat.up_group_index),)
+            down = _packed((down_rows, down_columns), flat.w2, flat.w2_scale, flat.w2_extra, flat.w2_group_index)
         lora13 = lora2 = None
         if flat.lora_a13 is not None and flat.lora_b13 is not None:
             lora13 = Adapter(flat.lora_a13, flat.lora_b13)
@@ -109,19 +122,36 @@ class ExpertWeights(NamedTuple):
     def has_lora(self) -> bool:
         return self.lora13 is not None or self.lora2 is not None
 
-    def tensors(self) -> WeightTensors:
+    @property
+    def format_names(self) -> set[str]:
+        """Empty unless the matrices are packed."""
+        return {matrices.format.name for matrices in (*self.w13, self.w2) if isinstance(matrices, PackedWeight)}
+
+    @property
+    def is_block_fp8(self) -> bool:
+        """Whether the fp8 tensor cores take the matrices as they are."""
         gate = self.w13[0]
-        up = self.w13[1] if len(self.w13) == 2 else None
         down = self.w2
-        gate_scale = up_scale = down_scale = None
-        if not isinstance(gate, Tensor):
-            gate, gate_scale = gate.tensors
-        if not (up is None or isinstance(up, Tensor)):
-            up, up_scale = up.tensors
-        if not isinstance(down, Tensor):
-            down, down_scale = down.tensors
-        adapters = *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
-        return WeightTensors._make((gate, up, down, self.b13, self.b2, *adapters, gate_scale, up_scale, down_scale))
+        if isinstance(gate, Tensor) or isinstance(down, Tensor):
+            return False
+        return gate.format == down.format == BLOCK_FP8
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """All that the `tensors` do not tell of packed matrices: the sides of the blocks of `w13`, and of `w2`."""
+        gate = self.w13[0]
+        down = self.w2
+        if isinstance(gate, Tensor) or isinstance(down, Tensor):
+            return ()
+        return *gate.format.block, *down.format.block
+
+    def tensors(self) -> WeightTensors:
+        matrices = self.w13[0], self.w13[1] if len(self.w13) == 2 else None, self.w2
+        others = self.b13, self.b2, *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
+        if isinstance(self.w2, Tensor):
+            return WeightTensors._make((*matrices, *others, *_NOT_PACKED))
+        codes, scales, extras, group_indices = zip(*map(_packed_tensors, matrices), strict=True)
+        return WeightTensors._make((*codes, *others, *scales, *extras, *group_indices))
 
     def present_tensors(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors() if tensor is not None]
@@ -133,7 +163,18 @@ class ExpertWeights(NamedTuple):
     def with_tensors(self, replacements: Iterable[Tensor]) -> "ExpertWeights":
         """Weights of the same form, with one replacement for each of the `present_tensors`."""
         remaining = iter(replacements)
-        return self.from_tensors([None if tensor is None else next(remaining) for tensor in self.tensors()])
+        tensors = [None if tensor is None else next(remaining) for tensor in self.tensors()]
+        return self.from_tensors(tensors, self.blocks)
+
+
+def _packed_tensors(weight: Matrices | None) -> tuple[Tensor | None, ...]:
+    """Its codes, scales, extra tensor and group index, with None for those that it lacks."""
+    tensors = weight.tensors if isinstance(weight, PackedWeight) else ()
+    return *tensors, *[None] * (4 - len(tensors))
+
+
+def _packed(block: Block, *tensors: Tensor | None) -> PackedWeight:
+    return packed(block, *[tensor for tensor in tensors if tensor is not None])
 
 
 def parts_of(w13: GateUp) -> tuple[Projection, ...]:

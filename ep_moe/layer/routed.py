@@ -10,7 +10,7 @@ from ep_moe.config import MoEConfig, require_positive, require_positive_number
 from ep_moe.distributed.collective import gather_objects
 from ep_moe.dtensors import is_dtensor
 from ep_moe.experts.adapters import LoraWeight, Projection
-from ep_moe.formats import Fp8Weight, Mxfp4Weight, PackedWeight
+from ep_moe.formats import FORMATS, Int4Weight, Nvfp4Weight, PackedWeight
 from ep_moe.initialization import initialize
 from ep_moe.kernels import Backend
 from ep_moe.layer.packed import store_packed, stored_packed
@@ -70,7 +70,7 @@ class RoutedExperts(ExpertShard):
         return self.run(x, ids, weights, self._projection("w13"), self._projection("w2"), b13, b2, meanwhile)
 
     def _projection(self, name: str) -> Projection:
-        base = stored_packed(self, name) if self.is_packed else local_weight(self, name)
+        base = stored_packed(self, name)[0] if self.is_packed else local_weight(self, name)
         if self.lora_scale is None:
             return base
         a = local_weight(self, f"{name}_lora_a")
@@ -78,11 +78,13 @@ class RoutedExperts(ExpertShard):
         return LoraWeight(base, a, b, self.lora_scale)
 
     def quantize(self, kind: type[PackedWeight]) -> None:
-        if kind not in (Fp8Weight, Mxfp4Weight):
-            raise TypeError(f"kind must be Fp8Weight or Mxfp4Weight, not {kind!r}")
+        if kind not in FORMATS.values():
+            names = ", ".join(known.__name__ for known in FORMATS.values())
+            raise TypeError(f"kind must be one of {names}, not {kind!r}")
         if self.is_packed:
             raise ValueError("the experts are packed already")
         self._require_plain_parameters("quantize")
+        self.runner.options.check(decoded_format=kind in (Nvfp4Weight, Int4Weight))
         packed = {name: kind.quantize(getattr(self, name)) for name in _MATRICES}  # An error then changes nothing.
         for name, weight in packed.items():
             store_packed(self, name, [weight])

@@ -100,7 +100,7 @@ class _Layer(torch.autograd.Function):
         link, *tensors = tensors
         if grad is None:  # The other ranks may have a gradient, and they need this one in their transfers.
             grad = link.new_zeros(form.tokens, form.signature.hidden_size)
-        experts = ExpertWeights.from_tensors(tensors[: form.weight_tensors])
+        experts = ExpertWeights.from_tensors(tensors[: form.weight_tensors], form.blocks)
         plans, saved = unflatten(tensors[form.weight_tensors :], transport, headroom)
         chunks = [
             Chunk(form.ops, transport, plan, waves, call_number, kept.loans)

@@ -71,6 +71,10 @@ def _check_shapes(
             raise TypeError(f"w13 and w2 must be packed in the same format, or not at all; they are {kinds}")
         if shape != wanted:
             raise ValueError(f"w13 is {tuple(shape)}, but w2 {tuple(w2.shape)} calls for {wanted}")
+    gate = ups[0]
+    up = ups[-1]
+    if isinstance(gate, PackedWeight) and isinstance(up, PackedWeight) and gate.format != up.format:
+        raise TypeError(f"the gate and the up projection must have one format, not {gate.format} and {up.format}")
     for name, bias, size in (("b13", b13, width), ("b2", b2, hidden)):
         if bias is not None and _shape(name, bias, (count, size), 2) != (count, size):
             raise ValueError(f"{name} is {tuple(bias.shape)}, but w2 {tuple(w2.shape)} calls for {count, size}")

@@ -32,6 +32,7 @@ class Form(NamedTuple):
         needs: The gradients that the backward must give.
         has_backward: Whether there is any.
         weight_tensors: How many of the experts' `tensors` there are, up to the last that is not None.
+        blocks: The experts' `blocks`, with which those tensors make weights again.
         keeps_rows: Whether the backward reads the rows that arrived.
         takes_fp8: Whether the part wants those rows in fp8.
         waits_per_tile: Whether the forward's first GEMM may start while they still arrive.
@@ -51,6 +52,7 @@ class Form(NamedTuple):
     needs: Needs
     has_backward: bool
     weight_tensors: int
+    blocks: tuple[int, ...]
     keeps_rows: bool
     takes_fp8: bool
     waits_per_tile: bool
@@ -103,7 +105,7 @@ def _weight_key(weight: object) -> Hashable:
     if isinstance(weight, Tensor):
         return weight.shape, weight.dtype, weight.device, weight.requires_grad
     if isinstance(weight, PackedWeight):
-        return type(weight), weight.shape, weight.device
+        return weight.format, len(weight.tensors), weight.shape, weight.device
     if isinstance(weight, LoraWeight):
         return LoraWeight, _weight_key(weight.base), _weight_key(weight.a), _weight_key(weight.b)
     if isinstance(weight, (tuple, list)):
@@ -164,6 +166,7 @@ def decide(
         needs=needs,
         has_backward=has_backward,
         weight_tensors=max(count for count, tensor in enumerate(experts.tensors(), 1) if tensor is not None),
+        blocks=experts.blocks,
         keeps_rows=needs.rows,
         takes_fp8=takes_fp8,
         waits_per_tile=compute.waits_per_tile and (takes_fp8 or not transport.fp8),  # Dequantizing reads all rows.

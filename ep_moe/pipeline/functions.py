@@ -38,8 +38,8 @@ def fused_experts(
     Args:
         x: Tokens, `[T, H]`.
         w13: `[E, 2I, H]` with the gate rows first, or a `(gate, up)` pair of `[E, I, H]`. Any strides.
-        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, or both an `Mxfp4Weight`. Any
-            of them may be a `LoraWeight`.
+        w2: `[E, H, I]`. Any strides. Both may instead be an `Fp8Weight`, `Mxfp4Weight`, `Nvfp4Weight` or
+            `Int4Weight`, of one class. Any of them may be a `LoraWeight`.
         ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
         weights: Routing weights, `[T, K]`. Ignored where the id is -1.
         activation: A form of `SwiGLU`, which is fused into the GEMMs. Or any function of each row of the first

@@ -27,7 +27,7 @@ from ep_moe.transport.local import local_transport
 _PLAIN_OPTIONS = tuple(name for name in ExpertOptions._fields if name not in ("activation", "post_expert"))
 _TENSOR_SCHEMA = ("Tensor x", "Tensor weights", *(f"Tensor? {name}" for name in WeightTensors._fields), "Tensor ids")
 _SETTING_SCHEMA = (
-    *("bool[] needs", "str? transport", "float alpha", "float? limit", "float up_offset"),
+    *("bool[] needs", "str? transport", "int[]? blocks", "float alpha", "float? limit", "float up_offset"),
     *(f"{type(ExpertOptions._field_defaults[name]).__name__} {name}" for name in _PLAIN_OPTIONS),
 )
 _TENSORS = len(_TENSOR_SCHEMA)
@@ -48,7 +48,7 @@ def run(
     assert isinstance(swiglu, SwiGLU)
     key = None if transport is None else transport.key
     plain_options = [getattr(options, name) for name in _PLAIN_OPTIONS]
-    settings = list(needs), key, swiglu.alpha, swiglu.limit, swiglu.up_offset, *plain_options
+    settings = list(needs), key, list(experts.blocks) or None, swiglu.alpha, swiglu.limit, swiglu.up_offset, *plain_options
     return _forward(x, weights, *experts.tensors(), ids, *settings)[0]
 
 
@@ -66,8 +66,8 @@ class _Arguments(NamedTuple):
     @classmethod
     def parse(cls, flat: Sequence[Any]) -> "_Arguments":
         x, weights, *weight_tensors, ids = flat[:_TENSORS]
-        needs, key, alpha, limit, up_offset, *plain_options = flat[_TENSORS:]
-        experts = ExpertWeights.from_tensors(weight_tensors)
+        needs, key, blocks, alpha, limit, up_offset, *plain_options = flat[_TENSORS:]
+        experts = ExpertWeights.from_tensors(weight_tensors, blocks or ())
         by_name = dict(zip(_PLAIN_OPTIONS, plain_options, strict=True))
         options = ExpertOptions(SwiGLU(alpha, limit, up_offset), **by_name)
         transport: Transport

@@ -32,7 +32,7 @@ def recorded(chunks: Sequence[Chunk], call: Call) -> tuple[Sequence[Chunk], Call
         return chunks, call
     if call.transport.layout.has_replicas:
         tensors = _Replicated.apply(chunks[0], *call.experts.tensors())
-        call = call._replace(experts=ExpertWeights.from_tensors(tensors))
+        call = call._replace(experts=ExpertWeights.from_tensors(tensors, call.form.blocks))
     steps = (_summing_in_fp32(call.experts),) if len(chunks) > 1 else ()
     call = call._replace(form=call.form._replace(compute=_Prepared(call.form.compute, steps)))
     return list(map(_RecordedChunk, chunks, in_chunks(call.weights, len(chunks)))), call
@@ -114,7 +114,7 @@ def _summing_in_fp32(experts: ExpertWeights) -> WeightStep:
             tensor if tensor is None or total is None else _linked(tensor.detach(), total)
             for tensor, total in zip(experts.tensors(), sums, strict=True)
         ]
-        return ExpertWeights.from_tensors(tensors)
+        return ExpertWeights.from_tensors(tensors, experts.blocks)
 
     return link_to_sums
 

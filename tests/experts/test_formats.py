@@ -1,16 +1,20 @@
 """Packed weights, against the oracle on their decoded values."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from cases import DEVICE, FORMS, GPT_OSS, GPU, HALF, TOLERANCE, Problem
+from packings import VARIANTS, name_of
 from stand_ins import PeerThreads
 
 from ep_moe import (
     AllToAll,
     Fp8Weight,
+    Int4Weight,
     Mxfp4Weight,
+    Nvfp4Weight,
     StaticAllToAll,
     expert_parallel,
     fused_experts,
@@ -20,7 +24,10 @@ from ep_moe import (
 )
 
 MATRICES = ("w13", "gate", "up", "w2")
-formats = pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
+formats = pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight, Nvfp4Weight, Int4Weight])
+every_format = pytest.mark.parametrize(
+    "kind", [Fp8Weight, Mxfp4Weight, Nvfp4Weight, Int4Weight, *VARIANTS], ids=name_of
+)
 
 
 class Packed(Problem):
@@ -100,7 +107,7 @@ def test_mxfp4_is_exact_in_fp8_over_fifteen_scales():
 
 
 @pytest.mark.gpu
-@formats
+@every_format
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("form", "sizes", "dtype"),
@@ -130,7 +137,9 @@ def test_many_tiles(kind, form, sizes, dtype):
     with torch.no_grad():
         results["out"] = problem.packing(fused_experts)(**problem.arguments(problem.tensors))
     problem.assert_right(results)
-    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, precision="fp8"), in_fp8=True)
+    if kind in (Fp8Weight, Mxfp4Weight):
+        results = problem.solve(problem.packing(fused_experts), frozen=MATRICES, precision="fp8")
+        problem.assert_right(results, in_fp8=True)
 
 
 @pytest.mark.gpu
@@ -203,21 +212,31 @@ def test_across_ranks(kind, transport):
     problem.assert_right(plain := solve(fp8=False))
     if kind is Fp8Weight:  # rows that arrive in fp8 are not rounded again
         assert all(map(torch.equal, solve(fp8=True).values(), plain.values()))
-    else:
+    elif kind is Mxfp4Weight:
         problem.assert_right(solve(fp8=False, precision="fp8"), in_fp8=True)
 
 
-@formats
-@pytest.mark.parametrize("precision", ["full", "fp8"])
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        *itertools.product([Fp8Weight, Mxfp4Weight], ["full", "fp8"]),
+        *itertools.product([Nvfp4Weight, Int4Weight, *VARIANTS[::4]], ["full"]),
+    ],
+    ids=name_of,
+)
 def test_under_torch_compile_and_autocast(kind, precision):
     problem = Packed(kind, 9, 64, 32, 3, 2, paired=True)
+    torch.compiler.reset()
     compiled = torch.compile(problem.packing(fused_experts), fullgraph=True, backend="inductor" if GPU else "aot_eager")
     problem.assert_right(problem.solve(compiled, frozen=MATRICES, precision=precision), precision == "fp8")
     with torch.autocast(DEVICE, torch.bfloat16):
         assert problem.packing(fused_experts)(**problem.arguments(problem.tensors)).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize(("kind", "share", "error"), [(Fp8Weight, 0.51, 0.03), (Mxfp4Weight, 0.27, 0.13)])
+@pytest.mark.parametrize(
+    ("kind", "share", "error"),
+    [(Fp8Weight, 0.51, 0.03), (Mxfp4Weight, 0.27, 0.13), (Nvfp4Weight, 0.282, 0.1), (Int4Weight, 0.28, 0.1)],
+)
 def test_size_and_rounding(kind, share, error):
     weight = torch.randn(3, 200, 288).bfloat16()
     weight[1] = 0
@@ -231,7 +250,50 @@ def test_size_and_rounding(kind, share, error):
     assert torch.equal(kind.quantize(weight.mT.contiguous().mT).decode(), packed.decode())
 
 
-@formats
+@pytest.mark.triton
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("kind", [Nvfp4Weight, Int4Weight, *VARIANTS], ids=name_of)
+@pytest.mark.parametrize("experts", [16, 2], ids=["16 rows", "64 rows"])
+def test_the_loader_gives_each_value_exactly_both_ways_round(kind, experts):
+    """One-hot rows pick out each column and each row of a matrix whose sides fill no tile."""
+    w = kind.quantize(torch.randn(experts, 44, 144, device=DEVICE) * torch.rand(experts, 44, 1, device=DEVICE))
+    ops = kernels.select("triton", w.device, HALF)
+    for weight, want in ((w, w.decode(HALF)[1].T), (w.mT, w.decode(HALF)[1])):
+        plan = ops.plan_tiles(
+            ops.group_by_key(torch.ones(len(want), 1, dtype=torch.int64, device=DEVICE), experts), HALF
+        )
+        assert torch.equal(ops.matmul(plan, torch.eye(len(want), device=DEVICE, dtype=HALF), [weight]), want)
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("kind", VARIANTS, ids=name_of)
+@pytest.mark.slow_unless("torch")
+def test_other_blocks_and_groups(kind, backend):
+    """The up rows start within a block of scales, and one token would skip the sort in another format."""
+    problem = Packed(kind, 9, 80, 48, 3, 2, HALF, biased=True)
+    problem.assert_right(problem.solve(problem.packing(fused_experts), frozen=MATRICES, backend=backend))
+    one = Packed(kind, 1, 80, 48, 3, 2, HALF)
+    with torch.no_grad():
+        got = one.packing(fused_experts)(**one.arguments(one.tensors), backend=backend)
+    assert reference.relative_error(got, one.exact()["out"]) < TOLERANCE[HALF]
+
+
+@every_format
+def test_quantizing_again_keeps_the_format(kind):
+    old, new = torch.randn(2, 3, 40, 160, device=DEVICE)
+    packed = kind.quantize(old)
+    again = packed.requantize(new)
+    assert again.format == packed.format
+    assert [(t.shape, t.dtype) for t in again.tensors] == [(t.shape, t.dtype) for t in packed.tensors]
+    assert reference.relative_error(again.decode(), new) < (0.04 if isinstance(packed, Fp8Weight) else 0.15)
+
+
+def test_int4_keeps_groups_of_one_sign_and_of_zeros():
+    weight = torch.stack([torch.rand(64) + 1, -torch.rand(64) - 1, torch.zeros(64)])[None]
+    assert (Int4Weight.quantize(weight).decode() - weight).abs().max() < 0.075
+
+
+@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_every_code_is_decoded_exactly_inside_the_product(kind, dtype, backend):
     """With a one-hot activation, the output is a column of `w2`."""
@@ -268,6 +330,19 @@ FP8 = ones(2, 130, 32, dtype=torch.float8_e4m3fn)
         (lambda: Mxfp4Weight(ones(2, 4, 3, 16), ones(2, 4, 2)), r"scales must be \[2, 4, 3\]"),
         (lambda: Mxfp4Weight(ones(2, 4, 48), ones(2, 4, 3)), r"blocks must be \[E, out, in / 32, 16\]"),
         (lambda: Mxfp4Weight.quantize(torch.ones(1, 4, 40)), "multiple of 32, not 40"),
+        (lambda: Fp8Weight(FP8, torch.ones(2, 130, 1), (1, 0)), "positive integer, or -1 for the whole matrix, not 0"),
+        (lambda: Nvfp4Weight.quantize(torch.ones(1, 4, 40)), "multiple of 16, not 40"),
+        (lambda: Nvfp4Weight(ones(2, 130, 256), FP8, torch.ones(2, 3)), "3 values .* do not divide its 130 rows"),
+        (lambda: Nvfp4Weight(ones(2, 130, 256), FP8, torch.ones(3)), r"global_scale must be \[2\], not \[3\]"),
+        (lambda: Int4Weight(ones(2, 4, 48), torch.ones(2, 4, 2), group_size=32), r"scales must be \[2, 4, 3\]"),
+        (
+            lambda: Int4Weight(ones(2, 4, 48), torch.ones(2, 4, 3), None, ones(2, 96).int(), group_size=32),
+            "zero_points must be a tensor",
+        ),
+        (
+            lambda: (p := Packed(Int4Weight, 2, 32, 32, 2, 1)).solve(p.packing(fused_experts), precision="fp8"),
+            "precision='fp8' cannot be combined with NVFP4, int4",
+        ),
         (
             lambda: fused_experts(torch.ones(1, 130), torch.ones(2, 64, 130), Fp8Weight.quantize(FP8), None, None),
             "packed in the same format",

@@ -8,7 +8,17 @@ import torch
 from cases import FORMS, HALF, TOLERANCE, Problem, assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ep_moe import AllToAll, Fp8Weight, LoraWeight, Mxfp4Weight, Placement, fused_experts, reference
+from ep_moe import (
+    AllToAll,
+    Fp8Weight,
+    Int4Weight,
+    LoraWeight,
+    Mxfp4Weight,
+    Nvfp4Weight,
+    Placement,
+    fused_experts,
+    reference,
+)
 
 BASES = "w13", "gate", "up", "w2"
 
@@ -71,7 +81,10 @@ def test_random_sizes_and_frozen_parts(seed):
     assert_close(got, problem.exact(frozen=frozen), problem.dtype)
 
 
-@pytest.mark.parametrize(("packed", "tolerance"), [(Mxfp4Weight, TOLERANCE[HALF]), (Fp8Weight, 0.08)])
+@pytest.mark.parametrize(
+    ("packed", "tolerance"),
+    [*((kind, TOLERANCE[HALF]) for kind in (Mxfp4Weight, Nvfp4Weight, Int4Weight)), (Fp8Weight, 0.08)],
+)
 def test_a_packed_base(backend, packed, tolerance):
     """fp8 rounds the activations too."""
     problem = Adapted(9, 128, 64, 2, 2, HALF, ranks=dict(w13=4, w2=4), packed=packed)

@@ -110,9 +110,7 @@ def test_the_tiles_follow_the_gpu():
 
 
 def test_only_a_token_or_two_skip_the_sort():
-    w2 = plain(64, 8, 8)
-    assert [prefers_matvec(tokens, 4, w2) for tokens in (1, 2, 3)] == [True, True, False]
-    assert not prefers_matvec(1, 4, mxfp4())
+    assert [prefers_matvec(tokens, 4, 64) for tokens in (1, 2, 3)] == [True, True, False]
 
 
 def test_a_choice_is_made_once_for_any_token_count_and_storage(caplog):

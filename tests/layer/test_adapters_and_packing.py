@@ -5,7 +5,7 @@ import torch
 from cases import assert_close
 from hosts import make_mesh
 
-from ep_moe import Fp8Weight, MoE, MoEConfig, Mxfp4Weight, Placement, reference, simulate
+from ep_moe import Fp8Weight, Int4Weight, MoE, MoEConfig, Mxfp4Weight, Nvfp4Weight, Placement, reference, simulate
 from ep_moe.integrations.ddp import DistributedDataParallel
 from ep_moe.layer.packed import stored_packed
 from ep_moe.testing import on_ranks
@@ -37,7 +37,7 @@ def test_an_adapted_layer_equals_the_oracle(kind):
     factors = {name: getattr(experts, name).detach().double().requires_grad_() for name in FACTORS}
 
     def merged(name):
-        base = getattr(experts, name) if kind is None else stored_packed(experts, name).decode()
+        base = getattr(experts, name) if kind is None else stored_packed(experts, name)[0].decode()
         return base.double() + 1.5 * factors[f"{name}_lora_b"] @ factors[f"{name}_lora_a"]
 
     biases = dict(b13=experts.b13.double(), b2=experts.b2.double())
@@ -48,7 +48,7 @@ def test_an_adapted_layer_equals_the_oracle(kind):
     assert_close(got | dict(out=out), {name: f.grad for name, f in factors.items()} | dict(out=want), torch.float32)
 
 
-@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
+@pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight, Nvfp4Weight, Int4Weight])
 def test_a_packed_layer_is_near_the_plain_one_and_survives_a_cast(kind):
     layer = MoE(CONFIG)
     x = torch.randn(9, 32)
@@ -57,10 +57,12 @@ def test_a_packed_layer_is_near_the_plain_one_and_survives_a_cast(kind):
     packed = layer(x)
     assert 0 < reference.relative_error(packed, plain) < 0.35
     codes = layer.experts.w2_codes_0.clone()
+    values = stored_packed(layer.experts, "w2")[0].decode()
     assert torch.equal(layer.bfloat16().experts.w2_codes_0, codes)
+    assert torch.equal(stored_packed(layer.experts, "w2")[0].decode(), values)
 
 
-@pytest.mark.parametrize("kind", [None, Fp8Weight])
+@pytest.mark.parametrize("kind", [None, Fp8Weight, Nvfp4Weight, Int4Weight])
 def test_training_across_ranks_equals_one_process_and_resumes(kind, tmp_path):
     batches = torch.randn(2, 2, 5, 32)  # [step, rank, tokens, hidden]
 
@@ -104,7 +106,7 @@ def test_what_a_layer_cannot_hold_is_refused_and_changes_nothing():
         layer.add_lora(2)
     with pytest.raises(ValueError, match="multiple of 32"):
         layer.quantize(Mxfp4Weight)
-    with pytest.raises(TypeError, match="Fp8Weight or Mxfp4Weight"):
+    with pytest.raises(TypeError, match="one of Fp8Weight, Mxfp4Weight"):
         layer.quantize("fp8")
     assert list(layer.state_dict()) == names
     assert layer.experts.w2.requires_grad

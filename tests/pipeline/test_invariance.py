@@ -11,10 +11,12 @@ from transports import with_room
 from ep_moe import (
     AllToAll,
     Fp8Weight,
+    Int4Weight,
     LoraWeight,
     MoE,
     MoEConfig,
     Mxfp4Weight,
+    Nvfp4Weight,
     Phases,
     Placement,
     RouterConfig,
@@ -34,6 +36,7 @@ ROUTERS = {
     "grouped": RouterConfig("sigmoid", scale=2.5, selection_bias=True, num_groups=2),
     "unnormalized": RouterConfig(normalize=False),
 }
+QUANTIZERS = [kind.quantize for kind in (Fp8Weight, Mxfp4Weight, Nvfp4Weight, Int4Weight)]
 
 
 def assert_invariant(run, *inputs, sizes=(1, 3, 17)):
@@ -93,9 +96,8 @@ def test_the_experts_are_right_and_ignore_the_batch(backend, dtype, form):
     assert_experts_invariant(problem, backend)
 
 
-@pytest.mark.parametrize(
-    "convert", [Fp8Weight.quantize, Mxfp4Weight.quantize, with_adapter], ids=["fp8", "mxfp4", "lora"]
-)
+@pytest.mark.parametrize("convert", [*QUANTIZERS, with_adapter], ids=["fp8", "mxfp4", "nvfp4", "int4", "lora"])
+@pytest.mark.slow_unless("torch|fp8|mxfp4|lora")
 def test_packed_and_adapted_experts_ignore_the_batch(backend, convert):
     assert_experts_invariant(Problem(40, 128, 128, 2, 2, HALF), backend, convert, sizes=(1, 9))
 
@@ -209,7 +211,7 @@ def test_a_transport_of_ones_own_must_have_room_for_every_assignment():
     [
         *((form, torch.bfloat16, None) for form in ("stacked", "paired", "gpt-oss")),
         *(("stacked", dtype, None) for dtype in (torch.float16, torch.float32)),
-        *(("stacked", torch.bfloat16, convert) for convert in (Fp8Weight.quantize, Mxfp4Weight.quantize, with_adapter)),
+        *(("stacked", torch.bfloat16, convert) for convert in (*QUANTIZERS, with_adapter)),
     ],
 )
 def test_every_height_of_tile_gives_the_same_bits(form, dtype, convert):

@@ -226,6 +226,8 @@ def main(architecture, hopper):
     packed_forward(ep_moe.Fp8Weight, 512).backward()
     packed_forward(ep_moe.Fp8Weight, 1, trained=False)
     packed_forward(ep_moe.Mxfp4Weight, 8).backward()
+    packed_forward(ep_moe.Nvfp4Weight, 8, trained=False)
+    packed_forward(ep_moe.Int4Weight, 8, trained=False)
     step(64, torch.bfloat16, "x", paired=True)
     step(1, torch.bfloat16, "x")
     step(1, torch.bfloat16)

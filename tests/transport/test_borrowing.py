@@ -19,8 +19,10 @@ from transports import conform
 from ep_moe import (
     AllToAll,
     Fp8Weight,
+    Int4Weight,
     LoraWeight,
     Mxfp4Weight,
+    Nvfp4Weight,
     Placement,
     StaticAllToAll,
     TransportConfig,
@@ -120,7 +122,7 @@ def test_the_triton_kernels(name, waves):
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-@pytest.mark.parametrize("packing", [None, Mxfp4Weight, Fp8Weight])
+@pytest.mark.parametrize("packing", [None, Mxfp4Weight, Fp8Weight, Nvfp4Weight, Int4Weight])
 @pytest.mark.parametrize(("name", "waves"), [("all_to_all", 1), ("streamed", 3), ("static", 2)])
 def test_lora_on_plain_and_packed_weights(name, waves, packing):
     problem = uneven(60, 128, 128, 9, 2)
@@ -228,7 +230,7 @@ def test_calls_that_autograd_records(name, call, options, chunks, frozen):
     assert_close(got, problem.exact(frozen=frozen), problem.dtype)
 
 
-@pytest.mark.parametrize("packing", [Mxfp4Weight, Fp8Weight])
+@pytest.mark.parametrize("packing", [Mxfp4Weight, Fp8Weight, Nvfp4Weight, Int4Weight])
 def test_packed_weights_under_the_callers_activation(packing):
     problem = uneven(20, 128, 128, 4, 2, activation=own_activation)
 

@@ -14,8 +14,10 @@ from transports import KINDS, conform, with_room
 from ep_moe import (
     AllToAll,
     Fp8Weight,
+    Int4Weight,
     LoraWeight,
     Mxfp4Weight,
+    Nvfp4Weight,
     Placement,
     StaticAllToAll,
     TransportConfig,
@@ -83,7 +85,7 @@ def test_the_triton_kernels_give_the_same_bits_too(kind):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-@pytest.mark.parametrize("form", [None, Fp8Weight, Mxfp4Weight])
+@pytest.mark.parametrize("form", [None, Fp8Weight, Mxfp4Weight, Nvfp4Weight, Int4Weight])
 def test_packed_weights_and_adapters_in_waves(form, rank):
     tokens = [400, 500] if GPU else [5, 9]
     problem = Problem(sum(tokens), 128, 128, 8, 3, torch.bfloat16)

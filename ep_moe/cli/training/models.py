@@ -88,7 +88,7 @@ def _stored_keys(args: argparse.Namespace) -> list[str]:
 
 
 def _keeps_experts_packed(args: argparse.Namespace, stored: list[str]) -> bool:
-    """Packed experts neither train nor export. They serve an adapter, or a few layers that go to a checkpoint alone."""
+    """Packed experts do not train. They serve an adapter, or a few layers that go to a checkpoint alone."""
     if args.lora:
         return True
     if stored:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ep_moe.experts.adapters import LoraWeight
 from ep_moe.integrations.transformers.packing import matrix_names, packed_weight
-from ep_moe.integrations.transformers.records import experts_record
+from ep_moe.layer.packed import is_packed
 from ep_moe.layer.shard import local_weight
 from ep_moe.options import ExpertOptions
 
@@ -60,7 +60,7 @@ def runner_arguments(
 ) -> tuple[Any, ...]:
     """The arguments of an `ExpertRunner` for one forward. `num_experts` is None if the module holds them all."""
     up, down = matrix_names(module)
-    if experts_record(module).packed_parts:
+    if is_packed(module):
         w13 = packed_weight(module, up)
         w2 = packed_weight(module, down)
     else:

@@ -1,17 +1,14 @@
 """Experts that stay packed inside a transformers model."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ep_moe.formats import Fp8Weight, Mxfp4Weight, PackedWeight
-from ep_moe.integrations.transformers.records import experts_record, is_packed
-from ep_moe.layer.packed import store_packed, stored_packed
-
-FORMATS: dict[str, type[PackedWeight]] = {"fp8": Fp8Weight, "mxfp4": Mxfp4Weight}
+from ep_moe.formats import Fp8Weight, PackedWeight
+from ep_moe.layer.packed import Reader, is_packed, packed_shape, remove_packed, store_packed, stored_packed
+from ep_moe.layer.shard import local_weight
 
 
 def matrix_names(module: Any) -> tuple[str, str]:
@@ -26,15 +23,18 @@ def quantize_experts(module: Any, kind: type[PackedWeight]) -> None:
 
 def unpack_experts(module: Any, dtype: torch.dtype) -> None:
     for name in matrix_names(module):
-        parts = _packed_parts(module, name)
-        weight = torch.cat(
-            [torch.cat([part[e : e + 1].decode(dtype) for e in range(len(part) or 1)]) for part in parts], 1
-        )
-        for number, role in itertools.product(range(len(parts)), ("codes", "scales")):
-            delattr(module, f"{name}_{role}_{number}")
-        weight = weight.mT.contiguous() if module.is_transposed else weight
+        weight = decoded_matrix(module, name, dtype)
+        remove_packed(module, name)
         setattr(module, name, nn.Parameter(weight, requires_grad=False))
-    experts_record(module).packed_parts.clear()
+
+
+def decoded_matrix(module: Any, name: str, dtype: torch.dtype, read: Reader = local_weight) -> Tensor:
+    """This rank's packed experts, as plain transformers would hold them."""
+    parts = stored_packed(module, name, read)
+    weight = torch.empty(len(parts[0]), *matrix_shape(module, name), dtype=dtype, device=parts[0].device)
+    for e, expert in enumerate(weight.mT if module.is_transposed else weight):
+        expert.copy_(torch.cat([part[e : e + 1].decode(dtype)[0] for part in parts]))
+    return weight
 
 
 def matrix_shape(module: Any, name: str) -> tuple[int, int]:
@@ -42,8 +42,7 @@ def matrix_shape(module: Any, name: str) -> tuple[int, int]:
     if not is_packed(module):
         weight = getattr(module, name)
         return getattr(weight, "ds_shape", weight.shape)[1:]  # ZeRO 3 leaves an empty tensor between calls.
-    parts = _packed_parts(module, name)
-    rows, columns = sum(part.shape[1] for part in parts), parts[0].shape[2]
+    rows, columns = packed_shape(module, name)
     return (columns, rows) if module.is_transposed else (rows, columns)
 
 
@@ -71,8 +70,11 @@ def install_stored(module: Any, prefix: str, packed: Mapping[str, list[PackedWei
 
 
 def _transposed(weight: PackedWeight) -> PackedWeight:
-    """MXFP4's blocks run along the input alone, so it has no other layout."""
-    return Fp8Weight(*(part.mT.contiguous() for part in weight.tensors)) if isinstance(weight, Fp8Weight) else weight
+    """4-bit codes run along the input alone, so they have no other layout."""
+    if not isinstance(weight, Fp8Weight):
+        return weight
+    rows, columns = weight.block
+    return Fp8Weight(weight.data.mT.contiguous(), weight.scale.mT.contiguous(), (columns, rows))
 
 
 def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> None:
@@ -80,14 +82,9 @@ def _install(module: nn.Module, name: str, parts: Sequence[PackedWeight]) -> Non
     if getattr(module, name).is_meta:
         raise NotImplementedError("packed experts cannot be offloaded; keep their layers on a device in device_map")
     store_packed(module, name, parts)
-    experts_record(module).packed_parts[name] = len(parts)
 
 
 def packed_weight(module: nn.Module, name: str) -> Any:
     """What `_install` was given, as `fused_experts` takes it."""
-    parts = _packed_parts(module, name)
+    parts = stored_packed(module, name)
     return parts[0] if len(parts) == 1 else tuple(parts)
-
-
-def _packed_parts(module: nn.Module, name: str) -> list[PackedWeight]:
-    return [stored_packed(module, name, number) for number in range(experts_record(module).packed_parts[name])]

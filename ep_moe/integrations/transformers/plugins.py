@@ -15,6 +15,7 @@ from ep_moe.integrations.host_options import HostOptions, build_runner, checked_
 from ep_moe.integrations.transformers.interface import Factors, check_servable, experts_per_row, runner_arguments
 from ep_moe.integrations.transformers.records import experts_record
 from ep_moe.integrations.transformers.runners import options_for
+from ep_moe.layer.packed import is_packed
 from ep_moe.layer.tensor_parallel import TokenSplit
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline.runner import ExpertRunner, share_error
@@ -67,7 +68,7 @@ class Plugin:
     @torch.compiler.disable
     def _build_runner(self, module: Any) -> ExpertRunner:
         record = experts_record(module)
-        if not record.packed_parts:
+        if not is_packed(module):
             check_servable(module, type(module).__name__)
         options, probe = options_for(module, self.chosen)
         runner = ExpertRunner(options)

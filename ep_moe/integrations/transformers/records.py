@@ -1,6 +1,6 @@
 """All that ep_moe keeps on transformers' objects: one record on a model, and one on each module of experts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -26,7 +26,6 @@ class ExpertsRecord:
     # it was built for.
     runner: ExpertRunner | None = None
     plugin_key: str = ""
-    packed_parts: dict[str, int] = field(default_factory=dict)  # A packed matrix is whole (1), or a gate and an up (2).
 
     def probe_holds_for(self, module: nn.Module) -> bool:
         return self.probe is not None and self.probe.holds_for(module)
@@ -48,9 +47,3 @@ def experts_record(module: nn.Module) -> ExpertsRecord:
         record = ExpertsRecord()
         setattr(module, _ATTRIBUTE, record)
     return record
-
-
-def is_packed(module: nn.Module) -> bool:
-    """Takes any module, and leaves no record on it."""
-    record = vars(module).get(_ATTRIBUTE)
-    return isinstance(record, ExpertsRecord) and bool(record.packed_parts)

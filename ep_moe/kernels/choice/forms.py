@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.formats import Fp8Weight, Transposed
+from ep_moe.formats import Format, Transposed
 from ep_moe.kernels.types import Hardware, Weight
 
 Operation = Literal[
@@ -15,12 +15,13 @@ TMA_ALIGNMENT = 16  # TMA needs addresses and strides that are multiples of this
 
 
 class WeightForm(NamedTuple):
-    format: Literal["plain", "fp8", "mxfp4"]
+    format: str  # "plain", or the name of its `packing`
     shape: tuple[int, ...]  # [E, N, K]
     strides: tuple[int, ...]  # A packed weight has none, since it is always contiguous.
     itemsize: int
     aligned: bool = True  # whether its address suits TMA
     transposed: bool = False  # whether it is the transpose of a packed weight
+    packing: Format | None = None
 
     @property
     def mT(self) -> "WeightForm":
@@ -72,11 +73,11 @@ class TmaView(NamedTuple):
 def weight_fields(w: Weight) -> tuple:
     """The fields of the `WeightForm` of `w`. Every call makes these, and a plain tuple is cheaper than a named one."""
     if isinstance(w, Tensor):
-        return "plain", w.shape, w.stride(), w.itemsize, w.data_ptr() % TMA_ALIGNMENT == 0, False
+        return "plain", w.shape, w.stride(), w.itemsize, w.data_ptr() % TMA_ALIGNMENT == 0, False, None
     stored = w.mT if isinstance(w, Transposed) else w
-    codes, _ = stored.tensors
-    name = "fp8" if isinstance(stored, Fp8Weight) else "mxfp4"
-    return name, w.shape, (), 1, codes.data_ptr() % TMA_ALIGNMENT == 0, stored is not w
+    packing = stored.format
+    is_aligned = stored.tensors[0].data_ptr() % TMA_ALIGNMENT == 0
+    return packing.name, w.shape, (), 1, is_aligned, stored is not w, packing
 
 
 def strides_suit_tma(strides: tuple[int, ...], itemsize: int) -> bool:

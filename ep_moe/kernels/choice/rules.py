@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from ep_moe.formats import FP8_BLOCK, Matrices, Mxfp4Weight
+from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.choice import tilings
 from ep_moe.kernels.choice.forms import GemmForm, TmaView, WeightForm, tma_view
 from ep_moe.kernels.choice.tilings import Tiling
@@ -54,9 +54,9 @@ class Choice:
         return f"{self.form}: {kernel}, because {self.reason}"
 
 
-def prefers_matvec(tokens: int, top_k: int, w2: Matrices) -> bool:
-    """Whether so few tokens share an expert that inference should skip the sort. MXFP4 has no such kernels."""
-    return (tokens == 1 or 8 * tokens * top_k <= w2.shape[0]) and not isinstance(w2, Mxfp4Weight)
+def prefers_matvec(tokens: int, top_k: int, experts: int) -> bool:
+    """Whether so few tokens share an expert that inference should skip the sort."""
+    return tokens == 1 or 8 * tokens * top_k <= experts
 
 
 def choose(form: GemmForm) -> Choice:

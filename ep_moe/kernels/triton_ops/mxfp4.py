@@ -35,11 +35,23 @@ def decode(codes: tl.tensor, exponents: tl.tensor) -> tl.tensor:
         # The first multiplication puts a code in each half of the word, and the second copies it onto both fields.
         values = as_halves(scaled((codes.to(tl.int32) * 0x1001 & 0x000F000F) * 0x1040 & FIELDS, scales))
     else:
-        nibbles = tl.join(codes, codes >> 4).to(tl.uint16).reshape(ROWS, GROUPS, BLOCK)
-        halves = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
-        scales = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        values = halves.to(tl.float32) * 2.0**14 * scales[:, :, None]
+        nibbles = tl.join(codes, codes >> 4).reshape(ROWS, GROUPS, BLOCK)
+        values = values_of(nibbles) * powers_of(exponents)[:, :, None]
     return values.reshape(ROWS, GROUPS * BLOCK)
+
+
+@triton.jit
+def values_of(nibbles: tl.tensor) -> tl.tensor:
+    """The e2m1 value in each byte's low four bits, in fp32."""
+    nibbles = nibbles.to(tl.uint16)
+    halves = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
+    return halves.to(tl.float32) * 2.0**14
+
+
+@triton.jit
+def powers_of(exponents: tl.tensor) -> tl.tensor:
+    """The values of e8m0 bytes, in fp32."""
+    return tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
 
 
 @triton.jit

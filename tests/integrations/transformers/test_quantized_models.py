@@ -9,6 +9,7 @@ import torch
 
 from ep_moe import Fp8Weight, Mxfp4Weight, integrations, reference, simulate
 from ep_moe.cli import main
+from ep_moe.formats import FORMATS
 
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
@@ -94,16 +95,20 @@ def test_fp8_under_another_config(changes, tmp_path):
     assert assert_decodes_to(tmp_path, want) == {Fp8Weight}
 
 
-def test_qwen3_vl_stacks_its_fp8_experts_transposed(tmp_path):
+def write_qwen3_vl(folder):
     want = families.tiny_vision_language_model("qwen3_vl_moe", **SIZES, moe_intermediate_size=128, **families.MROPE)
-    want.save_pretrained(tmp_path)
-    state = safetensors.load_file(tmp_path / "model.safetensors")
+    want.save_pretrained(folder)
+    state = safetensors.load_file(folder / "model.safetensors")
     for key, weight in want.named_parameters():
         if ".experts." in key:  # gate_up_proj is square
             weight.data = (packed := Fp8Weight.quantize(weight)).decode()
             state[key], state[f"{key}_scale_inv"] = (tensor.mT.contiguous() for tensor in packed.tensors)
-    rewrite(tmp_path, state, **FP8)
-    assert assert_decodes_to(tmp_path, want) == {Fp8Weight}
+    rewrite(folder, state, **FP8)
+    return want
+
+
+def test_qwen3_vl_stacks_its_fp8_experts_transposed(tmp_path):
+    assert assert_decodes_to(tmp_path, write_qwen3_vl(tmp_path)) == {Fp8Weight}
 
 
 @pytest.mark.parametrize("kind", [Fp8Weight, Mxfp4Weight])
@@ -122,7 +127,7 @@ def test_deepseek_v4_has_exponents_for_scales(kind, tmp_path):
     assert assert_decodes_to(tmp_path, dequantized(tmp_path, fp8=True)) == {kind}
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.int8, torch.uint8])
 def test_codes_with_unknown_scales_are_not_taken_for_weights(dtype, tmp_path):
     families.tiny_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
     state = safetensors.load_file(tmp_path / "model.safetensors")
@@ -155,26 +160,21 @@ def test_a_bad_scale_is_named(fp8, suffix, change, message, tmp_path):
 
 
 def test_what_is_refused(tmp_path):
-    state = write_mxfp4(tmp_path)
+    write_mxfp4(tmp_path)
+    families.tiny_model("mixtral").save_pretrained(tmp_path / "plain")
 
     def on_rank(group):
         with pytest.raises(ValueError, match="quantized already"):
             from_pretrained(tmp_path, group, quantize="fp8")
-        with pytest.raises(NotImplementedError, match="packed experts is not exported"):
-            integrations.transformers.export(from_pretrained(tmp_path, group), tmp_path / "out")
-        for settings, message in [
-            (dict(quant_method="awq"), "with awq"),
-            (dict(quant_method="fp8"), "weight_block_size"),
-        ]:
-            rewrite(tmp_path, state, **settings)
-            with pytest.raises(NotImplementedError, match=message):
-                from_pretrained(tmp_path, group)
+        model = from_pretrained(tmp_path / "plain", group, quantize="int4")
+        with pytest.raises(ValueError, match=r"repack=True needs a model .* from a quantized checkpoint"):
+            integrations.transformers.export(model, tmp_path / "out", repack=True)
 
     simulate(on_rank, 1)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("fp8", Fp8Weight), ("mxfp4", Mxfp4Weight)])
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize(("name", "kind"), FORMATS.items())
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "mixtral"])
 def test_packing_while_loading(name, kind, family, tmp_path, capsys):
     plain = families.tiny_model(family, **SIZES, num_local_experts=3)
     for part in (plain, families.word_tokenizer()):
@@ -212,6 +212,35 @@ def test_tuning_around_frozen_experts(layout, tmp_path, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses == sorted(losses, reverse=True)
     assert len(losses) == 4
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_vl_moe"])
+def test_a_stack_or_a_list_of_experts_is_exported_with_its_bytes_or_packed_again(family, tmp_path):
+    """gpt-oss and Qwen3-VL each have a square projection, which their plain checkpoints store transposed."""
+    source = tmp_path / "source"
+    if family == "qwen3_vl_moe":
+        write_qwen3_vl(source)
+    else:
+        write_mxfp4(source) if family == "gpt_oss" else write_fp8(source, family)
+
+    def experts_of(folder, group, scale=1):
+        model = from_pretrained(folder, group, dtype=torch.float32, quantization_config=dict(dequantize=True))
+        matrices = [weight for key, weight in model.named_parameters() if ".experts." in key and weight.dim() == 3]
+        return model, torch.cat([weight.data.mul_(scale).flatten() for weight in matrices])
+
+    def on_rank(group):
+        export = integrations.transformers.export
+        export(from_pretrained(source, group, dtype=torch.float32), tmp_path / "same")
+        model, want = experts_of(source, group, scale=2)
+        export(model, tmp_path / "doubled", repack=True)
+        assert reference.relative_error(experts_of(tmp_path / "doubled", group)[1], want) < 1e-6
+
+    simulate(on_rank, 2)
+    want = safetensors.load_file(source / "model.safetensors")
+    got = {
+        key: t for file in (tmp_path / "same").glob("*.safetensors") for key, t in safetensors.load_file(file).items()
+    }
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def shapes(folder):

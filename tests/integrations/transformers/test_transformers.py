@@ -100,14 +100,14 @@ def test_as_a_plug_in_of_transformers_own_parallelism(tmp_path):
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_a_rank_reads_only_its_experts(family, tmp_path):
     from ep_moe.integrations.transformers.interface import expert_modules
-    from ep_moe.integrations.transformers.loading.files import read_checkpoint, take_share
+    from ep_moe.integrations.transformers.loading.files import read_checkpoint, take_state
 
     plain = tiny_model(family, num_local_experts=6)
     plain.save_pretrained(tmp_path)
     checkpoint = read_checkpoint([str(tmp_path / "model.safetensors")], plain)
-    share = take_share(checkpoint, plain, dict.fromkeys(expert_modules(plain), range(2, 4)))
+    share = take_state(checkpoint, plain, dict.fromkeys(expert_modules(plain), range(2, 4)), (), torch.float32)
     experts = sum(p.numel() for name, p in plain.named_parameters() if ".experts." in name)
-    assert sum(t.numel() for t, _ in share.values()) == plain.num_parameters() - experts + experts // 3
+    assert sum(t.numel() for t in share.values()) == plain.num_parameters() - experts + experts // 3
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])

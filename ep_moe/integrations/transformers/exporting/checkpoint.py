@@ -28,8 +28,9 @@ from ep_moe.integrations.transformers.exporting.plain import (
     plain_sources,
     trained_sources_around,
 )
+from ep_moe.integrations.transformers.exporting.repacking import Repacker, choose_repacker
 from ep_moe.integrations.transformers.exporting.staging import write_aside
-from ep_moe.integrations.transformers.records import is_packed, origin_of
+from ep_moe.integrations.transformers.records import origin_of
 from ep_moe.layer.model import audit_experts, require_all_experts
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
@@ -37,29 +38,39 @@ _WRAPPER_FILE = "wrapper/model.safetensors"
 _log = logging.getLogger("ep_moe")
 
 
-def export(model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None) -> None:
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None, *, repack: bool = False
+) -> None:
     """`save_pretrained` for a parallelized model, which may be under DDP, FSDP2 or DeepSpeed.
 
     A collective over `group`, by default all ranks, which must see the same `folder`. That must hold no model, and is
     left as it was if the export fails. The layers' experts go to the ranks in turn, so that a rank holds one whole
     layer at a time, in CPU memory. Of a `PeftModel`, only the adapter is written. The tokenizer and processor files
     that the model was published with are copied.
+
+    A model from a quantized checkpoint is written in that one's format, with its bytes. If a weight that was packed
+    has changed, all are written in the model's dtype instead, unless `repack` has the changed ones quantized again.
     """
-    write_model(model, Path(folder), Ranks(group), tokenizer=None, replace=False)
+    write_model(model, Path(folder), Ranks(group), tokenizer=None, replace=False, repack=repack)
 
 
-def write_model(model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, replace: bool) -> None:
+def write_model(
+    model: nn.Module, folder: Path, ranks: Ranks, tokenizer: Any, replace: bool, repack: bool = False
+) -> None:
     """With no `tokenizer`, the folder keeps its own, or gets the one that the model was published with."""
     ranks.on_each(lambda: require_all_experts(model, ranks.group))
     pretrained = require_exportable(model)
     adapted = peft_part(model)
     ranks.on_each(lambda: audit_experts(model, only_weights=True))
+    if repack and adapted is not None:
+        raise ValueError("an export of a PeftModel has only its adapter; for repack=True, call merge_and_unload first")
+    repacker = choose_repacker(pretrained, repack, ranks) if adapted is None else None
 
     def write(stage: Path) -> None:
-        ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder))
+        ranks.on_first(lambda: write_companions(origin_of(pretrained), tokenizer, stage, folder, repacker is not None))
         _write_wrapper(model, pretrained if adapted is None else adapted, stage, ranks)
         if adapted is None:
-            _Writer(pretrained, stage, ranks).write()
+            _Writer(pretrained, stage, ranks, repacker).write()
         else:
             from ep_moe.integrations.transformers.peft.saving import write_adapter
 
@@ -95,11 +106,6 @@ def require_plain_weights(whole: nn.Module) -> Any:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
     if peft_part(whole) is not None:  # Only its adapter is written.
         return model
-    if any(map(is_packed, model.modules())):
-        raise NotImplementedError(
-            "a model with packed experts is not exported; train an adapter, or load it with "
-            "quantization_config=Mxfp4Config(dequantize=True) or FineGrainedFP8Config(dequantize=True)"
-        )
     if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
         raise NotImplementedError("a model that transformers has quantized is not exported; train an adapter")
     if getattr(model, "_hf_peft_config_loaded", False):
@@ -154,8 +160,9 @@ def _write_configs(model: Any, config: Any, folder: Path) -> None:
 class _Writer:
     """One file has the dense weights, and each other a layer's experts."""
 
-    def __init__(self, model: Any, stage: Path, ranks: Ranks) -> None:
+    def __init__(self, model: Any, stage: Path, ranks: Ranks, repacker: Repacker | None) -> None:
         self.model = model
+        self.repacker = repacker
         self.stage = stage
         self.ranks = ranks
         self.origin = origin_of(model)
@@ -182,6 +189,12 @@ class _Writer:
                 for field in filter(vars(part).get, _PREDICTION_LAYERS):
                     _log.warning("The model has no multi-token prediction layer, so the export's %s is 0", field)
                     setattr(part, field, 0)
+        if self.repacker is not None:
+            quantization = self.repacker.quantization
+            if quantization.text_settings:
+                config.get_text_config().quantization_config = quantization.text_settings
+            if quantization.settings:
+                config.quantization_config = quantization.settings
         _write_configs(self.model, config, self.stage)
 
     def _write_experts(self) -> None:
@@ -217,14 +230,30 @@ class _Writer:
 
     def _write_file(self, number: int, state: dict[str, Tensor]) -> None:
         state = self.origin.layout.arrange(self.outline, state)
-        if number == 0:
-            for key, weight in self.origin.unused.items():
-                if key not in state and key not in self.written:
-                    state[key] = weight if isinstance(weight, Tensor) else weight.decode(self.model.dtype).squeeze(0)
+        unused = self._unused(state) if number == 0 else {}
+        if self.repacker is not None:
+            state = self.repacker.pack(state)
+        state |= unused
         file = f"model-{number + 1:05d}-of-{len(self.layers) + 1:05d}.safetensors"
         save_file(_unshared(state), self.stage / file, {"format": "pt"})
         flush(self.stage / file)  # Only this rank's machine can, on a shared file system.
         self.written |= {key: (file, tensor.nbytes) for key, tensor in state.items()}
+
+    def _unused(self, dense: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the source had beside the model's own tensors."""
+        unused = {}
+        for key, weight in self.origin.unused.items():
+            if key in dense or key in self.written:
+                continue
+            if isinstance(weight, Tensor):
+                unused[key] = weight
+            elif self.repacker is None:
+                unused[key] = weight.decode(self.model.dtype)
+            else:
+                unused |= weight.tensors
+        if self.repacker is not None:
+            unused |= self.repacker.accessories_for([*dense, *self.written, *unused])
+        return unused
 
     def _write_index(self) -> None:
         index = {

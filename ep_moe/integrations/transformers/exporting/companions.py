@@ -21,18 +21,21 @@ _TOKENIZER = (
 )
 _TEMPLATES = ("chat_template*", "additional_chat_templates/*.jinja")
 _OTHERS = ("*processor*.json", "*_config.json", "*.py", "LICEN[CS]E*", "NOTICE*", "USAGE_POLICY*", "USE_POLICY*")
-_STALE = ("*quant*.json", "adapter_config.json", "generation_config.json")
+_QUANTIZATION = "*quant*.json"
+_STALE = ("adapter_config.json", "generation_config.json")
 _log = logging.getLogger("ep_moe")
 
 
-def write_companions(origin: Origin, tokenizer: Any, stage: Path, folder: Path) -> None:
+def write_companions(origin: Origin, tokenizer: Any, stage: Path, folder: Path, is_quantized: bool) -> None:
     """Write to `stage` what `folder` needs. `tokenizer` comes first, then the folder's own files, then the origin's."""
     source = _published_folder(origin)
     if source is not None:
+        wanted = [*_TOKENIZER, *_TEMPLATES, *_OTHERS]
         left_out = [*_STALE, *_superseded(source, tokenizer, folder)]
+        (wanted if is_quantized else left_out).append(_QUANTIZATION)
         for path in (*source.glob("*"), *source.glob("additional_chat_templates/*")):
             name = path.relative_to(source).as_posix()
-            is_wanted = _matches(name, (*_TOKENIZER, *_TEMPLATES, *_OTHERS)) and not _matches(name, left_out)
+            is_wanted = _matches(name, wanted) and not _matches(name, left_out)
             if is_wanted and path.is_file() and not (folder / name).exists():
                 (stage / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, stage / name)
@@ -81,7 +84,7 @@ def _download(origin: Origin) -> None:
     """The Hub's cache has only the files that were asked for, which a processor's seldom are."""
     options = dict(origin.hub_options)
     subfolder = Path(options.pop("subfolder", None) or "")
-    patterns = [(subfolder / pattern).as_posix() for pattern in (*_TOKENIZER, *_TEMPLATES, *_OTHERS)]
+    patterns = [(subfolder / pattern).as_posix() for pattern in (*_TOKENIZER, *_TEMPLATES, *_OTHERS, _QUANTIZATION)]
     try:
         snapshot_download(origin.name, allow_patterns=patterns, **options)
     except Exception as error:  # No failure of the network is worth the trained weights.

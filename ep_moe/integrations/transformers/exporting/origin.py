@@ -7,7 +7,8 @@ from typing import Any, Self
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ep_moe.formats import PackedWeight
+from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix
+from ep_moe.integrations.transformers.quantized.source import PackedSource
 
 _PLACE_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder")  # A token must never reach a pickle.
 
@@ -45,10 +46,11 @@ class Origin:
     layout: Layout = Layout()
     # What the model's class has no use for, such as a multi-token prediction layer. It stays mapped from its files,
     # and so takes no memory, until an export writes it back.
-    unused: dict[str, Tensor | PackedWeight] = field(default_factory=dict)
+    unused: dict[str, Tensor | PackedMatrix] = field(default_factory=dict)
     # If the class loads one part of a multimodal checkpoint, this is the config of all parts.
     outer_config: Any = None
     generation_settings: dict[str, Any] | None = None
+    packed: PackedSource | None = None  # It is set if the checkpoint is quantized.
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

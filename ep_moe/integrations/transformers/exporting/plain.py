@@ -13,8 +13,10 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ep_moe.dtensors import is_dtensor
+from ep_moe.integrations.transformers.packing import decoded_matrix, matrix_names
 from ep_moe.integrations.transformers.records import origin_of
 from ep_moe.layer.model import expert_parameters
+from ep_moe.layer.packed import is_packed, packed_keys
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.training.state import named_tensors, plain_name
@@ -58,6 +60,8 @@ def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
             layout = layout or (sources[name].layout if name in sources else None)
         sources[name] = Source(functools.partial(_read, model, name, layout is not None), layout)
     for prefix, layer in model.named_modules():
+        if is_packed(layer):
+            _unpack(sources, plain_name(prefix), layer, model.dtype)
         if getattr(layer, "_is_autoep_layer", False):
             _undo_autoep(sources, prefix, layer, wanted)
     if (missing := wanted.keys() - sources.keys()) and (unknown := sources.keys() - wanted.keys()):
@@ -105,6 +109,17 @@ def own_experts(tensor: Any) -> Tensor:
     if is_dtensor(tensor):
         tensor = tensor.redistribute(placements=[*[Replicate()] * (tensor.device_mesh.ndim - 1), Shard(0)]).to_local()
     return tensor.detach().as_subclass(Tensor)  # A `state_dict` gives a subclass that refuses to be sent or saved.
+
+
+def _unpack(sources: dict[str, Source], prefix: str, experts: Any, dtype: torch.dtype) -> None:
+    """Put each decoded matrix in place of its codes and scales."""
+
+    def read(module: nn.Module, key: str) -> Tensor:
+        return _read(module, key, is_expert=True)
+
+    for name in matrix_names(experts):
+        codes, *_ = [sources.pop(f"{prefix}.{key}") for key in packed_keys(experts, name)]
+        sources[f"{prefix}.{name}"] = codes._replace(read=functools.partial(decoded_matrix, experts, name, dtype, read))
 
 
 def _undo_autoep(sources: dict[str, Source], prefix: str, layer: Any, wanted: dict[str, Tensor]) -> None:

@@ -3,23 +3,24 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ep_moe.formats import PackedWeight
 from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.loading.quantized import pair_with_scales
+from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix, pair_with_scales
+from ep_moe.integrations.transformers.quantized.settings import READABLE, Quantization
+from ep_moe.integrations.transformers.quantized.source import mapped_tensors, open_files
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_PACKED_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}  # `packing` does just these in their place.
+PACKED_OPERATIONS = frozenset({"MergeModulelist", "Concatenate", "Transpose"})  # We do just these in their place.
+_FOR_ACTIVATIONS = re.compile(r"[._]((input|output|activation|[qkv]|kv)_(global_scale|scale|zero_point)|qscale_act)$")
 
 
 class Place(NamedTuple):
@@ -28,17 +29,18 @@ class Place(NamedTuple):
     parameter: str | None  # None if the model has no use for it
     part: int = 0  # 1 for an up projection that is stored apart from its gate
     expert: int | None = None  # None for a stack of them all, or a dense tensor
-    is_converted: bool = False  # False if loading only renames it
+    operations: frozenset[str] = frozenset()  # These of transformers convert it. With none, loading only renames it.
 
 
 class Stored(NamedTuple):
-    weight: Tensor | PackedWeight
+    weight: Tensor | PackedMatrix
     place: Place
 
 
 class Checkpoint(NamedTuple):
     tensors: dict[str, Stored]  # A packed matrix has the key that it would have if it were not packed.
     conversions: list[Any]  # Those of transformers' rules that the keys call for.
+    accessories: frozenset[str]  # These keys serve only quantized GEMMs, and are not among the `tensors`.
 
 
 def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, Any]) -> list[str]:
@@ -72,50 +74,91 @@ def _listed_files(index: str) -> list[str]:
     return sorted(paths)
 
 
-def read_checkpoint(files: list[str], outline: Any, key_mapping: dict[str, str] | None = None) -> Checkpoint:
+def read_checkpoint(
+    files: list[str],
+    outline: Any,
+    key_mapping: dict[str, str] | None = None,
+    quantization: Quantization | None = None,
+) -> Checkpoint:
     """Maps the files, and reads no weight. `outline` is the whole model, which may be on the meta device."""
     locate = Locator(outline, key_mapping)
-    tensors = {key: Stored(weight, locate(key, weight)) for key, weight in pair_with_scales(_mapped(files)).items()}
-    return Checkpoint(tensors, [rule for rule in locate.rules if rule.was_used()])
+    weights = pair_with_scales(mapped_tensors(open_files(files)), quantization or Quantization())
+    tensors = {key: Stored(weight, locate(key, weight)) for key, weight in weights.items()}
+    accessories = _find_accessories(tensors)
+    tensors = {key: stored for key, stored in tensors.items() if key not in accessories}
+    return Checkpoint(tensors, [rule for rule in locate.rules if rule.was_used()], accessories)
 
 
-def take_share(checkpoint: Checkpoint, outline: Any, shares: Mapping[str, Sequence[int]]) -> dict[str, Stored]:
-    """All dense tensors, and the experts that `shares` lists for each module, with keys that number them anew.
+def _find_accessories(tensors: dict[str, Stored]) -> frozenset[str]:
+    """Any other tensor beside a packed matrix, such as a scale that smooths its input, would change its product."""
+    packed = {key: place for key, (weight, place) in tensors.items() if isinstance(weight, PackedMatrix)}
+    accessories = set()
+    for key, (weight, place) in tensors.items():
+        if not packed or place.parameter is not None or isinstance(weight, PackedMatrix):
+            continue
+        matrix = f"{key.rpartition('.')[0]}.weight"
+        if _FOR_ACTIVATIONS.search(key):
+            accessories.add(key)
+        elif matrix in packed and packed[matrix].parameter is not None:
+            # GPTQ writes a bias of zeros for a layer that has none, and compressed-tensors may write such zero points.
+            if not key.endswith((".bias", "_zero_point")) or weight.float().any():
+                raise NotImplementedError(f"{matrix} is quantized with {key}, which ep_moe does not apply")
+            accessories.add(key)
+    return frozenset(accessories)
 
-    Every rank checks every expert, so all raise alike, but others' weights are never read.
-    """
-    share = {}
-    found: dict[tuple[str, int], dict[int, torch.Size]] = defaultdict(dict)
+
+def check_experts(checkpoint: Checkpoint, outline: Any) -> None:
+    """Every rank checks every expert, so all raise alike, but no weight is read."""
+    modules = expert_modules(outline)
+    found: dict[tuple[str, int], dict[int, object]] = defaultdict(dict)
     for key, (weight, place) in checkpoint.tensors.items():
-        if place.parameter is None or (mine := shares.get(place.parameter.rpartition(".")[0])) is None:
-            share[key] = Stored(weight, place)
+        if place.parameter is None or place.parameter.rpartition(".")[0] not in modules:
             continue
         count = len(outline.get_parameter_or_buffer(place.parameter))
-        if place.expert is None:
-            if weight.shape[:1] != (count,):
-                raise ValueError(f"{key} is {list(weight.shape)}, not a stack of {count} experts")
-            share[key] = Stored(weight[list(mine)], place)
+        if place.expert is not None:
+            found[place.parameter, place.part][place.expert % count] = _form(weight)
+        elif weight.shape[:1] != (count,):
+            raise ValueError(f"{key} is {list(weight.shape)}, not a stack of {count} experts")
+    for (parameter, _), forms in found.items():
+        if odd := [e for e in range(len(outline.get_parameter(parameter))) if forms.get(e, ()) != forms.get(0)]:
+            raise ValueError(
+                f"the checkpoint's expert {odd[0]} of {parameter} is missing, or has another shape or format"
+            )
+
+
+def _form(weight: Tensor | PackedMatrix) -> object:
+    if isinstance(weight, Tensor):
+        return weight.shape
+    return weight.shape, weight.no_experts.format, [tensor.dtype for tensor in weight.no_experts.tensors]
+
+
+def take_state(
+    checkpoint: Checkpoint,
+    outline: Any,
+    shares: Mapping[str, Sequence[int]],
+    packed: Collection[str],
+    dtype: torch.dtype,
+) -> dict[str, Tensor]:
+    """What transformers loads: all dense tensors, and the experts that `shares` lists for each module, numbered anew.
+
+    The parameters in `packed` are left out, and any other packed matrix is decoded to `dtype`.
+    """
+    state = {}
+    for key, (weight, place) in checkpoint.tensors.items():
+        if place.parameter in packed or (place.parameter is None and isinstance(weight, PackedMatrix)):
             continue
-        found[place.parameter, place.part][place.expert % count] = weight.shape
-        if place.expert % count in mine:
-            local = place.expert // count * len(mine) + mine.index(place.expert % count)
-            before, _, after = key.rpartition(f".{place.expert}.")
-            share[f"{before}.{local}.{after}"] = Stored(weight, place._replace(expert=local))
-    for (parameter, _), shapes in found.items():
-        if odd := [e for e in range(len(outline.get_parameter(parameter))) if shapes.get(e, ()) != shapes.get(0)]:
-            raise ValueError(f"the checkpoint's expert {odd[0]} of {parameter} is missing, or has another shape")
-    return share
-
-
-def _mapped(files: list[str]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in files:
-        try:
-            with safe_open(path, framework="pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  (not a dict)
-        except SafetensorError as error:
-            raise OSError(f"{path} is not a whole safetensors file: {error}") from error
-    return tensors
+        tensor = weight.decode(dtype) if isinstance(weight, PackedMatrix) else weight
+        mine = shares.get((place.parameter or "").rpartition(".")[0])
+        if mine is None:
+            state[key] = tensor
+        elif place.expert is None:
+            state[key] = tensor[list(mine)]
+        else:
+            module, expert = divmod(place.expert, len(outline.get_parameter_or_buffer(place.parameter)))
+            if expert in mine:
+                before, _, after = key.rpartition(f".{place.expert}.")
+                state[f"{before}.{module * len(mine) + mine.index(expert)}.{after}"] = tensor
+    return state
 
 
 class Locator:
@@ -130,7 +173,7 @@ class Locator:
         self._state = outline.state_dict(keep_vars=True)
         self._expert_modules = expert_modules(outline)
 
-    def __call__(self, key: str, weight: Tensor | PackedWeight) -> Place:
+    def __call__(self, key: str, weight: Tensor | PackedMatrix) -> Place:
         state = self._state
         target, pattern = rename_source_key(key, self._renamings, self._converters, self._prefix, state)
         if target not in state:
@@ -139,17 +182,17 @@ class Locator:
             return Place(None)
         converter = self._by_pattern.get(pattern)
         is_expert = target.rpartition(".")[0] in self._expert_modules
-        operations = {type(operation).__name__ for operation in converter.operations} if converter else set()
-        if isinstance(weight, PackedWeight):
-            if is_expert and (others := operations - _PACKED_OPERATIONS):
+        operations = frozenset(type(operation).__name__ for operation in getattr(converter, "operations", ()))
+        if isinstance(weight, PackedMatrix):
+            if is_expert and (others := operations - PACKED_OPERATIONS):
                 raise NotImplementedError(f"{key} is packed, so it cannot go through transformers' {min(others)}")
         elif weight.itemsize == 1 and state[target].is_floating_point() and "Dequantize" not in str(operations):
-            raise NotImplementedError(f"{key} is quantized as {weight.dtype}; only block fp8 and MXFP4 are read")
+            raise NotImplementedError(f"{key} is quantized as {weight.dtype}; {READABLE}")
         if not (converter and is_expert):
-            return Place(target, is_converted=converter is not None)
+            return Place(target, operations=operations)
         expert = int(_NUMBER.findall(key)[-1]) if "*" in pattern else None
         if expert and (number := expert // len(state[target])):  # Ernie's list runs on into a second module.
             if number >= len(converter.target_patterns):
                 raise ValueError(f"the checkpoint has {key}, but its config has {len(state[target])} experts")
             target = target.replace(converter.target_patterns[0], converter.target_patterns[number])
-        return Place(target, converter.source_patterns.index(pattern), expert, is_converted=True)
+        return Place(target, converter.source_patterns.index(pattern), expert, operations)

@@ -7,20 +7,18 @@ import functools
 import os
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import GenerationConfig, modeling_utils
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.hub import extract_commit_hash
 
 from ep_moe.config import TransportConfig
-from ep_moe.formats import PackedWeight
+from ep_moe.formats import FORMATS
 from ep_moe.integrations.host_options import HostOptions, checked_options
 from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.subclassing import overriding
@@ -34,22 +32,25 @@ from ep_moe.integrations.transformers.loading.classes import (
     published_architectures,
     read_config,
 )
-from ep_moe.integrations.transformers.loading.describing import layout_of, unused_tensors
+from ep_moe.integrations.transformers.loading.describing import layout_of, packed_source, unused_tensors
+from ep_moe.integrations.transformers.loading.experts import Packed, read_packed
 from ep_moe.integrations.transformers.loading.files import (
     Checkpoint,
     Locator,
-    Stored,
+    check_experts,
     find_files,
     read_checkpoint,
-    take_share,
+    take_state,
 )
-from ep_moe.integrations.transformers.loading.quantized import take_quantization
 from ep_moe.integrations.transformers.loading.world import all_ranks
-from ep_moe.integrations.transformers.packing import FORMATS, install_stored, quantize_experts, unpack_experts
-from ep_moe.integrations.transformers.records import is_packed, model_record
+from ep_moe.integrations.transformers.packing import install_stored, quantize_experts, unpack_experts
+from ep_moe.integrations.transformers.quantized.settings import take_quantization
+from ep_moe.integrations.transformers.records import model_record
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
+from ep_moe.integrations.untried import for_formats
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights
+from ep_moe.layer.packed import is_packed
 from ep_moe.layout.choice import PlacementChoice
 from ep_moe.options import ExpertOptions
 from ep_moe.transport.base import Transport
@@ -59,7 +60,6 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 # transformers patches globals while it builds a model, and simulated ranks are threads. No collective may run under
 # this lock, since the other ranks would be waiting for it.
 _patching_globals = threading.Lock()
-Packed = dict[str, list[PackedWeight]]  # Each parameter has one weight, or a gate and an up.
 
 
 def from_pretrained(
@@ -80,9 +80,9 @@ def from_pretrained(
     `AutoModelForCausalLM`. A PEFT adapter's folder gives a `PeftModel` on the base that it names, and the adapter is
     frozen unless `is_trainable`.
 
-    The experts of a block fp8 or MXFP4 checkpoint stay packed, and `quantize`, "fp8" or "mxfp4", packs those of any
-    other. Packed experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With no
-    `group`, the experts are spread over all ranks, which are joined first if need be. `backend`, `precision` and
+    The experts of a quantized checkpoint stay packed, and `quantize`, "fp8", "mxfp4", "nvfp4" or "int4", packs those of
+    any other. Packed experts are frozen; a `quantization_config` with `dequantize=True` unpacks them for training. With
+    no `group`, the experts are spread over all ranks, which are joined first if need be. `backend`, `precision` and
     `invariant` are as in `parallelize`, and any other keyword goes to transformers.
     """
     private_names.LOADING.require()
@@ -129,20 +129,25 @@ def _load(
 
     with _patching_globals:
         config, hf_kwargs = read_config(name, hub_options | remote_code, hf_kwargs)
-        take_quantization(config, name)
+        quantization = take_quantization(config, name)
         if is_base and (kind := callable_class(config)):  # The adapter was trained, so its base has a forward.
             config.architectures = [kind.__name__]
         outline = build_outline(config, remote_code, model_class)
         files = find_files(name, variant, hub_options)
-        checkpoint = read_checkpoint(files, outline, hf_kwargs.get("key_mapping"))
+        checkpoint = read_checkpoint(files, outline, hf_kwargs.get("key_mapping"), quantization)
+        check_experts(checkpoint, outline)
         commit = extract_commit_hash(files[0], None)
         origin = _describe(checkpoint, name, commit, config, outline, hub_options, remote_code)
+        origin = dataclasses.replace(origin, packed=packed_source(checkpoint, files, quantization))
     transports = transports_for(outline, group, transport, placement, chosen)  # This may be a collective.
     shares = {prefix: built.layout.local_experts for prefix, built in transports.items()}
     dtype = _dtype(config, hf_kwargs)
-    state, packed = _split(take_share(checkpoint, outline, shares), transports, dtype)
+    packed = read_packed(checkpoint, outline, shares, FORMATS[quantize] if quantize else None, dtype)
     if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
         raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
+    if not dequantize:
+        chosen = for_formats(chosen, [parts[0].format for parts in packed.values()])
+    state = take_state(checkpoint, outline, shares, packed, dtype)
     # With FSDP's cpu_ram_efficient_loading, transformers would load the weights of the first rank alone.
     with _patching_globals, overriding(modeling_utils, is_fsdp_enabled=lambda: False):
         model, info = _born_sharded(type(outline), transports, packed, chosen).from_pretrained(
@@ -173,7 +178,7 @@ def _wants_dequantized(settings: Any, quantize: str | None, name: str) -> bool:
     """`settings` is a `quantization_config` of transformers, of which only `dequantize=True` is followed."""
     dequantize = settings.get("dequantize") if isinstance(settings, dict) else getattr(settings, "dequantize", False)
     if (settings and not dequantize) or quantize not in (None, *FORMATS):
-        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize='fp8' or quantize='mxfp4'")
+        raise NotImplementedError(f"{name} cannot be quantized that way; pass quantize= one of {list(FORMATS)}")
     if dequantize and quantize:
         raise ValueError(f"dequantize=True unpacks the experts, and {quantize=} packs them; pass only one")
     return bool(dequantize)
@@ -221,29 +226,6 @@ def _dtype(config: Any, hf_kwargs: dict[str, Any]) -> torch.dtype:
     asked = hf_kwargs.get("dtype", hf_kwargs.get("torch_dtype"))
     dtype = (config.dtype or torch.bfloat16) if asked in ("auto", None) else asked
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype
-
-
-def _split(
-    stored: dict[str, Stored], transports: dict[str, Transport], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], Packed]:
-    """The state for transformers to load, and the experts that stay packed. Any other packed matrix is decoded."""
-    state = {}
-    pieces: dict[str, dict[int, dict[int, PackedWeight]]] = defaultdict(lambda: defaultdict(dict))
-    for key, (weight, (parameter, part, expert, _)) in stored.items():
-        if isinstance(weight, Tensor):
-            state[key] = weight
-        elif parameter and parameter.rpartition(".")[0] in transports:
-            pieces[parameter][part][expert or 0] = weight
-        elif parameter:
-            state[key] = weight.decode(dtype).squeeze(0)
-    stored.clear()
-    return state, {name: [_stack(parts.pop(part)) for part in sorted(parts)] for name, parts in pieces.items()}
-
-
-def _stack(by_expert: dict[int, PackedWeight]) -> PackedWeight:
-    """A copy, even of one, which lets go of the mapped file."""
-    weights = [by_expert[expert] for expert in sorted(by_expert)]
-    return type(weights[0])(*map(torch.cat, zip(*(weight.tensors for weight in weights), strict=True)))
 
 
 def _born_sharded(model_class: Any, transports: dict[str, Transport], packed: Packed, chosen: ExpertOptions) -> Any:

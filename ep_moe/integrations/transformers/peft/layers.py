@@ -24,9 +24,9 @@ from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape,
 from ep_moe.integrations.transformers.peft.hotswap import serve_hotswapping
 from ep_moe.integrations.transformers.peft.saving import WithAllExperts, as_in_peft
 from ep_moe.integrations.transformers.plugins import plugin_of
-from ep_moe.integrations.transformers.records import is_packed
 from ep_moe.layer.guards.shares import experts_in, own_part
 from ep_moe.layer.hosts import sharding_host
+from ep_moe.layer.packed import is_packed
 from ep_moe.layer.shard import ExpertShard, local_weight
 from ep_moe.options import ExpertOptions
 

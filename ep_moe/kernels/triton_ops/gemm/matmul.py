@@ -110,9 +110,13 @@ def _matmul(
     A_STRIDE: tl.constexpr,
     w: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
+    group_index: tl.tensor,
     LAYOUT: tl.constexpr,
     second_w: tl.tensor,
     second_scales: tl.tensor,
+    second_extra: tl.tensor,
+    second_group_index: tl.tensor,
     SECOND_LAYOUT: tl.constexpr,
     shrunk: tl.tensor,
     expansion: tl.tensor,
@@ -128,6 +132,8 @@ def _matmul(
     PARTS: tl.constexpr = 1 if second_w is None else 2
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     FLAT: tl.constexpr = PARTS == 1 and LAYOUT.format == "plain" and shrunk is None and signals is None
+    terms = scales, extra, group_index
+    second_terms = second_scales, second_extra, second_group_index
     start_gemm(table, BLOCK_M)
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
@@ -140,9 +146,9 @@ def _matmul(
                 else:
                     inputs = load_inputs(row_pointers(a + part * DEPTH, row, A_STRIDE), row < end, k, DEPTH, BLOCK_K)
                 if part == 0:
-                    block = load_weights(w, scales, LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
+                    block = load_weights(w, terms, LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
                 else:
-                    block = load_weights(second_w, second_scales, SECOND_LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
+                    block = load_weights(second_w, second_terms, SECOND_LAYOUT, (expert, n, k), BLOCK_N, BLOCK_K)
                 total = accumulate(total, inputs, block, LAYOUT)
         total = expand(total, shrunk, expansion, RANK, row, row < end, expert * WIDTH, n, WIDTH)
         if bias is not None:

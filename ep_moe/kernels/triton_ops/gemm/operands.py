@@ -3,14 +3,18 @@
 A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `accumulate` takes either.
 """
 
+import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from ep_moe.formats import Fp8Weight, Transposed
+from ep_moe.formats import Transposed
+from ep_moe.formats.base import block_within
+from ep_moe.formats.int4 import MIDDLE
 from ep_moe.kernels.choice.forms import TMA_ALIGNMENT, TmaView, WeightForm, tma_view
 from ep_moe.kernels.triton_ops import fp8, mxfp4
 from ep_moe.kernels.triton_ops.blocks import dot, geometry, load_columns
@@ -18,21 +22,30 @@ from ep_moe.kernels.triton_ops.runtime import COMPILED
 from ep_moe.kernels.triton_ops.tensor_maps import Described
 from ep_moe.kernels.types import Fp8Rows, Hardware, Rows, Weight
 
+_MIDDLE = tl.constexpr(MIDDLE)
+
 
 class Layout(NamedTuple):
     """How the matrices that a GEMM reads are stored, as a constant for its kernel."""
 
-    format: str  # "plain", "mxfp4", "fp8", or "fp8 pair" if the rows are in fp8 too
+    format: str  # "plain", the name of a packed format, or "fp8 pair" if the rows are in fp8 too
     transposed: bool
     height: int
-    width: int  # in elements, which for MXFP4 are bytes
+    width: int  # in elements, which for a 4-bit format are bytes
     strides: tuple[int, ...]  # This is empty if TMA reads the matrices.
     first_row: int = 0  # where they start in the packed weight whose scales they use
     packed_height: int = 0
+    # The rest is a packed weight's `Format`, for this weight's sizes.
+    values: int = 0  # in a row
+    element: str = ""
+    scale: str = ""
+    block_rows: int = 0
+    block_columns: int = 0
+    global_scales: int = 0
 
 
-# The three arguments of `load_weights`, for a weight that a call does not have.
-ABSENT = None, None, None
+# A kernel's five arguments for a weight that a call does not have.
+ABSENT = None, None, None, None, None
 
 
 class WeightAccess(NamedTuple):
@@ -43,19 +56,22 @@ class WeightAccess(NamedTuple):
     block: tuple[int, ...]
     first_row: int = 0
 
-    def arguments(self, w: Weight) -> tuple[Described | Tensor, Tensor | None, Layout]:
-        """The first three arguments of `load_weights`. Only the address of `w` matters, so its transpose will do."""
+    def arguments(self, w: Weight) -> tuple[object, ...]:
+        """The weight's values or codes, its three `terms` for `load_weights`, and its layout.
+
+        Only the address of `w` matters, so its transpose will do.
+        """
         layout, view, block, first_row = self
-        scales = None
+        terms: tuple[Tensor | None, ...] = None, None, None
         if not isinstance(w, Tensor):
             stored = w.mT if isinstance(w, Transposed) else w
-            codes, scales = stored.tensors
-            w = fp8.as_loaded(codes) if isinstance(stored, Fp8Weight) else codes
+            w, *others = [fp8.as_loaded(t) if t.dtype == torch.float8_e4m3fn else t for t in stored.tensors]
+            terms = (*others, *terms)[:3]
         if first_row:
             w = w[:, first_row:]
         if view is None:
-            return w, scales, layout
-        return Described(w, geometry(view.shape, view.strides, block)), scales, layout
+            return w, *terms, layout
+        return Described(w, geometry(view.shape, view.strides, block)), *terms, layout
 
 
 def weight_access(
@@ -77,16 +93,32 @@ def weight_access(
 def _packed_access(
     w: WeightForm, gpu: Hardware, block_n: int, block_k: int, fp8_rows: bool, rows: range | None
 ) -> WeightAccess:
+    packing = w.packing
+    assert packing is not None
     experts, height, values = w.mT.shape if w.transposed else w.shape
     block_height, block_values = (block_k, block_n) if w.transposed else (block_n, block_k)
-    values_per_byte = 2 if w.format == "mxfp4" else 1
-    width = values // values_per_byte
+    width = values // packing.values_per_byte
     strides = height * width, width, 1
     rows = rows or range(height)
     view = tma_view((experts, len(rows), width), strides, itemsize=1) if gpu.uses_tma and w.aligned else None
     name = "fp8 pair" if w.format == "fp8" and fp8_rows else w.format
-    layout = Layout(name, w.transposed, len(rows), width, () if view else strides, rows.start, height)
-    return WeightAccess(layout, view, (1, block_height, block_values // values_per_byte), rows.start)
+    block_rows, block_columns = block_within(packing.block, (height, values))
+    layout = Layout(
+        format=name,
+        transposed=w.transposed,
+        height=len(rows),
+        width=width,
+        strides=() if view else strides,
+        first_row=rows.start,
+        packed_height=height,
+        values=values,
+        element=packing.element,
+        scale=packing.scale,
+        block_rows=block_rows,
+        block_columns=block_columns,
+        global_scales=packing.global_scales,
+    )
+    return WeightAccess(layout, view, (1, block_height, block_values // packing.values_per_byte), rows.start)
 
 
 def of_rows(rows: Rows) -> tuple[Tensor, int]:
@@ -115,24 +147,28 @@ def load_inputs(
 @triton.jit
 def load_weights(
     source: tl.tensor,
-    scales: tl.tensor,
+    terms: tl.tuple,
     LAYOUT: tl.constexpr,
     at: tl.tuple,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The block of weights `at` (expert, n, k), transposed to `[BLOCK_K, BLOCK_N]`, with zeros past the edges."""
+    """The block of weights `at` (expert, n, k), transposed to `[BLOCK_K, BLOCK_N]`, with zeros past the edges.
+
+    The `terms` are the tensors of a packed weight after its codes, or None: its scales, its global scale or zero
+    points, and its group index.
+    """
     expert, first_n, first_k = at
     if LAYOUT.format == "fp8 pair":
         values = fp8.as_values(_load(source, LAYOUT, at, BLOCK_N, BLOCK_K)).T
         # One scale serves the whole block, unless its rows straddle two.
         ONE_SCALE: tl.constexpr = BLOCK_N <= fp8.BLOCK and LAYOUT.first_row % BLOCK_N == 0
         row = first_n if ONE_SCALE else first_n + tl.arange(0, BLOCK_N)[None, :]
-        block = values, _fp8_scales(scales, LAYOUT, expert, row, first_k)
+        block = values, tl.load(_of_block(terms[0], LAYOUT, expert, row, _group(LAYOUT, first_k))).to(tl.float32)
     elif LAYOUT.transposed:
-        block = _decode(source, scales, LAYOUT, (expert, first_k, first_n), BLOCK_K, BLOCK_N)
+        block = _decode(source, terms, LAYOUT, (expert, first_k, first_n), BLOCK_K, BLOCK_N)
     else:
-        block = _decode(source, scales, LAYOUT, at, BLOCK_N, BLOCK_K).T
+        block = _decode(source, terms, LAYOUT, at, BLOCK_N, BLOCK_K).T
     return block
 
 
@@ -169,34 +205,114 @@ def _load(
 
 @triton.jit
 def _decode(
-    source: tl.tensor, scales: tl.tensor, LAYOUT: tl.constexpr, at: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    source: tl.tensor, terms: tl.tuple, LAYOUT: tl.constexpr, at: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """The values of a block, the way round that it is stored."""
     expert, first_row, first_column = at
-    if LAYOUT.format == "mxfp4":
+    if LAYOUT.format == "plain":
+        block = _load(source, LAYOUT, at, ROWS, COLUMNS)
+    elif LAYOUT.element == "e4m3":
+        elements = fp8.as_values(_load(source, LAYOUT, at, ROWS, COLUMNS)).to(tl.float32)
+        block = _scaled(elements, terms, LAYOUT, at)
+    else:
         row = first_row + tl.arange(0, ROWS)[:, None]
-        GROUPS: tl.constexpr = 2 * LAYOUT.width // mxfp4.BLOCK
         first_byte = tl.multiple_of(first_column // 2, COLUMNS // 2)
         codes = _load(source, LAYOUT, (expert, first_row, first_byte), ROWS, COLUMNS // 2)
-        group = first_column // mxfp4.BLOCK + tl.arange(0, COLUMNS // mxfp4.BLOCK)[None, :]
-        scales += (expert.to(tl.int64) * LAYOUT.packed_height + LAYOUT.first_row) * GROUPS
-        block = mxfp4.decode(codes, tl.load(scales + row * GROUPS + group, (row < LAYOUT.height) & (group < GROUPS), 0))
-    else:
-        block = _load(source, LAYOUT, at, ROWS, COLUMNS)
-        if LAYOUT.format == "fp8":
-            tl.static_assert(COLUMNS <= fp8.BLOCK)
-            # The scales load as a vector, because Triton 3.6 cannot compile a load of one column for an AMD GPU.
-            row_scales = _fp8_scales(scales, LAYOUT, expert, first_row + tl.arange(0, ROWS), first_column)
-            block = fp8.as_values(block).to(tl.float32) * row_scales[:, None]
+        if LAYOUT.format == "mxfp4":  # Its scales are exponents, so it decodes exactly in pairs of bf16.
+            GROUPS: tl.constexpr = LAYOUT.values // mxfp4.BLOCK
+            group = first_column // mxfp4.BLOCK + tl.arange(0, COLUMNS // mxfp4.BLOCK)[None, :]
+            scales = terms[0] + (expert.to(tl.int64) * LAYOUT.packed_height + LAYOUT.first_row) * GROUPS
+            exponents = tl.load(scales + row * GROUPS + group, (row < LAYOUT.height) & (group < GROUPS), 0)
+            block = mxfp4.decode(codes, exponents)
+        else:
+            nibbles = tl.join(codes & 15, codes >> 4).reshape(ROWS, COLUMNS)
+            if LAYOUT.element == "e2m1":
+                block = _scaled(mxfp4.values_of(nibbles), terms, LAYOUT, at)
+            else:
+                block = _scaled(nibbles.to(tl.float32), terms, LAYOUT, at)
+                if _is_ragged(LAYOUT.height, ROWS) or _is_ragged(LAYOUT.values, COLUMNS):  # Code 0 is no zero.
+                    column = first_column + tl.arange(0, COLUMNS)[None, :]
+                    block = tl.where((row < LAYOUT.height) & (column < LAYOUT.values), block, 0.0)
     return block
 
 
 @triton.jit
-def _fp8_scales(
-    scales: tl.tensor, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, column: tl.tensor
-) -> tl.tensor:
-    """Past the edges, where the values are zero, it repeats the last."""
-    row = (LAYOUT.first_row + tl.minimum(row, LAYOUT.height - 1)) // fp8.BLOCK
-    row += expert * ((LAYOUT.packed_height + fp8.BLOCK - 1) // fp8.BLOCK)
-    column = tl.minimum(column, LAYOUT.width - 1) // fp8.BLOCK
-    return tl.load(scales + row * ((LAYOUT.width + fp8.BLOCK - 1) // fp8.BLOCK) + column).to(tl.float32)
+def _scaled(elements: tl.tensor, terms: tl.tuple, LAYOUT: tl.constexpr, at: tl.tuple) -> tl.tensor:
+    """Each run of columns within one group loads that group's terms once."""
+    ROWS: tl.constexpr = elements.shape[0]
+    COLUMNS: tl.constexpr = elements.shape[1]
+    RUN: tl.constexpr = _run_length(LAYOUT.block_columns, LAYOUT.values, COLUMNS) if terms[2] is None else 1
+    expert, first_row, first_column = at
+    row = first_row + tl.arange(0, ROWS)
+    if RUN == COLUMNS:  # The terms load as vectors, because Triton 3.6 cannot compile a load of one column for AMD.
+        zero_points, scales = _load_terms(terms, LAYOUT, expert, row, _group(LAYOUT, first_column))
+    else:
+        column = first_column + RUN * tl.arange(0, COLUMNS // RUN)
+        if terms[2] is None:
+            group = _group(LAYOUT, column)
+        else:
+            group = tl.load(terms[2] + expert * LAYOUT.values + column, column < LAYOUT.values, 0)
+        zero_points, scales = _load_terms(terms, LAYOUT, expert, row[:, None], group[None, :])
+    if LAYOUT.element == "int4":
+        elements -= _along_runs(zero_points, ROWS, COLUMNS)
+    return elements * _along_runs(scales, ROWS, COLUMNS)
+
+
+@triton.constexpr_function
+def _is_ragged(size: int, block: int) -> bool:
+    return size % block != 0
+
+
+@triton.constexpr_function
+def _run_length(block_columns: int, values: int, columns: int) -> int:
+    return columns if block_columns >= values else math.gcd(block_columns, columns)
+
+
+@triton.jit
+def _along_runs(term: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    if len(term.shape) == 1:
+        term = term[:, None]
+    elif len(term.shape) == 2:
+        RUNS: tl.constexpr = term.shape[1]
+        term = term[:, :, None].broadcast_to(ROWS, RUNS, COLUMNS // RUNS).reshape(ROWS, COLUMNS)
+    return term
+
+
+@triton.jit
+def _load_terms(terms: tl.tuple, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """The zero points, and the scales times the global scale, in fp32."""
+    scales = tl.load(_of_block(terms[0], LAYOUT, expert, row, group))
+    if LAYOUT.scale == "e8m0":
+        scales = mxfp4.powers_of(scales)
+    elif LAYOUT.scale == "e4m3":
+        scales = fp8.as_values(scales)
+    scales = scales.to(tl.float32)
+    zero_points = tl.full((), _MIDDLE, tl.float32)
+    if LAYOUT.global_scales > 0:
+        run = _packed_row(LAYOUT, row) // (LAYOUT.packed_height // LAYOUT.global_scales)
+        scales *= tl.load(terms[1] + expert * LAYOUT.global_scales + run)
+    elif terms[1] is not None:
+        zero_points = tl.load(_of_block(terms[1], LAYOUT, expert, row, group)).to(tl.float32)
+    return zero_points, scales
+
+
+@triton.jit
+def _of_block(term: tl.tensor, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """Pointers into a `term` that has a value for each block."""
+    BLOCK_ROWS: tl.constexpr = (LAYOUT.packed_height + LAYOUT.block_rows - 1) // LAYOUT.block_rows
+    GROUPS: tl.constexpr = (LAYOUT.values + LAYOUT.block_columns - 1) // LAYOUT.block_columns
+    if LAYOUT.block_rows < fp8.BLOCK:  # So many scales may pass 32 bits.
+        expert = expert.to(tl.int64)
+    return term + (_packed_row(LAYOUT, row) // LAYOUT.block_rows + expert * BLOCK_ROWS) * GROUPS + group
+
+
+@triton.jit
+def _packed_row(LAYOUT: tl.constexpr, row: tl.tensor) -> tl.tensor:
+    """Past the edge, where the codes are zero, it repeats the last."""
+    return LAYOUT.first_row + tl.minimum(row, LAYOUT.height - 1)
+
+
+@triton.jit
+def _group(LAYOUT: tl.constexpr, column: tl.tensor) -> tl.tensor:
+    """Past the edge it repeats the last, too."""
+    return tl.minimum(column, LAYOUT.values - 1) // LAYOUT.block_columns

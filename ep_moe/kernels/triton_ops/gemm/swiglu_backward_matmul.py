@@ -131,6 +131,8 @@ def _swiglu_backward_matmul(
     GRAD_STRIDE: tl.constexpr,
     w: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
+    group_index: tl.tensor,
     LAYOUT: tl.constexpr,
     shrunk: tl.tensor,
     expansion: tl.tensor,
@@ -157,6 +159,7 @@ def _swiglu_backward_matmul(
     # Small pieces need fewer registers, but rounding needs a whole block of 128 gradients at once.
     PIECES: tl.constexpr = 4 if rounded is None else 2 if INTERLEAVED else 1
     PIECE: tl.constexpr = BLOCK_N // PIECES
+    terms = scales, extra, group_index
     start_gemm(table, BLOCK_M)
     arrived = 0
     for tile in range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0)):
@@ -169,7 +172,7 @@ def _swiglu_backward_matmul(
         tokens = row_pointers(grad, assignment // TOP_K, GRAD_STRIDE)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, H, BLOCK_K):
-            block = load_weights(w, scales, LAYOUT, (expert, column_tile * BLOCK_N, k), BLOCK_N, BLOCK_K)
+            block = load_weights(w, terms, LAYOUT, (expert, column_tile * BLOCK_N, k), BLOCK_N, BLOCK_K)
             total = accumulate(total, load_inputs(tokens, present, k, H, BLOCK_K), block, LAYOUT)
         total = expand(total, shrunk, expansion, RANK, row, present, expert * I, column_tile * BLOCK_N, I)
 

@@ -146,9 +146,13 @@ def _swiglu_matmul(
     X_STRIDE: tl.constexpr,
     w: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
+    group_index: tl.tensor,
     LAYOUT: tl.constexpr,
     up_w: tl.tensor,
     up_scales: tl.tensor,
+    up_extra: tl.tensor,
+    up_group_index: tl.tensor,
     UP_LAYOUT: tl.constexpr,
     shrunk: tl.tensor,
     expansion: tl.tensor,
@@ -171,6 +175,8 @@ def _swiglu_matmul(
     COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
     # A flattened loop would load the next tile's rows before that tile's wait.
     FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None and signals is None
+    terms = scales, extra, group_index
+    up_terms = up_scales, up_extra, up_group_index
     start_gemm(table, BLOCK_M)
     arrived = 0
     for tile in tl.range(tl.program_id(0), tl.load(table) * COLUMN_TILES, tl.num_programs(0), flatten=FLAT):
@@ -184,7 +190,7 @@ def _swiglu_matmul(
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 if INTERLEAVED:
-                    block = load_weights(w, scales, LAYOUT, (expert, 2 * n, k), BLOCK_N, BLOCK_K)
+                    block = load_weights(w, terms, LAYOUT, (expert, 2 * n, k), BLOCK_N, BLOCK_K)
                 else:
                     block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
                 both = accumulate(both, load_inputs(tokens, present, k, H, BLOCK_K), block, LAYOUT)
@@ -193,8 +199,8 @@ def _swiglu_matmul(
             first, second = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
                 inputs = load_inputs(tokens, present, k, H, BLOCK_K)
-                gate_block = load_weights(w, scales, LAYOUT, (expert, n, k), HALF, BLOCK_K)
-                up_block = load_weights(up_w, up_scales, UP_LAYOUT, (expert, n, k), HALF, BLOCK_K)
+                gate_block = load_weights(w, terms, LAYOUT, (expert, n, k), HALF, BLOCK_K)
+                up_block = load_weights(up_w, up_terms, UP_LAYOUT, (expert, n, k), HALF, BLOCK_K)
                 first = accumulate(first, inputs, gate_block, LAYOUT)
                 second = accumulate(second, inputs, up_block, LAYOUT)
 

@@ -67,14 +67,17 @@ def _unpack(
     table: tl.tensor,
     w: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
+    group_index: tl.tensor,
     LAYOUT: tl.constexpr,
     out: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    terms = scales, extra, group_index
     is_busy, expert, n, k = _my_block(table, HEIGHT, WIDTH)
     if is_busy:
-        values = load_weights(w, scales, LAYOUT, (expert, n, k), fp8.BLOCK, fp8.BLOCK).T
+        values = load_weights(w, terms, LAYOUT, (expert, n, k), fp8.BLOCK, fp8.BLOCK).T
         row = n + tl.arange(0, fp8.BLOCK)
         store_columns(row_pointers(out, expert * HEIGHT + row, WIDTH), row < HEIGHT, k, WIDTH, values)
 
