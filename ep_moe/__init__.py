@@ -1,7 +1,7 @@
 """Expert-parallel Mixture-of-Experts on Triton kernels, with gradients you can check on a CPU."""
 
 from ep_moe import integrations, training
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import GeGLU, PostClampSwiGLU, ReLU2, SiTU, SwiGLU
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, TransportConfig
 from ep_moe.experts.adapters import LoraWeight
 from ep_moe.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight
@@ -25,6 +25,7 @@ __version__ = "0.2.0"
 __all__ = [
     "AllToAll",
     "Fp8Weight",
+    "GeGLU",
     "Int4Weight",
     "LoraWeight",
     "MoE",
@@ -34,9 +35,12 @@ __all__ = [
     "PeerMemory",
     "Phases",
     "Placement",
+    "PostClampSwiGLU",
+    "ReLU2",
     "RouterConfig",
     "Routing",
     "SharedExpertConfig",
+    "SiTU",
     "StaticAllToAll",
     "SwiGLU",
     "TokenReorderer",

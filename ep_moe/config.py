@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation, SwiGLU
 from ep_moe.support import require_compatible
 
 MOST_CHUNKS = 1024
@@ -168,7 +168,7 @@ class MoEConfig:
     num_experts: int
     top_k: int
     router: RouterConfig = RouterConfig()
-    activation: SwiGLU = SwiGLU()
+    activation: FusedActivation = SwiGLU()
     interleaved: bool = False
     expert_bias: bool = False
     shared_expert: SharedExpertConfig | None = None
@@ -179,8 +179,11 @@ class MoEConfig:
     def __post_init__(self) -> None:
         require_positive(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, top_k=self.top_k)
         require_at_most(MOST_EXPERTS, num_experts=self.num_experts)
-        for name, kind in (("router", RouterConfig), ("activation", SwiGLU), ("transport", TransportConfig)):
+        for name, kind in (("router", RouterConfig), ("transport", TransportConfig)):
             require_kind(name, getattr(self, name), kind)
+        if not isinstance(self.activation, FusedActivation):
+            found = type(self.activation).__name__
+            raise TypeError(f"activation must be a SwiGLU or another fused activation, not {found}")
         object.__setattr__(self, "router", self.router.for_top_k(self.top_k))
         if self.shared_expert is not None:
             require_kind("shared_expert", self.shared_expert, SharedExpertConfig)

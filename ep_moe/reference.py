@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation, GeGLU, PostClampSwiGLU, ReLU2, SiTU, SwiGLU
 from ep_moe.config import MoEConfig
 
 # The largest `relative_error` that rounding explains, for a layer in each dtype.
@@ -23,7 +23,7 @@ def experts(
     ids: Tensor,
     weights: Tensor,
     *,
-    activation: SwiGLU | Callable[[Tensor], Tensor] = SwiGLU(),
+    activation: FusedActivation | Callable[[Tensor], Tensor] = SwiGLU(),
     interleaved: bool = False,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
@@ -34,9 +34,8 @@ def experts(
     pre = torch.einsum("th,enh->ten", x.double(), w13.double())
     if b13 is not None:
         pre = pre + b13.double()
-    if isinstance(activation, SwiGLU):
-        gate, up = (pre[..., 0::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
-        act = _swiglu(gate, up, activation)
+    if isinstance(activation, FusedActivation):
+        act = _activate(pre, activation, interleaved)
     else:
         act = activation(pre.flatten(0, 1)).unflatten(0, pre.shape[:2])
     out, numbers = torch.einsum("tei,ehi->teh", act, w2.double()), torch.arange(len(w2), device=ids.device)
@@ -93,8 +92,7 @@ def shared_expert(x: Tensor, state: Mapping[str, Tensor], config: MoEConfig) -> 
     x = x.double()
     if config.shared_expert is None:
         return 0 * x
-    gate, up = (x @ state["shared.w13"].double().T).chunk(2, dim=-1)
-    out = _swiglu(gate, up, config.activation) @ state["shared.w2"].double().T
+    out = _activate(x @ state["shared.w13"].double().T, config.activation, False) @ state["shared.w2"].double().T
     return out * (x @ state["shared.gate"].double().T).sigmoid() if config.shared_expert.gated else out
 
 
@@ -116,7 +114,18 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return 0.0 if distance == 0 else float((distance / want.norm()).nan_to_num(math.inf, math.inf))
 
 
-def _swiglu(gate: Tensor, up: Tensor, activation: SwiGLU) -> Tensor:
+def _activate(pre: Tensor, activation: FusedActivation, interleaved: bool) -> Tensor:
+    if isinstance(activation, ReLU2):
+        return pre.clamp(min=0) ** 2
+    gate, up = (pre[..., 0::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
+    if isinstance(activation, GeGLU):
+        return torch.nn.functional.gelu(gate, approximate=activation.approximate) * up
+    if isinstance(activation, SiTU):
+        a, b = activation.gate_limit, activation.up_limit
+        return a * (gate / a).tanh() * gate.sigmoid() * b * (up / b).tanh()
+    if isinstance(activation, PostClampSwiGLU):
+        return (gate * gate.sigmoid()).clamp(max=activation.limit) * up.clamp(-activation.limit, activation.limit)
+    assert isinstance(activation, SwiGLU)
     limit = activation.limit or math.inf
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)

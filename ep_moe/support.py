@@ -9,7 +9,7 @@ FEATURES = {
     "invariant": "invariant=True",
     "lora": "LoRA",
     "decoded_format": "NVFP4, int4, or fp8 in other blocks than 128 by 128",
-    "custom_activation": "an activation that is no SwiGLU",
+    "custom_activation": "an activation of your own",
     "post_expert": "a post_expert",
     "capacity": "a capacity_factor",
     "fp8_dispatch": "a transport with fp8=True",
@@ -31,7 +31,7 @@ class Conflict(NamedTuple):
 CONFLICTS = (
     Conflict("fp8", "lora", "the adapters have no fp8 kernels. An Fp8Weight as the base gives fp8 GEMMs"),
     Conflict("fp8", "decoded_format", "the fp8 tensor cores cannot apply those weights' scales"),
-    Conflict("fp8", "custom_activation", "the fp8 kernels have SwiGLU fused in"),
+    Conflict("fp8", "custom_activation", "the fp8 kernels have the activation fused in"),
     Conflict("fp8", "post_expert", "the fp8 kernels do not keep the experts' outputs"),
     Conflict("invariant", "custom_activation", "that function's rounding may depend on the batch"),
     Conflict("invariant", "post_expert", "that function's rounding may depend on the batch"),

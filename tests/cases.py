@@ -37,9 +37,10 @@ class Problem:
 
         scores, ids = torch.rand(T, E, device=DEVICE, dtype=torch.promote_types(dtype, torch.float32)).topk(K)
         self.tensors = dict(x=random(T, H), ids=ids, weights=scores, grad=random(T, H), w2=matrices(H, I))
-        self.tensors |= dict(gate=matrices(I, H), up=matrices(I, H)) if paired else dict(w13=matrices(2 * I, H))
+        width = getattr(options.get("activation"), "parts", 2) * I
+        self.tensors |= dict(gate=matrices(I, H), up=matrices(I, H)) if paired else dict(w13=matrices(width, H))
         if biased:
-            self.tensors |= dict(b13=random(E, 2 * I, scale=0.5), b2=random(E, H, scale=0.5))
+            self.tensors |= dict(b13=random(E, width, scale=0.5), b2=random(E, H, scale=0.5))
         self.options, self.dtype, self.num_experts = options, dtype, E
 
     def __getitem__(self, name):

@@ -177,8 +177,9 @@ def _least_work(layer: MoE, tokens: int, rank: Rank) -> tuple[int, int]:
     config, load = layer.config, layer.router.load - layer.router.dropped
     dist.all_reduce(load, group=rank.group)
     mine = load[layer.local_experts]
-    routed = 3 * config.hidden_size * config.intermediate_size
-    shared = 0 if config.shared_expert is None else 3 * config.hidden_size * config.shared_expert.intermediate_size
+    per_column = (config.activation.parts + 1) * config.hidden_size
+    routed = per_column * config.intermediate_size
+    shared = 0 if config.shared_expert is None else per_column * config.shared_expert.intermediate_size
     products, weights = int(mine.sum()) * routed + tokens * shared, int(mine.count_nonzero()) * routed + shared
     return 2 * products, weights * rank.dtype.itemsize
 

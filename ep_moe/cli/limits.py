@@ -43,7 +43,8 @@ def require_step_size(args: argparse.Namespace) -> None:
 def weight_count(config: MoEConfig, shares: int) -> int:
     """Of a layer, on a rank that holds one of `shares` equal shares of the routed experts."""
     shared = config.shared_expert.intermediate_size if config.shared_expert else 0
-    return 3 * config.hidden_size * (config.num_experts * config.intermediate_size // shares + shared)
+    matrices = config.activation.parts + 1
+    return matrices * config.hidden_size * (config.num_experts * config.intermediate_size // shares + shared)
 
 
 def activation_count(config: MoEConfig, tokens: int, ep: int) -> int:
@@ -54,8 +55,9 @@ def activation_count(config: MoEConfig, tokens: int, ep: int) -> int:
     assignments = rows * config.top_k
     if is_padded and config.transport.max_imbalance is not None:
         assignments = min(assignments, int(assignments * config.transport.max_imbalance / ep))
-    routed = min(rows, assignments) * config.hidden_size + 2 * assignments * config.intermediate_size
-    return routed + tokens * (2 * config.hidden_size + config.num_experts + 2 * shared)
+    parts = config.activation.parts
+    routed = min(rows, assignments) * config.hidden_size + parts * assignments * config.intermediate_size
+    return routed + tokens * (2 * config.hidden_size + config.num_experts + parts * shared)
 
 
 def require_memory(weight_bytes: int, activation_bytes: int, rank: Rank, args: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """Choosing the part that computes a rank's experts."""
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.experts.compute import ExpertCompute
 from ep_moe.experts.custom import CustomActivation
 from ep_moe.experts.fp8 import FrozenFp8, FusedFp8
@@ -13,7 +13,7 @@ from ep_moe.support import require_compatible
 
 def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertCompute:
     activation = options.activation
-    if not isinstance(activation, SwiGLU) or options.post_expert is not None:
+    if not isinstance(activation, FusedActivation) or options.post_expert is not None:
         return CustomActivation(activation, options.interleaved, options.post_expert)
     is_decoded = not experts.format_names <= {"fp8", "mxfp4"}
     require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora, decoded_format=is_decoded)
@@ -22,4 +22,4 @@ def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertComp
         kind = FrozenFp8 if experts.is_packed else FusedFp8
     else:
         kind = FusedLora if experts.has_lora else FusedSwiGLU
-    return kind(activation, options.interleaved)
+    return kind(activation, options.interleaved and activation.parts == 2)

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.autograd import Gradients, first_order
 from ep_moe.experts.adapters import Adapter
 from ep_moe.experts.compute import ExpertCompute, Results
 from ep_moe.experts.fused import bias_gradient, weight_gradient
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Rows, TilePlan, Weight, split_gate_up
+from ep_moe.kernels.torch_ops.activation import split_parts
+from ep_moe.kernels.types import Rows, TilePlan, Weight
 from ep_moe.options import Activation, PostExpert
 
 
@@ -56,8 +57,8 @@ class CustomActivation(ExpertCompute):
         return Results(reduced=_sum(weighted, positions, groups))
 
     def _activate(self, pre: Tensor, width: int) -> Tensor:
-        if isinstance(self.activation, SwiGLU):
-            return self.activation(*split_gate_up(pre, self.interleaved))
+        if isinstance(self.activation, FusedActivation):
+            return self.activation(*split_parts(pre, self.activation, self.interleaved))
         return _checked("activation", self.activation(pre), (len(pre), width))
 
 

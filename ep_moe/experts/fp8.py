@@ -48,7 +48,7 @@ class FusedFp8(FrozenFp8):
             results = super().forward(ops, experts._replace(w2=earlier.w2), tiles, rows, weights, save, earlier)
             return results._replace(w2=earlier.w2)
 
-        up_products = 2 * _down_products(experts)
+        up_products = self.activation.parts * _down_products(experts)
         with fusions.quantize_weight_beside(ops, _joined([experts.w2]), tiles, up_products) as (w2, up_tiles):
             act, pre = ops.swiglu_matmul(
                 up_tiles, rows, experts.w13, experts.b13, self.activation, self.interleaved, save, None, earlier.pre
@@ -121,7 +121,7 @@ class _Fp8Backward(SwiGLUBackward):
         w13 = (self.transposed_w13,)
         out = earlier.rows if earlier else None
         if self.needs.w13 or self.needs.up:
-            up_products = 2 * _down_products(self.experts)
+            up_products = self.part.activation.parts * _down_products(self.experts)
             with fusions.quantize_columns_beside(self.ops, self.inputs, tiles, up_products) as (inputs, plan):
                 grad_rows = self.ops.matmul(plan, self.quantized_grad_pre, w13, None, low_rank, out)
             self.inputs = inputs
@@ -138,7 +138,7 @@ class _Fp8Backward(SwiGLUBackward):
 
 
 def _down_products(experts: ExpertWeights) -> int:
-    """The multiply-adds per row in the down projection. The up projection makes twice as many."""
+    """The multiply-adds per row in the down projection. The up projection makes as many for each of its parts."""
     _, hidden, intermediate = experts.w2.shape
     return hidden * intermediate
 

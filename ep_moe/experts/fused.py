@@ -1,11 +1,11 @@
-"""SwiGLU experts, with the gather and the activation fused into the GEMMs. The weights may be packed."""
+"""Experts with the gather and the activation fused into the GEMMs. The weights may be packed."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Mxfp4Weight
@@ -20,7 +20,7 @@ _EXPERT_TENSORS = Needs._fields[2:]
 class FusedSwiGLU(FusedCompute):
     waits_per_tile = True
 
-    def __init__(self, activation: SwiGLU, interleaved: bool) -> None:
+    def __init__(self, activation: FusedActivation, interleaved: bool) -> None:
         self.activation = activation
         self.interleaved = interleaved
 

@@ -1,4 +1,4 @@
-"""SwiGLU experts with LoRA. `W + BA` is never built: rows shrink by `A`, and `B` expands them inside `W`'s own GEMM."""
+"""Fused experts with LoRA. `W + BA` is never built: rows shrink by `A`, and `B` expands them inside `W`'s own GEMM."""
 
 from torch import Tensor
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ep_moe.activation import FusedActivation, SwiGLU
 from ep_moe.formats import Format
 from ep_moe.options import ExpertOptions
 
@@ -23,6 +24,14 @@ def for_formats(options: ExpertOptions, formats: Iterable[Format]) -> ExpertOpti
         min(others),
     )
     return options._replace(backend="torch")
+
+
+def for_activation(options: ExpertOptions, recognized: FusedActivation | None) -> FusedActivation | None:
+    """None if the host's own code is to run between the GEMMs. fp8 and invariance are possible only without that."""
+    must_fuse = options.precision == "fp8" or options.invariant
+    if isinstance(recognized, SwiGLU) or must_fuse or not _is_default_on_a_gpu(options):
+        return recognized
+    return None
 
 
 def _is_default_on_a_gpu(options: ExpertOptions) -> bool:

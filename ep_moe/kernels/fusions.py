@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels.interface import GemmKernels
 from ep_moe.kernels.types import Fp8Rows, TilePlan, Weight
@@ -20,7 +20,7 @@ def mxfp4_mlp(
     x: Tensor,
     w13: Sequence[Weight],
     b13: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     w2: Weight,
     b2: Tensor | None,

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation, SwiGLU
 from ep_moe.config import RouterConfig
 from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels.types import (
@@ -100,7 +100,7 @@ class GemmKernels(Protocol):
         x: Rows,
         w13: Sequence[Weight],
         bias: Tensor | None,
-        activation: SwiGLU,
+        activation: FusedActivation,
         interleaved: bool,
         keep_pre: bool,
         low_rank: LowRank | None = None,
@@ -124,7 +124,7 @@ class GemmKernels(Protocol):
         w2: Weight,
         pre: Tensor,
         weights: Tensor,
-        activation: SwiGLU,
+        activation: FusedActivation,
         interleaved: bool,
         low_rank: LowRank | None = None,
         out: Backpropagated | None = None,
@@ -146,7 +146,7 @@ class GemmKernels(Protocol):
         ids: Tensor,
         w13: Sequence[Matrices],
         bias: Tensor | None,
-        activation: SwiGLU,
+        activation: FusedActivation,
         interleaved: bool,
     ) -> Tensor: ...
     def matvec_sum(

@@ -57,9 +57,9 @@ class RoutedExperts(ExpertShard):
 
         hidden = config.hidden_size
         intermediate = config.intermediate_size
-        self.w13 = per_expert(2 * intermediate, hidden)
+        self.w13 = per_expert(config.activation.parts * intermediate, hidden)
         self.w2 = per_expert(hidden, intermediate)
-        self.b13 = per_expert(2 * intermediate) if config.expert_bias else None
+        self.b13 = per_expert(config.activation.parts * intermediate) if config.expert_bias else None
         self.b2 = per_expert(hidden) if config.expert_bias else None
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], Tensor] | None = None) -> Tensor:

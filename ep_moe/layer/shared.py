@@ -14,7 +14,7 @@ _GATE = RouterConfig("sigmoid", normalize=False)
 
 
 class SharedExpert(nn.Module):
-    """A dense SwiGLU block, whole on every rank. `w13` has the gate rows first."""
+    """A dense block with the routed experts' activation, whole on every rank. `w13` has the gate rows first."""
 
     def __init__(
         self, config: MoEConfig, backend: Backend, device: torch.device | str | None, dtype: torch.dtype | None
@@ -23,7 +23,7 @@ class SharedExpert(nn.Module):
         assert config.shared_expert is not None
         self.activation, self.invariant, self.backend = config.activation, config.invariant, backend
         hidden, inter = config.hidden_size, config.shared_expert.intermediate_size
-        self.w13 = nn.Parameter(torch.empty(2 * inter, hidden, device=device, dtype=dtype))
+        self.w13 = nn.Parameter(torch.empty(self.activation.parts * inter, hidden, device=device, dtype=dtype))
         self.w2 = nn.Parameter(self.w13.new_empty(hidden, inter))
         self.gate = nn.Parameter(self.w13.new_empty(1, hidden)) if config.shared_expert.gated else None
 
@@ -33,7 +33,7 @@ class SharedExpert(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.invariant:
             return self._as_routed(x)
-        out = linear(self.activation(*linear(x, self.w13).chunk(2, dim=-1)), self.w2)
+        out = linear(self.activation(*linear(x, self.w13).chunk(self.activation.parts, dim=-1)), self.w2)
         return out if self.gate is None else out * linear(x, self.gate).sigmoid()
 
     def _as_routed(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp, bases_of, parts_of
 from ep_moe.formats import Matrices, PackedWeight
@@ -63,7 +63,11 @@ def _check_shapes(
         raise ValueError(f"x is {tuple(x.shape)} and w2 is {tuple(w2.shape)}: want [T, H] and [E, H, I], with H, I > 0")
 
     # Another activation may take any width, and is checked by what it returns.
-    width = 2 * intermediate if isinstance(options.activation, SwiGLU) else len(ups) * up_shapes[0][1]
+    width = len(ups) * up_shapes[0][1]
+    if isinstance(options.activation, FusedActivation):
+        width = options.activation.parts * intermediate
+        if len(ups) > options.activation.parts:
+            raise ValueError(f"{options.activation} has no gate, so w13 must be one tensor [E, I, H], not a pair")
     wanted = (count, width // len(ups), hidden)
     for up, shape in zip(ups, up_shapes, strict=True):
         if type(up) is not type(w2) and not (isinstance(up, Tensor) and isinstance(w2, Tensor)):

@@ -42,8 +42,9 @@ def fused_experts(
             `Int4Weight`, of one class. Any of them may be a `LoraWeight`.
         ids: Each token's experts, `[T, K]`, int32 or int64. -1 means none.
         weights: Routing weights, `[T, K]`. Ignored where the id is -1.
-        activation: A form of `SwiGLU`, which is fused into the GEMMs. Or any function of each row of the first
-            projection, `[A, N]` to `[A, I]`, which runs between them; `w13` is then `[E, N, H]`.
+        activation: A `SwiGLU`, `PostClampSwiGLU`, `GeGLU`, `SiTU` or `ReLU2`, which is fused into the GEMMs. `ReLU2`
+            has no gate, so `w13` is then `[E, I, H]`. Or any function of each row of the first projection, `[A, N]` to
+            `[A, I]`, which runs between them; `w13` is then `[E, N, H]`.
         interleaved: The rows of `w13` and the columns of `b13` alternate gate, up, gate, up.
         b13: Bias of the first projection, `[E, 2I]`.
         b2: Bias of the second projection, `[E, H]`. The routing weight multiplies it too.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import ACTIVATIONS, FusedActivation
 from ep_moe.experts.choice import choose_compute
 from ep_moe.experts.compute import Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, WeightTensors, gradient_buffer
@@ -23,11 +23,11 @@ from ep_moe.pipeline.form import Call, decide
 from ep_moe.transport.base import TRANSPORTS, Plan, Transport, with_scratch_slots
 from ep_moe.transport.local import local_transport
 
-# An operator takes only tensors and plain values. These options are plain, and the activation goes as its numbers.
+# An operator takes only tensors and plain values. These options are plain. The activation goes as its kind and numbers.
 _PLAIN_OPTIONS = tuple(name for name in ExpertOptions._fields if name not in ("activation", "post_expert"))
 _TENSOR_SCHEMA = ("Tensor x", "Tensor weights", *(f"Tensor? {name}" for name in WeightTensors._fields), "Tensor ids")
 _SETTING_SCHEMA = (
-    *("bool[] needs", "str? transport", "int[]? blocks", "float alpha", "float? limit", "float up_offset"),
+    *("bool[] needs", "str? transport", "int[]? blocks", "str activation", "float[] numbers"),
     *(f"{type(ExpertOptions._field_defaults[name]).__name__} {name}" for name in _PLAIN_OPTIONS),
 )
 _TENSORS = len(_TENSOR_SCHEMA)
@@ -44,11 +44,11 @@ def run(
     experts: ExpertWeights,
     needs: Needs,
 ) -> Tensor:
-    swiglu = options.activation
-    assert isinstance(swiglu, SwiGLU)
+    activation = options.activation
+    assert isinstance(activation, FusedActivation)
     key = None if transport is None else transport.key
     plain_options = [getattr(options, name) for name in _PLAIN_OPTIONS]
-    settings = list(needs), key, list(experts.blocks) or None, swiglu.alpha, swiglu.limit, swiglu.up_offset, *plain_options
+    settings = list(needs), key, list(experts.blocks) or None, activation.kind, list(activation.numbers), *plain_options
     return _forward(x, weights, *experts.tensors(), ids, *settings)[0]
 
 
@@ -66,10 +66,10 @@ class _Arguments(NamedTuple):
     @classmethod
     def parse(cls, flat: Sequence[Any]) -> "_Arguments":
         x, weights, *weight_tensors, ids = flat[:_TENSORS]
-        needs, key, blocks, alpha, limit, up_offset, *plain_options = flat[_TENSORS:]
+        needs, key, blocks, kind, numbers, *plain_options = flat[_TENSORS:]
         experts = ExpertWeights.from_tensors(weight_tensors, blocks or ())
         by_name = dict(zip(_PLAIN_OPTIONS, plain_options, strict=True))
-        options = ExpertOptions(SwiGLU(alpha, limit, up_offset), **by_name)
+        options = ExpertOptions(ACTIVATIONS[kind].from_numbers(numbers), **by_name)
         transport: Transport
         if key is None:
             transport = local_transport(int(experts.w2.shape[0]))
@@ -124,7 +124,8 @@ def _(*flat: Any) -> list[Tensor]:
             kept = x.new_empty(rows, width)
         shrunk = [lora and x.new_empty(assignments, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
         plans.append(plan)
-        saved.append(Saved(kept, x.new_empty(assignments, 2 * experts.w2.shape[2]), *shrunk)._replace(loans=loans))
+        pre = x.new_empty(assignments, sum(part.shape[1] for part in experts.w13))
+        saved.append(Saved(kept, pre, *shrunk)._replace(loans=loans))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 

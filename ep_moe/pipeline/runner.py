@@ -149,7 +149,7 @@ class ExpertRunner:
         experts = ExpertWeights.of(w13, w2, b13, b2, dtype)
         needs = Needs.of(x, weights, experts)
         if not options.is_fused:
-            torch._dynamo.graph_break(msg="ep_moe runs an activation that is no SwiGLU, or a post_expert, eagerly")
+            torch._dynamo.graph_break(msg="ep_moe runs an activation of the caller's own, or a post_expert, eagerly")
         elif transport is not None and any(needs) and not transport.has_empty_plan:
             torch._dynamo.graph_break(msg="ep_moe runs a transport that has no empty_plan method eagerly")
         elif transport is not None and any(needs) and options.invariant and transport.max_tokens:

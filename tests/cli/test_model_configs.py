@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from ep_moe import MoE, reference
+from ep_moe import MoE, PostClampSwiGLU, reference
 from ep_moe.cli.configs.families import FAMILIES
 from ep_moe.cli.configs.model_config import from_model_config
 
@@ -16,6 +16,7 @@ INSTALLED = {family.removesuffix("_text"): family for family in families.all_fam
 UNUSUAL = {
     24: "intermediate_size",
     40: "shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size share_expert_dim",
+    44: "moe_shared_expert_intermediate_size",
     3: "n_shared_experts num_shared_experts moe_num_shared_experts n_group num_expert_group",
     2: "topk_group num_experts_per_token",
     1.5: "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor",
@@ -51,7 +52,9 @@ def as_our_state(parts):
     state, shared = {}, {}
     for name, tensor in tensors.items():
         if name.startswith("experts."):
-            ours = dict(gate_up_proj="w13", down_proj="w2", gate_up_proj_bias="b13", down_proj_bias="b2")[name[8:]]
+            ours = dict(
+                gate_up_proj="w13", up_proj="w13", down_proj="w2", gate_up_proj_bias="b13", down_proj_bias="b2"
+            )[name[8:]]
             state[f"experts.{ours}"] = tensor.mT if tensor.dim() == 3 and experts.is_transposed else tensor
         elif name.endswith(("e_score_correction_bias", "expert_bias")):
             state["router.selection_bias"] = tensor.normal_(std=0.05).flatten()
@@ -67,7 +70,23 @@ def as_our_state(parts):
     return state
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() & INSTALLED.keys()))
+@torch.no_grad()
+def test_gemma_s_experts_and_router_but_for_the_norm_and_scales():
+    model = families.tiny_model("gemma4_text")
+    config, layer = from_model_config(saved(model.config)), model.model.layers[-1]
+    x = torch.nn.functional.rms_norm(torch.randn(50, 32), (32,))
+    state = {"experts.w13": layer.experts.gate_up_proj, "experts.w2": layer.experts.down_proj}
+    state["router.weight"] = layer.router.proj.weight / 32**0.5
+    _, weights, ids = layer.router(x)
+    assert reference.relative_error(layer.experts(x, ids, weights), reference.moe(x, state, config)) < 1e-5
+
+
+def test_the_largest_clamp_after_silu_stands_for_all_layers():
+    values = saved(families.tiny_config("step3p5")) | dict(swiglu_limits=[0, None, 7.0, 5])
+    assert from_model_config(values).activation == PostClampSwiGLU(7.0)
+
+
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() & INSTALLED.keys() - {"gemma4"}))
 @torch.no_grad()
 def test_the_layer_computes_what_the_familys_block_does(name):
     model = unusual_model(name)
@@ -82,6 +101,7 @@ def test_the_layer_computes_what_the_familys_block_does(name):
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() & INSTALLED.keys()))
 def test_a_setting_that_is_left_out_has_the_familys_default(name):
     values = saved(transformers.CONFIG_MAPPING[INSTALLED[name]]()) | dict(num_experts_per_tok=1, n_routed_experts=64)
+    values["moe_intermediate_size"] = values.get("moe_intermediate_size") or 8
     assert from_model_config({key: values[key] for key in values.keys() - OPTIONAL}) == from_model_config(values)
 
 
@@ -94,7 +114,8 @@ def test_another_family_is_refused_by_name(name):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mixtral", dict(hidden_act="gelu"), "mixtral with hidden_act = 'gelu'"),
+        ("mixtral", dict(hidden_act="relu2"), "mixtral with hidden_act = 'relu2'"),
+        ("nemotron_h", dict(moe_latent_size=16), "nemotron_h with moe_latent_size = 16"),
         ("deepseek_v2", dict(topk_method="group_limited_greedy"), "deepseek_v2 with topk_method"),
         ("cohere2_moe", dict(num_shared_experts=4), "cohere2_moe with num_shared_experts = 4"),
         ("hunyuan_v1_moe", dict(moe_topk=[1, 2]), "moe_topk must be .* the same in every layer"),

@@ -48,7 +48,7 @@ def test_hopper_kernels_are_right_in_an_emulator():
     path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
     result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
     launched = [set(line.split()) for line in succeeded(result).splitlines()]
-    assert launched == [GEMMS] * 4 + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
+    assert launched == [GEMMS] * 6 + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
     assert "plain Triton takes over" not in result.stderr
 
 

@@ -93,6 +93,13 @@ def step(tokens, dtype, trained="", hidden=512, inter=320, paired=False, gpt_oss
         out.sum().backward()
 
 
+def with_activation(activation, tokens, trained=True):
+    w13, w2 = (torch.empty(4, *shape, dtype=torch.bfloat16) for shape in ((activation.parts * 320, 512), (512, 320)))
+    x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
+    ids = torch.zeros(tokens, 2, dtype=torch.int64)
+    return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], activation=activation).sum()
+
+
 def packed_forward(kind, tokens, trained=True, **options):
     w13, w2 = kind.quantize(torch.ones(4, 768, 512)), kind.quantize(torch.ones(4, 512, 384))
     x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
@@ -222,6 +229,7 @@ def main(architecture, hopper):
             packed_forward(ep_moe.Mxfp4Weight, tokens, trained=False, b13=torch.empty(4, 768), b2=torch.empty(4, 512))
         packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")
         step(512, torch.bfloat16, "x w2", inter=384, precision="fp8")
+        with_activation(ep_moe.ReLU2(), 512).backward()
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()
     packed_forward(ep_moe.Fp8Weight, 1, trained=False)
@@ -231,6 +239,8 @@ def main(architecture, hopper):
     step(64, torch.bfloat16, "x", paired=True)
     step(1, torch.bfloat16, "x")
     step(1, torch.bfloat16)
+    for activation in (ep_moe.GeGLU(), ep_moe.SiTU()):
+        with_activation(activation, 1, trained=False)
     step(512, torch.float32, "x w13", hidden=65, inter=33)
     other_kernels(architecture)
     transport_kernels()

@@ -219,7 +219,7 @@ class AutoEP(Cases):
         engine = autoep_engine(mixtral(), 2, 0)
         engine.module.model.layers[1].mlp.experts.activation = "geglu_tanh"
         for arguments, error, message in (
-            (dict(precision="fp8"), ValueError, "cannot be combined with an activation that is no SwiGLU"),
+            (dict(precision="fp8"), ValueError, "cannot be combined with an activation of your own"),
             (dict(invariant=True, transport=TransportConfig(fp8=True)), ValueError, "a transport with fp8=True"),
             (dict(invariant=True, transport=rounding), ValueError, "a transport with fp8=True"),
             (dict(transport=placed), NotImplementedError, "takes no placement"),

@@ -9,7 +9,7 @@ from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
 from experts.test_formats import MATRICES, Packed
 from stand_ins import StreamedThreads
 
-from ep_moe import Mxfp4Weight, expert_parallel, fused_experts, reference, simulate
+from ep_moe import Mxfp4Weight, ReLU2, expert_parallel, fused_experts, reference, simulate
 from ep_moe.kernels import hopper_ops
 from ep_moe.kernels.hopper_ops import ring
 from ep_moe.kernels.types.streams import PROGRESS
@@ -23,13 +23,13 @@ def launch(kernel, *args, plain=ring.runtime.launch, **options):
     launched.append(kernel.fn.__name__)
 
 
-def in_16_bits():
-    problem = Problem(140, 264, 136, 2, 1, torch.bfloat16, **FORMS["gpt-oss"])
+def in_16_bits(inter, form):
+    problem = Problem(140, 264, inter, 2, 1, torch.bfloat16, **form)
     assert_close(problem.solve(on_hopper), problem.exact(), problem.dtype)
 
 
 def in_fp8(inter, form):
-    problem = Problem(140, 528, inter, 2, 1, torch.float16, **FORMS[form])
+    problem = Problem(140, 528, inter, 2, 1, torch.float16, **form)
     problem["ids"][:] = 1  # two blocks of rows, after an idle expert
     got, want = (problem.solve(fused_experts, backend=backend, precision="fp8") for backend in (hopper_ops, "torch"))
     errors = {name: reference.relative_error(got[name], want[name]) for name in want}
@@ -73,7 +73,10 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)  # fresh tensors hold NaN
     ring.preferred_ids = lambda device, programs: torch.zeros(256, dtype=torch.int32)
     ring.runtime.launch = launch
-    cases = [(in_16_bits,), (in_fp8, 384, "stacked"), (in_fp8, 384, "paired"), (in_fp8, 304, "gpt-oss")]
+    no_gate = dict(biased=True, activation=ReLU2())
+    cases = [(in_16_bits, 136, FORMS["gpt-oss"]), (in_16_bits, 328, no_gate)]
+    cases += [(in_fp8, 384, {}), (in_fp8, 384, FORMS["paired"]), (in_fp8, 304, FORMS["gpt-oss"])]
+    cases += [(in_fp8, 304, no_gate)]
     cases += [(streamed, "full"), (streamed, "fp8"), (unpacked,)]
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
     cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]

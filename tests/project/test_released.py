@@ -55,6 +55,10 @@ def test_a_config(version, transport, added):
     )
 
 
+def test_a_config_with_another_kind_of_activation():
+    assert load_config(str(RELEASED / "v4/geglu.toml")) == MoEConfig(4, 2, 3, 2, activation=ep_moe.GeGLU("tanh"))
+
+
 def test_a_version_1_placement_and_load_record():
     assert Placement.load(RELEASED / "v1/placement.json") == Placement([[2, 0], [1, 2]])
     assert read_record(RELEASED / "v1/load.json")["experts"].tolist() == [5, 0, 11]

@@ -6,6 +6,7 @@ import typing
 from pathlib import Path
 
 from ep_moe import files
+from ep_moe.activation import ACTIVATIONS, FusedActivation, SwiGLU
 from ep_moe.cli.configs.model_config import from_model_config
 from ep_moe.config import Borrow, MoEConfig, WaveCount
 
@@ -59,15 +60,25 @@ def _build(kind: "type[Table]", values: dict[str, object], prefix: str) -> "Tabl
     return kind(**{key: _convert(fields[key].type, value, prefix + key) for key, value in values.items()})
 
 
+def _activation(values: dict[str, object]) -> FusedActivation:
+    """Its `kind` says which other keys the table has."""
+    settings = {key: value for key, value in values.items() if key.lower() != "kind"}
+    name = next((str(value) for key, value in values.items() if key not in settings), SwiGLU.kind)
+    kind: typing.Any = ACTIVATIONS.get(name.lower())
+    if kind is None:
+        raise ValueError(f"activation.kind must be one of {', '.join(ACTIVATIONS)}, not {name!r}")
+    return _build(kind, settings, "activation.")
+
+
 def _convert(annotation: object, value: object, key: str) -> object:
     first = next(iter(typing.get_args(annotation)), annotation)  # `X | None` gives X, and a Literal one of its strings
     kind = first if isinstance(first, type) else type(first)
     if annotation in (WaveCount, Borrow) and isinstance(value, str):
         return value.lower()
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind) or kind is FusedActivation:
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, [{key}]")
-        return _build(kind, value, f"{key}.")
+        return _build(kind, value, f"{key}.") if dataclasses.is_dataclass(kind) else _activation(value)
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise ValueError(f"{key} must be of type {kind.__name__}, not {value!r}")
     return value.lower() if isinstance(value, str) else value

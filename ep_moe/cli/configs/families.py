@@ -1,6 +1,6 @@
 """What the MoE block of each transformers family computes, in the words of `ep_moe.cli.configs.model_config`.
 
-A family is absent if `MoEConfig` cannot express its block: another activation or score, a norm inside it, and so on.
+A family is absent if `MoEConfig` cannot express its block: another score, a norm after each expert, and so on.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,9 @@ class Family(NamedTuple):
     defaults: Mapping[str, object] = {}  # The config may change these.
     width: str = "moe_intermediate_size"  # This key holds an expert's intermediate size.
     only: Mapping[str, object] = {}  # `MoEConfig` cannot express other values of these keys.
+    activation: tuple[str, str] = "hidden_act", "silu"  # This key names the activation, and has this default.
+    has_gate: bool = True
+    clamps: str | None = None  # This key has each layer's limit for a clamp after SiLU, or 0.
 
 
 _DENSE_WIDTH = "intermediate_size"
@@ -38,7 +41,7 @@ FAMILIES = {
     "afmoe": Family(_BIASED | _NORMALIZED, dict(scale=1.0, shared_experts=2)),
     "aria": Family(_NORMALIZED, dict(shared_experts=2), _DENSE_WIDTH, dict(mlp_bias=False)),
     "axk2": _like_deepseek_v3(scale=2.5),
-    "bailing_hybrid": _DEEPSEEK_V3._replace(only=dict(expert_swiglu_limit_list=0, share_expert_swiglu_limit_list=0)),
+    "bailing_hybrid": _DEEPSEEK_V3._replace(clamps="expert_swiglu_limit_list"),
     "beam": Family(_BIASED, _GROUPED | dict(scale=2.5, num_groups=8, top_groups=4)),
     "cohere2_moe": Family(
         _NORMALIZED, dict(score="softmax"), _DENSE_WIDTH, dict(num_shared_experts=0, norm_topk_prob=True)
@@ -53,6 +56,8 @@ FAMILIES = {
     "exaone_moe": _like_deepseek_v3(scale=2.5),
     "flex_olmo": _OLMOE,
     "flint": Family(dict(score="sigmoid"), dict(normalize=True, shared_size=1024)),
+    # The norm and the scales in its router are left out, and so is the dense block beside its experts.
+    "gemma4": Family(_NORMALIZED, activation=("hidden_activation", "gelu_pytorch_tanh")),
     "glm4_moe": _like_deepseek_v3(),
     "glm4_moe_lite": _like_deepseek_v3(scale=1.8),
     "glm4v_moe": _like_deepseek_v3(),
@@ -86,6 +91,13 @@ FAMILIES = {
     "mistral4": Family({}, _GROUPED | dict(shared_experts=1)),
     "mistral_large4": Family(_NORMALIZED, dict(scale=1.0, num_groups=1, top_groups=1, shared_experts=1)),
     "mixtral": _MIXTRAL,
+    "nemotron_h": Family(
+        _BIASED,
+        _GROUPED | dict(shared_size=7688),
+        only=dict(moe_latent_size=None, mlp_bias=False),
+        activation=("mlp_hidden_act", "relu2"),
+        has_gate=False,
+    ),
     "olmoe": _OLMOE,
     "openai_privacy_filter": Family(_OPENAI, _CLAMPED, _DENSE_WIDTH),
     "qwen2_moe": Family(dict(gated=True), dict(normalize=False, shared_size=5632)),
@@ -97,8 +109,6 @@ FAMILIES = {
     "qwen4_exp": _QWEN3_NEXT,
     "qwen4_moe": _QWEN3_NEXT,
     "solar_open": _like_deepseek_v3(),
-    "step3p5": Family(
-        _BIASED | _NORMALIZED, dict(scale=1.0, shared_size=1280), only=dict(swiglu_limits=0, swiglu_limits_shared=0)
-    ),
+    "step3p5": Family(_BIASED | _NORMALIZED, dict(scale=1.0, shared_size=1280), clamps="swiglu_limits"),
     "unlimited_ocr": _DEEPSEEK_V2,
 }

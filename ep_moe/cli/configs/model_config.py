@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation, GeGLU, PostClampSwiGLU, ReLU2, SwiGLU
 from ep_moe.cli.configs.families import FAMILIES, Family
 from ep_moe.config import MoEConfig, RouterConfig, SharedExpertConfig, require_positive
 
 _EXPERTS = "n_routed_experts num_local_experts num_experts moe_num_experts"
-_TOP_K = "num_experts_per_tok num_experts_per_token experts_per_token moe_k moe_topk moe_top_k"
+_TOP_K = "num_experts_per_tok num_experts_per_token experts_per_token moe_k moe_topk moe_top_k top_k_experts"
 # The type of each setting, and the families' words for it.
 _SETTINGS = {
     "score": (str, "expert_selection_fn"),
@@ -27,9 +27,17 @@ _SETTINGS = {
     "shared_size": (
         int,
         "shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size "
-        "share_expert_dim share_expert_dims",
+        "share_expert_dim share_expert_dims moe_shared_expert_intermediate_size",
     ),
 }
+_GATED = {
+    "silu": SwiGLU(),
+    "swish": SwiGLU(),
+    "gelu": GeGLU(),
+    "gelu_new": GeGLU("tanh"),
+    "gelu_pytorch_tanh": GeGLU("tanh"),
+}
+_UNGATED = {"relu2": ReLU2()}
 _REMEDY = "describe the nearest layer in a TOML file"
 
 
@@ -71,21 +79,40 @@ def from_model_config(values: Mapping[str, object]) -> MoEConfig:
         raise ValueError(f"model_type {name!r} is no Mixture-of-Experts family that a layer can express; {_REMEDY}")
     experts, top_k, hidden, width = (_size(values, keys) for keys in (_EXPERTS, _TOP_K, "hidden_size", family.width))
     block = _block(values, family)
-    is_silu = block.up_offset or values.get("hidden_act") == "swish"  # An offset overrides the key.
-    for key, expressible in {**family.only, **({} if is_silu else {"hidden_act": "silu"})}.items():
+    for key, expressible in family.only.items():
         if (value := _of_every_layer(values.get(key))) not in (None, expressible):
-            raise ValueError(f"a layer cannot express {name} with {key} = {value!r}; {_REMEDY}")
+            raise _inexpressible(values, key, value)
     return MoEConfig(
         hidden,
         width,
         experts,
         top_k,
         block.router(),
-        SwiGLU(block.alpha, block.limit, block.up_offset),
+        _activation(values, family, block),
         interleaved=block.interleaved,
         expert_bias=block.expert_bias,
         shared_expert=block.shared_expert(width),
     )
+
+
+def _activation(values: Mapping[str, object], family: Family, block: _Block) -> FusedActivation:
+    """Where only some layers clamp, it is that of the layer with the largest limit."""
+    key, usual = family.activation
+    name = "silu" if block.up_offset else _of_every_layer(values.get(key)) or usual  # An offset overrides the key.
+    named = (_GATED if family.has_gate else _UNGATED).get(str(name))
+    limits = values.get(family.clamps or "") or 0
+    limit = max(each or 0 for each in limits) if isinstance(limits, list) else limits
+    if not isinstance(limit, (int, float)):
+        raise ValueError(f"a value has the wrong type: {family.clamps} must be a list of numbers, not {limits!r}")
+    if named == SwiGLU():
+        return PostClampSwiGLU(limit) if limit else SwiGLU(block.alpha, block.limit, block.up_offset)
+    if named is None or limit or block.limit:
+        raise _inexpressible(values, key, name)
+    return named
+
+
+def _inexpressible(values: Mapping[str, object], key: str, value: object) -> ValueError:
+    return ValueError(f"a layer cannot express {values.get('model_type')} with {key} = {value!r}; {_REMEDY}")
 
 
 def _language_model(values: Mapping[str, object]) -> dict[str, object]:

@@ -20,7 +20,7 @@ CHOSEN = " (chosen)"
 
 
 def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step]:
-    """A step of each, under the layer's routing of `x`. All run plain SwiGLU, as the usual recipe does."""
+    """A step of each, under the layer's routing of `x`. All have its activation, and no bias."""
     config = layer.config
     w2 = layer.experts.w2
     settings = config.transport
@@ -35,7 +35,8 @@ def contenders(layer: MoE, x: Tensor, train: bool, rank: Rank) -> dict[str, Step
         found[name] = routed_step(layer, routed_experts(layer, transport), x, ids, train)
     is_aligned = not (config.hidden_size % 8 or config.intermediate_size % 8)
     if is_aligned and config.num_experts % rank.group.size() == 0:
-        found[USUAL] = routed_step(layer, functools.partial(usual_recipe, group=rank.group), x, ids.clamp(min=0), train)
+        usual = functools.partial(usual_recipe, group=rank.group, activation=config.activation)
+        found[USUAL] = routed_step(layer, usual, x, ids.clamp(min=0), train)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Steps of a layer's routed experts alone, with plain SwiGLU and a given routing, for `bench` to compare."""
+"""Steps of a layer's routed experts alone, with no bias and a given routing, for `bench` to compare."""
 
 import dataclasses
 import functools
@@ -28,7 +28,9 @@ def changed_transport(layer: MoE, rank: Rank, **changes: Any) -> Transport:
 def routed_experts(layer: MoE, transport: Transport | None) -> Experts:
     """They have the layer's options. With no `transport`, they run as on one device."""
     own = layer.experts.runner.options
-    options: dict[str, Any] = dict(backend=own.backend, invariant=own.invariant, precision=own.precision)
+    options: dict[str, Any] = dict(
+        activation=own.activation, backend=own.backend, invariant=own.invariant, precision=own.precision
+    )
     if transport is None:
         return functools.partial(fused_experts, **options)
     return functools.partial(expert_parallel, transport=transport, **options)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.integrations.recognition import recognize
 
 Constants = tuple[tuple[str, float | None], ...]
@@ -17,32 +17,41 @@ Constants = tuple[tuple[str, float | None], ...]
 class Probe:
     """What a module's activation was found to be, and the parts of the module that it was then made of."""
 
-    swiglu: SwiGLU | None
+    fused: FusedActivation | None
     gate_function: Callable[..., Tensor]
     act_fn: Callable[[Tensor], Tensor] | None
     constants: Constants  # These are the module's own, such as the limit of a clamp.
     act_fn_constants: Constants
+    inner_constants: tuple[tuple[str, Constants], ...]  # These are of the modules within `act_fn`, by their paths.
 
     def holds_for(self, module: Any) -> bool:
         """torch.compile turns these comparisons into guards."""
         if _gate_function(module) is not self.gate_function or _act_fn(module) is not self.act_fn:
             return False
+        for path, constants in self.inner_constants:
+            if not _are_unchanged(module.act_fn.get_submodule(path), constants):
+                return False
         return _are_unchanged(module, self.constants) and _are_unchanged(self.act_fn, self.act_fn_constants)
 
 
 def probe_activation(module: Any, width: int) -> Probe:
     """`width` is that of the first projection's output."""
     act_fn = _act_fn(module)
-    return Probe(_as_swiglu(module, width), _gate_function(module), act_fn, _constants(module), _constants(act_fn))
+    parts = act_fn.named_modules() if isinstance(act_fn, nn.Module) else ()
+    inner = tuple((path, _constants(part)) for path, part in parts if path)
+    return Probe(
+        _as_fused(module, width), _gate_function(module), act_fn, _constants(module), _constants(act_fn), inner
+    )
 
 
-def _as_swiglu(module: Any, width: int) -> SwiGLU | None:
+def _as_fused(module: Any, width: int) -> FusedActivation | None:
     act_fn = _act_fn(module)
     parts = list(act_fn.modules()) if isinstance(act_fn, nn.Module) else []
     has_state = any(part.state_dict() or isinstance(part, (nn.Dropout, nn.RReLU)) for part in parts)
-    if not module.has_gate or has_state or next(module.buffers(recurse=False), None) is not None:
+    if has_state or next(module.buffers(recurse=False), None) is not None:
         return None
-    return recognize(module._apply_gate, width, not module.is_concatenated)
+    function = module._apply_gate if module.has_gate else act_fn
+    return recognize(function, width, not module.is_concatenated, module.has_gate)
 
 
 def _act_fn(module: Any) -> Any:

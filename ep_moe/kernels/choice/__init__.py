@@ -48,6 +48,7 @@ def choose_gemm(
     interleaved: bool = False,
     keep_pre: bool = False,
     quantize_result: bool = False,
+    parts: int = 2,
     others_aligned: bool = True,
 ) -> Choice:
     """The choice for a call. `others_aligned` says whether its operands other than `rows` and `weights` suit TMA."""
@@ -72,16 +73,17 @@ def choose_gemm(
         interleaved,
         keep_pre,
         quantize_result,
+        parts,
     )
     return _choices.get(fields) or _choose_once(fields)
 
 
 def choose_matvec(
-    operation: Operation, gpu: Hardware, dtype: torch.dtype, weights: Sequence[Weight], top_k: int
+    operation: Operation, gpu: Hardware, dtype: torch.dtype, weights: Sequence[Weight], top_k: int, parts: int = 2
 ) -> Choice:
     """The choice for a call with no sort, and so with no plan."""
     weight_forms = tuple([WeightForm(*weight_fields(w)) for w in weights])
-    form = GemmForm(operation, gpu, False, weight_forms, dtype, block_m=1, top_k=top_k)
+    form = GemmForm(operation, gpu, False, weight_forms, dtype, block_m=1, parts=parts, top_k=top_k)
     return _choices.get(form) or _choose_once(form)
 
 

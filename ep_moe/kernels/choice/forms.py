@@ -46,6 +46,7 @@ class GemmForm(NamedTuple):
     interleaved: bool = False
     keep_pre: bool = False
     quantize_result: bool = False  # whether `swiglu_backward_matmul` also gives its result in fp8
+    parts: int = 2  # The pre-activation has a gate and an up part, or with 1 no gate.
     top_k: int = 0  # Only the operations with no sort look at this.
 
     @property
@@ -55,6 +56,16 @@ class GemmForm(NamedTuple):
         if self.operation in ("swiglu_matmul", "swiglu_matvec"):
             return first.shape[1] * len(self.weights)
         return first.shape[2] if self.operation == "swiglu_backward_matmul" else first.shape[1]
+
+    @property
+    def intermediate(self) -> int:
+        """The activation's columns, for an operation that has one."""
+        return self.width if self.operation == "swiglu_backward_matmul" else self.width // self.parts
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether a tile's columns of the pre-activation lie side by side, and not in two parts."""
+        return self.interleaved or self.parts == 1
 
     def __str__(self) -> str:
         weights = " and ".join(f"{w.format} {list(w.shape)}" for w in self.weights)

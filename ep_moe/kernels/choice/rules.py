@@ -81,6 +81,7 @@ def _choose_mxfp4(form: GemmForm) -> Choice | None:
         and form.operation in ("swiglu_matmul", "matmul", "mxfp4_mlp")
         and all(w.format == "mxfp4" and w.aligned and not w.transposed for w in form.weights)
         and form.dtype == torch.bfloat16
+        and form.parts == 2
         and not (form.fp8_rows or form.keep_pre or form.low_rank)
         and not form.invariant  # Such a call must round as its training forward does, which these cannot serve.
         and form.rows_per_expert < _MXFP4_MOST_ROWS
@@ -144,9 +145,11 @@ def _edge_obstacle(form: GemmForm) -> str | None:
     if form.operation == "swiglu_matmul":
         multiple = 8
         if form.fp8_rows:  # Each half of an fp8 tile has one scale per step.
-            multiple = 16 if form.interleaved else FP8_BLOCK
-        if form.width // 2 % multiple:
+            multiple = 16 if form.is_one_run else FP8_BLOCK
+        if form.intermediate % multiple:
             return f"the intermediate size is no multiple of {multiple}"
+    if form.quantize_result and form.parts == 1:
+        return "the Hopper epilogue quantizes only a gate and an up part"
     if form.quantize_result and not form.interleaved and form.width % FP8_BLOCK:
         return "a block of scales would span two tiles"
     return None

@@ -125,7 +125,7 @@ def matvec_tiling(form: GemmForm) -> Tiling:
     is_up = form.operation == "swiglu_matvec"
     if w.format == "fp8":
         if is_up:
-            return _fp8_matvec_tiling(form.width // 2, cdiv(depth, FP8_BLOCK), most_warps=4)
+            return _fp8_matvec_tiling(form.intermediate, cdiv(depth, FP8_BLOCK), most_warps=4)
         return _fp8_matvec_tiling(height, form.top_k * cdiv(depth, FP8_BLOCK), most_warps=8)
     is_transposed = w.strides[2] != 1
     if is_up:

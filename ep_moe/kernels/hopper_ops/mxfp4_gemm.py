@@ -19,7 +19,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Mxfp4Weight
 from ep_moe.kernels.choice import Choice, Tiling
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
@@ -76,21 +76,21 @@ def gemm(
     rows: Rows,
     w: Sequence[Weight],
     bias: Tensor | None,
-    swiglu: SwiGLU | None,
+    activation: FusedActivation | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`matmul`, or with `swiglu` the first result of `swiglu_matmul`, by either of the MXFP4 families."""
+    """`matmul`, or with an `activation` the first result of `swiglu_matmul`, by either of the MXFP4 families."""
     assert isinstance(rows, Tensor)
     await_all_rows(plan)
     form = choice.form
     rows = rows.contiguous()
     if out is None:
-        out = rows.new_empty(plan.length, form.width // 2 if swiglu else form.width)
+        out = rows.new_empty(plan.length, form.width // 2 if activation else form.width)
     if choice.family == "hopper mxfp4 matvec":
-        matvec(choice.tiling, plan, rows, *_first_and_last(w), bias, swiglu, form.interleaved, out)
+        matvec(choice.tiling, plan, rows, *_first_and_last(w), bias, activation, form.interleaved, out)
     else:
-        reordered = reorder(plan, rows, gather=swiglu is not None)
-        launch(choice.tiling, plan, reordered, w, bias, swiglu, form.interleaved, out)
+        reordered = reorder(plan, rows, gather=activation is not None)
+        launch(choice.tiling, plan, reordered, w, bias, activation, form.interleaved, out)
     return out
 
 
@@ -100,18 +100,18 @@ def launch(
     reordered: Tensor,
     w: Sequence[Weight],
     bias: Tensor | None,
-    swiglu: SwiGLU | None,
+    activation: FusedActivation | None,
     interleaved: bool,
     out: Tensor,
     arrivals: Tensor | None = None,
 ) -> None:
-    """With `arrivals`, the GEMM with `swiglu` hands `out` over to the next launch, which has none."""
+    """With `arrivals`, the GEMM with an `activation` hands `out` over to the next launch, which has none."""
     first, second = _first_and_last(w)
     _, height, depth = first.shape
-    width = height * len(w) // 2 if swiglu else height
+    width = height * len(w) // 2 if activation else height
     stride = 2 if interleaved else 1
     gap = 1 if interleaved else height - width
-    apart = 0 if swiglu else 64
+    apart = 0 if activation else 64
     consumers = tiling.warps // 4
     columns = consumers * (64 + apart)
     sizes = _Sizes(plan.experts, height, width, depth, stride, gap, apart, columns, cdiv(width, columns), plan.block_m)
@@ -131,7 +131,7 @@ def launch(
         bias,
         out,
         arrivals,
-        constants(swiglu) if swiglu else None,
+        constants(activation) if activation else None,
         sizes,
         tiling.block_m,
         consumers,

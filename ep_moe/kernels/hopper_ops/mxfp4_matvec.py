@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Mxfp4Weight
 from ep_moe.kernels.choice import Tiling
 from ep_moe.kernels.integers import cdiv
@@ -35,15 +35,15 @@ def matvec(
     first: Mxfp4Weight,
     second: Mxfp4Weight,
     bias: Tensor | None,
-    swiglu: SwiGLU | None,
+    activation: FusedActivation | None,
     interleaved: bool,
     out: Tensor,
 ) -> None:
     """Fill `out` as `mxfp4_gemm.gemm` does. The two weights are the same one, unless they are gate and up."""
     _, height, depth = first.shape
     width = out.shape[1]
-    columns = _STRIP.value if swiglu else 2 * _STRIP.value
-    assignments = plan.grouping.assignments if swiglu else None
+    columns = _STRIP.value if activation else 2 * _STRIP.value
+    assignments = plan.grouping.assignments if activation else None
     launch(
         _mxfp4_matvec,
         out.device,
@@ -57,7 +57,7 @@ def matvec(
         *second.tensors,
         bias,
         out,
-        constants(swiglu) if swiglu else None,
+        constants(activation) if activation else None,
         interleaved,
         height,
         width,

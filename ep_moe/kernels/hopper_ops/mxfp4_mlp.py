@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import choose_gemm
 from ep_moe.kernels.hopper_ops import mxfp4_gemm
 from ep_moe.kernels.hopper_ops.mxfp4_rows import empty_rows, reorder
@@ -22,13 +22,13 @@ def mxfp4_mlp(
     x: Tensor,
     w13: Sequence[Weight],
     b13: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     w2: Weight,
     b2: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor | None:
-    choice = choose_gemm("mxfp4_mlp", plan, x, (*w13, w2), hopper=True, interleaved=interleaved)
+    choice = choose_gemm("mxfp4_mlp", plan, x, (*w13, w2), hopper=True, interleaved=interleaved, parts=activation.parts)
     if choice.family == "unfused":
         return None
     await_all_rows(plan)

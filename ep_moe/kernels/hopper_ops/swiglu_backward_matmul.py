@@ -1,4 +1,4 @@
-"""The down projection's backward, with the gather before it and SwiGLU's derivative after it.
+"""The down projection's backward, with the gather before it and the activation's derivative after it.
 
 Tile       128 sorted rows by 256 columns of the activation (128 if it is no wider), 64 deep a stage, as in `ring`.
 Producer   Loads the weights by TMA, and gathers the output's gradient by `cp.async`. After a tile's operands it loads
@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.choice.forms import TMA_ALIGNMENT
 from ep_moe.kernels.hopper_ops import fp8_gemm
@@ -60,7 +60,7 @@ def swiglu_backward_matmul(
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     low_rank: LowRank | None = None,
     out: Backpropagated | None = None,
@@ -75,6 +75,7 @@ def swiglu_backward_matmul(
         low_rank=low_rank is not None,
         interleaved=interleaved,
         quantize_result=rounded is not None,
+        parts=activation.parts,
         others_aligned=pre.data_ptr() % TMA_ALIGNMENT == 0,
     )
     if choice.family == "hopper":
@@ -92,7 +93,7 @@ def _launch(
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
-    activation: SwiGLU,
+    activation: FusedActivation,
     low_rank: LowRank | None,
     out: Backpropagated | None,
     rounded: Fp8Rows | None,
@@ -101,14 +102,14 @@ def _launch(
     inter = form.width
     block_n = choice.tiling.block_n
     transposed = choice.views[0].transposed
-    parts = 1 if form.interleaved else 2
+    parts = 1 if form.is_one_run else 2
     rows, row_scales = fp8_gemm.split_rows(grad)
     w, w_scales = describe_weight(choice, (w2,), 0)
     if rounded:
         out = out or _fp8_buffers(plan, inter, weights, cdiv(inter, block_n))
         results = _fp8_results(out, rounded)
     else:
-        out = out or backward_buffers(pre, weights, cdiv(inter, block_n))
+        out = out or backward_buffers(pre, inter, weights, cdiv(inter, block_n))
         results = _plain_results(out, parts)
     term = describe_low_rank(low_rank, transposed) if low_rank else NO_LOW_RANK
     launch_persistent(
@@ -130,6 +131,7 @@ def _launch(
         plan.grouping.positions,
         weights.numel(),
         constants(activation, rough=form.dtype == torch.bfloat16),
+        form.parts,
         form.interleaved,
         plan.grouping.top_k,
         rows.shape[1],
@@ -190,6 +192,7 @@ def _swiglu_backward_matmul(
     positions: gl.tensor,
     num_assignments: gl.tensor,
     ACTIVATION: gl.constexpr,
+    PARTS: gl.constexpr,
     INTERLEAVED: gl.constexpr,
     TOP_K: gl.constexpr,
     H: gl.constexpr,
@@ -200,7 +203,8 @@ def _swiglu_backward_matmul(
         preferred, table, EXPERTS, (I + BLOCK_N - 1) // BLOCK_N, _produce, _consume, pre.dtype, True,
         _Operands(signals, assignments, grad, grad_scales, GRAD_STRIDE, w, TRANSPOSED, w_scales, shrunk, expansion,
                   RANK, pre, weights, grad_pre, grad_pre_scales, weighted_act, act_scales, blocks, rounded,
-                  ROUNDED_STRIDE, shares, positions, num_assignments, ACTIVATION, INTERLEAVED, TOP_K, H, I, BLOCK_N),
+                  ROUNDED_STRIDE, shares, positions, num_assignments, ACTIVATION, PARTS, INTERLEAVED, TOP_K, H, I,
+                  BLOCK_N),
     )  # fmt: skip
 
 
@@ -234,8 +238,8 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
                 gather_tokens(ring, stage, pointers, present, k, op.RANK)
                 step += 1
         for n in range(column_tile * op.BLOCK_N, column_tile * op.BLOCK_N + op.BLOCK_N, BOX):
-            stage, full = acquire(ring, step, 4)
-            for box in gl.static_range(4):
+            stage, full = acquire(ring, step, 2 * op.PARTS)
+            for box in gl.static_range(0, 4, 2 // op.PARTS):  # With no gate, each consumer's second box stays empty.
                 at = pre_at(start + box // 2 * BOX, end, n, box % 2, op.INTERLEAVED)
                 load_box(op.pre, at, ring.right.index(4 * stage + box), full)
             async_copy.mbarrier_arrive(full, increment_count=False)  # `full` counts on a gather in every stage
@@ -294,11 +298,11 @@ def _finish_piece(
     if op.rounded is None:
         fence_async_shared()
         barrier()
-        for box in gl.static_range(2):
+        for box in gl.static_range(op.PARTS):
             store_box(op.grad_pre, pre_at(row, end, n, box, op.INTERLEAVED), ring.right.index(first_box + box))
         store_box(op.weighted_act, sorted_at(row, end, 0, n), act_box)
         if piece > 0:
-            tma.store_wait(3)
+            tma.store_wait(op.PARTS + 1)
             release(ring, first_step + piece - 1)
     return share
 
@@ -329,7 +333,8 @@ def _differentiate(
         gate = gl.convert_layout(gate, LAYOUT, assert_trivial=True)
         up = gl.convert_layout(up, LAYOUT, assert_trivial=True)
     else:
-        gate, up = boxes.index(first_box).load(LAYOUT), boxes.index(first_box + 1).load(LAYOUT)
+        gate = boxes.index(first_box).load(LAYOUT)
+        up = boxes.index(first_box + 1).load(LAYOUT) if op.PARTS == 2 else gate
     act, by_gate, by_up = activate_with_slopes(gate.to(gl.float32), up.to(gl.float32), op.ACTIVATION)
     share = gl.sum(grad_act * act, 1)
     grad_act *= weight
@@ -339,7 +344,8 @@ def _differentiate(
         both.store(gl.join(grad_gate, grad_up).reshape(BOX, 2 * BOX))
     else:
         boxes.index(first_box).store(grad_gate)
-        boxes.index(first_box + 1).store(grad_up)
+        if op.PARTS == 2:
+            boxes.index(first_box + 1).store(grad_up)
     return share
 
 

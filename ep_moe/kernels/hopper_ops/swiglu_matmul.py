@@ -1,8 +1,8 @@
-"""The up projection, with the gather before it and SwiGLU after it.
+"""The up projection, with the gather before it and the activation after it.
 
-Tile       128 sorted rows by 128 gate and 128 up columns, 64 deep a stage, in the mainloop of `ring`.
+Tile       128 sorted rows by 128 gate and 128 up columns, or 256 with no gate, 64 deep a stage, as in `ring`.
 Producer   Loads the weights by TMA, and gathers the tokens by `cp.async`. A low-rank term is the last steps of the sum.
-Consumers  Add the bias, apply SwiGLU, and store the activation at once. In training they keep the pre-activation, and
+Consumers  Add the bias, activate, and store the activation at once. In training they keep the pre-activation, and
            store it during the next tile's mainloop.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
@@ -41,7 +41,7 @@ def swiglu_matmul(
     x: Rows,
     w13: Sequence[Weight],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
@@ -56,6 +56,7 @@ def swiglu_matmul(
         low_rank=low_rank is not None,
         interleaved=interleaved,
         keep_pre=keep_pre,
+        parts=activation.parts,
     )
     if choice.family == "hopper":
         return _launch(choice, plan, x, w13, bias, activation, low_rank, pre)
@@ -73,12 +74,12 @@ def _launch(
     x: Rows,
     w13: Sequence[Weight],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     low_rank: LowRank | None,
     pre: Tensor | None,
 ) -> tuple[Rows, Tensor | None]:
     form = choice.form
-    inter = form.width // 2
+    inter = form.intermediate
     transposed = choice.views[0].transposed
     rows, row_scales = fp8_gemm.split_rows(x)
     gate, gate_scales = describe_weight(choice, w13, 0)
@@ -86,7 +87,7 @@ def _launch(
     act = Fp8Rows.empty(rows, plan.length, inter, form.dtype) if form.fp8_rows else rows.new_empty(plan.length, inter)
     act_values, act_scales = fp8_gemm.split_rows(act)
     if form.keep_pre and pre is None:
-        pre = rows.new_empty(plan.length, 2 * inter)
+        pre = rows.new_empty(plan.length, form.width)
     term = describe_low_rank(low_rank, transposed) if low_rank else NO_LOW_RANK
     # An invariant call must match the shorter tiles, which take the exact sigmoid.
     rough_sigmoid = form.dtype == torch.bfloat16 and not form.invariant
@@ -108,9 +109,10 @@ def _launch(
         describe_sorted(act_values),
         act_scales,
         act_values.stride()[0],
-        None if pre is None else describe_sorted(pre, 1 if form.interleaved else 2),
+        None if pre is None else describe_sorted(pre, 1 if form.is_one_run else 2),
         constants(activation, rough_sigmoid),
-        form.interleaved,
+        form.parts,
+        form.is_one_run,
         plan.grouping.top_k,
         rows.shape[1],
         inter,
@@ -142,16 +144,18 @@ def _swiglu_matmul(
     ACT_STRIDE: gl.constexpr,
     pre: gl.tensor,  # [A, 2I], by TMA, in training
     ACTIVATION: gl.constexpr,
-    INTERLEAVED: gl.constexpr,
+    PARTS: gl.constexpr,
+    ONE_RUN: gl.constexpr,  # whether gate and up alternate, or there is no gate
     TOP_K: gl.constexpr,
     H: gl.constexpr,
     I: gl.constexpr,
 ) -> None:
     run(
-        preferred, table, EXPERTS, (I + 127) // 128, _produce, _consume if x_scales is None else _consume_fp8,
+        preferred, table, EXPERTS, (PARTS * I + 255) // 256, _produce, _consume if x_scales is None else _consume_fp8,
         act.dtype, True,
         _Operands(signals, assignments, x, x_scales, X_STRIDE, w, up_w, TRANSPOSED, w_scales, up_scales, shrunk,
-                  expansion, RANK, bias, act, act_scales, ACT_STRIDE, pre, ACTIVATION, INTERLEAVED, TOP_K, H, I),
+                  expansion, RANK, bias, act, act_scales, ACT_STRIDE, pre, ACTIVATION, PARTS, ONE_RUN, TOP_K,
+                  H, I),
     )  # fmt: skip
 
 
@@ -198,7 +202,7 @@ def _load_gate_up(
     n: gl.tensor,
     k: gl.tensor,
 ) -> None:
-    if op.INTERLEAVED:
+    if op.ONE_RUN:
         load_weights(ring, stage, w, op.TRANSPOSED, expert, 2 * n, k, 0, 4)
     else:
         load_weights(ring, stage, w, op.TRANSPOSED, expert, n, k, 0, 2)
@@ -211,8 +215,8 @@ def _load_gate_up(
 @gluon.jit
 def _scales_of_gate_up(ring: Ring, op: gl.tuple, expert: gl.tensor, column_tile: gl.tensor) -> gl.tuple:
     STEPS: gl.constexpr = (op.H + BOX - 1) // BOX
-    if op.INTERLEAVED:
-        of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, 2 * op.I, STEPS)
+    if op.ONE_RUN:
+        of_halves = fp8_gemm.scales_of_halves(op.w_scales, expert, column_tile * 256, op.PARTS * op.I, STEPS)
     else:
         UP: gl.constexpr = ring.COLUMN_TILES if op.up_w is None else 0
         gate = expert * (ring.COLUMN_TILES + UP) + column_tile
@@ -227,26 +231,36 @@ def _consume(ring: Ring, op: gl.tuple) -> None:
     step, row, done_end, n = 0, 0, 0, 0  # a group that ends where it starts: nothing to store yet
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
-        places = _places(row, done_end, n, op.INTERLEAVED)
+        places = _places(row, done_end, n, op.ONE_RUN)
         pieces = cut_into_boxes(multiply(ring, step, STEPS, 256, (False, not op.TRANSPOSED), op.pre, done, places))
         row, done_end, n = start + ring.HALF * BOX, end, column_tile * 128
         rounded = ()  # type: gl.tuple
+        biases = expert * op.PARTS * op.I
         for i in gl.static_range(2):
-            if op.INTERLEAVED:
-                first = add_bias(pieces[2 * i], op.bias, expert * 2 * op.I, 2 * n + 2 * i * BOX, 2 * op.I)
-                second = add_bias(pieces[2 * i + 1], op.bias, expert * 2 * op.I, 2 * n + (2 * i + 1) * BOX, 2 * op.I)
-                gate, up = deinterleave(side_by_side(first, second))
+            if op.ONE_RUN:
+                first = add_bias(pieces[2 * i], op.bias, biases, 2 * n + 2 * i * BOX, op.PARTS * op.I)
+                second = add_bias(pieces[2 * i + 1], op.bias, biases, 2 * n + (2 * i + 1) * BOX, op.PARTS * op.I)
             else:
-                first = add_bias(pieces[i], op.bias, expert * 2 * op.I, n + i * BOX, op.I)
-                second = add_bias(pieces[2 + i], op.bias, expert * 2 * op.I + op.I, n + i * BOX, op.I)
-                gate, up = first, second
+                first = add_bias(pieces[i], op.bias, biases, n + i * BOX, op.I)
+                second = add_bias(pieces[2 + i], op.bias, biases + op.I, n + i * BOX, op.I)
             rounded += (pack(first, op.act.dtype), pack(second, op.act.dtype))
-            values = activate(gate, up, op.ACTIVATION).to(op.act.dtype)
-            store_values(op.act, sorted_at(row, end, 0, n + i * BOX), ring.outgoing.index(2 * ring.HALF + i), values)
+            if op.PARTS == 1:
+                _store_act(ring, op, first, first, (row, end, 2 * n + 2 * i * BOX), 0)
+                _store_act(ring, op, second, second, (row, end, 2 * n + (2 * i + 1) * BOX), 1)
+            else:
+                gate, up = deinterleave(side_by_side(first, second)) if op.ONE_RUN else (first, second)
+                _store_act(ring, op, gate, up, (row, end, n + i * BOX), i)
         if op.pre is not None:
             done = rounded
         step += STEPS
-    store_all(ring, op.pre, done, _places(row, done_end, n, op.INTERLEAVED))
+    store_all(ring, op.pre, done, _places(row, done_end, n, op.ONE_RUN))
+
+
+@gluon.jit
+def _store_act(ring: Ring, op: gl.tuple, gate: gl.tensor, up: gl.tensor, at: gl.tuple, TURN: gl.constexpr) -> None:
+    row, end, column = at
+    values = activate(gate, up, op.ACTIVATION).to(op.act.dtype)
+    store_values(op.act, sorted_at(row, end, 0, column), ring.outgoing.index(2 * ring.HALF + TURN), values)
 
 
 @gluon.jit
@@ -256,32 +270,42 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 128
-        first_n, second_n = (2 * n, 2 * n + 128) if op.INTERLEAVED else (n, op.I + n)
+        first_n, second_n = (2 * n, 2 * n + 128) if op.ONE_RUN else (n, op.I + n)
         first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
-        first = add_bias(first, op.bias, expert * 2 * op.I, first_n, 2 * op.I)
-        second = add_bias(second, op.bias, expert * 2 * op.I, second_n, 2 * op.I)
+        first = add_bias(first, op.bias, expert * op.PARTS * op.I, first_n, op.PARTS * op.I)
+        second = add_bias(second, op.bias, expert * op.PARTS * op.I, second_n, op.PARTS * op.I)
         if op.pre is not None:
             a, b, c, d = finish(first, op.act.dtype) + finish(second, op.act.dtype)
-            pieces = (a, b, c, d) if op.INTERLEAVED else (a, c, b, d)
-            store_all(ring, op.pre, pieces, _places(row, end, n, op.INTERLEAVED))
-        gate, up = deinterleave(side_by_side(first, second)) if op.INTERLEAVED else (first, second)
-        scale = store_block(ring, op.act, sorted_at(row, end, 0, n // 2), activate(gate, up, op.ACTIVATION))
-        rows = row + gl.arange(0, BOX, scale.type.layout)
-        gl.store(op.act_scales + rows.to(gl.int64) * (op.ACT_STRIDE // 2) + column_tile, scale, rows < end)
+            pieces = (a, b, c, d) if op.ONE_RUN else (a, c, b, d)
+            store_all(ring, op.pre, pieces, _places(row, end, n, op.ONE_RUN))
+        if op.PARTS == 1:
+            _store_fp8_act(ring, op, first, first, row, end, 2 * column_tile)
+            if second_n < op.I:
+                _store_fp8_act(ring, op, second, second, row, end, 2 * column_tile + 1)
+        else:
+            gate, up = deinterleave(side_by_side(first, second)) if op.ONE_RUN else (first, second)
+            _store_fp8_act(ring, op, gate, up, row, end, column_tile)
         step += STEPS
 
 
 @gluon.jit
-def _places(row: gl.tensor, end: gl.tensor, n: gl.tensor, INTERLEAVED: gl.constexpr) -> gl.tuple:
-    return [pre_at(row, end, n, box, INTERLEAVED) for box in (0, 1, 2, 3)]
+def _store_fp8_act(
+    ring: Ring, op: gl.tuple, gate: gl.tensor, up: gl.tensor, row: gl.tensor, end: gl.tensor, block: gl.tensor
+) -> None:
+    scale = store_block(ring, op.act, sorted_at(row, end, 0, block * BOX), activate(gate, up, op.ACTIVATION))
+    rows = row + gl.arange(0, BOX, scale.type.layout)
+    gl.store(op.act_scales + rows.to(gl.int64) * (op.ACT_STRIDE // 2) + block, scale, rows < end)
 
 
 @gluon.jit
-def pre_at(
-    row: gl.tensor, end: gl.tensor, n: gl.tensor, BOX_NUMBER: gl.constexpr, INTERLEAVED: gl.constexpr
-) -> gl.tuple:
+def _places(row: gl.tensor, end: gl.tensor, n: gl.tensor, ONE_RUN: gl.constexpr) -> gl.tuple:
+    return [pre_at(row, end, n, box, ONE_RUN) for box in (0, 1, 2, 3)]
+
+
+@gluon.jit
+def pre_at(row: gl.tensor, end: gl.tensor, n: gl.tensor, BOX_NUMBER: gl.constexpr, ONE_RUN: gl.constexpr) -> gl.tuple:
     """The pre-activation's boxes from activation column `n` on: two for each box of the activation."""
-    if INTERLEAVED:
+    if ONE_RUN:
         at = sorted_at(row, end, 0, 2 * n + BOX_NUMBER * BOX)
     else:
         at = sorted_at(row, end, BOX_NUMBER % 2, n + BOX_NUMBER // 2 * BOX)

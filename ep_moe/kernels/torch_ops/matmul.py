@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Fp8Weight, Transposed
+from ep_moe.kernels.torch_ops.activation import activate_with_slopes, split_parts
 from ep_moe.kernels.torch_ops.exact import invariant_linear
-from ep_moe.kernels.torch_ops.swiglu import swiglu_slopes
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
 from ep_moe.kernels.types import (
     Backpropagated,
@@ -28,7 +28,6 @@ from ep_moe.kernels.types import (
     TilePlan,
     Weight,
     accumulator_dtype,
-    split_gate_up,
 )
 
 
@@ -86,7 +85,7 @@ def swiglu_matmul(
     x: Rows,
     w13: Sequence[Weight],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
@@ -94,12 +93,13 @@ def swiglu_matmul(
 ) -> tuple[Rows, Tensor | None]:
     """Gather tokens, project up and activate. Returns sorted `act [A, I]` and, if asked, `pre [A, 2I]`.
 
-    If `x` is in fp8, so is `act`. With MXFP4 weights, a backend may leave that rounding to the caller.
+    An activation with no gate has `pre [A, I]`. If `x` is in fp8, so is `act`.
+    With MXFP4 weights, a backend may leave that rounding to the caller.
     """
     width = sum(part.shape[1] for part in w13)
     await_all_rows(plan)
     rows = _values(x)
-    act = rows.new_empty(plan.length, width // 2)
+    act = rows.new_empty(plan.length, width // activation.parts)
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
     for tile in _tiles(plan):
         inputs = rows.index_select(0, tile.tokens)
@@ -107,8 +107,8 @@ def swiglu_matmul(
         projected = _expanded(projected.to(accumulator_dtype(x.dtype)), low_rank, tile)
         if bias is not None:
             projected += bias[tile.expert]
-        gate, up = split_gate_up(projected, interleaved)
-        act[tile.rows] = swiglu_slopes(gate, up, activation)[0] if plan.invariant else activation(gate, up)
+        parts = split_parts(projected, activation, interleaved)
+        act[tile.rows] = activate_with_slopes(activation, *parts)[0] if plan.invariant else activation(*parts)
         if pre is not None:
             pre[tile.rows] = projected
     return quantize_rows(act)._replace(dtype=x.dtype) if isinstance(x, Fp8Rows) else act, pre
@@ -166,7 +166,7 @@ def swiglu_backward_matmul(
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     low_rank: LowRank | None = None,
     out: Backpropagated | None = None,
@@ -182,7 +182,7 @@ def swiglu_backward_matmul(
     if out is None:
         length, width = pre.shape
         zeros = pre.new_zeros(1, *weights.shape, dtype=precise)
-        out = Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), zeros)
+        out = Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // activation.parts), zeros)
     grad_pre, weighted_act, shares = out
     assert isinstance(grad_pre, Tensor)
     assert isinstance(weighted_act, Tensor)
@@ -191,10 +191,11 @@ def swiglu_backward_matmul(
         grad_act = tile.linear(rows.index_select(0, tile.tokens), _matrix(w2, tile.expert, rows.dtype).T)
         grad_act = _expanded(grad_act.to(precise), low_rank, tile)
         weight = flat_weights[tile.assignments, None]
-        act, *slopes = swiglu_slopes(*split_gate_up(pre[tile.rows].to(precise), interleaved), activation)
+        parts = split_parts(pre[tile.rows].to(precise), activation, interleaved)
+        act, *slopes = activate_with_slopes(activation, *parts)
         shares.view(-1)[tile.assignments] = (grad_act * act).sum(1)
         weighted_act[tile.rows] = act * weight
-        for target, slope in zip(split_gate_up(grad_pre[tile.rows], interleaved), slopes, strict=True):
+        for target, slope in zip(split_parts(grad_pre[tile.rows], activation, interleaved), slopes, strict=True):
             target.copy_(grad_act * weight * slope)
         if rounded is not None:
             rounded.packed[tile.rows] = quantize_rows(grad_pre[tile.rows]).packed

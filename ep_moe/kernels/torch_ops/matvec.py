@@ -8,14 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Matrices
+from ep_moe.kernels.torch_ops.activation import split_parts
 from ep_moe.kernels.torch_ops.wire import dequantize_rows, quantize_rows
-from ep_moe.kernels.types import accumulator_dtype, split_gate_up
+from ep_moe.kernels.types import accumulator_dtype
 
 
 def swiglu_matvec(
-    x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU, interleaved: bool
+    x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: FusedActivation, interleaved: bool
 ) -> Tensor:
     """Each assignment's activation, `[T, K, I]`, not yet rounded if the weights are in fp8. Undefined for id -1."""
     pre = x.new_zeros(*ids.shape, sum(part.shape[1] for part in w13), dtype=accumulator_dtype(x.dtype))
@@ -23,7 +24,7 @@ def swiglu_matvec(
         pre[token, k] = torch.cat([_product(part, expert, x[token]) for part in w13])
         if bias is not None:
             pre[token, k] += bias[expert]
-    act = activation(*split_gate_up(pre, interleaved))
+    act = activation(*split_parts(pre, activation, interleaved))
     return act.to(x.dtype) if isinstance(w13[0], Tensor) else act
 
 

@@ -1,4 +1,4 @@
-"""The standalone SwiGLU on interleaved columns, and the activation's derivative."""
+"""The standalone SwiGLU on interleaved columns."""
 
 import math
 
@@ -6,19 +6,8 @@ import torch
 from torch import Tensor
 
 from ep_moe.activation import SwiGLU
+from ep_moe.kernels.torch_ops.activation import activate_with_slopes
 from ep_moe.kernels.types import CHECKSUM_STRIDE, Flexpoint, accumulator_dtype, as_integers, dtype_max, split_gate_up
-
-
-def swiglu_slopes(gate: Tensor, up: Tensor, activation: SwiGLU) -> tuple[Tensor, Tensor, Tensor]:
-    """The activation, and its derivatives by the gate and by the up part."""
-    limit = activation.limit or math.inf
-    g = gate.clamp(max=limit)
-    u = up.clamp(-limit, limit) + activation.up_offset
-    # On a CPU, torch.sigmoid rounds a tensor's last values differently from the others.
-    sigmoid = 1 / (1 + (-activation.alpha * g).exp())
-    swish = g * sigmoid
-    by_gate = u * (sigmoid + activation.alpha * swish * (1 - sigmoid))
-    return swish * u, by_gate.masked_fill(gate > limit, 0), swish.masked_fill(up.abs() > limit, 0)
 
 
 def swiglu(a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None:
@@ -42,7 +31,7 @@ def swiglu(a: Tensor, out: Tensor, activation: SwiGLU, flex: Flexpoint) -> None:
 
 def swiglu_backward(a: Tensor, grad: Tensor, activation: SwiGLU, flex: Flexpoint, out_dtype: torch.dtype) -> Tensor:
     """The gradient of `a`: zero in uncounted rows and where the output saturated."""
-    result, *slopes = swiglu_slopes(*_scaled_inputs(a, flex), activation)
+    result, *slopes = activate_with_slopes(activation, *_scaled_inputs(a, flex))
     grad = grad[: len(result)].to(result.dtype)
     if flex.input_scale is not None:
         grad = grad * flex.input_scale.reshape(())

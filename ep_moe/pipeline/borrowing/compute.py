@@ -23,7 +23,8 @@ def size_of(experts: ExpertWeights, needs: Needs) -> ExpertSize:
     _, hidden, intermediate = experts.w2.shape
     has_backward = any(needs)
     # Each of these multiplies a row by an `H` by `I` matrix: the forward, the rows' gradients, and the weights'.
-    products = 3 + has_backward + 2 * needs.x + 2 * (needs.w13 or needs.up) + needs.w2
+    parts = max(round(sum(part.shape[1] for part in experts.w13) / intermediate), 1)
+    products = parts * (1 + needs.x + (needs.w13 or needs.up)) + 1 + has_backward + needs.w2
     flops = 2 * products * hidden * intermediate
     return ExpertSize(flops, 1 + has_backward, experts.present_tensors(), experts.trained_tensors(needs))
 

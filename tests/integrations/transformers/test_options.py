@@ -175,8 +175,8 @@ def test_a_graphs_steps_keep_the_options(monkeypatch):
 @pytest.mark.parametrize(
     ("activation", "options", "message"),
     [
-        ("gelu", dict(precision="fp8"), "precision='fp8' cannot be combined with an activation that is no SwiGLU"),
-        ("gelu", dict(invariant=True), "invariant=True cannot be combined with an activation that is no SwiGLU"),
+        ("mish", dict(precision="fp8"), "precision='fp8' cannot be combined with an activation of your own"),
+        ("mish", dict(invariant=True), "invariant=True cannot be combined with an activation of your own"),
         ("silu", dict(invariant=True, transport=TransportConfig(fp8=True)), "with a transport with fp8=True"),
         ("silu", dict(precision="fp4"), "precision must be 'full' or 'fp8'"),
     ],
@@ -198,7 +198,7 @@ def test_what_does_not_combine_is_refused_before_the_model_changes(way, activati
 def test_one_odd_layer_leaves_the_others_whole():
     plain = families.tiny_model("mixtral", num_hidden_layers=2)
     plain.model.layers[1].mlp.experts.act_fn = torch.nn.ReLU()
-    with pytest.raises(ValueError, match="no SwiGLU"):
+    with pytest.raises(ValueError, match="activation of your own"):
         simulate(lambda group: parallelize(plain, group, invariant=True), 1)
     assert not expert_shards(plain)
     with pytest.raises(TypeError, match="precison is no option"):
@@ -212,7 +212,7 @@ def test_a_later_activation_that_does_not_combine_raises_on_every_rank():
         experts = experts_of(parallelize(copy.deepcopy(plain), group, invariant=True))
         if group.rank() == 1:
             experts.act_fn = torch.nn.ReLU()
-        with pytest.raises((ValueError, RuntimeError), match="no SwiGLU"):
+        with pytest.raises((ValueError, RuntimeError), match="activation of your own"):
             experts(*inputs(32))
 
     simulate(on_rank, 2)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import FP8_BLOCK, Fp8Weight, Matrices
 from ep_moe.kernels.choice.tilings import FP8_MATVEC_RUN, Tiling
 from ep_moe.kernels.triton_ops import fp8
@@ -27,12 +27,12 @@ def swiglu_matvec(
     ids: Tensor,
     w13: Sequence[Matrices],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
 ) -> Tensor:
     tokens, top_k = ids.shape
     experts, height, hidden = w13[0].shape
-    inter = height * len(w13) // 2
+    inter = height * len(w13) // activation.parts
     act = x.new_empty(tokens, top_k, inter, dtype=torch.float32)
     grid = (tokens * top_k * inter // tiling.block_n,)
     launch(
@@ -46,6 +46,7 @@ def swiglu_matvec(
         bias,
         act,
         constants(activation),
+        activation.parts,
         interleaved,
         experts,
         top_k,
@@ -138,6 +139,7 @@ def _swiglu_fp8_matvec(
     bias: tl.tensor,
     act: tl.tensor,
     ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -169,8 +171,8 @@ def _swiglu_fp8_matvec(
             ups += _products(inputs * of_up, up_w + k, k < H, ROWS, STEP * H)
         gate, up, n = tl.sum(gates, 0), tl.sum(ups, 0), first + tl.arange(0, ROWS)
         if bias is not None:
-            gate += tl.load(bias + expert * 2 * I + STEP * n).to(tl.float32)
-            up += tl.load(bias + expert * 2 * I + STEP * n + (1 if INTERLEAVED else I)).to(tl.float32)
+            gate += tl.load(bias + expert * PARTS * I + STEP * n).to(tl.float32)
+            up += tl.load(bias + expert * PARTS * I + STEP * n + (1 if INTERLEAVED else (PARTS - 1) * I)).to(tl.float32)
         tl.store(act + assignment * I + n, activate(gate, up, ACTIVATION))
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import Matrices
 from ep_moe.kernels.choice import choose_matvec
 from ep_moe.kernels.integers import cdiv
@@ -21,19 +21,19 @@ _MAX_REGISTERS = 128  # With no cap, Triton 3.9 decodes a token 4 to 9% slower o
 
 
 def swiglu_matvec(
-    x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: SwiGLU, interleaved: bool
+    x: Tensor, ids: Tensor, w13: Sequence[Matrices], bias: Tensor | None, activation: FusedActivation, interleaved: bool
 ) -> Tensor:
     tokens, top_k = ids.shape
-    tiling = choose_matvec("swiglu_matvec", runtime.hardware(x.device), x.dtype, w13, top_k).tiling
+    tiling = choose_matvec("swiglu_matvec", runtime.hardware(x.device), x.dtype, w13, top_k, activation.parts).tiling
     gate = w13[0]
     up = w13[-1]
     if not (isinstance(gate, Tensor) and isinstance(up, Tensor)):
         return fp8_matvec.swiglu_matvec(tiling, x, ids, w13, bias, activation, interleaved)
     experts, height, hidden = gate.shape
-    inter = height * len(w13) // 2
+    inter = height * len(w13) // activation.parts
     act = x.new_empty(tokens, top_k, inter)
     if len(w13) == 1 and not interleaved:
-        up = up[:, inter:]
+        up = up[:, height - inter :]  # With no gate these are the same rows, and the compiler drops their loads.
     grid = (tokens * top_k * cdiv(inter, tiling.block_n),)
     launch(
         _swiglu_matvec,
@@ -48,6 +48,7 @@ def swiglu_matvec(
         bias,
         act,
         constants(activation),
+        activation.parts,
         interleaved,
         experts,
         top_k,
@@ -120,6 +121,7 @@ def _swiglu_matvec(
     bias: tl.tensor,
     act: tl.tensor,
     ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -151,10 +153,10 @@ def _swiglu_matvec(
                 gates += _project(x, gate_w, GATE_STRIDES, n, n < I, k + tl.arange(0, BLOCK_K), H)
                 ups += _project(x, up_w, UP_STRIDES, n, n < I, k + tl.arange(0, BLOCK_K), H)
             gate, up = tl.sum(gates, 1), tl.sum(ups, 1)
-            gate_row, up_row = n, I + n
+            gate_row, up_row = n, (PARTS - 1) * I + n
         if bias is not None:
-            gate += tl.load(bias + expert * 2 * I + gate_row, n < I, 0.0).to(tl.float32)
-            up += tl.load(bias + expert * 2 * I + up_row, n < I, 0.0).to(tl.float32)
+            gate += tl.load(bias + expert * PARTS * I + gate_row, n < I, 0.0).to(tl.float32)
+            up += tl.load(bias + expert * PARTS * I + up_row, n < I, 0.0).to(tl.float32)
         tl.store(act + assignment * I + n, activate(gate, up, ACTIVATION), n < I)
 
 

@@ -1,4 +1,4 @@
-"""The down projection's backward, with the gather before it and SwiGLU's derivative after it."""
+"""The down projection's backward, with the gather before it and the activation's derivative after it."""
 
 import functools
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.formats import FP8_BLOCK
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.integers import cdiv
@@ -36,7 +36,7 @@ def swiglu_backward_matmul(
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     low_rank: LowRank | None = None,
     out: Backpropagated | None = None,
@@ -51,6 +51,7 @@ def swiglu_backward_matmul(
         low_rank=low_rank is not None,
         interleaved=interleaved,
         quantize_result=rounded is not None,
+        parts=activation.parts,
     )
     if choice.family in CONVERSIONS:
         grad, (w2,) = convert(choice, plan, grad, (w2,))
@@ -65,7 +66,7 @@ def launch_swiglu_backward_matmul(
     w2: Weight,
     pre: Tensor,
     weights: Tensor,
-    activation: SwiGLU,
+    activation: FusedActivation,
     low_rank: LowRank | None,
     out: Backpropagated | None,
     rounded: Fp8Rows | None,
@@ -74,9 +75,9 @@ def launch_swiglu_backward_matmul(
     _, hidden, inter = form.weights[0].shape
     column_tiles = cdiv(inter, choice.tiling.block_n)
     # Each column tile has a share of its own, since atomic adds would have no fixed order.
-    out = out or backward_buffers(pre, weights, column_tiles)
+    out = out or backward_buffers(pre, inter, weights, column_tiles)
     # The epilogue cannot quantize where a block of scales would span two tiles.
-    in_epilogue = rounded if form.interleaved or inter % FP8_BLOCK == 0 else None
+    in_epilogue = rounded if form.is_one_run or inter % FP8_BLOCK == 0 else None
     launch_tiled(
         _swiglu_backward_matmul,
         plan,
@@ -96,6 +97,7 @@ def launch_swiglu_backward_matmul(
         plan.grouping.positions,
         weights.numel(),
         constants(activation),
+        form.parts,
         form.interleaved,
         plan.grouping.top_k,
         hidden,
@@ -107,12 +109,12 @@ def launch_swiglu_backward_matmul(
     return out
 
 
-def backward_buffers(pre: Tensor, weights: Tensor, shares: int) -> Backpropagated:
+def backward_buffers(pre: Tensor, inter: int, weights: Tensor, shares: int) -> Backpropagated:
     """Room for the results. The kernel writes every share, unless it has no rows and so is not launched."""
-    length, width = pre.shape
+    length = pre.shape[0]
     allocate = pre.new_empty if length else pre.new_zeros
     room = allocate(shares, *weights.shape, dtype=torch.float32)
-    return Backpropagated(torch.empty_like(pre), pre.new_empty(length, width // 2), room)
+    return Backpropagated(torch.empty_like(pre), pre.new_empty(length, inter), room)
 
 
 @functools.cache
@@ -147,6 +149,7 @@ def _swiglu_backward_matmul(
     positions: tl.tensor,
     num_assignments: tl.tensor,
     ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TOP_K: tl.constexpr,
     H: tl.constexpr,
@@ -177,7 +180,7 @@ def _swiglu_backward_matmul(
         total = expand(total, shrunk, expansion, RANK, row, present, expert * I, column_tile * BLOCK_N, I)
 
         weight = tl.load(weights + assignment, present, 0.0).to(tl.float32)[:, None]
-        pre_rows, targets = row_pointers(pre, row, 2 * I), (row_pointers(grad_pre, row, 2 * I), row, present)
+        pre_rows, targets = row_pointers(pre, row, PARTS * I), (row_pointers(grad_pre, row, PARTS * I), row, present)
         pieces = (total,) if PIECES == 1 else halves(total)  # type: tl.tuple
         if PIECES == 4:
             pieces = halves(pieces[0]) + halves(pieces[1])
@@ -188,7 +191,7 @@ def _swiglu_backward_matmul(
                 gate, up = deinterleave(load_columns(pre_rows, present, 2 * n, 2 * I, 2 * PIECE))
             else:
                 gate = load_columns(pre_rows, present, n, I, PIECE)
-                up = load_columns(pre_rows + I, present, n, I, PIECE)
+                up = load_columns(pre_rows + I, present, n, I, PIECE) if PARTS == 2 else gate
             act, by_gate, by_up = activate_with_slopes(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
             share += tl.sum(grad_act * act, 1)
             store_columns(row_pointers(weighted_act, row, I), present, n, I, act * weight)
@@ -197,8 +200,9 @@ def _swiglu_backward_matmul(
                 both = tl.interleave(grad_act * by_gate, grad_act * by_up)
                 _store(targets, rounded, ROUNDED_STRIDE, 2 * n, 2 * I, both, 2 * I)
             else:
-                _store(targets, rounded, ROUNDED_STRIDE, n, I, grad_act * by_gate, 2 * I)
-                _store(targets, rounded, ROUNDED_STRIDE, I + n, 2 * I, grad_act * by_up, 2 * I)
+                _store(targets, rounded, ROUNDED_STRIDE, n, I, grad_act * by_gate, PARTS * I)
+                if PARTS == 2:
+                    _store(targets, rounded, ROUNDED_STRIDE, I + n, 2 * I, grad_act * by_up, 2 * I)
         tl.store(shares + column_tile.to(tl.int64) * num_assignments + assignment, share, present)
     zero_idle_shares(shares, positions, num_assignments, tl.arange(0, 1024), COLUMN_TILES)
 

@@ -1,4 +1,4 @@
-"""The up projection, with the gather before it and SwiGLU after it."""
+"""The up projection, with the gather before it and the activation after it."""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.activation import SwiGLU
+from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import Choice, choose_gemm
 from ep_moe.kernels.choice.forms import TmaView, strides_suit_tma
 from ep_moe.kernels.integers import cdiv
@@ -38,7 +38,7 @@ def swiglu_matmul(
     x: Rows,
     w13: Sequence[Weight],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     interleaved: bool,
     keep_pre: bool,
     low_rank: LowRank | None = None,
@@ -53,6 +53,7 @@ def swiglu_matmul(
         low_rank=low_rank is not None,
         interleaved=interleaved,
         keep_pre=keep_pre,
+        parts=activation.parts,
     )
     if choice.family in CONVERSIONS:
         x, w13 = convert(choice, plan, x, w13)
@@ -66,7 +67,7 @@ def launch_swiglu_matmul(
     x: Rows,
     w13: Sequence[Weight],
     bias: Tensor | None,
-    activation: SwiGLU,
+    activation: FusedActivation,
     low_rank: LowRank | None,
     pre: Tensor | None,
 ) -> tuple[Rows, Tensor | None]:
@@ -75,7 +76,7 @@ def launch_swiglu_matmul(
     rows, stride = of_rows(x)
     act = Fp8Rows.empty(rows, plan.length, inter, form.dtype) if form.fp8_rows else rows.new_empty(plan.length, inter)
     if form.keep_pre and pre is None:
-        pre = rows.new_empty(plan.length, 2 * inter, dtype=form.dtype)
+        pre = rows.new_empty(plan.length, form.width, dtype=form.dtype)
     launch_tiled(
         _swiglu_matmul,
         plan,
@@ -92,7 +93,8 @@ def launch_swiglu_matmul(
         *of_rows(act),
         pre,
         constants(activation),
-        form.interleaved,
+        form.parts,
+        form.is_one_run,
         plan.grouping.top_k,
         hidden,
         inter,
@@ -113,18 +115,18 @@ def _set_up(choice: Choice) -> _Setup:
     form = choice.form
     hidden = form.weights[0].shape[2]
     column_tiles = cdiv(form.width, choice.tiling.block_n)
-    return _Setup(hidden, form.width // 2, column_tiles, *_weight_accesses(choice))
+    return _Setup(hidden, form.intermediate, column_tiles, *_weight_accesses(choice))
 
 
 def _weight_accesses(choice: Choice) -> tuple[WeightAccess, WeightAccess | None]:
     form = choice.form
     _, block_n, block_k, *_ = choice.tiling
     w = form.weights[0]
-    if form.interleaved:
+    if form.is_one_run:
         return weight_access(w, form.gpu, block_n, block_k, form.fp8_rows), None
 
     experts, height, hidden = w.shape
-    inter = form.width // 2
+    inter = form.intermediate
     half = block_n // 2
     if len(form.weights) == 1 and w.format == "plain":  # One TMA box can span the gate and the up rows.
         expert_stride, row_stride, column_stride = w.strides
@@ -162,7 +164,8 @@ def _swiglu_matmul(
     ACT_STRIDE: tl.constexpr,
     pre: tl.tensor,
     ACTIVATION: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    PARTS: tl.constexpr,
+    ONE_RUN: tl.constexpr,
     TOP_K: tl.constexpr,
     H: tl.constexpr,
     I: tl.constexpr,
@@ -170,9 +173,13 @@ def _swiglu_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One wide MMA if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`."""
+    """One wide MMA if `w` yields gate and up rows together; otherwise two narrow ones, with `up_w`.
+
+    A tile is `ONE_RUN` of the pre-activation's columns if gate and up alternate, or if there is no gate.
+    """
     HALF: tl.constexpr = BLOCK_N // 2
-    COLUMN_TILES: tl.constexpr = (I + HALF - 1) // HALF
+    WIDTH: tl.constexpr = PARTS * I
+    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     # A flattened loop would load the next tile's rows before that tile's wait.
     FLAT: tl.constexpr = up_w is None and LAYOUT.format == "plain" and shrunk is None and signals is None
     terms = scales, extra, group_index
@@ -189,7 +196,7 @@ def _swiglu_matmul(
         if up_w is None:
             both = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in tl.range(0, H, BLOCK_K, loop_unroll_factor=steps_at_once(LAYOUT.format, BLOCK_M)):
-                if INTERLEAVED:
+                if ONE_RUN:
                     block = load_weights(w, terms, LAYOUT, (expert, 2 * n, k), BLOCK_N, BLOCK_K)
                 else:
                     block = w.load([expert, 0, n, k]).reshape(BLOCK_N, BLOCK_K).T
@@ -205,18 +212,29 @@ def _swiglu_matmul(
                 second = accumulate(second, inputs, up_block, LAYOUT)
 
         # Where the two halves lie in a row of the pre-activation: adjacent, or one in each of its parts.
-        first_n, second_n = (2 * n, 2 * n + HALF) if INTERLEAVED else (n, I + n)
-        FIRST_END: tl.constexpr = 2 * I if INTERLEAVED else I
-        first = expand(first, shrunk, expansion, RANK, row, present, expert * 2 * I, first_n, FIRST_END)
-        second = expand(second, shrunk, expansion, RANK, row, present, expert * 2 * I, second_n, 2 * I)
+        first_n, second_n = (2 * n, 2 * n + HALF) if ONE_RUN else (n, I + n)
+        FIRST_END: tl.constexpr = WIDTH if ONE_RUN else I
+        first = expand(first, shrunk, expansion, RANK, row, present, expert * WIDTH, first_n, FIRST_END)
+        second = expand(second, shrunk, expansion, RANK, row, present, expert * WIDTH, second_n, WIDTH)
         if bias is not None:
-            first = add_bias(first, bias + expert * 2 * I, first_n, FIRST_END)
-            second = add_bias(second, bias + expert * 2 * I, second_n, 2 * I)
+            first = add_bias(first, bias + expert * WIDTH, first_n, FIRST_END)
+            second = add_bias(second, bias + expert * WIDTH, second_n, WIDTH)
         if pre is not None:
-            store_columns(row_pointers(pre, row, 2 * I), present, first_n, FIRST_END, first)
-            store_columns(row_pointers(pre, row, 2 * I), present, second_n, 2 * I, second)
-        gate, up = deinterleave(blocks.side_by_side(first, second)) if INTERLEAVED else (first, second)
-        if act.dtype.element_ty == tl.uint8:
-            fp8.store_block(row_pointers(act, row, ACT_STRIDE), present[:, None], n, I, activate(gate, up, ACTIVATION))
+            store_columns(row_pointers(pre, row, WIDTH), present, first_n, FIRST_END, first)
+            store_columns(row_pointers(pre, row, WIDTH), present, second_n, WIDTH, second)
+        act_rows = row_pointers(act, row, ACT_STRIDE)
+        if PARTS == 1:
+            _store_act(act_rows, present, first_n, I, activate(first, first, ACTIVATION))
+            if second_n < I:
+                _store_act(act_rows, present, second_n, I, activate(second, second, ACTIVATION))
         else:
-            store_columns(row_pointers(act, row, ACT_STRIDE), present, n, I, activate(gate, up, ACTIVATION))
+            gate, up = deinterleave(blocks.side_by_side(first, second)) if ONE_RUN else (first, second)
+            _store_act(act_rows, present, n, I, activate(gate, up, ACTIVATION))
+
+
+@triton.jit
+def _store_act(rows: tl.tensor, present: tl.tensor, first: tl.tensor, I: tl.constexpr, values: tl.tensor) -> None:
+    if rows.dtype.element_ty == tl.uint8:
+        fp8.store_block(rows, present[:, None], first, I, values)
+    else:
+        store_columns(rows, present, first, I, values)
