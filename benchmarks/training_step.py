@@ -1,38 +1,155 @@
-"""Time a whole training step of a Granite-shaped model with transformers' `grouped_mm` experts, and with ours."""
+"""Time a whole Trainer step at one rank, with stock transformers and with ep_moe, on random weights and tokens.
+
+A step is the forward, loss, backward, clipping and fused AdamW, in bf16. The padded batch is half padding.
+"""
 
 import argparse
+import gc
+import tempfile
 import time
-from statistics import median
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from measure import granite
+import transformers
+from live_tensors import LiveTensors
+from published import SHAPES, random_model
 
-import ep_moe.integrations.transformers  # noqa: F401
+from ep_moe.cli import report
+from ep_moe.integrations import transformers as ours
+from ep_moe.integrations.transformers.loading.world import all_ranks
+from ep_moe.layer.model import expert_shards
+
+_WARM_UP_STEPS = 3
+_PROFILED_STEPS = 2
+_ON_GPU = torch.cuda.is_available()
+WAYS = {
+    "stock": "transformers' Trainer and grouped_mm",
+    "kernels": "transformers' Trainer, and experts_implementation='ep_moe'",
+    "ours": "our Trainer, with the experts spread over one rank",
+}
 
 
-def measure(implementation: str, layers: int, batch: int, length: int) -> float:
-    """Print the figures of forward, loss, backward and AdamW in bf16, and return the median time."""
-    model = granite(layers, experts_implementation=implementation)
-    batches = torch.randint(model.config.vocab_size, (10, batch, length), device="cuda")
-    optimizer, seconds = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True), []
-    torch.cuda.reset_peak_memory_stats()
-    for tokens in batches:
+class Figures(NamedTuple):
+    wall_ms: float
+    device_ms: float | None  # This sums the kernels' and copies' times, so a CPU has none.
+    peak_bytes: int
+    loss: float
+    assignments: int | None  # The experts ran these in each layer and step. Only a transport counts them.
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """It times `steps` steps in a row with no sync between them, and then profiles a few more."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.total_steps = _WARM_UP_STEPS + steps + _PROFILED_STEPS
+        self.profiling = ExitStack()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
+        if state.global_step == _WARM_UP_STEPS:
+            self.start = _clock()
+        elif state.global_step == _WARM_UP_STEPS + self.steps:
+            self.wall_ms = 1e3 * (_clock() - self.start) / self.steps
+            moments = (tensor for entry in optimizer.state.values() for tensor in entry.values())
+            if _ON_GPU:
+                torch.cuda.reset_peak_memory_stats()
+                meter = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
+            else:
+                meter = LiveTensors([*model.parameters(), *moments])
+            self.meter = self.profiling.enter_context(meter)
+        elif state.global_step == self.total_steps:
+            _clock()
+            self.profiling.close()
+
+    def device_ms(self) -> float | None:
+        if not _ON_GPU:
+            return None
+        events = (event for event in self.meter.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+        # An annotation, such as the optimizer's or NCCL's, spans kernels that are listed too.
+        spans = (event.time_range.elapsed_us() for event in events if not event.is_user_annotation)
+        return sum(spans) / 1e3 / _PROFILED_STEPS
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() if _ON_GPU else self.meter.peak_bytes
+
+
+def _clock() -> float:
+    if _ON_GPU:
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    typical, peak = median(seconds[3:]), torch.cuda.max_memory_allocated() / 2**30
-    print(f"{implementation}: {1e3 * typical:.1f} ms, peak {peak:.1f} GiB, last loss {loss.item():.4f}", flush=True)
-    return typical
+    return time.perf_counter()
+
+
+def samples(count: int, length: int, is_padded: bool, vocabulary: int) -> Iterator[dict[str, torch.Tensor]]:
+    """Padded ones have a quarter or three quarters of `length`, in turn."""
+    generator = torch.Generator().manual_seed(0)
+    for number in range(count):
+        real_length = length * (1 + number % 2 * 2) // 4 if is_padded else length
+        mask = torch.arange(length) < real_length
+        tokens = torch.randint(vocabulary, (length,), generator=generator) * mask
+        yield dict(input_ids=tokens, attention_mask=mask.long(), labels=tokens.masked_fill(~mask, -100))
+
+
+def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace) -> Figures:
+    gc.collect()
+    implementation = "ep_moe" if way == "kernels" else "grouped_mm"
+    model = random_model(args.model, args.tiny, "cuda" if _ON_GPU else "cpu", experts_implementation=implementation)
+    if way == "ours":
+        ours.parallelize(model, all_ranks())
+    stopwatch = Stopwatch(args.steps)
+    data = list(samples(sequences * stopwatch.total_steps, args.length, is_padded, model.config.vocab_size))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=sequences,
+            num_train_epochs=1,
+            train_sampling_strategy="sequential",
+            learning_rate=1e-5,
+            optim="adamw_torch_fused",
+            bf16=True,
+            use_cpu=not _ON_GPU,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        kind = ours.Trainer if way == "ours" else transformers.Trainer
+        trainer = kind(model, settings, train_dataset=data, callbacks=[stopwatch])
+        trainer.remove_callback(transformers.PrinterCallback)
+        loss = trainer.train().training_loss
+    computed = [shard.transport.traffic.computed for shard in expert_shards(model).values()]
+    assignments = sum(computed) // len(computed) // stopwatch.total_steps if computed else None
+    return Figures(stopwatch.wall_ms, stopwatch.device_ms(), stopwatch.peak_bytes(), loss, assignments)
+
+
+def compare(sequences: int, is_padded: bool, args: argparse.Namespace) -> dict[str, Figures]:
+    results = {way: measure(way, sequences, is_padded, args) for way in WAYS}
+    stock = results["stock"]
+    rows = []
+    for way, figures in results.items():
+        wall = f"{figures.wall_ms:.1f}", f"{stock.wall_ms / figures.wall_ms:.2f}"
+        device = (f"{figures.device_ms:.1f}", f"{stock.device_ms / figures.device_ms:.2f}") if _ON_GPU else ("-", "-")
+        peak = report.size(figures.peak_bytes)
+        rows.append([way, *wall, *device, peak, f"{figures.loss:.4f}", figures.assignments or "-"])
+    print(f"\n{sequences} x {args.length} tokens{', half of them padding' * is_padded}")
+    header = ["", "wall ms", "speed-up", "device ms", "speed-up", "peak", "mean loss", "assignments per layer"]
+    print(report.table(header, rows), flush=True)
+    return results
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=SHAPES, default="qwen3-30b-a3b")
+    parser.add_argument("--length", type=int, default=2048, help="tokens of a sequence")
+    parser.add_argument("--batch", type=int, default=8, help="sequences of the large batch, and of the padded one")
+    parser.add_argument("--steps", type=int, default=20, help="timed steps")
+    parser.add_argument("--tiny", action="store_true", help="shrink the model, for a CPU")
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (("--layers", 24), ("--batch", 8), ("--length", 2048)):
-        parser.add_argument(flag, type=int, default=default)
-    sizes = vars(parser.parse_args())
-    print(f"speed-up: {measure('grouped_mm', **sizes) / measure('ep_moe', **sizes):.2f}")
+    arguments = parse_arguments()
+    print("\n".join(f"{way}: {meaning}" for way, meaning in WAYS.items()))
+    compare(1, False, arguments)
+    compare(arguments.batch, False, arguments)
+    compare(arguments.batch, True, arguments)

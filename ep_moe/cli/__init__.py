@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import ep_moe
-from ep_moe.cli import balance, bench, check, limits, run, train
+from ep_moe.cli import balance, bench, check, limits, plan, run, train
 
-_VERBS = {"run": run, "train": train, "check": check, "bench": bench, "balance": balance}
+_VERBS = {"plan": plan, "run": run, "train": train, "check": check, "bench": bench, "balance": balance}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

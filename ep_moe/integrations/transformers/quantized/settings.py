@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ep_moe.formats import WHOLE, Block
+from ep_moe.formats import MXFP4_BLOCK, WHOLE, Block
 
 READABLE = "only fp8, MXFP8, MXFP4, NVFP4 and int4 are read"
 _MODELOPT_ALGORITHMS = {
@@ -14,6 +14,11 @@ _MODELOPT_ALGORITHMS = {
 _COMPRESSED_FORMATS = {
     *("dense", "mixed-precision", "naive-quantized", "float-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+}
+_INT4_PACKINGS = {
+    "gptq": (None, "gptq", "gptq_v2"),
+    "awq": (None, "gemm"),
+    "auto-round": ("auto_round:auto_gptq", "auto_round:auto_awq"),
 }
 Settings = dict[str, Any]
 
@@ -28,6 +33,13 @@ class Quantization:
     # An export writes these back. Each is the `quantization_config` of the whole config, or of its text part.
     settings: Settings = field(default_factory=dict)
     text_settings: Settings = field(default_factory=dict)
+
+    @property
+    def narrowest_format(self) -> str | None:
+        """As `quantize=` would name it. Where a checkpoint mixes formats, its experts have the fewest bits."""
+        settings = self.settings or self.text_settings
+        named = " ".join(_format_words(settings)) if settings else ""
+        return next((name for name in ("int4", "mxfp4", "nvfp4", "fp8") if name in named), None)
 
 
 def take_quantization(config: Any, name: str) -> Quantization:
@@ -63,26 +75,47 @@ def _packing(settings: Settings) -> str | None:
     return next((_word(settings[key]) for key in keys if settings.get(key)), None)
 
 
+def _method(settings: Settings) -> str:
+    return _word(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
+
+
+def _format_words(settings: Settings) -> Iterator[str]:
+    """Each contains the name of a format that the checkpoint has."""
+    method = _method(settings)
+    if method.startswith("modelopt"):
+        yield from map(_word, _algorithms(settings))
+    elif method == "compressed-tensors":
+        for weights in _schemes(settings):
+            float4 = "mxfp4" if weights.get("group_size") == MXFP4_BLOCK else "nvfp4"
+            yield {"int4": "int4", "float4": float4, "float8": "fp8"}[_element(weights)]
+    else:
+        yield "int4" if method in _INT4_PACKINGS else method
+
+
+def _algorithms(settings: Settings) -> set[str]:
+    layers = (settings.get("quantized_layers") or {}).values()
+    return {part["quant_algo"] for part in (settings, *layers) if part.get("quant_algo")}
+
+
+def _element(weights: Settings) -> str:
+    return f"{_word(weights.get('type', 'int'))}{weights.get('num_bits', 8)}"
+
+
 def _unreadable(settings: Settings) -> str | None:
     """What we cannot read in them, by its name."""
-    method = _word(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
+    method = _method(settings)
     if method in ("fp8", "mxfp8", "mxfp4"):
         return None
     if method.startswith("modelopt"):
         return _unreadable_modelopt(settings)
     if method == "compressed-tensors":
         return _unreadable_compressed(settings)
-    packings = {
-        "gptq": (None, "gptq", "gptq_v2"),
-        "awq": (None, "gemm"),
-        "auto-round": ("auto_round:auto_gptq", "auto_round:auto_awq"),
-    }
-    if method not in packings:
+    if method not in _INT4_PACKINGS:
         return method
     bits = settings.get("bits", settings.get("w_bit", 4))
     if bits != 4:
         return f"{method} in {bits} bits"
-    if _packing(settings) not in packings[method]:
+    if _packing(settings) not in _INT4_PACKINGS[method]:
         return f"{method} in the format {_packing(settings)}"
     if settings.get("rotation") or settings.get("rotation_config"):
         return f"{method} and rotations"
@@ -90,15 +123,13 @@ def _unreadable(settings: Settings) -> str | None:
 
 
 def _unreadable_modelopt(settings: Settings) -> str | None:
-    layers = (settings.get("quantized_layers") or {}).values()
-    algorithms = {part["quant_algo"] for part in (settings, *layers) if part.get("quant_algo")}
-    others = algorithms - {"MIXED_PRECISION", *_MODELOPT_ALGORITHMS}
+    others = _algorithms(settings) - {"MIXED_PRECISION", *_MODELOPT_ALGORITHMS}
     return f"ModelOpt's {min(others)}" if others else None
 
 
 def _unreadable_compressed(settings: Settings) -> str | None:
     for weights in _schemes(settings):
-        element = f"{_word(weights.get('type', 'int'))}{weights.get('num_bits', 8)}"
+        element = _element(weights)
         if element not in ("int4", "float4", "float8"):
             return f"compressed-tensors in {element}"
         if element != "int4" and not weights.get("symmetric", True):

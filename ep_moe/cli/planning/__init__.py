@@ -1,0 +1,1 @@
+"""The parts of `ep-moe plan`."""
