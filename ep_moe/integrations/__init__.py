@@ -9,6 +9,6 @@ register_hosts()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("accelerate", "ddp", "deepspeed", "fsdp", "megatron", "torchtitan", "transformers"):
+    if name in ("accelerate", "ddp", "deepspeed", "fsdp", "megatron", "torchtitan", "transformers", "vllm"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

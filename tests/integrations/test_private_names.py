@@ -17,6 +17,7 @@ SOURCES = {
     "deepspeed": ["deepspeed/*.py"],
     "megatron": ["megatron.py"],
     "torchtitan": ["torchtitan.py"],
+    "vllm": ["vllm/*.py"],
 }
 
 

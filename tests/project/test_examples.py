@@ -227,4 +227,5 @@ def test_a_sharded_example_trains_as_plain_transformers_does(name, model_folder)
 
 def test_every_example_has_a_test():
     tested = {"with_transformers.py", "with_ddp.py", *SHARDED_EXAMPLES}
+    tested.add("rl_with_vllm.py")  # It needs vLLM, so its test is in tests/integrations/serving.
     assert {script.name for script in ROOT.glob("examples/*.py")} == tested

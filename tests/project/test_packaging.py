@@ -20,7 +20,9 @@ os.chdir(sys.argv[1])
 sys.path[0] = sys.argv[1]
 import ep_moe
 from importlib.metadata import distribution
-(command,) = distribution("ep-moe").entry_points
+(command,) = distribution("ep-moe").entry_points.select(group="console_scripts")
+(plug_in,) = distribution("ep-moe").entry_points.select(group="vllm.general_plugins")
+assert plug_in.load().__code__.co_filename.startswith(sys.argv[1])
 assert ep_moe.__file__.startswith(sys.argv[1])
 assert command.load()("check tiny --ranks=2 --tokens=20 --device=cpu".split()) == 0
 assert command.load()(["run", sys.argv[2], "--ranks=2", "--max-new-tokens=2", "--device=cpu"]) == 0

@@ -12,7 +12,7 @@ from typing import Unpack
 import pytest
 import torch
 
-from ep_moe import MoE, MoEConfig, Placement, RouterConfig, SharedExpertConfig, SwiGLU, TransportConfig
+from ep_moe import GeGLU, MoE, MoEConfig, Placement, RouterConfig, SharedExpertConfig, SwiGLU, TransportConfig
 from ep_moe.cli.configs.config_file import load_config
 from ep_moe.integrations.host_options import HostOptions
 from ep_moe.testing import on_ranks
@@ -56,7 +56,7 @@ def test_a_config(version, transport, added):
 
 
 def test_a_config_with_another_kind_of_activation():
-    assert load_config(str(RELEASED / "v4/geglu.toml")) == MoEConfig(4, 2, 3, 2, activation=ep_moe.GeGLU("tanh"))
+    assert load_config(str(RELEASED / "v4/geglu.toml")) == MoEConfig(4, 2, 3, 2, activation=GeGLU("tanh"))
 
 
 def test_a_version_1_placement_and_load_record():

@@ -16,6 +16,7 @@ The patches:
 - While `from_pretrained` loads, transformers' `is_fsdp_enabled` says no.
 - While the `Trainer` is built, transformers' `Accelerator` is ours, and TRL's `create_model_from_path`,
   `prepare_fsdp` and `prepare_deepspeed` keep a reference model spread.
+- TRL's `VLLMGeneration`, once the `Trainer` holds it, reads the weights from `whole_weights`.
 - While it trains, transformers' `deepspeed_load_checkpoint` does nothing.
 - For the length of a step, the `Trainer` replaces each family's `load_balancing_loss_func`, and its accelerator's
   gathers. Within their `with` blocks, the tools of `routing/` replace `generate` and the checkpoint functions.
@@ -81,6 +82,12 @@ TRL = PrivateNames(
     "1.21.0",
     members={},
     attributes={"trl.trainer.sft_trainer": ("_metrics", "_total_train_tokens")},
+)
+TRL_ROLLOUTS = PrivateNames(
+    "trl",
+    "1.21.0",
+    members={"trl.generation.vllm_generation:VLLMGeneration": ("_iter_named_params",)},
+    attributes={},
 )
 PEFT = PrivateNames(
     "peft",

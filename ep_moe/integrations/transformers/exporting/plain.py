@@ -47,8 +47,10 @@ def outline_of(model: Any) -> Any:
     return outline
 
 
-def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
-    """All that a checkpoint holds of the model, by its name in `outline`."""
+def plain_sources(
+    model: Any, outline: nn.Module, merge: Callable[[dict[str, Source]], dict[str, Source]] = dict
+) -> dict[str, Source]:
+    """All that a checkpoint holds of the model, by its name in `outline`. `merge` folds any adapters in."""
     tensors = named_tensors(model)
     wanted = named_tensors(outline)
     experts = expert_parameters(model)
@@ -64,15 +66,17 @@ def plain_sources(model: Any, outline: nn.Module) -> dict[str, Source]:
             _unpack(sources, plain_name(prefix), layer, model.dtype)
         if getattr(layer, "_is_autoep_layer", False):
             _undo_autoep(sources, prefix, layer, wanted)
+    sources = merge(sources)
     if (missing := wanted.keys() - sources.keys()) and (unknown := sources.keys() - wanted.keys()):
         raise ValueError(
             f"plain transformers needs {min(missing)}, but the model has other weights, such as {min(unknown)}; "
             "merge any adapters first"
         )
     stored = origin_of(model).layout.keys
-    for name in outline.state_dict(keep_vars=True):  # Some checkpoints have a tied weight under both its names.
-        if name in stored and name not in sources:
-            sources[name] = Source(functools.partial(_read, model, name, False), None)
+    by_tensor = {tensor: sources[name] for name, tensor in wanted.items() if name in sources}
+    for name, tensor in outline.state_dict(keep_vars=True).items():
+        if name in stored and name not in sources:  # Some checkpoints have a tied weight under both its names.
+            sources[name] = by_tensor.get(tensor) or Source(functools.partial(_read, model, name, False), None)
     return {name: source for name, source in sources.items() if name not in (model._keys_to_ignore_on_save or ())}
 
 

@@ -1,30 +1,60 @@
 """A sharded model's whole weights, a layer at a time, to refresh an inference engine with no files."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_plain_weights
+from ep_moe.integrations.private import transformers as private_names
+from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
 from ep_moe.integrations.transformers.exporting.plain import Source, layer_of, outline_of, plain_sources
 from ep_moe.integrations.transformers.records import origin_of
 
 
 def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each weight under its key in the model's checkpoint, with all experts, on every rank.
+    """Each weight under its key in an unquantized checkpoint of the model, with all experts, on every rank.
+
+    The active LoRA adapters are merged in and packed experts are decoded, while the model stays as it is.
 
     A collective: every rank runs it to the end. A rank holds one whole layer at a time, on the model's device. Tensors
     may share the model's memory, so copy what must outlast the next optimizer step.
     """
-    if peft_part(model) is not None:
-        raise NotImplementedError("these would be the weights without the adapter; merge it with merge_and_unload")
-    pretrained = require_plain_weights(model)
+    pretrained = require_streamable(model)
     outline = outline_of(pretrained)
     layers: dict[str, dict[str, Source]] = {}
-    for name, source in plain_sources(pretrained, outline).items():
+    for name, source in _sources(pretrained, peft_part(model) is not None, outline).items():
         layers.setdefault(layer_of(name), {})[name] = source
     layout = origin_of(pretrained).layout
     for sources in layers.values():
         yield from layout.arrange(outline, {name: _whole(source) for name, source in sources.items()}).items()
+
+
+def require_streamable(whole: nn.Module) -> Any:
+    """Raise if `whole_weights` would refuse `whole`, and return the transformers model in it. This is no collective."""
+    private_names.EXPORT.require()
+    model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
+    if model is None:
+        raise TypeError(f"{type(whole).__name__} holds no transformers model")
+    if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
+        raise NotImplementedError("the weights of a model that transformers has quantized cannot be streamed")
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise NotImplementedError("an adapter from add_adapter or load_adapter is not merged; use get_peft_model")
+    adapted = peft_part(whole)
+    if adapted is not None:
+        from ep_moe.integrations.transformers.peft.merging import require_mergeable
+
+        require_mergeable(adapted)
+    return model
+
+
+def _sources(model: Any, has_adapters: bool, outline: nn.Module) -> dict[str, Source]:
+    if not has_adapters:
+        return plain_sources(model, outline)
+    from ep_moe.integrations.transformers.peft.merging import with_adapters_merged
+
+    return plain_sources(model, outline, functools.partial(with_adapters_merged, model))
 
 
 def _whole(source: Source) -> Tensor:

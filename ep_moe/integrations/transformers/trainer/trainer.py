@@ -25,6 +25,7 @@ from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLo
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
 from ep_moe.integrations.transformers.trainer.load_report import LoadReport
 from ep_moe.integrations.transformers.trainer.references import keeping_references_spread, spread_like
+from ep_moe.integrations.transformers.trainer.rollouts import send_all_experts
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
 
@@ -70,9 +71,11 @@ class Trainer(transformers.Trainer):
             self.accelerator.deepspeed_plugin.deepspeed_config.setdefault("gradient_clipping", self.args.max_grad_norm)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A reference model that the user has loaded may be whole."""
+        """TRL sets these after our `__init__`. A reference model that the user has loaded may be whole."""
         if name == "ref_model" and isinstance(value, nn.Module) and "model" in vars(self):
             spread_like(value, self.model)
+        if name == "vllm_generation" and value is not None:
+            send_all_experts(value)
         super().__setattr__(name, value)
 
     # Data parallelism
