@@ -42,7 +42,7 @@ def write(name, folder):
     return torch.load(STORED / name / "products.pt")
 
 
-def write_compressed(folder, model, preset, changes, is_target=lambda key: key.endswith("_proj.weight")):
+def write_compressed(folder, model, preset, changes, is_target=lambda key: key.endswith("_proj.weight"), ignore=()):
     """llm-compressor gives each expert a linear layer, and has compressed-tensors pack each. So does this."""
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
@@ -62,7 +62,10 @@ def write_compressed(folder, model, preset, changes, is_target=lambda key: key.e
         products[key] = matrix @ PROBE[: matrix.shape[1]]
     save_file(state, folder / "model.safetensors", {"format": "pt"})
     settings = QuantizationConfig(
-        config_groups=dict(group_0=scheme), format=scheme.format, quantization_status="compressed", ignore=["lm_head"]
+        config_groups=dict(group_0=scheme),
+        format=scheme.format,
+        quantization_status="compressed",
+        ignore=["lm_head", *ignore],
     )
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = settings.model_dump(mode="json")

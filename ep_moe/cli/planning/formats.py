@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ep_moe.formats import FORMATS
-from ep_moe.integrations.transformers.quantized.settings import take_quantization
+from ep_moe.integrations.quantization.settings import take_quantization
 
 
 def take_format(config: Any, name: str) -> str | None:

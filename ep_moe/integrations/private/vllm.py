@@ -22,6 +22,7 @@ VLLM = PrivateNames(
     members={
         "vllm.envs": ("environment_variables",),
         "vllm.model_executor.layers.quantization.online.requantization": ("skip_checkpoint_backend_selection",),
+        "vllm.model_executor.utils": ("replace_parameter",),
         f"{_MOE}.routed_experts:RoutedExperts": ("_get_quant_method", "expert_map"),
         f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase": (
             "apply",

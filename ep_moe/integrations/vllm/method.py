@@ -13,12 +13,13 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import ep_moe
+from ep_moe.formats import Block
 from ep_moe.integrations.subclassing import extend_class, overrides
-from ep_moe.integrations.vllm.activations import ACTIVATIONS
+from ep_moe.integrations.vllm.activations import options_for
 from ep_moe.integrations.vllm.experts import EpMoeExperts, sends_tokens
-from ep_moe.integrations.vllm.formats import FORMATS
+from ep_moe.integrations.vllm.formats import Format, UnservedFormat, format_of
 from ep_moe.integrations.vllm.runners import Parameters
-from ep_moe.integrations.vllm.support import layer_unsupported_reason, method_unsupported_reason
+from ep_moe.integrations.vllm.support import layer_unsupported_reason
 from ep_moe.kernels.integers import cdiv
 
 _log = init_logger("vllm.ep_moe")  # vLLM's handlers and levels apply only below its own logger.
@@ -32,16 +33,26 @@ def patch_vllm() -> None:
 
 
 def _choose_method(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    build = functools.partial(stock, layer, *args, **kwargs)
     reason = layer_unsupported_reason(layer)
     if reason is None:
-        with skip_checkpoint_backend_selection():  # vLLM need not have a kernel of its own for this layer.
-            method = stock(layer, *args, **kwargs)
-        reason = method_unsupported_reason(method)
-        if reason is None:
-            extend_class(method, _Served).take_over()
-            return method
+        try:
+            return _served_method(build)
+        except UnservedFormat as error:
+            reason = str(error)
     _log.warning_once("ep_moe leaves %s to vLLM's kernels: %s", layer.layer_name, reason)
-    return stock(layer, *args, **kwargs)
+    return build()
+
+
+def _served_method(build: Callable[[], Any]) -> Any:
+    try:
+        with skip_checkpoint_backend_selection():  # vLLM need not have a kernel of its own for this layer.
+            method = build()
+    except AssertionError as error:  # One such format is int4 with a scale for each channel, which needs Marlin.
+        raise UnservedFormat("vLLM loads this format only for a kernel of its own") from error
+    weight_format = format_of(method)
+    extend_class(method, _Served).take_over(weight_format)
+    return method
 
 
 class _Served(FusedMoEMethodBase):
@@ -55,11 +66,15 @@ class _Served(FusedMoEMethodBase):
     skip_forward_padding = False
     # EPLB moves experts within the parameters, and we read those anew in each call.
     supports_eplb = True
+    w13_block: Block | None = None
+    w2_block: Block | None = None
 
-    def take_over(self) -> None:
+    def take_over(self, weight_format: Format) -> None:
         moe = self.moe
-        self.format = FORMATS[type(self).__name__]
-        options = ACTIVATIONS[moe.activation.value](moe)._replace(invariant=envs.VLLM_BATCH_INVARIANT)
+        self.format = weight_format
+        options = options_for(moe)
+        assert options is not None
+        options = options._replace(invariant=envs.VLLM_BATCH_INVARIANT)
         self.experts = EpMoeExperts(moe, options)
         self.experts_cls = EpMoeExperts  # vLLM's summary of the layers shows this name.
         self.supports_pre_processed_weights = False  # Those are in the layouts of vLLM's kernels.
@@ -84,7 +99,9 @@ class _Served(FusedMoEMethodBase):
 
     @overrides
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The weights stay as they were loaded, so a reload needs nothing more."""
+        """vLLM calls this after each reload too."""
+        self.w13_block = self.format.convert(layer, "w13")
+        self.w2_block = self.format.convert(layer, "w2")
 
     @overrides
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -107,8 +124,8 @@ class _Served(FusedMoEMethodBase):
             x = x * topk_weights.to(x.dtype)
             topk_weights = torch.ones_like(topk_weights)
         parameters = Parameters(
-            self.format.read(layer, "w13"),
-            self.format.read(layer, "w2"),
+            self.format.view(layer, "w13", self.w13_block),
+            self.format.view(layer, "w2", self.w2_block),
             layer.w13_bias if self.moe.has_bias else None,
             layer.w2_bias if self.moe.has_bias else None,
         )

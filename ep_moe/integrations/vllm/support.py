@@ -7,9 +7,8 @@ from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.distributed import get_ep_group
 from vllm.platforms import current_platform
 
-from ep_moe.integrations.vllm.activations import ACTIVATIONS
+from ep_moe.integrations.vllm.activations import options_for
 from ep_moe.integrations.vllm.experts import sends_tokens
-from ep_moe.integrations.vllm.formats import FORMATS
 
 # The subclasses among these change only how the weights load.
 _PLAIN_LAYERS = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
@@ -20,14 +19,6 @@ _DEFAULT_ALL_TO_ALLS = "allgather_reducescatter", "flashinfer_nvlink_one_sided"
 def layer_unsupported_reason(layer: Any) -> str | None:
     """Why a `RoutedExperts` must keep vLLM's kernels whatever its format, or None."""
     return next(_engine_reasons(get_current_vllm_config()), None) or next(_layer_reasons(layer), None)
-
-
-def method_unsupported_reason(method: Any) -> str | None:
-    """Why we cannot read the weights that this method of vLLM's creates, or None."""
-    name = type(method).__name__
-    if name not in FORMATS:
-        return f"ep_moe does not read the weights of {name}"
-    return FORMATS[name].unsupported_reason(method)
 
 
 def _engine_reasons(config: Any) -> Iterator[str]:
@@ -57,7 +48,7 @@ def _layer_reasons(layer: Any) -> Iterator[str]:
         yield f"the MoE backend is set to {moe.moe_backend}"
     if parallel.use_all2all_kernels and parallel.all2all_backend not in _DEFAULT_ALL_TO_ALLS:
         yield f"the all-to-all backend is set to {parallel.all2all_backend}"
-    if moe.activation.value not in ACTIVATIONS:
+    if options_for(moe) is None:
         yield f"ep_moe has no fused {moe.activation.value} activation"
     if getattr(layer.quant_config, "online_quantization_config", None) is not None:
         yield "vLLM quantizes the model as it loads"

@@ -1,11 +1,15 @@
 """Each format of weights and each activation, in the engine."""
 
+import functools
 import itertools
 
+import library_checkpoints
 import pytest
 import quantized_folders
 import torch
+import transformers
 from engines import (
+    PROMPTS,
     assert_generates_as,
     generate,
     is_ours,
@@ -18,6 +22,7 @@ from engines import (
 from safetensors.torch import load_file
 
 from ep_moe import Fp8Weight, reference
+from ep_moe.integrations.transformers import export, from_pretrained
 
 DATA_EXPERT = dict(data_parallel_size=2, enable_expert_parallel=True)
 
@@ -48,10 +53,33 @@ def write_mxfp4(folder):
     return quantized_folders.dequantized(folder, fp8=False)
 
 
+def write_compressed(name, folder):
+    """Tensor parallelism cuts these experts between two groups."""
+    model = write_model(folder, moe_intermediate_size=128)
+    dense = ["re:.*self_attn.*", "re:.*mlp.gate$"]
+    preset = library_checkpoints.COMPRESSED[name]
+    library_checkpoints.write_compressed(
+        folder, model.bfloat16(), *preset, is_target=lambda key: ".experts." in key, ignore=dense
+    )
+    return decoded_model(folder)
+
+
+def decoded_model(folder):
+    """In plain transformers. It runs in a process of its own, because the ranks cannot be forked after threads."""
+
+    def decode(_):
+        model = from_pretrained(folder, dtype=torch.float32, quantization_config=dict(dequantize=True))
+        export(model, f"{folder}-plain")
+
+    on_ranks(1, decode)
+    return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}-plain", experts_implementation="eager")
+
+
 # The tolerances are for a layer's relative error. fp8 rounds the activations too, and the rest is bf16's rounding.
 FORMATS = {
     "fp8": (write_fp8, 0.06),
     "mxfp4": (write_mxfp4, 0.01),
+    "nvfp4": (functools.partial(write_compressed, "nvfp4"), 0.01),
 }
 
 
@@ -71,6 +99,27 @@ def test_packed_experts_give_what_transformers_makes_of_the_checkpoint(kind, set
     for call in itertools.chain(*on_ranks(2, on_rank)):
         want = plain.model.layers[call.layer].mlp.experts(call.x.float(), call.ids.long(), call.weights)
         assert reference.relative_error(call.output, want) < tolerance
+
+
+def test_converted_experts_survive_eplb_and_a_reload(tmp_path):
+    """The plug-in unpacks these zero points after loading."""
+    plain = write_compressed("int4_zero_points", tmp_path / "model")
+    balancing = dict(num_redundant_experts=2, window_size=2, step_interval=2, use_async=False)
+
+    def on_rank(rank):
+        engine = start_engine(tmp_path / "model", enable_eplb=True, eplb_config=balancing, **DATA_EXPERT)
+        weights = [weight for layer in layers_of(engine) for weight in layer.parameters()]
+        addresses = [weight.data_ptr() for weight in weights]
+        for weight in weights:
+            weight.data.zero_()
+        engine.collective_rpc("reload_weights")
+        assert [weight.data_ptr() for weight in weights] == addresses
+        before = [weight.clone() for weight in weights]
+        assert_generates_as(engine, plain, PROMPTS[rank:], tokens=8)
+        assert all(map(is_ours, layers_of(engine)))
+        return not all(map(torch.equal, weights, before))
+
+    assert any(on_ranks(2, on_rank))
 
 
 def test_a_model_that_vllm_runs_through_transformers(tmp_path):

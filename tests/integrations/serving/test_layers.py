@@ -1,16 +1,22 @@
 """Single layers, built as vLLM's models build them, for the settings that no tiny model has."""
 
 import functools
+import json
 
+import library_checkpoints
 import pytest
 import torch
 from engines import DEVICE, is_ours, logged, on_ranks, start_engine, write_model
+from safetensors.torch import load_file
 from vllm.config import CompilationMode, LoRAConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation as activations
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 
+from ep_moe import reference
 from ep_moe.integrations.subclassing import overriding
 
 EXPERTS = 4
@@ -42,6 +48,14 @@ ACTIVATIONS = {
         dict(activation="swigluoai_uninterleave", swiglu_limit=1.5, swiglu_alpha=1.702, swiglu_beta=1.0),
         lambda: activations.SiluAndMulWithClamp(1.5, 1.702, 1.0),
     ),
+    "step": (dict(activation="swiglustep", swiglu_limit=1.5), lambda: activations.SwigluStepAndMul(1.5)),
+    "gelu": (dict(activation="gelu"), activations.GeluAndMul),
+    "gemma": (dict(activation="gelu_tanh"), lambda: activations.GeluAndMul("tanh")),
+    "kimi": (
+        dict(activation="situ", activation_situ_beta=2.0, activation_situ_linear_beta=3.0),
+        lambda: activations.SituAndMul(2.0, 3.0),
+    ),
+    "nemotron": (dict(activation="relu2_no_mul", ckpt_names=("up", "down", None)), activations.ReLUSquaredActivation),
     "weighted_input": (dict(top_k=1, apply_router_weight_on_input=True), activations.SiluAndMul),
 }
 
@@ -75,6 +89,79 @@ def test_each_activation_is_vllms(tmp_path):
         assert (got - want).norm() < 1e-5 * want.norm(), name
 
 
+# For each library's checkpoint, vLLM's name for its config and the method that this gives.
+CHECKPOINTS = {
+    "compressed_nvfp4": ("compressed-tensors", "CompressedTensorsW4A4Nvfp4MoEMethod"),
+    "compressed_mxfp4": ("compressed-tensors", "PackedMxfp4MoEMethod"),
+    "compressed_int4": ("compressed-tensors", "CompressedTensorsWNA16MoEMethod"),
+    "compressed_int4_zero_points": ("compressed-tensors", "CompressedTensorsWNA16MoEMethod"),
+    "compressed_fp8_tensor": ("compressed-tensors", "CompressedTensorsW8A8Fp8MoEMethod"),
+    "compressed_fp8_channels": ("compressed-tensors", "CompressedTensorsW8A8Fp8MoEMethod"),
+    "compressed_fp8_32_by_32": ("compressed-tensors", "CompressedTensorsW8A8Fp8MoEMethod"),
+    "compressed_mxfp8": ("compressed-tensors", "CompressedTensorsW8A8Mxfp8MoEMethod"),
+    "modelopt_nvfp4": ("modelopt_fp4", "ModelOptNvFp4FusedMoE"),
+    "modelopt_fp8": ("modelopt", "ModelOptFp8MoEMethod"),
+    "modelopt_mxfp8": ("modelopt_mxfp8", "ModelOptMxFp8FusedMoE"),
+    "gptq": ("auto_gptq", "MoeWNA16Method"),
+    "gptq for Marlin": ("auto_gptq", "AutoGPTQMoEMethod"),
+    "awq": ("auto_awq", "MoeWNA16Method"),
+    "awq for Marlin": ("auto_awq", "AutoAWQMoEMethod"),
+}
+EXPERTS_KEY = "model.layers.0.mlp.experts"
+
+
+def loaded_layer(case, folder, config):
+    """vLLM's own loader fills it from the library's file."""
+    quantization, method = CHECKPOINTS[case]
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    quant_config = get_quantization_config(quantization).from_config(settings)
+    quant_config.maybe_update_config(str(folder))
+    config.compilation_config.static_forward_context.pop(EXPERTS_KEY)
+    with pytest.MonkeyPatch.context() as patch, torch.device(DEVICE):
+        patch.setattr(auto_awq.AutoAWQConfig, "get_min_capability", lambda: -1)  # A CPU has this capability.
+        for module in (auto_gptq, auto_awq):  # Marlin takes no experts as small as these.
+            patch.setattr(module, "check_moe_marlin_supports_layer", lambda *_, **__: case.endswith("Marlin"))
+        runner = FusedMoEFactory(
+            4, 2, 64, 96, prefix=EXPERTS_KEY, params_dtype=torch.float32, quant_config=quant_config
+        )
+    layer = runner.routed_experts
+    assert (type(layer.quant_method).__name__, is_ours(layer)) == (method, True)
+    state = load_file(folder / "model.safetensors", DEVICE)
+    keys = [key for key in state if EXPERTS_KEY in key and "g_idx" not in key]  # vLLM's models drop that too.
+    list(layer.load_weights((key.removeprefix(f"{EXPERTS_KEY}."), state[key]) for key in keys))
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def errors_of(layer, products):
+    """Those of the weights beside the library's decoding, and of the layer's output beside a loop's."""
+    method = layer.quant_method
+    w13 = method.format.view(layer, "w13", method.w13_block).decode().cpu()
+    w2 = method.format.view(layer, "w2", method.w2_block).decode().cpu()
+    gate, up = w13.chunk(2, 1)
+    errors = []
+    for name, matrices in dict(gate=gate, up=up, down=w2).items():
+        want = torch.stack([products[f"{EXPERTS_KEY}.{expert}.{name}_proj.weight"] for expert in range(4)])
+        errors.append(reference.relative_error(matrices @ library_checkpoints.PROBE[: matrices.shape[2]], want))
+    x = torch.randn(9, 64)
+    weights, ids = torch.rand(9, 4).topk(2)
+    hidden = torch.nn.functional.silu(torch.einsum("tkih,th->tki", gate[ids], x))
+    hidden *= torch.einsum("tkih,th->tki", up[ids], x)
+    want = torch.einsum("tk,tkhi,tki->th", weights, w2[ids], hidden)
+    output = layer.forward_modular(x.to(DEVICE), weights.to(DEVICE), ids.int().to(DEVICE))
+    return [*errors, reference.relative_error(output.cpu(), want)]
+
+
+def test_each_library_s_checkpoint_has_that_library_s_values(tmp_path):
+    def check(case, config):
+        folder = tmp_path / case
+        products = library_checkpoints.write(case.split()[0], folder)
+        return errors_of(loaded_layer(case, folder, config), products)
+
+    results = in_an_engine(tmp_path / "engine", lambda config: {case: check(case, config) for case in CHECKPOINTS})
+    assert {case: errors for case, errors in results.items() if max(errors) > 1e-5} == {}
+
+
 class OwnExperts(RoutedExperts):
     pass
 
@@ -89,7 +176,12 @@ def refusals(config):
     yield "elastic", overriding(config.parallel_config, enable_elastic_ep=True), {}
     yield "no fused gelu_no_mul", overriding(config), dict(activation="gelu_no_mul", ckpt_names=("up", "down", None))
     yield "OwnExperts has code of its own", overriding(config), dict(routed_experts_cls=OwnExperts)
-    yield "not for blocks of 128", overriding(config), dict(quant_config=Fp8Config(True, weight_block_size=[64, 64]))
+    yield "no fused situ", overriding(config), dict(activation="situ", activation_situ_beta=4.0)
+    yield "8 bits", overriding(config), dict(quant_config=MoeWNA16Config("gptq", 8, 32, False, False, None, {}))
+    channels = dict(targets=["Linear"], weights=dict(num_bits=4, strategy="channel"))
+    settings = dict(format="pack-quantized", config_groups=dict(all=channels))
+    by_channel = get_quantization_config("compressed-tensors").from_config(settings)
+    yield "a kernel of its own", overriding(config), dict(quant_config=by_channel)
     yield "size of 64 cuts", overriding(config), dict(quant_config=Fp8Config(True, weight_block_size=[128, 128]))
     if DEVICE == "cpu":
         yield "--enforce-eager", overriding(config.compilation_config, mode=CompilationMode.DYNAMO_TRACE_ONCE), {}
@@ -100,7 +192,7 @@ def test_a_layer_that_we_cannot_serve_gets_vllms_own_choice_and_one_line(tmp_pat
         """vLLM has few kernels for a CPU, so its own choice is often to raise."""
         try:
             return type(make_layer().routed_experts.quant_method)
-        except (NotImplementedError, ValueError) as error:
+        except (AssertionError, NotImplementedError, ValueError) as error:
             return str(error)
 
     def check_all(config):

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ep_moe.formats import Fp8Weight
+from ep_moe.integrations.quantization.settings import Quantization
 from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts_of
 from ep_moe.integrations.transformers.loading.files import Checkpoint, find_files, read_checkpoint
 from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix
-from ep_moe.integrations.transformers.quantized.settings import Quantization
 from ep_moe.integrations.transformers.quantized.source import PackedSource, open_files
 from ep_moe.integrations.transformers.records import model_record
 

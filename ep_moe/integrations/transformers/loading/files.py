@@ -13,9 +13,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from ep_moe.integrations.quantization.settings import READABLE, Quantization
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix, pair_with_scales
-from ep_moe.integrations.transformers.quantized.settings import READABLE, Quantization
 from ep_moe.integrations.transformers.quantized.source import mapped_tensors, open_files
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")

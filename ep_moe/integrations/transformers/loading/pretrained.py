@@ -21,6 +21,7 @@ from ep_moe.config import TransportConfig
 from ep_moe.formats import FORMATS
 from ep_moe.integrations.host_options import HostOptions, checked_options
 from ep_moe.integrations.private import transformers as private_names
+from ep_moe.integrations.quantization.settings import take_quantization
 from ep_moe.integrations.subclassing import overriding
 from ep_moe.integrations.transformers.exporting.origin import Layout, Origin, whereabouts
 from ep_moe.integrations.transformers.interface import expert_modules
@@ -44,7 +45,6 @@ from ep_moe.integrations.transformers.loading.files import (
 )
 from ep_moe.integrations.transformers.loading.world import all_ranks
 from ep_moe.integrations.transformers.packing import install_stored, quantize_experts, unpack_experts
-from ep_moe.integrations.transformers.quantized.settings import take_quantization
 from ep_moe.integrations.transformers.records import model_record
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
 from ep_moe.integrations.untried import for_formats

@@ -1,1 +1,1 @@
-"""Quantized checkpoints as their libraries write them: the config, the keys and the order of the bits."""
+"""The keys and the files of a quantized checkpoint."""

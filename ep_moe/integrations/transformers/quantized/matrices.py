@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ep_moe.formats import PackedWeight
-from ep_moe.integrations.transformers.quantized import schemes
-from ep_moe.integrations.transformers.quantized.schemes import Parts, Scheme
-from ep_moe.integrations.transformers.quantized.settings import READABLE, Quantization
+from ep_moe.integrations.quantization import schemes
+from ep_moe.integrations.quantization.schemes import Parts, Scheme
+from ep_moe.integrations.quantization.settings import READABLE, Quantization
 
 _FP4 = torch.int8, torch.uint8, torch.float4_e2m1fn_x2  # These may hold two values in a byte.
 _EXPONENTS = torch.uint8, torch.float8_e8m0fnu

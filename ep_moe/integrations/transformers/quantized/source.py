@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ep_moe.integrations.transformers.quantized.settings import Quantization
+from ep_moe.integrations.quantization.settings import Quantization
 
 
 def open_files(paths: Sequence[str]) -> list[Any]:

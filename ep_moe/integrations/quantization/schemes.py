@@ -22,7 +22,7 @@ from ep_moe.formats import (
 )
 from ep_moe.formats.base import pack_nibbles, scales_shape, unpack_nibbles
 from ep_moe.formats.int4 import MIDDLE
-from ep_moe.integrations.transformers.quantized.settings import Quantization
+from ep_moe.integrations.quantization.settings import Quantization
 
 _IN_A_WORD = 8  # An int32 holds this many 4-bit codes.
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # These are the outputs in a word, from its low bits up.
@@ -108,9 +108,10 @@ def _read_compressed_int4(parts: Parts, quantization: Quantization) -> PackedWei
 
 def _read_gptq(parts: Parts, quantization: Quantization) -> PackedWeight:
     """`qweight` is `[in / 8, out]`, `scales` `[groups, out]`, and `qzeros` `[groups, out / 8]`."""
-    assert parts.extra is not None
-    words = parts.extra + _ONE_IN_EACH_CODE if quantization.zero_points_are_one_less else parts.extra
-    zero_points = unpack_nibbles(_bytes(words)).mT
+    zero_points = None
+    if parts.extra is not None:
+        words = parts.extra + _ONE_IN_EACH_CODE if quantization.zero_points_are_one_less else parts.extra
+        zero_points = unpack_nibbles(_bytes(words)).mT
     index = parts.group_index if quantization.may_reorder else None
     weight = _int4(Parts(_bytes(parts.codes.mT), parts.scales.mT, zero_points, index), quantization)
     if index is None and parts.group_index is not None and (parts.group_index.diff() < 0).any():
