@@ -32,7 +32,9 @@ class Adapted(Problem):
             name: packed.quantize(self.tensors.pop(name)) for name in BASES if packed and name in self.tensors
         }
         for name, rank in ranks.items():
-            rows, columns = dict(w13=(2 * I, H), w2=(H, I)).get(name, (I, H))
+            rows, columns = dict(w13=(getattr(options.get("activation"), "parts", 2) * I, H), w2=(H, I)).get(
+                name, (I, H)
+            )
             self[f"{name}.a"] = (torch.randn(E, rank, columns) * columns**-0.5).to(dtype)
             self[f"{name}.b"] = (torch.randn(E, rows, rank) * rank**-0.5).to(dtype)
 

@@ -24,7 +24,7 @@ SOURCES = {
 def relied_on(tree):
     """The methods that the code overrides, and the private names that it uses but does not define."""
     overridden = set()
-    defined = {"_replace"}  # Our named tuples have this.
+    defined = {"_replace", "_"}  # Our named tuples have the first, and f-strings join names with the second.
     used = set()
     for node in ast.walk(tree):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):

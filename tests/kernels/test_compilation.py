@@ -48,7 +48,9 @@ def test_hopper_kernels_are_right_in_an_emulator():
     path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
     result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
     launched = [set(line.split()) for line in succeeded(result).splitlines()]
-    assert launched == [GEMMS] * 6 + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
+    without_a_gate = GEMMS - {"_swiglu_backward_matmul"}  # In fp8, that one runs in plain Triton.
+    trained = [GEMMS] * 5 + [without_a_gate]
+    assert launched == trained + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
     assert "plain Triton takes over" not in result.stderr
 
 

@@ -41,8 +41,8 @@ class Format(NamedTuple):
         if self.read is None:
             return None
         weight = self.read(schemes.Parts(*self._tensors(layer, projection)), Quantization(self.blocks))
-        for name, tensor in zip(self.parameters, weight.tensors, strict=True):
-            replace_parameter(layer, f"{projection}_{name}", tensor.clone())  # It may be a view of the parameter.
+        for name, tensor in zip(self._names(projection), weight.tensors, strict=True):
+            replace_parameter(layer, name, tensor.clone())  # It may be a view of the parameter.
         return weight.format.block
 
     def view(self, layer: Any, projection: str, block: Block | None) -> Matrices:
@@ -51,7 +51,10 @@ class Format(NamedTuple):
         return tensors[0] if block is None else packed(block, *tensors)
 
     def _tensors(self, layer: Any, projection: str) -> list[Tensor]:
-        return [getattr(layer, f"{projection}_{name}").data for name in self.parameters]
+        return [getattr(layer, name).data for name in self._names(projection)]
+
+    def _names(self, projection: str) -> list[str]:
+        return [f"{projection}_{name}" for name in self.parameters]
 
 
 class UnservedFormat(Exception):
@@ -122,19 +125,19 @@ def _int4(parameters: tuple[str, ...], read: Any, bits: int, group_size: int) ->
 
 # The keys are the names of vLLM's classes. A subclass may hold other parameters, so it needs an entry of its own.
 _METHODS: dict[str, Callable[[Any], Format]] = {
-    "UnquantizedFusedMoEMethod": lambda _: Format("unquantized", ("weight",)),
+    "UnquantizedFusedMoEMethod": lambda method: Format("unquantized", ("weight",)),
     "Fp8MoEMethod": _fp8,
     "ModelOptFp8MoEMethod": _fp8,
     "ModelOptMxFp8FusedMoE": _fp8,
     "CompressedTensorsW8A8Fp8MoEMethod": _fp8,
     "CompressedTensorsW8A8Mxfp8MoEMethod": _fp8,
-    "GptOssMxfp4MoEMethod": lambda _: _mxfp4(_SCALED),
-    "Mxfp4MoEMethod": lambda _: _mxfp4(_SCALED),
-    "PackedMxfp4MoEMethod": lambda _: _mxfp4(_PACKED),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: _mxfp4(_PACKED),
-    "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: _mxfp4(_PACKED),
-    "ModelOptNvFp4FusedMoE": lambda _: Format("NVFP4", (*_SCALED, "weight_scale_2"), schemes.MODELOPT_NVFP4.read),
-    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: Format(
+    "GptOssMxfp4MoEMethod": lambda method: _mxfp4(_SCALED),
+    "Mxfp4MoEMethod": lambda method: _mxfp4(_SCALED),
+    "PackedMxfp4MoEMethod": lambda method: _mxfp4(_PACKED),
+    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda method: _mxfp4(_PACKED),
+    "CompressedTensorsW4A8Mxfp4MoEMethod": lambda method: _mxfp4(_PACKED),
+    "ModelOptNvFp4FusedMoE": lambda method: Format("NVFP4", (*_SCALED, "weight_scale_2"), schemes.MODELOPT_NVFP4.read),
+    "CompressedTensorsW4A4Nvfp4MoEMethod": lambda method: Format(
         "NVFP4", (*_PACKED, "weight_global_scale"), schemes.COMPRESSED_NVFP4.read
     ),
     "CompressedTensorsWNA16MoEMethod": _compressed_int4,

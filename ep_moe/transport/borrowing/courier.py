@@ -143,7 +143,7 @@ def _parts(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = []
     for part, tensor in zip(rows.split([_padded_bytes(tensor) for tensor in like], dim=1), like, strict=True):
         shape = tensor.shape[1:]
-        parts.append(part.view(tensor.dtype)[:, : shape.numel()].unflatten(1, shape))
+        parts.append(part.view(tensor.dtype)[:, : shape.numel()].view(len(rows), *shape))
     return parts
 
 

@@ -14,7 +14,7 @@ from ep_moe.integrations import transformers as ours  # noqa: E402
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # A NamedTuple's methods, our own attribute, and endings of a checkpoint's keys.
-NOT_FOREIGN = {"_replace", "_fields", "_ep_moe", "_blocks", "_scale_inv"}
+NOT_FOREIGN = {"_replace", "_fields", "_ep_moe", "_blocks", "_scale_inv", "_packed", "_zero_point"}
 LISTS = {name: value for name, value in vars(private_names).items() if isinstance(value, PrivateNames)}
 
 

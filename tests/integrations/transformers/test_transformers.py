@@ -6,7 +6,8 @@ import torch
 from cases import DEVICE, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
 
-from ep_moe import SwiGLU, TransportConfig, integrations, simulate
+from ep_moe import GeGLU, ReLU2, SwiGLU, TransportConfig, integrations, simulate
+from ep_moe.activation import FusedActivation
 from ep_moe.cli import main
 from ep_moe.integrations.recognition import recognize
 from ep_moe.layer.model import expert_shards
@@ -46,24 +47,27 @@ def test_uneven_and_empty_shares(family, sizes, way, tmp_path):
         ("mixtral", dict(hidden_act="quick_gelu"), SwiGLU(1.702)),
         ("gpt_oss", {}, SwiGLU(1.702, 7.0, 1.0)),
         ("deepseek_v4", dict(swiglu_limit=2.5), SwiGLU(limit=2.5)),
-        ("mixtral", dict(hidden_act="gelu"), None),
+        ("mixtral", dict(hidden_act="gelu"), GeGLU()),
         ("mixtral", dict(hidden_act="relu"), None),
         ("mixtral", dict(hidden_act="prelu"), None),
-        ("nemotron_h", {}, None),
+        ("nemotron_h", {}, ReLU2()),
+        ("gemma4_text", {}, GeGLU("tanh")),
     ],
 )
 def test_which_activations_are_fused(family, sizes, fused, tmp_path):
     plain = tiny_model(family, **sizes)
     (model,) = simulate(lambda group: parallelize(copy.deepcopy(plain), group), 1)
     used = [shard.runner.options.activation for shard in expert_shards(model).values()]
-    assert {activation if isinstance(activation, SwiGLU) else None for activation in used} == {fused}
+    if DEVICE == "cuda" and not isinstance(fused, SwiGLU):  # Only SwiGLU is a default there.
+        fused = None
+    assert {activation if isinstance(activation, FusedActivation) else None for activation in used} == {fused}
     assert families.compare(plain, "parallelize", 2, tmp_path)[0] < 1e-4
 
 
 @pytest.mark.parametrize(
     "near_miss",
     [
-        lambda g, u: torch.nn.functional.silu(g).clamp(max=7) * u.clamp(-7, 7),
+        lambda g, u: torch.nn.functional.silu(g).clamp(max=7) * u.clamp(-5, 5),
         lambda g, u: SwiGLU(limit=7)(g.clamp(min=-7), u),
         lambda g, u: SwiGLU()(g.clamp(max=7), u),
         lambda g, u: SwiGLU()(u, g),

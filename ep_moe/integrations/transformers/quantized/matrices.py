@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,9 +42,9 @@ class PackedMatrix:
 
     def read(self, experts: slice = slice(None)) -> PackedWeight:
         """It may still be a view of the mapped files."""
-        parts = [None if key is None else self._by_expert(self.tensors[key])[experts] for key in self._part_keys]
+        parts: list[Any] = [key and self._by_expert(self.tensors[key])[experts] for key in self._part_keys]
         try:
-            return self.scheme.read(Parts._make([*parts, None, None][:4]), self._quantization)
+            return self.scheme.read(Parts(*parts), self._quantization)
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             shapes = " and ".join(f"{key} is {list(tensor.shape)}" for key, tensor in self.tensors.items())
             raise ValueError(f"{shapes}, which is no matrix in {self.scheme.name}: {error}") from error
