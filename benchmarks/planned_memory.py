@@ -69,7 +69,7 @@ def measured_peak(folder: Path, cluster: Cluster, plan: Plan, on_gpu: bool) -> i
 
 
 def _run_quietly(arguments: list[str], *further: str) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         cli.main([*arguments, *further, "--traceback"])
 
 

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=positive,
         metavar="N",
-        help=f"sequences that a GPU runs at once (default: {_PROMPTS_AT_ONCE} for inference, 1 for training)",
+        help=f"sequences that a GPU runs at once (default: up to {_PROMPTS_AT_ONCE} for inference, 1 for training)",
     )
     parser.add_argument(
         "--max-new-tokens", type=positive, default=256, metavar="N", help="for each prompt (default: 256)"
@@ -128,7 +128,8 @@ def list_workloads(args: argparse.Namespace) -> list[Workload]:
         new_tokens = args.max_new_tokens if is_inference else 0
         if sequences * (args.length + new_tokens) > _MOST_TOKENS:
             raise ValueError(f"a GPU's sequences together need to be within the limit of {_MOST_TOKENS} tokens")
-        workloads.append(Workload(job, sequences, args.length, new_tokens, args.lora, args.imbalance))
+        may_shrink = args.batch_size is None
+        workloads.append(Workload(job, sequences, args.length, new_tokens, args.lora, args.imbalance, may_shrink))
     return workloads
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
 
 from ep_moe.cli import destinations, ranks, report
 from ep_moe.cli.options import (
@@ -172,11 +171,6 @@ def _generate(
 
     steps = -(-len(prompts) // args.batch_size) * args.max_new_tokens
     with tqdm(desc=label, total=steps, unit=" steps", disable=label is None, leave=False) as progress:
-
-        def count_step(_: Tensor, scores: Tensor) -> Tensor:
-            progress.update()
-            return scores
-
         return generate(
             model,
             prompts,
@@ -185,7 +179,7 @@ def _generate(
             graph=args.kind not in EXACT_KINDS,
             timeout=args.timeout or TransportConfig.timeout,
             do_sample=False,
-            logits_processor=[count_step],
+            on_step=progress.update,
             **options,
         )
 

@@ -53,6 +53,22 @@ def test_run_takes_no_layer_config(capsys):
     assert "tiny is a layer config" in capsys.readouterr().err
 
 
+def test_run_batches_prompts_of_different_lengths(tmp_path):
+    families = pytest.importorskip("families")
+    families.tiny_model("mixtral").save_pretrained(tmp_path)
+    families.word_tokenizer().save_pretrained(tmp_path)
+    batches = []
+
+    def note(module, args):
+        if isinstance(module, torch.nn.Embedding):
+            batches.append(tuple(args[0].shape))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        prompts = "--prompt=w5", "--prompt=w5 w6", "--prompt=w5 w6 w7"
+        assert main(["run", str(tmp_path), *prompts, "--max-new-tokens=2", "--device=cpu"]) == 0
+    assert batches == [(3, 3), (3, 1)]
+
+
 def test_named_configs():
     assert load_config("gpt-oss-20b").activation == SwiGLU(1.702, 7.0, 1.0)
     assert load_config("DeepSeek-V3").router == RouterConfig(

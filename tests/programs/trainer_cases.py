@@ -24,6 +24,7 @@ import trl
 from torch.distributed.fsdp import FSDPModule
 
 from ep_moe import Mxfp4Weight
+from ep_moe.cli.ranks import claim_gpu
 from ep_moe.integrations import transformers as ours
 from ep_moe.integrations.transformers.loading.world import all_ranks
 from ep_moe.integrations.transformers.trainer import references
@@ -83,7 +84,7 @@ def arguments(case, kind=transformers.TrainingArguments, **changes):
     """21 samples make steps of 8 + 8 and of 5, so that one rank's last batch is half repeats, and another's wholly."""
     settings = dict(
         output_dir=str(FOLDER / WAY / case),
-        use_cpu=True,
+        use_cpu=not torch.cuda.is_available(),
         report_to=[],
         disable_tqdm=True,
         bf16=False,
@@ -348,6 +349,9 @@ CHECKS = {
 if __name__ == "__main__":
     gc.freeze()
     datasets.disable_progress_bars()
+    if 0 < torch.cuda.device_count() < RANKS:
+        claim_gpu(share=True)
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # DeepSpeed takes this for the GPU's number.
     if any(case.startswith("zero") or case == "refusals" for case in sys.argv[3:]):
         import deepspeed
 

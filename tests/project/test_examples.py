@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
@@ -19,11 +20,13 @@ FILES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {page.name: page.read_text("utf-8") for page in FILES}
 GRANITE = re.compile(r"ibm-granite/[\w.-]+")
 COMMAND = re.compile(r"^(?:ep-moe|torchrun .*--nproc-per-node (\d+) -m (?:-- )?ep_moe) ([^#\n]*)", re.MULTILINE)
-COMMANDS = {name: COMMAND.findall(text) for name, text in PAGES.items() if COMMAND.search(text)}
+SHELL = {name: "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)) for name, text in PAGES.items()}
+COMMANDS = {name: COMMAND.findall(text) for name, text in SHELL.items() if COMMAND.search(text)}
 OUTPUT_FLAG = re.compile(r"--(?:record-load|output|plot|checkpoint|export) (\S+)")
 REPORTS = {
     "balance": r"busiest",
     "check": r"PASSED",
+    "plan": r"fits",
     "run": r"tokens/s",
     "train": r"loss \d",
 }
@@ -123,6 +126,23 @@ def test_the_two_lines_for_a_trainer_take_the_step_of_one_process(model_folder, 
     torch.testing.assert_close(load(tmp_path / "tuned").state_dict(), plain.state_dict())
 
 
+@pytest.mark.download
+def test_the_whole_recipe_lowers_the_held_out_loss(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    families = pytest.importorskip("families")
+    page = PAGES["finetuning.md"]
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(GRANITE.search(page)[0])
+    monkeypatch.chdir(tmp_path)
+    tokenizer.save_pretrained("MODEL")
+    families.tiny_model("granitemoe", vocab_size=len(tokenizer), max_position_embeddings=128).save_pretrained("MODEL")
+    Path("tune.py").write_text(GRANITE.sub("MODEL", re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]))
+    report = succeeded(torchrun(2, "tune.py", **ON_CPUS))
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", report).groups())
+    assert after < before
+    assert main([*shlex.split(re.search(r"ep-moe (run tuned .*)", page)[1]), "--max-new-tokens=2"]) == 0
+    assert "Add 30 and 12." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("page", COMMANDS)
 def test_a_pages_commands_report_and_write_their_results(page, model_folder, monkeypatch, capsys):
     """The commands run in order, on simulated ranks, with tiny models and a few steps."""
@@ -133,7 +153,7 @@ def test_a_pages_commands_report_and_write_their_results(page, model_folder, mon
     for number, (ranks, command) in enumerate(COMMANDS[page], 1):
         verb, *options = GRANITE.sub("MODEL", command).replace("deepseek-v3", "tiny").split()
         brief = dict(train=[f"--steps={number}", "--length=4"], run=["--max-new-tokens=2"]).get(verb, [])
-        where = [] if verb == "balance" else ["--device=cpu", *([f"--ranks={ranks}"] if ranks else [])]
+        where = [] if verb in ("balance", "plan") else ["--device=cpu", *([f"--ranks={ranks}"] if ranks else [])]
         assert main([verb, *options, *brief, *where, "--traceback"]) == 0
         assert re.search(REPORTS[verb], capsys.readouterr().out), command
         for path in map(Path, OUTPUT_FLAG.findall(command)):

@@ -12,6 +12,7 @@ from ep_moe.autograd import Gradients
 from ep_moe.cli.planning.ledger import Ledger
 from ep_moe.cli.planning.terms import Cluster, Part
 from ep_moe.experts.weights import ExpertWeights, WeightTensors
+from ep_moe.kernels.choice.rules import UNPACKING_ROWS_PER_BYTE
 from ep_moe.kernels.torch_ops.activation import split_parts
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.options import ExpertOptions
@@ -108,7 +109,9 @@ class _Call(NamedTuple):
     def product(self, like: Tensor, width: int, weight: Tensor | None = None) -> Tensor:
         """A GEMM's result, with a row for each assignment. A packed `weight` may be unpacked meanwhile."""
         result = like.new_empty(self.load.assignments, width)
-        if weight is not None and self.stand_ins.is_packed:
+        if weight is None or not self.stand_ins.is_packed:
+            return result
+        if self.load.assignments >= len(weight) * UNPACKING_ROWS_PER_BYTE * like.itemsize:
             torch.empty_like(weight)
         return result
 

@@ -14,31 +14,34 @@ _FSDP_TAKES_PACKED_WEIGHTS = torch.__version__ >= "2.13"
 def choose(blueprint: Blueprint, cluster: Cluster, workload: Workload, quantize: str | None) -> Plan:
     """With `quantize`, only that format is tried."""
     *candidates, leanest = _candidates(blueprint, cluster, workload, quantize)
-    for settings in candidates:
+    for work, settings in candidates:
         # A rehearsal takes seconds, so settings are passed over as soon as their weights rule them out.
         if blueprint.least_expert_bytes(settings.quantize or blueprint.stored_format) > cluster.gpus * cluster.room:
             continue
-        rehearsal = Rehearsal(blueprint, cluster, workload, settings)
+        rehearsal = Rehearsal(blueprint, cluster, work, settings)
         if rehearsal.footprint().peak > cluster.room:
             continue
         footprint = rehearsal.run()
         if footprint.peak <= cluster.room:
-            return Plan(workload, settings, footprint, fits=True)
-    footprint = Rehearsal(blueprint, cluster, workload, leanest).run()
-    return Plan(workload, leanest, footprint, fits=footprint.peak <= cluster.room)
+            return Plan(work, settings, footprint, fits=True)
+    footprint = Rehearsal(blueprint, cluster, *leanest).run()
+    return Plan(*leanest, footprint, fits=footprint.peak <= cluster.room)
 
 
-def _candidates(blueprint: Blueprint, cluster: Cluster, workload: Workload, quantize: str | None) -> Iterator[Settings]:
+def _candidates(
+    blueprint: Blueprint, cluster: Cluster, workload: Workload, quantize: str | None
+) -> Iterator[tuple[Workload, Settings]]:
     formats: list[str | None] = [None]
     if workload.job != "full" and blueprint.stored_format is None:
         formats = [quantize] if quantize else [None, *blueprint.packable_formats]
     for format_name in formats:
         if workload.job == "inference":
-            yield Settings(cluster.gpus, format_name)
+            for halvings in range(workload.sequences.bit_length() if workload.may_shrink else 1):
+                yield workload._replace(sequences=workload.sequences >> halvings), Settings(cluster.gpus, format_name)
             continue
         for recompute in (False, True):
-            yield Settings(cluster.gpus, format_name, recompute=recompute)
+            yield workload, Settings(cluster.gpus, format_name, recompute=recompute)
             is_packed = workload.job == "lora" and (format_name or blueprint.stored_format)
             if cluster.gpus > 1 and (_FSDP_TAKES_PACKED_WEIGHTS or not is_packed):
                 ep = equal_shares(cluster.gpus, blueprint.expert_counts)
-                yield Settings(ep, format_name, fsdp=True, recompute=recompute)
+                yield workload, Settings(ep, format_name, fsdp=True, recompute=recompute)

@@ -28,6 +28,7 @@ class Workload(NamedTuple):
     new_tokens: int
     lora_rank: int
     imbalance: float  # The busiest rank's assignments over the mean.
+    may_shrink: bool  # Whether a plan may run fewer sequences at once.
 
 
 class Settings(NamedTuple):

@@ -22,7 +22,7 @@ Family = Literal[
 ]
 
 # Unpacking pays once an expert has this many rows for each byte that a weight takes in the copy.
-_UNPACKING_ROWS_PER_BYTE = 192
+UNPACKING_ROWS_PER_BYTE = 192
 # Below the first number of rows per expert, the MXFP4 matvec is faster. From the second on, unpacking is as fast.
 _MXFP4_FEWEST_ROWS = 1
 _MXFP4_MOST_ROWS = 2560
@@ -31,9 +31,9 @@ ROW_THRESHOLDS = (
     0,
     _MXFP4_FEWEST_ROWS,
     tilings.MXFP4_LONGER_ROWS,
-    _UNPACKING_ROWS_PER_BYTE,
-    2 * _UNPACKING_ROWS_PER_BYTE,
-    4 * _UNPACKING_ROWS_PER_BYTE,
+    UNPACKING_ROWS_PER_BYTE,
+    2 * UNPACKING_ROWS_PER_BYTE,
+    4 * UNPACKING_ROWS_PER_BYTE,
     _MXFP4_MOST_ROWS,
 )
 _NO_TILES = Tiling(0, 0, 0, 0, 0)
@@ -105,7 +105,7 @@ def _choose_conversion(form: GemmForm) -> Choice | None:
         return None
     if form.invariant:  # Such a call may not choose by its size.
         return Choice(form, "unpack", "no GEMM takes fp8 rows with MXFP4 weights") if form.fp8_rows else None
-    enough_rows = _UNPACKING_ROWS_PER_BYTE * (1 if form.fp8_rows else form.dtype.itemsize)
+    enough_rows = UNPACKING_ROWS_PER_BYTE * (1 if form.fp8_rows else form.dtype.itemsize)
     if form.rows_per_expert >= enough_rows:
         return Choice(form, "unpack", f"an expert has at least {enough_rows} rows, which pay for a copy of its weights")
     if form.fp8_rows:

@@ -23,9 +23,9 @@ def test_an_engine_generates_with_the_layers_that_we_leave_to_it(tmp_path):
     plain = write_model(tmp_path, "mixtral")
 
     def on_rank(_):
-        from ep_moe.integrations.vllm.activations import ACTIVATIONS
+        from ep_moe.integrations.vllm.activations import _ACTIVATIONS
 
-        del ACTIVATIONS["silu"]  # vLLM's CPU kernel serves no layer that we lack and that a tiny model has.
+        del _ACTIVATIONS["silu"]  # vLLM's CPU kernel serves no layer that we lack and that a tiny model has.
         with logged() as lines:
             engine = start_engine(tmp_path)
         assert not any(map(is_ours, layers_of(engine)))

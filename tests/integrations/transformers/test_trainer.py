@@ -67,9 +67,11 @@ class Runs:
     that the selected tests need of that way.
     """
 
-    def __init__(self, folder, selected):
+    def __init__(self, folder, selected, ranks=RANKS, variables=ON_CPUS):
         self.folder = folder
         self.selected = selected
+        self.ranks = ranks
+        self.variables = variables
 
     def get(self, way, case):
         for earlier in needs(way, case):
@@ -93,8 +95,8 @@ class Runs:
                 self.run(earlier_way)
         cases = self.waiting(way)
         program = PROGRAMS / "trainer_cases.py", self.folder, way, *cases
-        options = dict(timeout=1500, **ON_CPUS)
-        result = python(*program, **options) if way == "plain" else torchrun(RANKS[way], *program, **options)
+        options = dict(timeout=1500, **self.variables)
+        result = python(*program, **options) if way == "plain" else torchrun(self.ranks[way], *program, **options)
         if result.returncode:
             culprit = (self.waiting(way) or cases[-1:])[0]
             (self.folder / way).mkdir(exist_ok=True)
@@ -132,15 +134,25 @@ def publish_models(folder):
         transformers.AutoModelForSequenceClassification.from_config(model.config).save_pretrained(folder / name)
 
 
-@pytest.fixture(scope="module")
-def runs(request):
-    # Each of xdist's workers collects all selected tests.
+def selected_runs(request, fixture):
+    """Each of xdist's workers collects all selected tests."""
     selected = set()
     for item in request.session.items:
-        if item.path == request.path:
+        if item.path == request.path and fixture in item.fixturenames:
             run = item.callspec.params.get("way", "again"), item.callspec.params["case"]
             selected.update([run], needs(*run))
-    return Runs(shared_folder(request, "trainer_cases"), selected)
+    return selected
+
+
+@pytest.fixture(scope="module")
+def runs(request):
+    return Runs(shared_folder(request, "trainer_cases"), selected_runs(request, "runs"))
+
+
+@pytest.fixture(scope="module")
+def gpu_runs(request):
+    """With one GPU, the two ranks share it."""
+    return Runs(shared_folder(request, "gpu_trainer_cases"), selected_runs(request, "gpu_runs"), dict(ours=2), {})
 
 
 @pytest.mark.slow
@@ -152,6 +164,17 @@ def runs(request):
     ],
 )
 def test_a_trainer_equals_one_process(way, case, runs):
+    assert_equals_one_process(way, case, runs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["ours"])
+@pytest.mark.parametrize("case", ["full", "sft", "fsdp-full", "fsdp-sft", "fsdp-bf16", "zero2-full", "zero2-bf16"])
+def test_a_trainer_over_nccl_equals_one_process(way, case, gpu_runs):
+    assert_equals_one_process(way, case, gpu_runs)
+
+
+def assert_equals_one_process(way, case, runs):
     run = runs.get(way, case)
     plain = runs.get("plain", script_of(case))
     tolerance = 0.02 if script_of(case) == "bf16" else 1e-4

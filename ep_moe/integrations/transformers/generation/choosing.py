@@ -52,6 +52,7 @@ class Request:
         self.options = FIXED_OPTIONS | options | {"stop_strings": None}
         # transformers gives neither a streamer nor a tokenizer to a loop that is not its own.
         self.streamer = self.options.pop("streamer", None)
+        self.on_step = self.options.pop("on_step", None)
         self.stop_strings = _stop_strings(generation_setting(model, options, "stop_strings"), options.get("tokenizer"))
         # The caller's own code may keep state, or read positions, so it gets no padding and no needless call.
         self.has_callbacks = bool(options.get("logits_processor") or options.get("stopping_criteria"))
@@ -166,6 +167,8 @@ class Batch:
         self.running &= ~prepared.criteria(ids, None)
         if self.request.stop_strings is not None:
             self.running &= ~self._has_stop_string(ids)
+        if self.request.on_step is not None:
+            self.request.on_step()
         if streamer is not None or self.request.has_callbacks:  # Otherwise the host does not wait for the GPU.
             self._is_over = not self.running.any()
         if streamer is not None:

@@ -46,6 +46,7 @@ def generate(
         graph: False decodes eagerly, over the model's own transport.
         timeout: The seconds that a rank waits for another in a step over `PeerMemory`.
         options: For `model.generate`, such as `do_sample` or `repetition_penalty`. Beam search is not supported.
+            `on_step` may be a function, which is called with no argument for each step of a batch.
     """
     private_names.GENERATION.require()
     # A model that is not spread generates by itself, even within a larger job.
