@@ -1,9 +1,17 @@
 #!/usr/bin/env bash
-# Put the libraries that compare.py times into benchmarks/.peers, leaving the environment's torch and Triton alone.
-# They need einops and cuda-bindings from the environment.
+# Put the libraries that the benchmarks time into benchmarks/.peers, leaving the environment's torch and Triton alone.
+#   fetch_peers.sh        those of compare.py and quantized.py, which need einops and cuda-bindings from the environment
+#   fetch_peers.sh lora   those of lora_race.py
 set -euo pipefail
-python -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else "SonicMoE needs Python 3.12")'
 site=${PEERS:-$(dirname "$0")/.peers}
+
+if [[ ${1:-} == lora ]]; then
+  # Axolotl pins these releases of PEFT and torchao, and Unsloth accepts them.
+  exec python -m pip install --quiet --no-deps --no-compile --upgrade --target "$site/lora" --only-binary :all: \
+    --ignore-requires-python axolotl==0.21.0 unsloth-zoo==2026.12.13 peft==0.21.2 torchao==0.18.0
+fi
+
+python -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else "SonicMoE needs Python 3.12")'
 wheels=$(mktemp -d)
 trap 'rm -rf "$wheels"' EXIT
 

@@ -8,20 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measure import SHAPES, granite, graphed, median_ms, random_inputs, wall_ms
+from measure import SHAPES, granite, graphed, median_ms, peak_mib, random_inputs, wall_ms
 
 from ep_moe import LoraWeight, Mxfp4Weight, fused_experts
 from ep_moe.formats import FORMATS
 from ep_moe.integrations.transformers import parallelize
 from ep_moe.integrations.transformers.packing import quantize_experts
-
-
-def peak_mib(work: Callable[[], object]) -> float:
-    """Beyond what was allocated before."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def layer_steps(tokens: int, form: str, ranks: list[int]) -> dict[int, Callable[[], object]]:
@@ -79,7 +71,7 @@ def layers() -> None:
 
 
 def packed_layers() -> None:
-    for form in ("fp8", "mxfp4"):
+    for form in FORMATS:
         layer(16384, form, [16])
 
 

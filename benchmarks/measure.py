@@ -136,6 +136,14 @@ def median_ms(work: Callable[[], object], budget_ms: int = 150) -> float:
     return do_bench(work, warmup=budget_ms // 5, rep=budget_ms, return_mode="median")
 
 
+def peak_mib(work: Callable[[], object]) -> float:
+    """Beyond what was allocated before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 def graphed(work: Callable[[], object]) -> Callable[[], None]:
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

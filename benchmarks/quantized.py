@@ -1,4 +1,4 @@
-"""Time fp8 and MXFP4 experts beside the same experts in bf16, and beside the peers that `fetch_peers.sh` installs."""
+"""Time packed experts beside the same experts in bf16, and beside the peers that `fetch_peers.sh` installs."""
 
 import argparse
 import statistics
@@ -14,11 +14,14 @@ from peers import SITE, Call, fastest, halves_swiglu, vllm_kernel, vllm_sort
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ep_moe import Fp8Weight, Mxfp4Weight, SwiGLU, fused_experts
+from ep_moe import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, SwiGLU, fused_experts
+from ep_moe.formats import PackedWeight
 from ep_moe.reference import relative_error
 
 GPT_OSS = SwiGLU(1.702, 7.0, 1.0)
 ROUNDS = 5
+QWEN = SHAPES["qwen3-30b"]._replace(tokens=8192)
+KIMI = Shape(8192, 7168, 2048, 48, 1)  # One of eight ranks of Kimi-K2 gets one of a token's eight choices.
 
 
 def vllm_fp8(i: Inputs, _: Tensor) -> Call:
@@ -94,8 +97,8 @@ def ogs_mxfp4(i: Inputs, logits: Tensor) -> Call:
 
 class Contest(NamedTuple):
     shape: Shape
-    format: type[Fp8Weight | Mxfp4Weight]
-    peer: Callable[[Inputs, Tensor], Call]
+    format: type[PackedWeight]
+    peer: Callable[[Inputs, Tensor], Call] | None = None
     gpt_oss: bool = False
 
     @property
@@ -110,6 +113,10 @@ CONTESTS = {
     "dsv3-ep8": Contest(SHAPES["dsv3-ep8"], Fp8Weight, vllm_fp8),
     "gpt-oss-20b": Contest(Shape(8192, 2880, 2880, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
     "3072": Contest(Shape(8192, 3072, 3072, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
+    "qwen3-30b-nvfp4": Contest(QWEN, Nvfp4Weight),
+    "qwen3-30b-int4": Contest(QWEN, Int4Weight),
+    "kimi-ep8-nvfp4": Contest(KIMI, Nvfp4Weight),
+    "kimi-ep8-int4": Contest(KIMI, Int4Weight),
 }
 
 
@@ -126,13 +133,13 @@ def checked_calls(contest: Contest, tokens: int, with_peer: bool) -> dict[str, t
     }
     if contest.format is Mxfp4Weight:
         calls["precision=fp8"] = lambda: fused_experts(*packed, **form, precision="fp8"), decoded
-    if with_peer:
+    if with_peer and contest.peer:
         calls[contest.peer.__name__] = contest.peer(packed, logits), decoded
     return {name: (call, relative_error(call(), in_fp32(inputs, activation))) for name, (call, inputs) in calls.items()}
 
 
 class Decoded:
-    def __init__(self, weight: Fp8Weight | Mxfp4Weight) -> None:
+    def __init__(self, weight: PackedWeight) -> None:
         self.weight = weight
 
     def __getitem__(self, expert: int) -> Tensor:

@@ -9,6 +9,7 @@ A case that has passed leaves the file FOLDER/WAY/CASE.passed.
 import copy
 import gc
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -325,8 +326,21 @@ def refusals():
             ours.parallelize(plain, dist.group.WORLD)
     with pytest.raises(FileNotFoundError, match="saved by another trainer"):
         full("foreign").train(str(FOLDER / "plain" / "full" / "checkpoint-1"))
-    with pytest.raises(NotImplementedError, match="packed experts"):
-        language("packed", ours.from_pretrained(FOLDER / "model", quantize="fp8")).train()
+
+
+def frozen_packed_experts():
+    trainer = language("packed", load("wide", quantize="mxfp4"), num_train_epochs=1)
+    with mock.patch.object(logging.getLogger("ep_moe"), "warning") as warn:
+        trainer.train()
+    assert ["are not trained" in call.args[0] for call in warn.call_args_list] == [True] * (dist.get_rank() == 0)
+    trainer.save_model()
+    load_plain = transformers.AutoModelForCausalLM.from_pretrained
+    tuned = load_plain(trainer.args.output_dir).state_dict()
+    for name, before in load_plain(FOLDER / "wide").state_dict().items():
+        if ".experts." in name:
+            assert torch.equal(tuned[name], Mxfp4Weight.quantize(before).decode())
+        else:
+            assert not torch.equal(tuned[name], before), name
 
 
 def saving_an_adapter_alone():
@@ -343,7 +357,8 @@ def saving_an_adapter_alone():
 
 RESUMED_FROM = dict(full="checkpoint-1", sft="checkpoint-3", adafactor="checkpoint-1")
 CHECKS = {
-    check.__name__: check for check in (accelerates_own_state, logs_of_the_load, refusals, saving_an_adapter_alone)
+    check.__name__: check
+    for check in (accelerates_own_state, frozen_packed_experts, logs_of_the_load, refusals, saving_an_adapter_alone)
 }
 
 if __name__ == "__main__":

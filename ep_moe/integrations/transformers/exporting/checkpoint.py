@@ -87,8 +87,9 @@ def peft_part(whole: nn.Module) -> Any:
 
 def require_exportable(whole: nn.Module) -> Any:
     """Raise if an export would refuse `whole`, and return the transformers model in it. This is no collective."""
-    model = require_plain_weights(whole)
-    if peft_part(whole) is None:
+    model = transformers_model_in(whole)
+    if peft_part(whole) is None:  # Otherwise only the adapter is written.
+        require_readable_weights(model)
         outline = outline_of(model)
         plain_sources(model, outline)
         for conversion in getattr(outline, "_weight_conversions", None) or ():
@@ -98,19 +99,19 @@ def require_exportable(whole: nn.Module) -> Any:
     return model
 
 
-def require_plain_weights(whole: nn.Module) -> Any:
-    """Returns the transformers model in it."""
+def transformers_model_in(whole: nn.Module) -> Any:
     private_names.EXPORT.require()
     model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
     if model is None:
         raise TypeError(f"{type(whole).__name__} holds no transformers model; use ep_moe.training.save_checkpoint")
-    if peft_part(whole) is not None:  # Only its adapter is written.
-        return model
+    return model
+
+
+def require_readable_weights(model: Any) -> None:
     if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
         raise NotImplementedError("a model that transformers has quantized is not exported; train an adapter")
     if getattr(model, "_hf_peft_config_loaded", False):
         raise NotImplementedError("an adapter from add_adapter or load_adapter is not exported; use get_peft_model")
-    return model
 
 
 def _write_wrapper(whole: nn.Module, model: nn.Module, stage: Path, ranks: Ranks) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from ep_moe.integrations.private import transformers as private_names
-from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
+from ep_moe.integrations.transformers.exporting.checkpoint import (
+    peft_part,
+    require_readable_weights,
+    transformers_model_in,
+)
 from ep_moe.integrations.transformers.exporting.plain import Source, layer_of, outline_of, plain_sources
 from ep_moe.integrations.transformers.records import origin_of
 
@@ -33,14 +35,8 @@ def whole_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def require_streamable(whole: nn.Module) -> Any:
     """Raise if `whole_weights` would refuse `whole`, and return the transformers model in it. This is no collective."""
-    private_names.EXPORT.require()
-    model = next((module for module in whole.modules() if isinstance(module, PreTrainedModel)), None)
-    if model is None:
-        raise TypeError(f"{type(whole).__name__} holds no transformers model")
-    if getattr(model.config, "quantization_config", None) and getattr(model, "is_quantized", False):
-        raise NotImplementedError("the weights of a model that transformers has quantized cannot be streamed")
-    if getattr(model, "_hf_peft_config_loaded", False):
-        raise NotImplementedError("an adapter from add_adapter or load_adapter is not merged; use get_peft_model")
+    model = transformers_model_in(whole)
+    require_readable_weights(model)
     adapted = peft_part(whole)
     if adapted is not None:
         from ep_moe.integrations.transformers.peft.merging import require_mergeable

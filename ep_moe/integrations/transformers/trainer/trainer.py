@@ -1,6 +1,7 @@
 """transformers' Trainer for a model whose experts are spread over ranks. Its loops stay its own."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -19,7 +20,7 @@ from ep_moe.integrations.accelerate.checkpoints import SUBFOLDER, Prepared
 from ep_moe.integrations.accelerate.sharding import reshard
 from ep_moe.integrations.private import transformers as private_names
 from ep_moe.integrations.subclassing import overrides, overriding, require_overridden
-from ep_moe.integrations.transformers.exporting.checkpoint import require_exportable, write_model
+from ep_moe.integrations.transformers.exporting.checkpoint import peft_part, require_exportable, write_model
 from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
@@ -28,6 +29,7 @@ from ep_moe.integrations.transformers.trainer.references import keeping_referenc
 from ep_moe.integrations.transformers.trainer.rollouts import send_all_experts
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
+from ep_moe.layer.packed import is_packed
 
 
 class Trainer(transformers.Trainer):
@@ -85,6 +87,8 @@ class Trainer(transformers.Trainer):
         """Each run prepares the bare model anew, since weights may have been frozen or unfrozen in between."""
         if training and _has_transformers_model(self.model):
             require_exportable(self.model)
+            if self.is_world_process_zero():
+                _warn_of_frozen_experts(self.model)
         return super()._wrap_model(self.model if training else model, training, dataloader)
 
     @overrides
@@ -286,3 +290,12 @@ def _require_supported(args: transformers.TrainingArguments) -> None:
         raise ValueError("the ranks write one model together, so they need one output_dir; leave out save_on_each_node")
     if args.auto_find_batch_size:
         raise ValueError("a rank that ran out of memory would leave the others waiting; leave out auto_find_batch_size")
+
+
+def _warn_of_frozen_experts(model: nn.Module) -> None:
+    """A script that tunes all weights of a plain checkpoint would tune few of a quantized one's."""
+    if peft_part(model) is None and any(map(is_packed, model.modules())):
+        logging.getLogger("ep_moe").warning(
+            "The experts are packed, so they are not trained. To train them, add an adapter, or load the model with "
+            "quantization_config=dict(dequantize=True)"
+        )
