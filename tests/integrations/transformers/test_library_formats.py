@@ -3,6 +3,7 @@
 import json
 import logging
 import pickle
+import re
 import shutil
 
 import pytest
@@ -10,13 +11,16 @@ import torch
 
 from ep_moe import integrations, reference, simulate
 from ep_moe.cli import main
+from ep_moe.layer.packed import is_packed
 
 transformers = pytest.importorskip("transformers")
 families = pytest.importorskip("families")
 pytest.importorskip("compressed_tensors")
 import library_checkpoints as checkpoints  # noqa: E402
 from quantized_folders import rewrite  # noqa: E402
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from ep_moe.integrations.transformers.interface import expert_modules  # noqa: E402
 
 from_pretrained = integrations.transformers.from_pretrained
 export = integrations.transformers.export
@@ -113,10 +117,8 @@ def test_a_merged_adapter_is_plain_or_packed_again(name, tmp_path):
     assert settings_in(tmp_path / "merged") is None
     assert settings_in(tmp_path / "repacked") == settings_in(source)
     assert stored(tmp_path / "repacked").keys() == stored(source).keys()
-    before, after = (  # The other weights are now in fp32, as the model is.
-        as_bytes({key: tensor for key, tensor in stored(folder).items() if "_proj." in key})
-        for folder in (source, tmp_path / "repacked")
-    )
+    before = as_bytes(stored(source))
+    after = as_bytes(stored(tmp_path / "repacked"))
     assert {key: value[:2] for key, value in after.items()} == {key: value[:2] for key, value in before.items()}
     assert {key.split(".")[-2] for key in before if before[key] != after[key]} == {"down_proj"}
 
@@ -142,6 +144,60 @@ def test_transformers_loads_what_was_packed_again(name, tmp_path):
     want = unpacked(tmp_path / "out", tmp_path / "plain")
     for key, weight in want.named_parameters():
         assert reference.relative_error(loaded.get_parameter(key), weight) < 0.005, key  # It decodes in bf16.
+
+
+class AsLinears:
+    """llm-compressor and ModelOpt save each expert's matrices apart, even in a family that stacks them."""
+
+    def __init__(self, model):
+        self.model = model
+        self.matrices = {}
+        for prefix, module in expert_modules(model).items():
+            for name, stack in module.named_parameters(recurse=False):
+                projections = name.split("_")[:-1]
+                parts = (stack.mT if module.is_transposed else stack).chunk(len(projections), 1)
+                for projection, part in zip(projections, parts, strict=True):
+                    self.matrices |= {f"{prefix}.{e}.{projection}_proj.weight": w for e, w in enumerate(part.detach())}
+
+    def save_pretrained(self, folder):
+        self.model.save_pretrained(folder, save_original_format=False)
+        state = {key: tensor for key, tensor in stored(folder).items() if not re.search(r"experts\.\w+_proj$", key)}
+        save_file(
+            state | {key: w.contiguous().clone() for key, w in self.matrices.items()}, folder / "model.safetensors"
+        )
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_vl_moe_text", "granitemoe", "ergo"])
+def test_a_stacked_family_that_was_quantized_as_linear_layers(family, tmp_path):
+    """The last layer's experts are left out of the quantization. Ergo's have no gate, and are transposed."""
+    if family not in families.all_families():
+        pytest.skip("this release of transformers lacks that family")
+    source = tmp_path / "source"
+    linears = AsLinears(families.tiny_published_model(family).bfloat16())
+    *packed_layers, _ = expert_modules(linears.model)
+    preset = checkpoints.COMPRESSED["fp8_channels"]
+
+    def is_target(key):
+        return key in linears.matrices and key.startswith(tuple(packed_layers))
+
+    products = checkpoints.write_compressed(source, linears, *preset, is_target)
+
+    def on_rank(group):
+        model = from_pretrained(source, group, dtype=torch.float32)
+        assert [name for name, module in model.named_modules() if is_packed(module)] == packed_layers
+        export(model, tmp_path / "packed")
+        dequantized = from_pretrained(source, group, dtype=torch.float32, quantization_config=dict(dequantize=True))
+        export(dequantized, tmp_path / "plain")
+        return model(TOKENS).logits
+
+    logits, _ = simulate(on_rank, 2)
+    assert as_bytes(stored(tmp_path / "packed")) == as_bytes(stored(source))
+    plain = type(linears.model).from_pretrained(tmp_path / "plain", experts_implementation="eager")
+    assert reference.relative_error(logits, plain(TOKENS).logits) < 1e-4
+    for key, matrix in AsLinears(plain).matrices.items():
+        probe = checkpoints.PROBE[: matrix.shape[1]]
+        want = products[key] if is_target(key) else linears.matrices[key].float() @ probe
+        assert reference.relative_error(matrix @ probe, want) < 1e-6, key
 
 
 def test_a_changed_dense_matrix_is_never_rounded_unasked(tmp_path, caplog):

@@ -230,11 +230,12 @@ class _Writer:
         self.ranks.on_first(lambda: self._write_file(0, dense))
 
     def _write_file(self, number: int, state: dict[str, Tensor]) -> None:
-        state = self.origin.layout.arrange(self.outline, state)
-        unused = self._unused(state) if number == 0 else {}
-        if self.repacker is not None:
-            state = self.repacker.pack(state)
-        state |= unused
+        if self.repacker is None:
+            state = self.origin.layout.arrange(self.outline, state)
+        else:
+            state = self.repacker.pack(state, self.origin.layout, self.outline)
+        if number == 0:
+            state |= self._unused(state)
         file = f"model-{number + 1:05d}-of-{len(self.layers) + 1:05d}.safetensors"
         save_file(_unshared(state), self.stage / file, {"format": "pt"})
         flush(self.stage / file)  # Only this rank's machine can, on a shared file system.

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ep_moe.distributed.ranks import Ranks
+from ep_moe.integrations.transformers.exporting.origin import Layout
 from ep_moe.integrations.transformers.exporting.plain import Source, layer_of, outline_of, plain_sources
+from ep_moe.integrations.transformers.quantized.linears import unstacked
 from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix, pair_with_scales
 from ep_moe.integrations.transformers.quantized.source import PackedSource
 from ep_moe.integrations.transformers.records import origin_of
@@ -19,21 +21,27 @@ from ep_moe.training.state import plain_name
 
 
 class Repacker:
-    """Turns plain tensors, under their checkpoint's keys, into those of the quantized source."""
+    """Turns a model's plain tensors into those of the quantized source."""
 
     def __init__(self, source: PackedSource) -> None:
         tensors = source.tensors()
         self.quantization = source.quantization
         weights = pair_with_scales(tensors, source.quantization)
         self._matrices = {key: weight for key, weight in weights.items() if isinstance(weight, PackedMatrix)}
+        self._plain = {key: weight for key, weight in weights.items() if isinstance(weight, Tensor)}
+        self._linears = source.linears
         self._accessories = {key: tensors[key] for key in source.accessories}
 
-    def pack(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def pack(self, state: dict[str, Tensor], layout: Layout, outline: Any) -> dict[str, Tensor]:
+        """Takes the tensors by their names in `outline`."""
+        arranged = layout.arrange(outline, {name: state[name] for name in state if name not in self._linears})
+        for name in state.keys() & self._linears.keys():
+            arranged |= unstacked(state[name], self._linears[name], outline.get_submodule(name.rpartition(".")[0]))
         packed = {}
-        for key, tensor in state.items():
+        for key, tensor in arranged.items():
             matrix = self._matrices.get(key)
             if matrix is None:
-                packed[key] = tensor
+                packed[key] = _original_if_unchanged(tensor, self._plain.get(key))
             else:
                 changed = _changed_values(key, tensor, matrix)
                 packed |= matrix.tensors if changed is None else matrix.with_values(changed)
@@ -47,6 +55,13 @@ class Repacker:
         """Those of the layers that have these `keys`, since a model may have been cut short."""
         layers = set(map(layer_of, keys))
         return {key: tensor for key, tensor in self._accessories.items() if layer_of(key) in layers}
+
+
+def _original_if_unchanged(tensor: Tensor, original: Tensor | None) -> Tensor:
+    """Loading may have given it another dtype."""
+    if original is not None and torch.equal(original.to(tensor.dtype), tensor.cpu()):
+        return original
+    return tensor
 
 
 def _changed_values(key: str, tensor: Tensor, matrix: PackedMatrix) -> Tensor | None:

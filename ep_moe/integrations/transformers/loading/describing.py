@@ -50,7 +50,9 @@ def packed_source(checkpoint: Checkpoint, paths: list[str], quantization: Quanti
     parameters = _packed_parameters(checkpoint)
     if not parameters:
         return None
-    return PackedSource(paths, quantization, parameters, checkpoint.accessories, open_files(paths))
+    return PackedSource(
+        paths, quantization, parameters, checkpoint.accessories, checkpoint.linears(), open_files(paths)
+    )
 
 
 def _packed_parameters(checkpoint: Checkpoint) -> frozenset[str]:

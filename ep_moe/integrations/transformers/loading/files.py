@@ -15,11 +15,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from ep_moe.integrations.quantization.settings import READABLE, Quantization
 from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.quantized.linears import Linear, require_stackable, stacked
 from ep_moe.integrations.transformers.quantized.matrices import PackedMatrix, pair_with_scales
 from ep_moe.integrations.transformers.quantized.source import mapped_tensors, open_files
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 PACKED_OPERATIONS = frozenset({"MergeModulelist", "Concatenate", "Transpose"})  # We do just these in their place.
+_AS_LINEARS = frozenset({"stacking linear layers"})  # This operation is ours alone.
 _FOR_ACTIVATIONS = re.compile(r"[._]((input|output|activation|[qkv]|kv)_(global_scale|scale|zero_point)|qscale_act)$")
 
 
@@ -41,6 +43,14 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, Stored]  # A packed matrix has the key that it would have if it were not packed.
     conversions: list[Any]  # Those of transformers' rules that the keys call for.
     accessories: frozenset[str]  # These keys serve only quantized GEMMs, and are not among the `tensors`.
+
+    def linears(self) -> dict[str, list[list[str]]]:
+        """For each parameter that is stored as `linears.py` describes, each part's keys in the order of the experts."""
+        places = {key: place for key, (_, place) in self.tensors.items() if place.operations == _AS_LINEARS}
+        parts: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key in sorted(places, key=places.__getitem__):
+            parts[str(places[key].parameter)][places[key].part].append(key)
+        return {parameter: list(keys.values()) for parameter, keys in parts.items()}
 
 
 def find_files(name_or_path: str, variant: str | None, hub_options: dict[str, Any]) -> list[str]:
@@ -144,7 +154,15 @@ def take_state(
     The parameters in `packed` are left out, and any other packed matrix is decoded to `dtype`.
     """
     state = {}
+    linears = checkpoint.linears()
+    for parameter, parts in linears.items():
+        prefix = parameter.rpartition(".")[0]
+        if parameter not in packed and shares[prefix]:
+            matrices: Any = [[checkpoint.tensors[keys[expert]].weight for expert in shares[prefix]] for keys in parts]
+            state[parameter] = stacked(matrices, outline.get_submodule(prefix))
     for key, (weight, place) in checkpoint.tensors.items():
+        if place.parameter in linears:
+            continue
         if place.parameter in packed or (place.parameter is None and isinstance(weight, PackedMatrix)):
             continue
         tensor = weight.decode(dtype) if isinstance(weight, PackedMatrix) else weight
@@ -179,7 +197,7 @@ class Locator:
         if target not in state:
             target, pattern = key, None
         if target not in state:
-            return Place(None)
+            return self._place_linear(key, weight)
         converter = self._by_pattern.get(pattern)
         is_expert = target.rpartition(".")[0] in self._expert_modules
         operations = frozenset(type(operation).__name__ for operation in getattr(converter, "operations", ()))
@@ -196,3 +214,18 @@ class Locator:
                 raise ValueError(f"the checkpoint has {key}, but its config has {len(state[target])} experts")
             target = target.replace(converter.target_patterns[0], converter.target_patterns[number])
         return Place(target, converter.source_patterns.index(pattern), expert, operations)
+
+    def _place_linear(self, key: str, weight: Tensor | PackedMatrix) -> Place:
+        linear = Linear.of_key(key)
+        if linear is None:
+            return Place(None)
+        for stack_key in linear.stack_keys():
+            target = self(stack_key, weight).parameter
+            module = self._expert_modules.get((target or "").rpartition(".")[0])
+            if target is None or module is None:
+                continue
+            require_stackable(key, module)
+            if linear.expert >= len(self._state[target]):
+                raise ValueError(f"the checkpoint has {key}, but its config has {len(self._state[target])} experts")
+            return Place(target, linear.part_of(stack_key), linear.expert, _AS_LINEARS)
+        return Place(None)

@@ -33,6 +33,7 @@ class PackedSource:
     quantization: Quantization
     parameters: frozenset[str]  # These are the model's parameters that were packed.
     accessories: frozenset[str]  # These keys serve only quantized GEMMs, as the scales of activations do.
+    linears: dict[str, list[list[str]]]  # These are the keys of the stacks that it holds as linear layers.
     files: list[Any] = field(default_factory=list)
 
     def tensors(self) -> dict[str, Tensor]:
