@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_moe.activation import FusedActivation
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
-from ep_moe.formats import Mxfp4Weight
+from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels, fusions
 from ep_moe.kernels.choice import prefers_matvec
 from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, SortedRows, TilePlan, UnreducedRows, Weight
@@ -38,8 +38,9 @@ class FusedSwiGLU(FusedCompute):
         earlier: Results,
     ) -> Results:
         w13, w2, b13, b2, _, _ = experts
-        if not save and isinstance(w2, Mxfp4Weight) and isinstance(rows, Tensor):
-            outputs = fusions.mxfp4_mlp(
+        has_four_bits = not isinstance(w2, (Tensor, Fp8Weight))
+        if has_four_bits and not save and isinstance(rows, Tensor):
+            outputs = fusions.four_bit_mlp(
                 ops, tiles, rows, w13, b13, self.activation, self.interleaved, w2, b2, earlier.unreduced
             )
             return Results(outputs)

@@ -24,6 +24,7 @@ class Format(NamedTuple):
     block: Block
     scale: Literal["float", "e8m0", "e4m3"]
     global_scales: int = 0  # An expert has this many, each for an equal run of its rows.
+    is_reordered: bool = False  # If so, an index says which block each column belongs to.
 
     @property
     def values_per_byte(self) -> int:

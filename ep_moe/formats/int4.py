@@ -67,7 +67,7 @@ class Int4Weight(PackedWeight):
 
     @property
     def format(self) -> Format:
-        return Format("int4", "int4", (1, self.group_size), "float")
+        return Format("int4", "int4", (1, self.group_size), "float", is_reordered=self.group_index is not None)
 
     def with_tensors(self, *tensors: Tensor) -> Self:
         return type(self)(*tensors, group_size=self.group_size)

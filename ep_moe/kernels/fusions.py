@@ -14,7 +14,7 @@ from ep_moe.kernels.interface import GemmKernels
 from ep_moe.kernels.types import Fp8Rows, TilePlan, Weight
 
 
-def mxfp4_mlp(
+def four_bit_mlp(
     ops: GemmKernels,
     plan: TilePlan,
     x: Tensor,
@@ -27,8 +27,8 @@ def mxfp4_mlp(
     out: Tensor | None,
 ) -> Tensor:
     """`swiglu_matmul` and then `matmul`, for inference. A backend returns None for a call that it does not fuse."""
-    if hasattr(ops, "mxfp4_mlp"):
-        fused = ops.mxfp4_mlp(plan, x, w13, b13, activation, interleaved, w2, b2, out)
+    if hasattr(ops, "four_bit_mlp"):
+        fused = ops.four_bit_mlp(plan, x, w13, b13, activation, interleaved, w2, b2, out)
         if fused is not None:
             return fused
     act, _ = ops.swiglu_matmul(plan, x, w13, b13, activation, interleaved, False)

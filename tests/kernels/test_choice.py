@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 from cases import DEVICE, HALF, Problem
+from packings import VARIANTS
 
 from ep_moe import Fp8Weight, Mxfp4Weight, fused_experts, kernels
 from ep_moe.kernels import choice, torch_ops
@@ -77,19 +78,19 @@ def test_the_plain_kernel_takes_the_rest_and_says_why(operation, rows_per_expert
 @pytest.mark.parametrize(
     ("rows_per_expert", "family", "block_m"),
     [
-        (0.75, "hopper mxfp4 matvec", 8),
-        (1, "hopper mxfp4", 16),
-        (24, "hopper mxfp4", 32),
-        (24.25, "hopper mxfp4", 64),
-        (2559.75, "hopper mxfp4", 128),
+        (0.75, "hopper 4-bit matvec", 8),
+        (1, "hopper 4-bit", 16),
+        (24, "hopper 4-bit", 32),
+        (24.25, "hopper 4-bit", 64),
+        (2559.75, "hopper 4-bit", 128),
         (2560, "unpack", 0),
     ],
 )
 def test_mxfp4_inference_goes_by_the_rows_per_expert(rows_per_expert, family, block_m):
     chosen = choose_gemm("swiglu_matmul", plan(rows_per_expert), ROWS, [mxfp4()], hopper=True)
     assert (chosen.family, chosen.tiling.block_m) == (family, block_m)
-    both = choose_gemm("mxfp4_mlp", plan(rows_per_expert), ROWS, [mxfp4(), mxfp4()], hopper=True)
-    assert both.family == (family if family == "hopper mxfp4" else "unfused")
+    both = choose_gemm("four_bit_mlp", plan(rows_per_expert), ROWS, [mxfp4(), mxfp4()], hopper=True)
+    assert both.family == (family if family == "hopper 4-bit" else "unfused")
 
 
 @pytest.mark.parametrize(("rows", "enough", "otherwise"), [(ROWS, 384, "triton"), (FP8_ROWS, 192, "dequantize")])
@@ -155,3 +156,20 @@ def test_the_torch_backend_has_every_operation():
     operations = {name for protocol in protocols for name in vars(protocol) if not name.startswith("_")}
     assert len(operations) > 30
     assert operations <= set(vars(torch_ops))
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("nvfp4 gate and up", "hopper 4-bit"),
+        ("int4 symmetric", "hopper 4-bit"),
+        ("int4 channels", "hopper 4-bit"),
+        ("int4 in 24s", "triton"),
+        ("int4 reordered", "triton"),
+        ("mxfp8", "triton"),
+    ],
+)
+def test_other_formats_decode_in_registers_if_their_groups_suit(name, family):
+    (variant,) = [variant for variant in VARIANTS if variant.name == name]
+    weight = variant.quantize(torch.ones(1, 64, 256))
+    assert choose_gemm("matmul", plan(8), ROWS, [weight], hopper=True).family == family

@@ -38,20 +38,32 @@ def test_the_tiles_fit_blackwell_and_mi300(architecture, instructions):
 @pytest.mark.triton
 def test_hopper_kernels_compile_without_a_gpu():
     kernels = compiled(90, "hopper")
-    assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS | {"_mxfp4_gemm"}
-    assert sum(name == "_mxfp4_gemm" for name, _ in kernels) == 4
-    assert sum(name == "_mxfp4_matvec" for name, _ in kernels) == 2
+    assert {name for name, used in kernels if "setmaxnreg" in used} == GEMMS | {"_four_bit_gemm"}
+    assert sum(name == "_four_bit_gemm" for name, _ in kernels) == 8
+    assert sum(name == "_four_bit_matvec" for name, _ in kernels) == 6
+
+
+def emulated(*arguments):
+    """The kernels that each case launched."""
+    path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
+    result = python(PROGRAMS / "hopper_on_a_cpu.py", *arguments, **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
+    output = succeeded(result)
+    assert "plain Triton takes over" not in result.stderr
+    return [set(line.split()) for line in output.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_every_four_bit_format_is_right_in_an_emulator():
+    assert emulated("four_bits") == [{"_reorder", "_four_bit_gemm"}, {"_four_bit_matvec"}] * 9
 
 
 @pytest.mark.triton
 def test_hopper_kernels_are_right_in_an_emulator():
-    path = os.pathsep.join([str(PROGRAMS.parent), *sys.path])
-    result = python(PROGRAMS / "hopper_on_a_cpu.py", **ON_CPUS, PYTHONPATH=path, TRITON_INTERPRET="1")
-    launched = [set(line.split()) for line in succeeded(result).splitlines()]
+    launched = emulated()
     without_a_gate = GEMMS - {"_swiglu_backward_matmul"}  # In fp8, that one runs in plain Triton.
     trained = [GEMMS] * 5 + [without_a_gate]
-    assert launched == trained + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_mxfp4_gemm"}] * 4
-    assert "plain Triton takes over" not in result.stderr
+    assert launched == trained + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_four_bit_gemm"}] * 4
 
 
 @pytest.mark.triton

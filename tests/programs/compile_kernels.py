@@ -230,6 +230,9 @@ def main(architecture, hopper):
         packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")
         step(512, torch.bfloat16, "x w2", inter=384, precision="fp8")
         with_activation(ep_moe.ReLU2(), 512).backward()
+        for kind in (ep_moe.Nvfp4Weight, ep_moe.Int4Weight):
+            for tokens in (1, 40):
+                packed_forward(kind, tokens, trained=False)
         return
     packed_forward(ep_moe.Fp8Weight, 512).backward()
     packed_forward(ep_moe.Fp8Weight, 1, trained=False)

@@ -177,6 +177,18 @@ def warp_specialize(roles, warps, registers):
         raise error
 
 
+def look_up_bits(code, data):
+    """`lop3`: at each place, three operands' bits choose one bit of the table."""
+    *words, table = code.rstrip(";").split(", ")[1:]
+    operands = [data[int(word[1:]) - 1].view("u4") if word[0] == "$" else np.uint32(int(word, 16)) for word in words]
+    result = np.zeros_like(operands[0])
+    for entry in range(8):
+        if int(table, 16) >> entry & 1:
+            a, b, c = (operand if entry & bit else ~operand for operand, bit in zip(operands, (4, 2, 1), strict=True))
+            result |= a & b & c
+    return result
+
+
 def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
     code, data = number(code), [argument.handle.data for argument in arguments]
     if code.startswith("fence"):
@@ -197,10 +209,19 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
     if code.startswith("max.xorsign.abs"):  # whose sign nothing uses
         return block(rounded(np.fmax(*(abs(floats(x, number(dtype))) for x in data)), number(dtype)), number(dtype))
     if code.startswith("lop3"):
-        return block((data[0].view("u4") & 0x88008800 | data[1].view("u4") & 0x77FF77FF).view("i4"), dtype)
-    assert "mul.bf16x2" in code, code
-    fields, scales = (floats(np.ascontiguousarray(x).view("u2"), tl.bfloat16) for x in np.broadcast_arrays(*data))
-    return block(rounded(fields * scales, tl.bfloat16).view("i4"), dtype)
+        return block(look_up_bits(code, data).view("i4"), dtype)
+    left, right = (floats(np.ascontiguousarray(x).view("u2"), tl.bfloat16) for x in np.broadcast_arrays(*data))
+    if "0x7E807E80" in code:  # It multiplies by 2**126 first.
+        left *= np.float32(2.0**126)
+    else:
+        assert code.startswith(("mul.bf16x2", "sub.bf16x2")), code
+    return block(rounded(left - right if code.startswith("sub") else left * right, tl.bfloat16).view("i4"), dtype)
+
+
+def mma_v2(left, right, total):
+    return block(
+        floats(left.handle.data, left.dtype) @ floats(right.handle.data, right.dtype) + total.handle.data, tl.float32
+    )
 
 
 def cast(source, dtype, *_, plain=interpreter_builder.cast_impl):
@@ -253,13 +274,14 @@ module(
     allocate_shared_memory=allocate_shared_memory, warp_specialize=warp_specialize, num_warps=lambda: 4,
     arange=lambda first, end, layout: tl.arange(first, end), convert_layout=lambda values, *_, **__: values,
     to_tensor=interpreter._implicit_cvt, zeros=lambda shape, dtype, layout: tl.zeros(shape, dtype),
+    full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
     NVMMASharedLayout=lambda width, *_: SimpleNamespace(width=width),
     SwizzledSharedLayout=lambda *_: SimpleNamespace(width=0),
     **dict.fromkeys(["BlockedLayout", "SliceLayout", "DotOperandLayout"], nothing),
     **dict.fromkeys(["DistributedLinearLayout", "NVMMADistributedLayout"], nothing),
 )  # fmt: skip
 module(f"{GLUON}.language.nvidia")
-module(f"{GLUON}.language.nvidia.ampere", mma_v2=None)
+module(f"{GLUON}.language.nvidia.ampere", mma_v2=mma_v2)
 module(
     f"{GLUON}.language.nvidia.hopper", fence_async_shared=nothing, warpgroup_mma=warpgroup_mma,
     warpgroup_mma_wait=warpgroup_mma_wait,

@@ -1,15 +1,17 @@
 """Run the Hopper kernels in `emulated_gluon`, against the oracle. Prints those that each case launched."""
 
 import functools
+import sys
 
 import emulated_gluon  # noqa: F401
 import haste
 import torch
 from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
 from experts.test_formats import MATRICES, Packed
+from packings import VARIANTS, Variant, int4
 from stand_ins import StreamedThreads
 
-from ep_moe import Mxfp4Weight, ReLU2, expert_parallel, fused_experts, reference, simulate
+from ep_moe import Int4Weight, Mxfp4Weight, Nvfp4Weight, ReLU2, expert_parallel, fused_experts, reference, simulate
 from ep_moe.kernels import hopper_ops
 from ep_moe.kernels.hopper_ops import ring
 from ep_moe.kernels.types.streams import PROGRESS
@@ -59,12 +61,31 @@ def unpacked():
     problem.assert_right(problem.solve(problem.packing(on_hopper), frozen=MATRICES, precision="fp8"), in_fp8=True)
 
 
-def packed_inference(tokens, inter, form, precision="full"):
-    problem = Packed(Mxfp4Weight, tokens, 544, inter, 2, 1, torch.bfloat16, **form)
+def packed_inference(tokens, inter, form, precision="full", kind=Mxfp4Weight, experts=2):
+    problem = Packed(kind, tokens, 544, inter, experts, 1, torch.bfloat16, **form)
     with torch.no_grad():
         out = problem.packing(on_hopper)(**problem.arguments(problem.tensors), precision=precision)
     error = reference.relative_error(out, problem.exact()["out"])
     assert error <= (0.06 if precision == "fp8" else TOLERANCE[problem.dtype]), error
+
+
+def other_four_bit_cases():
+    """Each format runs in both families. With four experts, three tokens are fewer rows than experts."""
+    variants = {variant.name: variant for variant in VARIANTS}
+    gpt_oss = dict(interleaved=True, biased=True, activation=GPT_OSS)
+    for kind, form in [
+        (Mxfp4Weight, dict(biased=True, activation=ReLU2())),
+        (Nvfp4Weight, dict(biased=True, activation=ReLU2())),
+        (Nvfp4Weight, FORMS["paired"]),
+        (variants["nvfp4 gate and up"], FORMS["biased"]),
+        (variants["nvfp4 gate and up"], gpt_oss),
+        (Int4Weight, gpt_oss),
+        (variants["int4 symmetric"], FORMS["paired"]),
+        (Variant("int4 in 48s", int4(48, torch.float32, zero_points=True)), FORMS["biased"]),
+        (variants["int4 channels"], {}),
+    ]:
+        yield packed_inference, 20, 96, form, "full", kind
+        yield packed_inference, 3, 96, form, "full", kind, 4
 
 
 if __name__ == "__main__":
@@ -81,6 +102,8 @@ if __name__ == "__main__":
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
     cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one
+    if "four_bits" in sys.argv:
+        cases = list(other_four_bit_cases())
     for case, *arguments in cases:
         case(*arguments)
         print(*sorted(set(launched)))

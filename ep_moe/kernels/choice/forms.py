@@ -9,9 +9,16 @@ from ep_moe.formats import Format, Transposed
 from ep_moe.kernels.types import Hardware, Weight
 
 Operation = Literal[
-    "swiglu_matmul", "matmul", "swiglu_backward_matmul", "weight_gradient", "mxfp4_mlp", "swiglu_matvec", "matvec_sum"
+    "swiglu_matmul",
+    "matmul",
+    "swiglu_backward_matmul",
+    "weight_gradient",
+    "four_bit_mlp",
+    "swiglu_matvec",
+    "matvec_sum",
 ]
 TMA_ALIGNMENT = 16  # TMA needs addresses and strides that are multiples of this many bytes.
+CODES_IN_A_WORD = 8  # The Hopper kernels decode 4-bit weights by words of 32 bits.
 
 
 class WeightForm(NamedTuple):

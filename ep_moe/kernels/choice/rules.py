@@ -6,35 +6,36 @@ from typing import Literal
 import torch
 
 from ep_moe.formats import FP8_BLOCK
+from ep_moe.formats.base import block_within
 from ep_moe.kernels.choice import tilings
-from ep_moe.kernels.choice.forms import GemmForm, TmaView, WeightForm, tma_view
+from ep_moe.kernels.choice.forms import CODES_IN_A_WORD, GemmForm, TmaView, WeightForm, tma_view
 from ep_moe.kernels.choice.tilings import Tiling
 
 Family = Literal[
     "matvec",  # streams each assignment's weights, with no sort and no tensor cores
     "triton",  # the plain grouped GEMMs, which take every form
     "hopper",  # the warp-specialised GEMMs
-    "hopper mxfp4",  # decodes the weights on their way into the tensor cores
-    "hopper mxfp4 matvec",  # the same, in tiles small enough to fill the SMs with very few rows
+    "hopper 4-bit",  # decodes the weights on their way into the tensor cores
+    "hopper 4-bit matvec",  # the same, in tiles small enough to fill the SMs with very few rows
     "unpack",  # copies packed weights into a faster format, and then chooses again
     "dequantize",  # copies fp8 rows into their own dtype, and then chooses again
-    "unfused",  # leaves `mxfp4_mlp` to two GEMMs, which each choose for themselves
+    "unfused",  # leaves `four_bit_mlp` to two GEMMs, which each choose for themselves
 ]
 
 # Unpacking pays once an expert has this many rows for each byte that a weight takes in the copy.
 UNPACKING_ROWS_PER_BYTE = 192
-# Below the first number of rows per expert, the MXFP4 matvec is faster. From the second on, unpacking is as fast.
-_MXFP4_FEWEST_ROWS = 1
-_MXFP4_MOST_ROWS = 2560
+# Below the first number of rows per expert, the 4-bit matvec is faster. From the second on, unpacking is as fast.
+_FOUR_BIT_FEWEST_ROWS = 1
+_FOUR_BIT_MOST_ROWS = 2560
 # A form's rows per expert are rounded down to one of these, so every number that a rule compares them with is here.
 ROW_THRESHOLDS = (
     0,
-    _MXFP4_FEWEST_ROWS,
-    tilings.MXFP4_LONGER_ROWS,
+    _FOUR_BIT_FEWEST_ROWS,
+    tilings.FOUR_BIT_LONGER_ROWS,
     UNPACKING_ROWS_PER_BYTE,
     2 * UNPACKING_ROWS_PER_BYTE,
     4 * UNPACKING_ROWS_PER_BYTE,
-    _MXFP4_MOST_ROWS,
+    _FOUR_BIT_MOST_ROWS,
 )
 _NO_TILES = Tiling(0, 0, 0, 0, 0)
 
@@ -63,7 +64,7 @@ def choose(form: GemmForm) -> Choice:
     """The kernel for a GEMM. This needs neither a GPU nor Triton."""
     if form.operation in ("swiglu_matvec", "matvec_sum"):
         return Choice(form, "matvec", "too few tokens share an expert for a sort to pay", tilings.matvec_tiling(form))
-    choice = _choose_mxfp4(form) or _choose_conversion(form)
+    choice = _choose_four_bits(form) or _choose_conversion(form)
     if choice is not None:
         return choice
     obstacle = _hopper_obstacle(form)
@@ -75,27 +76,37 @@ def choose(form: GemmForm) -> Choice:
     )
 
 
-def _choose_mxfp4(form: GemmForm) -> Choice | None:
+def _choose_four_bits(form: GemmForm) -> Choice | None:
+    is_mlp = form.operation == "four_bit_mlp"
     serves = (
         form.has_hopper_kernels
-        and form.operation in ("swiglu_matmul", "matmul", "mxfp4_mlp")
-        and all(w.format == "mxfp4" and w.aligned and not w.transposed for w in form.weights)
+        and form.operation in ("swiglu_matmul", "matmul", "four_bit_mlp")
+        and all(map(_decodes_in_registers, form.weights))
+        and len({w.packing for w in (form.weights[:-1] if is_mlp else form.weights)}) == 1
         and form.dtype == torch.bfloat16
-        and form.parts == 2
         and not (form.fp8_rows or form.keep_pre or form.low_rank)
         and not form.invariant  # Such a call must round as its training forward does, which these cannot serve.
-        and form.rows_per_expert < _MXFP4_MOST_ROWS
+        and form.rows_per_expert < _FOUR_BIT_MOST_ROWS
     )
-    has_few_rows = form.rows_per_expert < _MXFP4_FEWEST_ROWS
-    if form.operation == "mxfp4_mlp" and (has_few_rows or not serves):
-        return Choice(form, "unfused", "only two GEMMs of the family 'hopper mxfp4' can overlap")
+    has_few_rows = form.rows_per_expert < _FOUR_BIT_FEWEST_ROWS
+    if is_mlp and (has_few_rows or form.parts == 1 or not serves):
+        return Choice(form, "unfused", "only a gated and a down GEMM of the family 'hopper 4-bit' can overlap")
     if not serves:
         return None
     if has_few_rows and form.aligned:
         return Choice(
-            form, "hopper mxfp4 matvec", "there are fewer rows than experts", tilings.mxfp4_matvec_tiling(form)
+            form, "hopper 4-bit matvec", "there are fewer rows than experts", tilings.four_bit_matvec_tiling(form)
         )
-    return Choice(form, "hopper mxfp4", "decoding in registers beats unpacking", tilings.mxfp4_tiling(form))
+    return Choice(form, "hopper 4-bit", "decoding in registers beats unpacking", tilings.four_bit_tiling(form))
+
+
+def _decodes_in_registers(w: WeightForm) -> bool:
+    """A thread takes four words of a row at a time, and has the registers for two scales with them."""
+    if w.packing is None or w.packing.values_per_byte != 2 or w.packing.is_reordered:
+        return False
+    _, group_size = block_within(w.packing.block, w.shape)
+    has_whole_words = w.shape[2] % (4 * CODES_IN_A_WORD) == 0 and group_size % (2 * CODES_IN_A_WORD) == 0
+    return has_whole_words and w.aligned and not w.transposed
 
 
 def _choose_conversion(form: GemmForm) -> Choice | None:

@@ -11,8 +11,8 @@ from ep_moe.kernels.types import Hardware
 TALL = 128  # The tallest tiles have this many rows, and the Hopper kernels have no others.
 # A weight gradient with up to this many rows, such as an adapter's, is bound by reading its other operand.
 NARROW = 64
-# Groups of up to 24 rows are multiplied by MXFP4 weights at most 32 rows at a time. This is the first size past them.
-MXFP4_LONGER_ROWS = math.nextafter(24, math.inf)
+# Groups of up to 24 rows are multiplied by 4-bit weights at most 32 rows at a time. This is the first size past them.
+FOUR_BIT_LONGER_ROWS = math.nextafter(24, math.inf)
 FP8_MATVEC_RUN = 16  # A thread of an fp8 matvec loads this many weights at once.
 # An fp8 matvec's program has enough rows to share the cost of quantizing, and few enough for several on each SM.
 _FP8_MATVEC_ROWS = 8
@@ -102,15 +102,15 @@ def hopper_tiling(form: GemmForm) -> Tiling:
     return Tiling(TALL, block_n, FP8_BLOCK if form.fp8_rows else 64, 12, 4, persistent=True)
 
 
-def mxfp4_tiling(form: GemmForm) -> Tiling:
+def four_bit_tiling(form: GemmForm) -> Tiling:
     """The warps are those that multiply. Each four of them take 128 rows of the weights."""
-    block_m = form.block_m if form.rows_per_expert >= MXFP4_LONGER_ROWS else min(form.block_m, 32)
+    block_m = form.block_m if form.rows_per_expert >= FOUR_BIT_LONGER_ROWS else min(form.block_m, 32)
     if block_m == TALL:
         return Tiling(TALL, 256, 128, 8, 4, persistent=True)
     return Tiling(block_m, 128, 128, 4, 4 if block_m == 64 else 3)
 
 
-def mxfp4_matvec_tiling(form: GemmForm) -> Tiling:
+def four_bit_matvec_tiling(form: GemmForm) -> Tiling:
     """More warps read longer runs, but their last step may overshoot the depth by more."""
     depth = form.weights[0].shape[2]
     warps = 8

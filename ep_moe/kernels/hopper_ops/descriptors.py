@@ -56,11 +56,11 @@ def describe_matrices(matrices: Tensor) -> Described:
     return Described(matrices, _matrix_geometry(matrices.shape, matrices.stride()))
 
 
-def describe_codes(blocks: Tensor, first: int, step: int, rows: int) -> Described:
-    """Of every `step`-th row of an MXFP4 weight from its `first` on, in strips of 64 rows by 16 words."""
-    experts, height, blocks_per_row, _ = blocks.shape
-    words = 4 * blocks_per_row
-    base = blocks[:, first:] if first else blocks
+def describe_codes(codes: Tensor, first: int, step: int, rows: int) -> Described:
+    """Of every `step`-th row of a 4-bit weight from its `first` on, in strips of 64 rows by 16 words."""
+    experts, height = codes.shape[:2]
+    words = codes.shape[2:].numel() // 4
+    base = codes[:, first:] if first else codes
     strides = words * height, words * step, 1
     return Described(base.view(torch.int32), _codes_geometry((experts, rows, words), strides))
 

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ep_moe.kernels.choice import Choice, choose_gemm
-from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
+from ep_moe.kernels.hopper_ops import four_bit_gemm, fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
 from ep_moe.kernels.hopper_ops.descriptors import (
@@ -47,7 +47,7 @@ def matmul(
         return launch_matmul(choice, plan, a, w, bias, low_rank, out)
     if choice.family in CONVERSIONS:
         return matmul(plan, *convert(choice, plan, a, w), bias, low_rank, out)
-    return mxfp4_gemm.gemm(choice, plan, a, w, bias, None, out)
+    return four_bit_gemm.gemm(choice, plan, a, w, bias, None, out)
 
 
 def _launch(

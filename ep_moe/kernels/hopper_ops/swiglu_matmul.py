@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import Choice, choose_gemm
-from ep_moe.kernels.hopper_ops import fp8_gemm, mxfp4_gemm
+from ep_moe.kernels.hopper_ops import four_bit_gemm, fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, cut_into_boxes, pack, store_values
 from ep_moe.kernels.hopper_ops.consumer import add_bias, finish, multiply, store_all, zeros
 from ep_moe.kernels.hopper_ops.descriptors import (
@@ -65,7 +65,7 @@ def swiglu_matmul(
     if choice.family in CONVERSIONS:
         x, w13 = convert(choice, plan, x, w13)
         return swiglu_matmul(plan, x, w13, bias, activation, interleaved, keep_pre, low_rank, pre)
-    return mxfp4_gemm.gemm(choice, plan, x, w13, bias, activation), None
+    return four_bit_gemm.gemm(choice, plan, x, w13, bias, activation), None
 
 
 def _launch(

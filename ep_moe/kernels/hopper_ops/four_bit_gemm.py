@@ -1,4 +1,4 @@
-"""MXFP4 GEMMs for inference, which decode the weights on their way into the tensor cores.
+"""GEMMs of 4-bit weights for inference, which decode them on their way into the tensor cores.
 
 Only the left operand of `wgmma` can come from registers, so the weights go there, and the result is transposed.
 
@@ -7,8 +7,8 @@ Warps     One warp loads, and a consumer is a warp group that decodes and multip
           and two or three programs on an SM. Long groups have two, which share the sorted rows, in a persistent grid.
 Pipeline  Three or four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
-The order within a sum is free. So a thread decodes a whole block of a row, which has one scale, in the order that is
-cheapest, and `mxfp4_rows` puts the rows' columns in that same order.
+The order within a sum is free. So a thread decodes a block of 32 values of a row in the order that is cheapest,
+and `four_bit_rows` puts the rows' columns in that same order.
 """
 
 from collections.abc import Sequence
@@ -20,25 +20,31 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ep_moe.activation import FusedActivation
-from ep_moe.formats import Mxfp4Weight
+from ep_moe.formats import PackedWeight
 from ep_moe.kernels.choice import Choice, Tiling
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorted, sorted_at
-from ep_moe.kernels.hopper_ops.mxfp4_matvec import matvec
-from ep_moe.kernels.hopper_ops.mxfp4_rows import STEP, await_strips, hand_over, reorder
+from ep_moe.kernels.hopper_ops.four_bit_codes import (
+    coding_of,
+    decode_shrunk,
+    locate_terms,
+    restore,
+    terms_of,
+    with_global_scale,
+)
+from ep_moe.kernels.hopper_ops.four_bit_matvec import matvec
+from ep_moe.kernels.hopper_ops.four_bit_rows import STEP, await_strips, hand_over, reorder
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
 from ep_moe.kernels.triton_ops.gemm.tiles import admit_after_gemm, locate_tile
-from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn, pairs_of
+from ep_moe.kernels.triton_ops.mxfp4 import in_turn
 from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, prefetch
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
-# The decoded weights are 2**64 too small, so the scales must lie within 2**-61 and 2**65.
-_SHRUNK_BY = gl.constexpr(64)
 _REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # A thread's cap depends on a tile's sorted rows.
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -57,7 +63,7 @@ class _Sizes(NamedTuple):
     depth: int
     stride: int  # from a gate row to the next
     gap: int  # from a gate row to its up row
-    apart: int  # from the first strip's output columns to the second's
+    apart: int  # from the first strip's output columns to the second's; 0 if they are gate and up
     columns: int  # of a tile, for all its consumers
     column_tiles: int
     block_m: int
@@ -79,14 +85,14 @@ def gemm(
     activation: FusedActivation | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`matmul`, or with an `activation` the first result of `swiglu_matmul`, by either of the MXFP4 families."""
+    """`matmul`, or with an `activation` the first result of `swiglu_matmul`, by either of the 4-bit families."""
     assert isinstance(rows, Tensor)
     await_all_rows(plan)
     form = choice.form
     rows = rows.contiguous()
     if out is None:
-        out = rows.new_empty(plan.length, form.width // 2 if activation else form.width)
-    if choice.family == "hopper mxfp4 matvec":
+        out = rows.new_empty(plan.length, form.intermediate if activation else form.width)
+    if choice.family == "hopper 4-bit matvec":
         matvec(choice.tiling, plan, rows, *_first_and_last(w), bias, activation, form.interleaved, out)
     else:
         reordered = reorder(plan, rows, gather=activation is not None)
@@ -108,10 +114,11 @@ def launch(
     """With `arrivals`, the GEMM with an `activation` hands `out` over to the next launch, which has none."""
     first, second = _first_and_last(w)
     _, height, depth = first.shape
-    width = height * len(w) // 2 if activation else height
+    is_gated = activation is not None and activation.parts == 2
+    width = height * len(w) // 2 if is_gated else height
     stride = 2 if interleaved else 1
     gap = 1 if interleaved else height - width
-    apart = 0 if activation else 64
+    apart = 0 if is_gated else 64
     consumers = tiling.warps // 4
     columns = consumers * (64 + apart)
     sizes = _Sizes(plan.experts, height, width, depth, stride, gap, apart, columns, cdiv(width, columns), plan.block_m)
@@ -119,20 +126,21 @@ def launch(
     if tiling.persistent:
         programs = min(programs, plan.gpu.sms - plan.spare_sms)
     runtime.launch(
-        _mxfp4_gemm,
+        _four_bit_gemm,
         out.device,
         (programs,),
         plan.table,
         describe_sorted(reordered, box=(tiling.block_m, STEP.value)),
-        describe_codes(first.blocks, 0, stride, width),
-        describe_codes(second.blocks, gap, stride, width),
-        first.scales,
-        second.scales,
+        describe_codes(first.tensors[0], 0, stride, width),
+        describe_codes(second.tensors[0], gap, stride, width),
+        *terms_of(first),
+        *terms_of(second),
         bias,
         out,
         arrivals,
         constants(activation) if activation else None,
         sizes,
+        coding_of(first),
         tiling.block_m,
         consumers,
         tiling.stages,
@@ -140,28 +148,31 @@ def launch(
     )
 
 
-def _first_and_last(w: Sequence[Weight]) -> tuple[Mxfp4Weight, Mxfp4Weight]:
+def _first_and_last(w: Sequence[Weight]) -> tuple[PackedWeight, PackedWeight]:
     """The gate and the up weight of a pair, or else the one weight twice."""
     first = w[0]
     last = w[-1]
-    assert isinstance(first, Mxfp4Weight)
-    assert isinstance(last, Mxfp4Weight)
+    assert isinstance(first, PackedWeight)
+    assert isinstance(last, PackedWeight)
     return first, last
 
 
 @gluon.jit
-def _mxfp4_gemm(
+def _four_bit_gemm(
     table: gl.tensor,
-    rows: gl.tensor,  # from `mxfp4_rows`, by TMA
+    rows: gl.tensor,  # from `four_bit_rows`, by TMA
     first_codes: gl.tensor,  # [E, width, depth / 8] words, by TMA
     second_codes: gl.tensor,
-    first_scales: gl.tensor,  # [E, height, depth / 32]
+    first_scales: gl.tensor,  # [E, height, groups]
+    first_extra: gl.tensor,  # the zero points or the global scales
     second_scales: gl.tensor,
+    second_extra: gl.tensor,
     bias: gl.tensor,
-    out: gl.tensor,  # [A, width], or as `mxfp4_rows` has it
+    out: gl.tensor,  # [A, width], or as `four_bit_rows` has it
     arrivals: gl.tensor,
-    ACTIVATION: gl.constexpr,  # with one, the strips are gate and up rows; otherwise one follows the other
+    ACTIVATION: gl.constexpr,
     SIZES: gl.constexpr,
+    CODING: gl.constexpr,
     ROWS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -174,11 +185,16 @@ def _mxfp4_gemm(
         hopper.mbarrier.init(full.index(stage), count=1)
         hopper.mbarrier.init(empty.index(stage), count=CONSUMERS)
     hopper.fence_async_shared()
-    ring, codes, scales = _Ring(strips, boxes, full, empty), (first_codes, second_codes), (first_scales, second_scales)
+    ring = _Ring(strips, boxes, full, empty)
+    codes = first_codes, second_codes
+    scales = first_scales, second_scales
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 0)),
+                (
+                    _consume,
+                    (ring, table, scales, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING, 0),
+                ),
                 (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
             ],
             [1],
@@ -187,8 +203,14 @@ def _mxfp4_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 0)),
-                (_consume, (ring, table, scales, bias, out, arrivals, ACTIVATION, SIZES, 1)),
+                (
+                    _consume,
+                    (ring, table, scales, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING, 0),
+                ),
+                (
+                    _consume,
+                    (ring, table, scales, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING, 1),
+                ),
                 (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
             ],
             [4, 1],
@@ -239,29 +261,41 @@ def _consume(
     ring: _Ring,
     table: gl.tensor,
     scales: gl.tuple,
+    first_extra: gl.tensor,
+    second_extra: gl.tensor,
     bias: gl.tensor,
     out: gl.tensor,
     arrivals: gl.tensor,
     ACTIVATION: gl.constexpr,
     SIZES: gl.constexpr,
+    CODING: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = ring.boxes.shape[1]
     SUMS: gl.constexpr = accumulator_layout(ROWS)
+    GATED: gl.constexpr = SIZES.apart == 0
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
         n += CONSUMER * (BOX + SIZES.apart)
-        of_strips = [_scales(scales[i], expert, n, i, SIZES) for i in (0, 1)]
+        first_terms = _locate_terms(scales[0], first_extra, expert, n, 0, SIZES, CODING)
+        second_terms = _locate_terms(scales[1], second_extra, expert, n, 1, SIZES, CODING)
         for start in range(tile_start, end, ROWS):
-            first, second = _multiply(ring, of_strips, step, SIZES.depth, CONSUMER)
+            first, second = _multiply(ring, (first_terms, second_terms), step, SIZES.depth, CODING, CONSUMER)
             step += (SIZES.depth + STEP - 1) // STEP
+            first_lines = _lines(n, SUMS, SIZES)
+            second_lines = _lines(n + SIZES.apart, SUMS, SIZES)
+            first = with_global_scale(first, first_extra, expert, first_lines, SIZES.height, CODING)
+            second = with_global_scale(second, second_extra, expert, SIZES.gap + second_lines, SIZES.height, CODING)
             if bias is not None:
-                UP: gl.constexpr = 0 if ACTIVATION is None else 1 if SIZES.stride == 2 else SIZES.width
-                biases = bias + expert * SIZES.width * (1 if ACTIVATION is None else 2)
-                first += gl.load(biases + _lines(n, SUMS, SIZES)).to(gl.float32)
-                second += gl.load(biases + UP + _lines(n + SIZES.apart, SUMS, SIZES)).to(gl.float32)
-            if ACTIVATION is None:
+                UP: gl.constexpr = 0 if not GATED else 1 if SIZES.stride == 2 else SIZES.width
+                biases = bias + expert * SIZES.width * (2 if GATED else 1)
+                first += gl.load(biases + first_lines).to(gl.float32)
+                second += gl.load(biases + UP + second_lines).to(gl.float32)
+            if not GATED:
+                if ACTIVATION is not None:
+                    first = activate(first, first, ACTIVATION)
+                    second = activate(second, second, ACTIVATION)
                 _store(out, second, (start, end, n + BOX), SIZES.width)
                 _store(out, first, (start, end, n), SIZES.width)
             elif arrivals is None:
@@ -284,37 +318,57 @@ def _lines(n: gl.tensor, LAYOUT: gl.constexpr, SIZES: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _scales(scales: gl.tensor, expert: gl.tensor, n: gl.tensor, STRIP: gl.constexpr, SIZES: gl.constexpr) -> gl.tensor:
+def _locate_terms(
+    scales: gl.tensor,
+    extra: gl.tensor,
+    expert: gl.tensor,
+    n: gl.tensor,
+    STRIP: gl.constexpr,
+    SIZES: gl.constexpr,
+    CODING: gl.constexpr,
+) -> gl.tuple:
     """Pointers to a strip's. A stage is shorter than a trip to memory, so L2 gets them now."""
-    BLOCKS: gl.constexpr = SIZES.depth // BLOCK
     lines = expert * SIZES.height + STRIP * SIZES.gap + _lines(n + STRIP * SIZES.apart, _WORDS, SIZES)
-    pointers = scales + lines.to(gl.int64) * BLOCKS
-    for first in range(0, BLOCKS + 31, 128):
-        prefetch(pointers + gl.minimum(first + 32 * _blocks(), BLOCKS - 1))
-    return pointers
+    terms = locate_terms(scales, extra, lines.to(gl.int64) * CODING.groups, CODING)
+    for i in gl.static_range(len(terms)):
+        _prefetch_rows(terms[i], CODING.groups)
+    return terms
+
+
+@gluon.jit
+def _prefetch_rows(pointers: gl.tensor, LENGTH: gl.constexpr) -> None:
+    """The four threads of a row each take a sector."""
+    SECTOR: gl.constexpr = 256 // pointers.dtype.element_ty.primitive_bitwidth
+    for first in range(0, LENGTH + SECTOR - 1, 4 * SECTOR):
+        prefetch(pointers + gl.minimum(first + SECTOR * (_words() // 4), LENGTH - 1))
 
 
 @gluon.jit
 def _multiply(
-    ring: _Ring, scales: gl.tuple, first_step: gl.tensor, DEPTH: gl.constexpr, CONSUMER: gl.constexpr
+    ring: _Ring,
+    terms: gl.tuple,
+    first_step: gl.tensor,
+    DEPTH: gl.constexpr,
+    CODING: gl.constexpr,
+    CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     """Each strip's `[64, ROWS]` sums."""
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
-    first, second, ahead = zeros(ROWS), zeros(ROWS), _load_scales(scales, 0, DEPTH)
+    first, second, ahead = zeros(ROWS), zeros(ROWS), _load_terms(terms, 0, DEPTH, CODING)
     for i in range((DEPTH + STEP - 1) // STEP):
-        stage, exponents = (first_step + i) % STAGES, ahead
-        ahead = _load_scales(scales, i + 1, DEPTH)
+        stage, loaded = (first_step + i) % STAGES, ahead
+        ahead = _load_terms(terms, i + 1, DEPTH, CODING)
         hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
         right, strip = ring.boxes.index(stage).permute((1, 0)), 2 * (CONSUMER * STAGES + stage)
-        one = _decode(ring.strips.index(strip).load(_WORDS), exponents[0], accumulator_layout(ROWS))
+        one = _decode(ring.strips.index(strip).load(_WORDS), loaded[0], CODING, accumulator_layout(ROWS))
         first = hopper.warpgroup_mma(one, right, first, is_async=True)
-        other = _decode(ring.strips.index(strip + 1).load(_WORDS), exponents[1], accumulator_layout(ROWS))
+        other = _decode(ring.strips.index(strip + 1).load(_WORDS), loaded[1], CODING, accumulator_layout(ROWS))
         second = hopper.warpgroup_mma(other, right, second, is_async=True)
         first, second, one, other = hopper.warpgroup_mma_wait(0, [first, second, one, other])  # which read registers
         barrier()  # one thread signals for all four warps
         hopper.mbarrier.arrive(ring.empty.index(stage))
-    return first * 2.0**_SHRUNK_BY, second * 2.0**_SHRUNK_BY
+    return restore(first, CODING), restore(second, CODING)
 
 
 @gluon.jit
@@ -326,27 +380,26 @@ def _step_at(turn: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _blocks() -> gl.tensor:
-    """Each word's block within a step."""
-    return gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :] // 4
+def _words() -> gl.tensor:
+    """Each word's place within a step."""
+    return gl.arange(0, 16, gl.SliceLayout(0, _WORDS))[None, :]
 
 
 @gluon.jit
-def _load_scales(scales: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
-    """Each word's. Past the depth, where the codes are zero, the last repeats."""
-    blocks = gl.minimum(4 * _step_at(turn, DEPTH) + _blocks(), DEPTH // BLOCK - 1)
-    return [gl.load(strip + blocks) for strip in scales]
+def _load_terms(terms: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr, CODING: gl.constexpr) -> gl.tuple:
+    """Each word's, for both strips. Past the depth, where the sorted rows are zero, the last repeats."""
+    step = _step_at(turn, DEPTH)
+    if 16 % CODING.words_per_group == 0:  # In this form the compiler sees which words share a load.
+        groups = 16 // CODING.words_per_group * step + _words() // CODING.words_per_group
+    else:
+        groups = (16 * step + _words()) // CODING.words_per_group
+    groups = gl.minimum(groups, CODING.groups - 1)
+    return [gl.load(term + groups) for term in terms[0]], [gl.load(term + groups) for term in terms[1]]
 
 
 @gluon.jit
-def _decode(words: gl.tensor, exponents: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    """In its fields a code is 2**126 too small. Its scale has the room to make up for only part of that."""
-    scales = gl.minimum(exponents.to(gl.int32) + (126 - _SHRUNK_BY), 255) * 0x00800080
-    pairs = [
-        gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", [pair, scales], gl.int32, True, 1)
-        for pair in pairs_of(words)
-    ]
-    values = in_turn(pairs).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
+def _decode(words: gl.tensor, terms: gl.tuple, CODING: gl.constexpr, SUMS: gl.constexpr) -> gl.tensor:
+    values = in_turn(decode_shrunk(words, terms, CODING)).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
     return gl.convert_layout(values.reshape(BOX, STEP), gl.DotOperandLayout(0, SUMS, 2), True)
 
 

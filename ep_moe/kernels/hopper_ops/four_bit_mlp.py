@@ -1,4 +1,4 @@
-"""Both projections in MXFP4, for inference.
+"""Both projections in a 4-bit format, for inference.
 
 With short groups, each GEMM is only a few tiles an SM, and would end with most SMs idle. So the second does not wait
 for the first: it takes each SM that comes free, and a tile starts as soon as its own rows are there.
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import choose_gemm
-from ep_moe.kernels.hopper_ops import mxfp4_gemm
-from ep_moe.kernels.hopper_ops.mxfp4_rows import empty_rows, reorder
+from ep_moe.kernels.hopper_ops import four_bit_gemm
+from ep_moe.kernels.hopper_ops.four_bit_rows import empty_rows, reorder
 from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.types import TilePlan, Weight
 
 
-def mxfp4_mlp(
+def four_bit_mlp(
     plan: TilePlan,
     x: Tensor,
     w13: Sequence[Weight],
@@ -28,7 +28,9 @@ def mxfp4_mlp(
     b2: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor | None:
-    choice = choose_gemm("mxfp4_mlp", plan, x, (*w13, w2), hopper=True, interleaved=interleaved, parts=activation.parts)
+    choice = choose_gemm(
+        "four_bit_mlp", plan, x, (*w13, w2), hopper=True, interleaved=interleaved, parts=activation.parts
+    )
     if choice.family == "unfused":
         return None
     await_all_rows(plan)
@@ -39,6 +41,6 @@ def mxfp4_mlp(
     if out is None:
         out = x.new_empty(plan.length, hidden)
     rows = reorder(plan, x, gather=True, arrivals=arrivals)
-    mxfp4_gemm.launch(choice.tiling, plan, rows, w13, b13, activation, interleaved, act, arrivals)
-    mxfp4_gemm.launch(choice.tiling, plan, act, (w2,), b2, None, False, out, arrivals)
+    four_bit_gemm.launch(choice.tiling, plan, rows, w13, b13, activation, interleaved, act, arrivals)
+    four_bit_gemm.launch(choice.tiling, plan, act, (w2,), b2, None, False, out, arrivals)
     return out

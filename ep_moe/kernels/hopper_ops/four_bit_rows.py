@@ -1,4 +1,4 @@
-"""The sorted rows as `mxfp4_gemm` reads them, and handing them from one such GEMM to the next.
+"""The sorted rows as `four_bit_gemm` reads them, and handing them from one such GEMM to the next.
 
 Within each step of 128 columns, the 4 blocks, 4 words, 2 halves and 4 codes lie by word, code, block and half. Zeros
 fill the last step. `arrivals` has a counter for each row. A tile's first row counts the tile's finished strips.
