@@ -14,6 +14,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.moe.ep_experts import register_expert_activation
 from deepspeed.utils import groups, safe_get_full_fp32_param
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -217,7 +218,8 @@ class AutoEP(Cases):
             return AllToAll(num_experts, group, placement=Placement.contiguous(num_experts, group.size()))
 
         engine = autoep_engine(mixtral(), 2, 0)
-        engine.module.model.layers[1].mlp.experts.activation = "geglu_tanh"
+        register_expert_activation("sine", lambda gate, up, alpha, limit: gate.sin() * up)
+        engine.module.model.layers[1].mlp.experts.activation = "sine"
         for arguments, error, message in (
             (dict(precision="fp8"), ValueError, "cannot be combined with an activation of your own"),
             (dict(invariant=True, transport=TransportConfig(fp8=True)), ValueError, "a transport with fp8=True"),

@@ -126,12 +126,14 @@ def test_the_two_lines_for_a_trainer_take_the_step_of_one_process(model_folder, 
     torch.testing.assert_close(load(tmp_path / "tuned").state_dict(), plain.state_dict())
 
 
-@pytest.mark.download
+@pytest.mark.slow
 def test_the_whole_recipe_lowers_the_held_out_loss(tmp_path, monkeypatch, capsys):
     pytest.importorskip("trl")
     families = pytest.importorskip("families")
     page = PAGES["finetuning.md"]
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(GRANITE.search(page)[0])
+    tokenizer = families.letter_tokenizer()
+    tokenizer.eos_token = tokenizer.pad_token = "!"
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}!{% endfor %}"
     monkeypatch.chdir(tmp_path)
     tokenizer.save_pretrained("MODEL")
     families.tiny_model("granitemoe", vocab_size=len(tokenizer), max_position_embeddings=128).save_pretrained("MODEL")

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     first_row: int = 0  # where they start in the packed weight whose scales they use
     packed_height: int = 0
     # The rest is a packed weight's `Format`, for this weight's sizes.
-    values: int = 0  # in a row
+    row_values: int = 0  # Triton's own tuples have a member named `values`.
     element: str = ""
     scale: str = ""
     block_rows: int = 0
@@ -111,7 +111,7 @@ def _packed_access(
         strides=() if view else strides,
         first_row=rows.start,
         packed_height=height,
-        values=values,
+        row_values=values,
         element=packing.element,
         scale=packing.scale,
         block_rows=block_rows,
@@ -219,7 +219,7 @@ def _decode(
         first_byte = tl.multiple_of(first_column // 2, COLUMNS // 2)
         codes = _load(source, LAYOUT, (expert, first_row, first_byte), ROWS, COLUMNS // 2)
         if LAYOUT.format == "mxfp4":  # Its scales are exponents, so it decodes exactly in pairs of bf16.
-            GROUPS: tl.constexpr = LAYOUT.values // mxfp4.BLOCK
+            GROUPS: tl.constexpr = LAYOUT.row_values // mxfp4.BLOCK
             group = first_column // mxfp4.BLOCK + tl.arange(0, COLUMNS // mxfp4.BLOCK)[None, :]
             scales = terms[0] + (expert.to(tl.int64) * LAYOUT.packed_height + LAYOUT.first_row) * GROUPS
             exponents = tl.load(scales + row * GROUPS + group, (row < LAYOUT.height) & (group < GROUPS), 0)
@@ -230,9 +230,9 @@ def _decode(
                 block = _scaled(mxfp4.values_of(nibbles), terms, LAYOUT, at)
             else:
                 block = _scaled(nibbles.to(tl.float32), terms, LAYOUT, at)
-                if _is_ragged(LAYOUT.height, ROWS) or _is_ragged(LAYOUT.values, COLUMNS):  # Code 0 is no zero.
+                if _is_ragged(LAYOUT.height, ROWS) or _is_ragged(LAYOUT.row_values, COLUMNS):  # Code 0 is no zero.
                     column = first_column + tl.arange(0, COLUMNS)[None, :]
-                    block = tl.where((row < LAYOUT.height) & (column < LAYOUT.values), block, 0.0)
+                    block = tl.where((row < LAYOUT.height) & (column < LAYOUT.row_values), block, 0.0)
     return block
 
 
@@ -241,7 +241,7 @@ def _scaled(elements: tl.tensor, terms: tl.tuple, LAYOUT: tl.constexpr, at: tl.t
     """Each run of columns within one group loads that group's terms once."""
     ROWS: tl.constexpr = elements.shape[0]
     COLUMNS: tl.constexpr = elements.shape[1]
-    RUN: tl.constexpr = _run_length(LAYOUT.block_columns, LAYOUT.values, COLUMNS) if terms[2] is None else 1
+    RUN: tl.constexpr = _run_length(LAYOUT.block_columns, LAYOUT.row_values, COLUMNS) if terms[2] is None else 1
     expert, first_row, first_column = at
     row = first_row + tl.arange(0, ROWS)
     if RUN == COLUMNS:  # The terms load as vectors, because Triton 3.6 cannot compile a load of one column for AMD.
@@ -251,7 +251,7 @@ def _scaled(elements: tl.tensor, terms: tl.tuple, LAYOUT: tl.constexpr, at: tl.t
         if terms[2] is None:
             group = _group(LAYOUT, column)
         else:
-            group = tl.load(terms[2] + expert * LAYOUT.values + column, column < LAYOUT.values, 0)
+            group = tl.load(terms[2] + expert * LAYOUT.row_values + column, column < LAYOUT.row_values, 0)
         zero_points, scales = _load_terms(terms, LAYOUT, expert, row[:, None], group[None, :])
     if LAYOUT.element == "int4":
         elements -= _along_runs(zero_points, ROWS, COLUMNS)
@@ -300,7 +300,7 @@ def _load_terms(terms: tl.tuple, LAYOUT: tl.constexpr, expert: tl.tensor, row: t
 def _of_block(term: tl.tensor, LAYOUT: tl.constexpr, expert: tl.tensor, row: tl.tensor, group: tl.tensor) -> tl.tensor:
     """Pointers into a `term` that has a value for each block."""
     BLOCK_ROWS: tl.constexpr = (LAYOUT.packed_height + LAYOUT.block_rows - 1) // LAYOUT.block_rows
-    GROUPS: tl.constexpr = (LAYOUT.values + LAYOUT.block_columns - 1) // LAYOUT.block_columns
+    GROUPS: tl.constexpr = (LAYOUT.row_values + LAYOUT.block_columns - 1) // LAYOUT.block_columns
     if LAYOUT.block_rows < fp8.BLOCK:  # So many scales may pass 32 bits.
         expert = expert.to(tl.int64)
     return term + (_packed_row(LAYOUT, row) // LAYOUT.block_rows + expert * BLOCK_ROWS) * GROUPS + group
@@ -315,4 +315,4 @@ def _packed_row(LAYOUT: tl.constexpr, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def _group(LAYOUT: tl.constexpr, column: tl.tensor) -> tl.tensor:
     """Past the edge it repeats the last, too."""
-    return tl.minimum(column, LAYOUT.values - 1) // LAYOUT.block_columns
+    return tl.minimum(column, LAYOUT.row_values - 1) // LAYOUT.block_columns
