@@ -246,3 +246,23 @@ def test_layers_share_their_compiled_code():
     for layer in copy.deepcopy(model).model.layers:
         torch.compile(layer.mlp, backend=backend, fullgraph=True)(torch.randn(1, 3, 32))
     assert len(graphs) == 1
+
+
+ENDS_WITH_A_COLLECTIVE = """
+import sys, time, torch
+from ep_moe.integrations.transformers.loading.world import all_ranks
+
+group = all_ranks()
+torch.distributed.barrier()
+sys.setswitchinterval(5)  # From here on, gloo's thread gets the GIL only if this one lets go of it.
+torch.distributed.all_reduce(torch.ones(3), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_with_a_collective_exits_cleanly(tmp_path):
+    (tmp_path / "script.py").write_text(ENDS_WITH_A_COLLECTIVE)
+    assert torchrun(2, tmp_path / "script.py", **ON_CPUS).returncode == 0

@@ -1,10 +1,15 @@
 """Setting up `torch.distributed`, since an ordinary Trainer script loads its model before anything else has."""
 
+import atexit
+import functools
 import os
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+_EXIT_PAUSE_SECONDS = 0.1
 
 
 def all_ranks() -> Any:
@@ -16,7 +21,19 @@ def all_ranks() -> Any:
             if torch.cuda.is_available():
                 torch.cuda.set_device(local_rank % torch.cuda.device_count())
             dist.init_process_group(choose_backend())
+    if dist.get_world_size() > 1:
+        _pause_at_exit()
     return dist.group.WORLD
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A script often ends with an export, whose last step is a collective.
+
+    gloo's threads then still need the GIL, to free that collective's tensors. If Python has begun to shut down by the
+    time that they get it, the process aborts. `destroy_process_group` does not stop them while a model holds the group.
+    """
+    atexit.register(time.sleep, _EXIT_PAUSE_SECONDS)
 
 
 def choose_backend() -> str:
