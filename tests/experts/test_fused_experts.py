@@ -33,6 +33,7 @@ def test_every_form_on_torch(form, dtype):
 @pytest.mark.usefixtures("each_triton_path", "poisoned_memory")
 # The interpreter takes half a minute a form. These three have every option between them.
 @pytest.mark.parametrize("form", FORMS if GPU else ["stacked", "paired-transposed", "gpt-oss"])
+@pytest.mark.slow_unless("tma|stacked")
 def test_every_form_on_large_tiles(form):
     Problem(210, 328, 264, 3, 2, HALF, **FORMS[form]).check("triton")
 

@@ -58,6 +58,7 @@ def test_every_four_bit_format_is_right_in_an_emulator():
     assert emulated("four_bits") == [{"_reorder", "_four_bit_gemm"}, {"_four_bit_matvec"}] * 9
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_hopper_kernels_are_right_in_an_emulator():
     launched = emulated()

@@ -111,6 +111,7 @@ trainer.save_model()
 """
 
 
+@pytest.mark.slow
 def test_the_two_lines_for_a_trainer_take_the_step_of_one_process(model_folder, tmp_path):
     pytest.importorskip("accelerate")
     load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
@@ -237,7 +238,7 @@ def test_the_ddp_example_trains_as_one_process_does(tmp_path):
 SHARDED_EXAMPLES = {"with_fsdp.py": 1.0, "with_deepspeed.py": 1.0, "with_autoep.py": float("inf")}
 
 
-@pytest.mark.slow_unless("with_autoep")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDED_EXAMPLES)
 def test_a_sharded_example_trains_as_plain_transformers_does(name, model_folder):
     if name != "with_fsdp.py" and importlib.util.find_spec("deepspeed") is None:

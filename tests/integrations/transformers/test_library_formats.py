@@ -74,6 +74,7 @@ def test_the_experts_stay_packed_and_have_their_library_s_values(name, tmp_path)
 
 
 @every_format
+@pytest.mark.slow_unless("nvfp4|gptq|awq")
 def test_an_export_has_its_source_s_bytes(name, tmp_path):
     source = tmp_path / "source"
     checkpoints.write(name, source)
@@ -168,6 +169,7 @@ class AsLinears:
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_vl_moe_text", "granitemoe", "ergo"])
+@pytest.mark.slow_unless("gemma4")
 def test_a_stacked_family_that_was_quantized_as_linear_layers(family, tmp_path):
     """The last layer's experts are left out of the quantization. Ergo's have no gate, and are transposed."""
     if family not in families.all_families():
