@@ -12,6 +12,7 @@ from ep_moe.config import FIXED_KINDS, MOST_CHUNKS, MoEConfig
 _MOST_TOKENS_A_STEP = 2**28
 _MOST = dict(
     ranks=1024,
+    gpus=4096,
     spare_slots=2**14,
     chunks=MOST_CHUNKS,
     layers=1024,

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 _GIB = 2**30
 _H100_BYTES = 79 * _GIB  # This is what torch sees of an H100 with 80 GB.
 _GPUS_PER_NODE = 8
-_MOST_GPUS = 4096
 _MOST_TOKENS = 2**22
 _PROMPTS_AT_ONCE = 8
 _TITLES = {"inference": "Inference", "lora": "LoRA", "full": "Full tuning"}
@@ -93,8 +92,6 @@ def main(args: argparse.Namespace) -> int:
 
 def describe_cluster(args: argparse.Namespace) -> tuple[Cluster, str]:
     """Also the words for one of its GPUs."""
-    if args.gpus > _MOST_GPUS:
-        raise ValueError(f"--gpus is {args.gpus}, but needs to be within the limit of {_MOST_GPUS}")
     nodes = args.nodes or math.ceil(args.gpus / _GPUS_PER_NODE)
     if args.gpus % nodes:
         raise ValueError(

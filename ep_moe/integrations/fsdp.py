@@ -21,6 +21,8 @@ __all__ = ["shard_experts"]
 Model = TypeVar("Model", bound=nn.Module)
 _dividing = WeakIdKeyDictionary()  # These gathered weights have our hook.
 
+TAKES_PACKED_WEIGHTS = torch.__version__ >= "2.13"
+
 
 def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
     """`fully_shard` each layer's experts over the data-parallel ranks, in place. Then `fully_shard` the rest as usual.
@@ -35,7 +37,7 @@ def shard_experts(model: Model, mesh: DeviceMesh, **fsdp_options: Any) -> Model:
     dense = {shard: _dense_children(shard) for shard in shards}
     for shard in shards:
         shard.layout.require_default_placement("FSDP2")
-        if torch.__version__ < "2.13" and not all(weight.is_floating_point() for weight in shard.parameters()):
+        if not TAKES_PACKED_WEIGHTS and not all(weight.is_floating_point() for weight in shard.parameters()):
             raise NotImplementedError("FSDP takes packed experts from torch 2.13 on; use DDP")
         if shard.layout.num_experts % ranks:
             raise ValueError(f"FSDP needs equal shares, but {ranks} ranks hold {shard.layout.num_experts} experts")

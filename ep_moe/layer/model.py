@@ -21,6 +21,11 @@ def expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
     return {name: module for name, module in model.named_modules() if isinstance(module, ExpertShard)}
 
 
+def expert_stacks(model: nn.Module) -> list[nn.ModuleList]:
+    """The lists of blocks that hold experts."""
+    return [part for part in model.modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
+
+
 def require_expert_shards(model: nn.Module) -> dict[str, ExpertShard]:
     shards = expert_shards(model)
     if not shards:

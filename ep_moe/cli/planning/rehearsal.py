@@ -24,7 +24,7 @@ from ep_moe.integrations.transformers import decoding
 from ep_moe.integrations.transformers.generation.batching import padding_limit
 from ep_moe.integrations.transformers.generation.choosing import Request
 from ep_moe.layer.capture import without_idle_transports
-from ep_moe.layer.model import expert_parameters, expert_shards
+from ep_moe.layer.model import expert_parameters, expert_shards, expert_stacks
 
 _MOMENTS = 2  # AdamW keeps two tensors for each weight.
 _REAL_VALUES_PER_TOKEN = 4  # The positions of a vision-language model have up to this many coordinates.
@@ -44,8 +44,7 @@ class Rehearsal:
 
         self._base = blueprint.share(settings.ep, torch.float32 if workload.job == "full" else torch.bfloat16)
         fake_weights(self._base, self._fake_mode)
-        decoder = self._base.get_decoder()
-        self._stacks = [part for part in decoder.modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
+        self._stacks = expert_stacks(self._base.get_decoder())
         packed = packed_sizes(self._base, format_name) if format_name else {}
         base_weights = set(self._base.parameters())
         self._model = self._with_adapter(blueprint, cluster) if workload.job == "lora" else self._base

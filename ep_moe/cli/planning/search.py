@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from ep_moe.cli.planning.blueprint import Blueprint
 from ep_moe.cli.planning.rehearsal import Rehearsal
 from ep_moe.cli.planning.terms import Cluster, Plan, Settings, Workload, equal_shares
-
-_FSDP_TAKES_PACKED_WEIGHTS = torch.__version__ >= "2.13"
+from ep_moe.integrations import fsdp
 
 
 def choose(blueprint: Blueprint, cluster: Cluster, workload: Workload, quantize: str | None) -> Plan:
@@ -42,6 +39,6 @@ def _candidates(
         for recompute in (False, True):
             yield workload, Settings(cluster.gpus, format_name, recompute=recompute)
             is_packed = workload.job == "lora" and (format_name or blueprint.stored_format)
-            if cluster.gpus > 1 and (_FSDP_TAKES_PACKED_WEIGHTS or not is_packed):
+            if cluster.gpus > 1 and (fsdp.TAKES_PACKED_WEIGHTS or not is_packed):
                 ep = equal_shares(cluster.gpus, blueprint.expert_counts)
                 yield workload, Settings(ep, format_name, fsdp=True, recompute=recompute)

@@ -17,7 +17,7 @@ from ep_moe.cli import limits
 from ep_moe.cli.options import choose_transport, expert_options
 from ep_moe.cli.ranks import Rank
 from ep_moe.config import MoEConfig, TransportConfig
-from ep_moe.layer.model import expert_shards
+from ep_moe.layer.model import expert_stacks
 from ep_moe.layer.moe import MoE
 from ep_moe.training import folder
 from ep_moe.transport.choice import make_transports
@@ -64,7 +64,7 @@ def pretrained(tokenizer: "Tokenizer", args: argparse.Namespace, rank: Rank, exp
         **expert_options(args),
     ).to(rank.device)
     # A vision tower may have experts too, so only the language model is searched.
-    stacks = [part for part in base.get_decoder().modules() if isinstance(part, nn.ModuleList) and expert_shards(part)]
+    stacks = expert_stacks(base.get_decoder())
     model = _with_adapter(base, stacks, stored, args) if args.lora else base
 
     def predict(wrapped: nn.Module, tokens: Tensor) -> tuple[Tensor, float]:

@@ -87,7 +87,6 @@ def test_granite_streams_a_chat_to_the_openai_client(tmp_path):
     with torch.no_grad():
         want = plain(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :].float().log_softmax(-1)
     got = torch.tensor([token.logprob for choice in choices for token in choice.logprobs.content])
-    print(text, got, want.amax(1))
     assert len(choices) > 1
     assert want.argmax(1).tolist() == answer
     torch.testing.assert_close(got, want.amax(1), rtol=0, atol=0.1)  # Both run in bf16.
