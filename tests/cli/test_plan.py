@@ -49,7 +49,7 @@ def assert_within_a_tenth(benchmark, name, folder, options, on_gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "gpus"), zip(MODELS, (1, 2, 1), strict=True))
+@pytest.mark.parametrize(("name", "gpus"), list(zip(MODELS, (1, 2, 1), strict=True)))
 def test_the_peaks_are_those_of_the_commands_on_cpu_ranks(name, gpus, benchmark, tmp_path):
     """Random routers are nearly even."""
     options = ["--length=128", "--max-new-tokens=4", f"--gpus={gpus}", "--imbalance=1.1"]

@@ -69,7 +69,21 @@ def test_no_gate_in_every_shape_of_tile(form, sizes, backend):
 @every_activation
 @pytest.mark.parametrize("sizes", [(1, 2688, 1856), (100, 2816, 704), (3000, 2688, 1856), (3000, 1000, 136)])
 def test_many_tiles(activation, sizes):
-    Problem(*sizes, 16, 4, torch.bfloat16, biased=True, activation=activation).check("auto")
+    problem = Problem(*sizes, 16, 4, torch.bfloat16, biased=True, activation=activation)
+    if isinstance(activation, PostClampSwiGLU):
+        with_exact_pre_activations(problem)
+    problem.check("auto")
+
+
+def with_exact_pre_activations(problem):
+    """A clamp's derivative jumps, so a value that bf16 rounds across the limit would differ wholly from the oracle's.
+
+    Small multiples of 1/16 are exact in bf16.
+    """
+    density = 24 / problem["x"].shape[1]
+    problem["x"] = problem["x"].sign()
+    problem["w13"] = problem["w13"].sign() * (torch.rand_like(problem["w13"], dtype=torch.float32) < density) / 8
+    problem["b13"] = (16 * problem["b13"]).round() / 16
 
 
 @pytest.mark.usefixtures("poisoned_memory")

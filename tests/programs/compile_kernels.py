@@ -244,6 +244,7 @@ def main(architecture, hopper):
     step(1, torch.bfloat16)
     for activation in (ep_moe.GeGLU(), ep_moe.SiTU()):
         with_activation(activation, 1, trained=False)
+    with_activation(ep_moe.ReLU2(), 8)
     step(512, torch.float32, "x w13", hidden=65, inter=33)
     other_kernels(architecture)
     transport_kernels()

@@ -225,7 +225,8 @@ def _swiglu_matmul(
         act_rows = row_pointers(act, row, ACT_STRIDE)
         if PARTS == 1:
             _store_act(act_rows, present, first_n, I, activate(first, first, ACTIVATION))
-            if second_n < I:
+            # Only fp8 has a scale to leave out past the last column. A flattened loop cannot hold a branch.
+            if act.dtype.element_ty != tl.uint8 or second_n < I:
                 _store_act(act_rows, present, second_n, I, activate(second, second, ACTIVATION))
         else:
             gate, up = deinterleave(blocks.side_by_side(first, second)) if ONE_RUN else (first, second)
