@@ -11,7 +11,7 @@ import triton.language as tl
 from measure import Mirror
 from triton.language.extra.cuda import globaltimer
 
-from ep_moe.kernels.triton_ops.communication import lanes, pieces, streams
+from ep_moe.kernels.triton_ops.communication import copies, lanes, pieces, streams
 from ep_moe.kernels.types import Buffers
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.memory import Memory
@@ -23,8 +23,8 @@ NVLINK = 370  # GB/s
 DEVICE = torch.device("cuda", 0)
 
 _TICKS_PER_NANOSECOND = tl.constexpr(16)
-# An eighth of the rows stay on their rank. They take the wire too, so it is that much faster.
-_TICKS_PER_BYTE = tl.constexpr(_TICKS_PER_NANOSECOND.value / NVLINK * (RANKS - 1) / RANKS)
+_TICKS_PER_BYTE = tl.constexpr(_TICKS_PER_NANOSECOND.value / NVLINK)
+_LEAVING_SHARE = tl.constexpr((RANKS - 1) / RANKS)
 _wire = torch.zeros(1, dtype=torch.int64, device=DEVICE)  # This is the time at which the wire will be free.
 _WIRE = tl.constexpr(_wire.data_ptr())
 
@@ -35,7 +35,7 @@ def _ticks():
 
 
 @triton.jit
-def _send_at_the_wires_pace(address, words, size, stage):
+def _take_turn(size):
     TAKE_TURN: tl.constexpr = (
         "{ .reg .pred p; setp.eq.u32 p, $4, 0; mov.b64 $0, 0; @p red.relaxed.gpu.global.max.s64 [$1], $2; "
         "@p atom.relaxed.gpu.global.add.u64 $0, [$1], $3; }"
@@ -45,6 +45,18 @@ def _send_at_the_wires_pace(address, words, size, stage):
     due = tl.inline_asm_elementwise(TAKE_TURN, "=&l,l,l,l,r", arguments, tl.int64, False, 1) + duration
     while lanes.lanes_with(_ticks() < due) != 0:
         lanes.pause()
+
+
+@triton.jit
+def _send_row_piece(address, words, size, stage):
+    """An eighth of the rows stay on their rank. They take the wire too, so every row takes it that much less."""
+    _take_turn(size * _LEAVING_SHARE)
+    pieces.send_piece(address, words, size, stage)
+
+
+@triton.jit
+def _send_expert_piece(address, words, size, stage):
+    _take_turn(size)
     pieces.send_piece(address, words, size, stage)
 
 
@@ -64,7 +76,8 @@ class MirroredLink(Link):
 
 def hold_to_nvlinks_rate() -> None:
     """Call this before the first transfer is compiled."""
-    streams.send_piece = _send_at_the_wires_pace
+    streams.send_piece = _send_row_piece
+    copies.send_piece = _send_expert_piece
 
 
 def default_transport(experts: int, group: Mirror, **options: object) -> StreamedAllToAll:

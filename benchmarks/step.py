@@ -27,13 +27,14 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 from ep_moe import AllToAll, LoraWeight, expert_parallel, fused_experts
 from ep_moe.cli.usual_recipe import usual_recipe
 from ep_moe.transport import Transport
+from ep_moe.transport.borrowing import rule
 from ep_moe.transport.speed import speed_of
 
 BLOCKS = 2
 ROUNDS = 9
 HEAD_SIZE = 128
-# These are the heads for queries and for keys. deepseek-v3 gets plain attention of about the cost of its own.
-HEADS = {"qwen3-30b": (32, 4), "qwen3-235b": (64, 4), "deepseek-v3": (64, 8)}
+# These are the heads for queries and for keys. The last two get attention of about the cost of their own.
+HEADS = {"qwen3-30b": (32, 4), "qwen3-235b": (64, 4), "deepseek-v3": (64, 8), "granite": (8, 4)}
 CASES = "qwen3-30b:8192", "qwen3-30b:2048", "qwen3-235b:8192", "deepseek-v3:4096"
 Experts = Callable[[Tensor, Tensor], Tensor]  # This takes the tokens and their routing weights.
 
@@ -132,15 +133,20 @@ def paths_for(blocks: Blocks, group: Mirror) -> dict[str, Experts]:
     return paths
 
 
-def measure(case: str, group: Mirror, lora_rank: int = 0) -> None:
+def take_turns(blocks: Blocks, paths: dict[str, Experts], rounds: int) -> dict[str, float]:
+    """The median milliseconds of a step with each."""
+    times: dict[str, list[float]] = {path: [] for path in paths}
+    for _ in range(rounds):
+        for path, experts in paths.items():
+            times[path].append(wall_ms(functools.partial(blocks.step, experts), calls=3, rounds=1, warm_up=2))
+    return {path: statistics.median(found) for path, found in times.items()}
+
+
+def measure(case: str, group: Mirror, lora_rank: int, rounds: int) -> None:
     name, tokens = case.split(":")
     blocks = Blocks.random(waves.MODELS[name]._replace(tokens=int(tokens)), HEADS[name], lora_rank)
     paths = paths_for(blocks, group)
-    times: dict[str, list[float]] = {path: [] for path in paths}
-    for _ in range(ROUNDS):
-        for path, experts in paths.items():
-            times[path].append(wall_ms(functools.partial(blocks.step, experts), calls=3, rounds=1, warm_up=2))
-    ms = {path: statistics.median(found) for path, found in times.items()}
+    ms = take_turns(blocks, paths, rounds)
     experts_ms = BLOCKS * device_ms(blocks.layer_alone(paths["limit"]), rounds=5)
     print(f"{case}: the experts alone take {experts_ms:.2f} ms on the device")
     for path, experts in paths.items():
@@ -156,15 +162,19 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters on frozen experts")
     parser.add_argument("--nccl-link", type=float, metavar="GB/S")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     args = parser.parse_args()
     mirror.hold_to_nvlinks_rate()
     group = Mirror(0, mirror.RANKS)
     link = waves.Link("full-size", args.nccl_link or waves.FASTEST_LINK)
     if args.nccl_link:
         speed_of(group).bytes_per_second = 1e9 * link.rate
-    with mock.patch.object(dist, "all_to_all_single", link.all_to_all):
+    with (
+        mock.patch.object(dist, "all_to_all_single", link.all_to_all),
+        mock.patch.object(rule, "kind_of", return_value="pcie" if args.nccl_link else "nvlink"),
+    ):
         for case in args.cases:
-            measure(case, group, args.lora)
+            measure(case, group, args.lora, args.rounds)
             torch.cuda.empty_cache()
 
 

@@ -140,6 +140,11 @@ class LinkOfThreads(LinkOfFiles):
             await_peers=await_peers,
         )
 
+    def send_copies(self, *args):
+        sending = super().send_copies(*args)
+        dist.barrier(self._group())
+        return sending
+
     def allocate(self, size):
         return share_within_process(self, torch.zeros(size, dtype=torch.uint8, device=self.device))
 

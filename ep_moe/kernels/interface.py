@@ -14,12 +14,14 @@ from ep_moe.config import RouterConfig
 from ep_moe.formats import Fp8Weight, Matrices
 from ep_moe.kernels.types import (
     Backpropagated,
+    Copies,
     Departures,
     Flexpoint,
     Fp8Rows,
     Grouping,
     Inbox,
     Listed,
+    LoanLimits,
     LoanTables,
     LowRank,
     Peers,
@@ -32,6 +34,7 @@ from ep_moe.kernels.types import (
     UnreducedRows,
     Weight,
 )
+from ep_moe.kernels.types.streams import EVERY_PEER
 
 
 class RoutingKernels(Protocol):
@@ -52,7 +55,7 @@ class RoutingKernels(Protocol):
     ) -> Tensor: ...
     def cut_groups(self, tables: SplitTables, offsets: Tensor, rank: int) -> Tensor: ...
     def plan_loans(
-        self, tables: LoanTables, counts: Tensor, rank: int, least_rows: int, deviations: int
+        self, tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits
     ) -> tuple[Tensor, Tensor, Tensor]: ...
     def choose_slots(
         self, entries: Tensor, spare_slots: int, ids: Tensor, positions: Tensor | None, cuts: Tensor | None
@@ -218,8 +221,9 @@ class CommunicationKernels(Protocol):
         transfer: Transfer,
         follows_progress: bool,
     ) -> None: ...
+    def send_copies(self, copies: Copies, peers: Peers, transfer: Transfer, count: int) -> None: ...
     def await_peers(
-        self, peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True
+        self, peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True, among: int = EVERY_PEER
     ) -> None: ...
 
     # Peer memory with fixed places

@@ -13,12 +13,13 @@ from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import Fp8Rows, Grouping, accumulator_dtype
-from ep_moe.pipeline.borrowing.compute import WithLoans
-from ep_moe.pipeline.borrowing.planning import Destinations, with_loans
+from ep_moe.pipeline.borrowing.compute import WithLoans, size_of
+from ep_moe.pipeline.borrowing.joined import Joined, is_cheap_to_join
+from ep_moe.pipeline.borrowing.planning import Planned, plan_with_loans
 from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
-from ep_moe.transport.borrowing.courier import Courier, exact_courier, static_courier
+from ep_moe.transport.borrowing.courier import Courier
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.handshake import Flagged
 from ep_moe.transport.header import CountsWanted, Signature
@@ -113,20 +114,17 @@ class Chunk:
         last_assignment = exchange.grouping.positions.amax(1, keepdim=True)
         return self.ops.sum_rows(kept, last_assignment, skip_idle=True)
 
-    def lend(self, form: Form, experts: ExpertWeights) -> ExpertCompute:
-        """Start to copy the lent `experts` for one pass. Returns the part that also runs the borrowed ones."""
-        return WithLoans(cast(FusedCompute, form.compute), self.courier(), experts, form.dtype)
-
-    def courier(self) -> Courier | None:
-        """For a chunk with `loans`. None if the host knows that no rank lends anything."""
-        transport = self.transport
-        borrower = transport.borrower
-        traffic = transport.counter.on_host
-        assert borrower is not None
+    def courier(self, form: Form, experts: ExpertWeights) -> Courier | None:
+        """For the next pass over a chunk with `loans`. This comes before the dispatch, since the buffers may grow."""
         assert self.loans is not None
-        if transport.max_tokens is None:
-            return exact_courier(borrower, transport.group, traffic, self.loans, self.plan.weights.device)
-        return static_courier(borrower, transport.group, traffic, self.loans)
+        return self.transport.courier(self.plan, self.loans, size_of(experts, form.needs) if self.overlaps else None)
+
+    def lend(self, courier: Courier | None, form: Form, experts: ExpertWeights) -> ExpertCompute:
+        """Start to copy the lent `experts`, after the dispatch. Returns the part that also runs the borrowed ones."""
+        part = cast(FusedCompute, form.compute)
+        if courier is not None and courier.borrowed_count and is_cheap_to_join(experts):
+            return Joined(part, courier, experts, self.transport.slots.local_count)
+        return WithLoans(part, courier, experts, form.dtype)
 
     def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:
         for gradient in gradients:
@@ -168,13 +166,12 @@ def _plan_across_ranks(call: Call, signature: Signature, counts_are_wanted: bool
             # Each chunk is balanced by itself, because the ranks' room and time go by the chunk.
             if transport.layout.is_movable:
                 slots = transport.slots.choose(ops, slots, functools.partial(handshake.gather_counts, signature))
-            carrier = transport
-            agreed = signature
-            loans = None
             if wants_loans or counts_are_wanted or handshake.loan_counts is not None:
-                plain = Destinations(transport, slots, signature)
-                carrier, slots, agreed, loans = with_loans(call, plain, wants_loans, counts_are_wanted)
-            plan = carrier.plan(ops, slots, chunk_weights, agreed)
+                carrier, plan, loans = plan_with_loans(
+                    call, slots, chunk_weights, signature, wants_loans, counts_are_wanted
+                )
+            else:
+                carrier, plan, loans = Planned(transport, transport.plan(ops, slots, chunk_weights, signature))
             chunks.append(Chunk(ops, carrier, plan, signature.waves, handshake.order.calls, loans))
     except Flagged:
         chunks = []

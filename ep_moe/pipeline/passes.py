@@ -49,6 +49,7 @@ def forward(chunks: Sequence[Chunk], call: Call) -> tuple[Pending[Tensor], list[
 def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) -> tuple[Pending[Tensor], Saved | None]:
     ops = form.ops
     transport_keeps_rows = form.keeps_rows and not chunk.compacts
+    courier = None if chunk.loans is None else chunk.courier(form, experts)
     if form.takes_fp8:
         exchange = chunk.dispatch_in_fp8(x, transport_keeps_rows)
     elif chunk.transport.fp8:
@@ -57,7 +58,7 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         exchange = chunk.dispatch(x, transport_keeps_rows)
 
     # The weights and the tiles are prepared while the rows travel.
-    compute = form.compute if chunk.loans is None else chunk.lend(form, experts)
+    compute = form.compute if chunk.loans is None else chunk.lend(courier, form, experts)
     if form.takes_fp8:
         experts = compute.for_forward(ops, experts)
     invariant_for = experts.w2 if form.is_invariant else None
@@ -139,12 +140,13 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
     """docs/architecture.md draws this schedule."""
     compute = cast(FusedCompute, form.compute)
     needs = form.needs
+    courier = None if chunk.loans is None else chunk.courier(form, experts)
     if compute.takes_fp8_gradient:
         exchange = chunk.dispatch_in_fp8(grad, keep=False)
     else:
         exchange = chunk.dispatch(grad.contiguous(), keep=False)
     if chunk.loans is not None:
-        compute = cast(FusedCompute, chunk.lend(form, experts))
+        compute = cast(FusedCompute, chunk.lend(courier, form, experts))
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
     tiles = _backward_tiles(chunk, form, exchange, experts, saved.table, wgrad_hides_combine)

@@ -62,7 +62,8 @@ class Phases:
         try:
             with self._modes.restored():
                 if self._chunk.loans is not None:
-                    experts = with_borrowed(self._chunk.courier(), self._chunk.transport.slots.local_count, experts)
+                    courier = self._chunk.courier(self._call.form, experts)
+                    experts = with_borrowed(courier, self._chunk.transport.slots.local_count, experts)
                 return run_sorted(self._options, rows, Plan(grouping, weights, ()), experts)
         except BaseException as error:
             self._chunk.transport.handshake.abandon(error)

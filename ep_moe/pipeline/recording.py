@@ -20,6 +20,7 @@ from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows, accumulator_dtyp
 from ep_moe.pipeline.borrowing.recording import with_borrowed
 from ep_moe.pipeline.chunk import Chunk, in_chunks
 from ep_moe.pipeline.form import Call, Form
+from ep_moe.transport.borrowing.courier import Courier
 from ep_moe.transport.exchange import Exchange, OneWave
 
 Adjoint = Callable[[Tensor], Pending[Tensor]]
@@ -45,7 +46,9 @@ class _RecordedChunk(Chunk):
         arrived_weights = _Transfer.apply(Pending(plain.plan.weights.clone), plain.combine_reduced, weights)
         super().__init__(plain.ops, plain.transport, plain.plan._replace(weights=arrived_weights), loans=plain.loans)
         self.plain = plain
-        plain.overlaps = False  # Each transfer is a node of its own, so other calls may come between two of them.
+        # Each transfer is a node of its own, so other calls may come between two of them.
+        plain.overlaps = False
+        self.overlaps = False
 
     def dispatch(self, rows: Tensor, keep: bool) -> Exchange:
         with torch.no_grad():
@@ -63,9 +66,9 @@ class _RecordedChunk(Chunk):
         adjoint = functools.partial(_dispatch_gradient, self.plain)
         return Pending(lambda: _Transfer.apply(transfer, adjoint, rows))
 
-    def lend(self, form: Form, experts: ExpertWeights) -> ExpertCompute:
+    def lend(self, courier: Courier | None, form: Form, experts: ExpertWeights) -> ExpertCompute:
         part = cast(_Prepared, form.compute)
-        borrow = functools.partial(with_borrowed, self.courier(), self.transport.slots.local_count)
+        borrow = functools.partial(with_borrowed, courier, self.transport.slots.local_count)
         return _Prepared(part.compute, (*part.steps, borrow))
 
     def _recorded(self, exchange: Exchange, source: Tensor) -> Exchange:

@@ -26,7 +26,7 @@ from ep_moe.transport.collective_waves import BACK, OUT, CollectiveWaves, Piece,
 from ep_moe.transport.constants import constant
 from ep_moe.transport.exchange import Exchange, needs_sections, wave_keys
 from ep_moe.transport.handshake import Flagged, Handshake
-from ep_moe.transport.header import ANY, FIXED_WORDS, WAVES_WORD, WORDS, Signature
+from ep_moe.transport.header import ANY, FIXED_WORDS, LEAST_EXCESS_WORD, WAVES_WORD, WORDS, Signature
 from ep_moe.transport.speed import measure, speed_of
 from ep_moe.transport.traffic import TrafficCounter
 from ep_moe.transport.wave_count import cut
@@ -264,5 +264,6 @@ def verify_headers(headers: list[list[int]]) -> None:
     if header.any_failed(headers):
         raise Flagged
     for words in headers:
-        words[WAVES_WORD] = ANY  # The ranks may propose different counts.
+        words[WAVES_WORD] = ANY
+        words[LEAST_EXCESS_WORD] = ANY
     header.verify(headers)

@@ -35,7 +35,7 @@ class PeerOutOfMemory(Refusal, torch.OutOfMemoryError):
 
 
 class CountsWanted(Refusal):
-    """A rank's call is large enough to borrow, so all ranks plan it again, and share their counts first."""
+    """The call may borrow, so all ranks plan it again, and share their counts first."""
 
 
 class Signature(NamedTuple):
@@ -58,13 +58,16 @@ class Signature(NamedTuple):
     fp8_precision: bool = False
     may_borrow: bool = False
     lent_weights: int = 0  # With `borrow=True`, this is a digest of the experts' shapes, dtypes and needed gradients.
-    waves: int = 1  # This rank proposes that many, from its own sizes.
+    # The ranks may differ in these two, since each goes by its own sizes.
+    waves: int = 1  # This rank proposes that many.
+    least_excess: int = 0  # Unless 0, this rank wants loans if the busiest has that many assignments over the mean.
     step: int = ANY  # This is a digest of which layer calls, and of the backwards since the last call.
 
 
 FIXED_WORDS = 1 + len(Signature._fields)
-WORDS = FIXED_WORDS + 261 + 2 * SECTIONS
+WORDS = FIXED_WORDS + 292 + 2 * SECTIONS
 WAVES_WORD = 1 + Signature._fields.index("waves")
+LEAST_EXCESS_WORD = 1 + Signature._fields.index("least_excess")
 _OUT_OF_STEP = "out of step: all ranks must build their layers, call them and run their backwards in the same order"
 # What it means when a rank's header first differs at each word.
 COMPLAINTS = (

@@ -7,19 +7,20 @@ import torch
 from cases import DEVICE
 
 from ep_moe import Placement, kernels
+from ep_moe.kernels.types import LoanLimits
 from ep_moe.layout.slots import Slots
 from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.rule import Terms
 
 
-def plan(backend, batches, experts, ranks_per_node, least_rows=1, deviations=0, digests=None):
+def plan(backend, batches, experts, ranks_per_node, limits=LoanLimits(), digests=None):
     """Each rank's slots for its batch, the table of loans, and the numbering that has the scratch slots."""
     ops = kernels.select(backend, torch.device(DEVICE), torch.float32)
     ranks = len(batches)
     groupings = [ops.group_by_key(ids, experts, strict=False) for ids in batches]
     wishes = torch.tensor([[1, digest] for digest in digests or [7] * ranks], dtype=torch.int32, device=DEVICE)
     counts = torch.cat([torch.stack([grouping.offsets for grouping in groupings]), wishes], dim=1)
-    terms = Terms(0, least_rows, deviations, 7)
+    terms = Terms(0, limits, 7)
     chosen = []
     tables = []
     for rank, (ids, grouping) in enumerate(zip(batches, groupings, strict=True)):
@@ -46,13 +47,13 @@ def random_case(seed):
     order = torch.tensor([-1, *torch.randperm(experts), experts], device=DEVICE)
     shares = [torch.rand(choose([0, 1, 40, 90]), 3, device=DEVICE) ** skew for _ in range(ranks)]
     batches = [order[((share * len(order)).long() + 1) % len(order)] for share in shares]
-    return batches, experts, ranks_per_node, choose([1, 1, 9]), choose([0, 0, 3])
+    return batches, experts, ranks_per_node, LoanLimits(choose([0, 0, 25]), choose([1, 1, 9]), choose([0, 0, 3]))
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_assignment_reaches_a_copy_of_its_expert_within_the_node(seed):
-    batches, experts, ranks_per_node, least_rows, deviations = random_case(seed)
-    chosen, loans, slots = plan("torch", batches, experts, ranks_per_node, least_rows, deviations)
+    batches, experts, ranks_per_node, limits = random_case(seed)
+    chosen, loans, slots = plan("torch", batches, experts, ranks_per_node, limits)
     owned = Placement.contiguous(experts, len(batches)).experts
     expert_of = torch.tensor([e for own, lent in zip(owned, loans, strict=True) for e in (*own, *lent)], device=DEVICE)
     for ids, taken in zip(batches, chosen, strict=True):
@@ -69,7 +70,7 @@ def test_every_assignment_reaches_a_copy_of_its_expert_within_the_node(seed):
     for rank, lent in enumerate(loans):
         for slot, expert in zip(slots.on(rank)[len(owned[rank]) :], lent, strict=True):
             rows = int((everything == slot).sum())
-            assert rows >= least_rows if expert >= 0 else rows == 0
+            assert rows >= limits.least_rows if expert >= 0 else rows == 0
 
 
 @pytest.mark.triton

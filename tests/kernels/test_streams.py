@@ -6,8 +6,8 @@ from cases import DEVICE, GPU, HALF
 
 from ep_moe import SwiGLU, kernels
 from ep_moe.kernels import torch_ops
-from ep_moe.kernels.types import Departures, Peers, Signals, Transfer, UnreducedRows
-from ep_moe.kernels.types.streams import ARRIVED, FLAGS, PROGRESS, RETURNED, SECTIONS
+from ep_moe.kernels.types import Copies, Copy, Departures, Peers, Signals, Transfer, UnreducedRows
+from ep_moe.kernels.types.streams import ARRIVED, COPIED, FLAGS, PROGRESS, RETURNED, SECTIONS
 from ep_moe.transport.header import FIXED_WORDS, WORDS
 from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
@@ -61,6 +61,22 @@ def test_a_round_trip_has_the_bits_of_plain_copies_and_sums(ranks, experts, toke
         ops.await_peers(peers, transfer._replace(number=number), RETURNED, 0)
         assert torch.equal(as_rows(memory.returned, x), ops.sum_rows(*outputs))
     assert torch.equal(as_rows(memory.returned_weights, grad_weights), grad_weights)
+
+
+@pytest.mark.parametrize("width", [0, 1, 7, 8, 600] + [2**20 + 8, 2**16 + 1] * GPU)
+def test_a_copy_of_any_size_writes_its_own_bytes_and_no_others(width, backend):
+    ops = kernels.select(backend, torch.device(DEVICE), HALF)
+    source = torch.randn(5, width, device=DEVICE).to(HALF)
+    size = width * source.itemsize
+    memory, peers = mirrored(3, Room(1, 256, 256, 256, 256 * (4 * size // 256 + 1)))
+    transfer = Transfer(number=5, section_size=1, sms=2, timeout=5)
+    copies = [Copy(source, expert, peer, place * size, size) for expert, peer, place in ((4, 1, 0), (1, 2, 2))]
+    ops.send_copies(Copies.of(copies, peers), peers, transfer, 1)
+    ops.await_peers(peers, transfer, COPIED, 1, among=0b110)
+    want = torch.zeros_like(memory.loans).view(HALF)
+    want[:width] = source[4]
+    want[2 * width : 3 * width] = source[1]
+    assert torch.equal(memory.loans.view(HALF), want)
 
 
 def signalled_plan(ops, ids, experts, section_size):

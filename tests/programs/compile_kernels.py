@@ -15,7 +15,19 @@ from ep_moe import kernels
 from ep_moe.kernels import fallback, triton_ops
 from ep_moe.kernels.triton_ops import internals, runtime
 from ep_moe.kernels.triton_ops.tensor_maps import with_descriptors
-from ep_moe.kernels.types import Departures, Inbox, Listed, LoanTables, Peers, Signals, Transfer, UnreducedRows
+from ep_moe.kernels.types import (
+    Copies,
+    Copy,
+    Departures,
+    Inbox,
+    Listed,
+    LoanLimits,
+    LoanTables,
+    Peers,
+    Signals,
+    Transfer,
+    UnreducedRows,
+)
 from ep_moe.transport.header import COMPLAINTS, FIXED_WORDS, WORDS
 from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
@@ -140,7 +152,9 @@ def transport_kernels():
     tables, grouping = ep_moe.Placement.contiguous(64, 8, 8)._tables, triton_ops.group_by_key(positions, 64, False)
     cuts = triton_ops.cut_groups(tables, grouping.offsets.repeat(8, 1), 3)
     triton_ops.choose_slots(tables.entries[0], 8, positions, grouping.positions, cuts)
-    triton_ops.plan_loans(LoanTables(positions[0], positions[:2], 8, 8, 2), grouping.offsets.repeat(8, 1), 3, 100, 2)
+    triton_ops.plan_loans(
+        LoanTables(positions[0], positions[:2], 8, 8, 2), grouping.offsets.repeat(8, 1), 3, LoanLimits()
+    )
     inbox = Inbox(positions, (positions,) * 8, words, 100, 3)
     triton_ops.invariant_linear(x, x)
     triton_ops.copy_busy_rows(x, positions)
@@ -172,6 +186,7 @@ def streaming_kernels():
     starts = triton_ops.swap_messages(messages, records, FIXED_WORDS, 4, 1, peers, 1, 600.0, messages)
     grouping, weights = triton_ops.read_records(memory.records[:, 0], messages, FIXED_WORDS, 4, 100, 6, places)
     triton_ops.send_rows(x, Departures(records, starts, 6), peers, transfer)
+    triton_ops.send_copies(Copies.of([Copy(x, 0, 1, 0, 16)], peers), peers, transfer, 1)
     triton_ops.await_peers(peers, transfer, 2, 1)
     triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, transfer, True)
     return peers.signals
@@ -202,7 +217,7 @@ def check(kernel, architecture):
         assert sass.count("GMMA") >= 2 * sass.count("WARPGROUP.DEPBAR") > 0, kernel.name
     if kernel.name in ("_spread_rows", "_sum_rows", "_send_listed") and "atom." in code.replace("red.", "atom."):
         assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}, "peers get 16 bytes at a time"
-    if kernel.name in ("_send_rows", "_return_rows"):
+    if kernel.name in ("_send_rows", "_return_rows", "_send_copies"):
         assert not re.search(r"bar(rier)?(\.cta)?\.sync", code), "their warps branch apart, so a barrier would hang"
     print(kernel.name, *(word for word in INSTRUCTIONS if word in code))
 

@@ -19,6 +19,7 @@ from ep_moe import expert_parallel, fused_experts
 from ep_moe.kernels import select
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.types import Transfer
+from ep_moe.pipeline import chunk
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.streaming.trial import choice_of
@@ -35,6 +36,7 @@ DEVICE = torch.device("cuda", 0)
 BF16 = dict(device="cuda", dtype=torch.bfloat16)
 # Threads that all want the interpreter slow each other severalfold. So a rank keeps this until it waits for the others.
 HOST = threading.Lock()
+THREAD = threading.local()
 
 
 @contextlib.contextmanager
@@ -55,6 +57,7 @@ class Group(dist.ProcessGroup):
 
 class LinkOfThreads(Link):
     sms = 2
+    is_in_step = False  # If so, the ranks meet around each transfer's launch, so a rank may load a kernel in between.
     meeting = threading.Barrier(RANKS)
     values = [None] * RANKS
 
@@ -67,8 +70,23 @@ class LinkOfThreads(Link):
         return values
 
     def swap_messages(self, *args):
+        self.keep_in_step()
         with letting_others_run():
             return super().swap_messages(*args)
+
+    def gather_words(self, words):
+        with letting_others_run():
+            self.current_stream().synchronize()
+        return torch.tensor(self.gather(words.tolist()), dtype=words.dtype).to(self.device, non_blocking=True)
+
+    def send_copies(self, *args):
+        sending = super().send_copies(*args)
+        self.keep_in_step()
+        return sending
+
+    def keep_in_step(self):
+        if self.is_in_step:
+            self.gather(None)
 
     def allocate(self, size):
         mine = torch.zeros(size, dtype=torch.uint8, device=self.device)
@@ -83,26 +101,32 @@ class Mirror(LinkOfThreads):
     def gather(self, value):
         return [value] * RANKS
 
+    def send_copies(self, items, count, senders):
+        return super().send_copies(items, count, 0)
+
     def targets(self, memories):
         return tuple(map(memories[0].written_by, range(RANKS)))
 
 
-def layer_over(kind, group):
+def layers_over(kind, group):
+    """Two on one link, of which the first borrows."""
     choice = choice_of(group)
-    choice.link = kind(group, DEVICE)
+    choice.link = THREAD.link = kind(group, DEVICE)
     choice.link.timeout = 10
     choice.is_made = True
-    return functools.partial(expert_parallel, transport=StreamedAllToAll(EXPERTS, group))
+    transports = [StreamedAllToAll(EXPERTS, group, borrow=borrow) for borrow in (True, False)]
+    transports[0].handshake.gather = choice.link.gather_words
+    return [functools.partial(expert_parallel, transport=transport) for transport in transports]
 
 
-def step(layer, x, w13, w2, ids, weights, grad):
+def step(layers, x, w13, w2, ids, weights, grad):
     """Two layers with different routing, so that each one's transfers follow closely on the other's.
 
     The second has a frozen `w13`, so its combine follows the backward's GEMM tile by tile.
     """
     leaves = [t.detach().requires_grad_() for t in (x, w13, w2, weights)]
     x, w13, w2, weights = leaves
-    out = layer(x + layer(x, w13, w2, ids[:, 0], weights), w13.detach(), w2, ids[:, 1], weights)
+    out = layers[1](x + layers[0](x, w13, w2, ids[:, 0], weights), w13.detach(), w2, ids[:, 1], weights)
     with torch.autograd.set_multithreading_enabled(False):
         return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
@@ -125,6 +149,15 @@ def delayed(operation):
     return call
 
 
+def in_step(operation):
+    def call(*args):
+        THREAD.link.keep_in_step()
+        operation(*args)
+        THREAD.link.keep_in_step()
+
+    return call
+
+
 def count_differences(got, want):
     return sum((a != b).any().int() for a, b in zip(got, want, strict=True))
 
@@ -132,11 +165,11 @@ def count_differences(got, want):
 def load_every_kernel(w13, w2):
     """Loading a kernel waits for the whole GPU, where another rank's kernel may be waiting for this rank."""
     group = Group(0, RANKS)
-    layer = layer_over(Mirror, group)
+    layers = layers_over(Mirror, group)
     torch.cuda._sleep(1)
     for count in (*TOKEN_COUNTS, 10, 40, 80, 160, 600):
         x, ids, weights, grad = draw_tokens(count, 0)
-        results = step(layer, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
+        results = step(layers, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
         int(sum(count_differences(results, results) for _ in range(2)))
 
 
@@ -146,12 +179,13 @@ def on_rank(rank, w13, w2, problems, order):
         stream = torch.cuda.Stream()
         with HOST, torch.cuda.stream(stream):
             group = Group(rank, RANKS)
-            layer = layer_over(LinkOfThreads, group)
+            layers = layers_over(LinkOfThreads, group)
             first = {}
             differences = 0
-            for number in order:
+            for count, number in enumerate(order):
+                THREAD.link.is_in_step = count < PROBLEMS  # These steps load the kernels that the loans lead to.
                 x, ids, weights, grad = problems[number][rank]
-                results = step(layer, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
+                results = step(layers, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
                 differences += count_differences(results, first.setdefault(number, results))
         with torch.cuda.stream(stream):
             return first, int(differences)
@@ -172,10 +206,14 @@ def main():
             "weight_gradient",
             "read_records",
             "send_rows",
+            "send_copies",
             "return_rows",
             "sum_rows",
         ):
             setattr(ops, name, delayed(getattr(ops, name)))
+        ops.send_rows = in_step(ops.send_rows)
+        ops.return_rows = in_step(ops.return_rows)
+    chunk.is_cheap_to_join = lambda experts: THREAD.link.rank % 2 == 1
     w13 = torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN, **BF16) * HIDDEN**-0.5
     w2 = torch.randn(EXPERTS, HIDDEN, INTERMEDIATE, **BF16) * INTERMEDIATE**-0.5
     problems = [[draw_tokens(random.choice(TOKEN_COUNTS), 0.5) for _ in range(RANKS)] for _ in range(PROBLEMS)]
@@ -183,7 +221,7 @@ def main():
     exact = []
     for by_rank in problems:
         x, ids, weights, grad = map(torch.cat, zip(*by_rank, strict=True))
-        exact.append(step(fused_experts, x, w13, w2, ids, weights, grad))
+        exact.append(step([fused_experts] * 2, x, w13, w2, ids, weights, grad))
     with HOST:
         load_every_kernel(w13, w2)
     torch.cuda.synchronize()

@@ -39,10 +39,11 @@ builder.options = dataclasses.replace(builder.options, debug=True, sanitize_over
 dist.init_process_group("gloo")
 group = dist.group.WORLD
 delays = random.Random(group.rank())
-for name in ("swap_messages", "send_rows", "return_rows", "await_peers"):
+for name in ("swap_messages", "send_rows", "send_copies", "return_rows", "await_peers"):
     setattr(triton_ops, name, delayed(getattr(triton_ops, name)))
 torch.manual_seed(0)
 CASES = [
+    ([3, 0, 5], 16, 4, torch.float16, (), dict(borrow=True)),
     ([3, 0, 5], 16, 7, torch.float16, (), {}),
     ([2, 9, 4], 136, 50, torch.float32, ("w13", "w2"), {}),  # A row has two pieces, and a section two experts.
     ([2, 3, 1], 16, 2, torch.float16, ("weights",), dict(chunks=2, fp8=True)),

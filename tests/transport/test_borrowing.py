@@ -1,5 +1,6 @@
 """Borrowing experts: it evens the load, and nothing else shows that it happened."""
 
+import copy
 import functools
 import itertools
 import random
@@ -12,7 +13,7 @@ from cases import DEVICE, FORMS, HALF, Problem, assert_close
 from memory import PeakMemory
 from pipeline.test_pipeline import in_phases
 from project.test_examples import PAGES
-from stand_ins import PeerThreadsOnTorch, StreamedThreads
+from stand_ins import LinkOfThreads, PeerThreadsOnTorch, StreamedThreads
 from torch.utils.checkpoint import checkpoint
 from transports import conform
 
@@ -48,6 +49,12 @@ def borrowing(name="all_to_all", **options):
     return functools.partial(KINDS[name], borrow=True, **options)
 
 
+@pytest.fixture(params=["apart", "joined"])
+def either_way(request, monkeypatch):
+    """A borrower runs its borrowed experts in GEMMs of their own, or in those of its own experts."""
+    monkeypatch.setattr("ep_moe.pipeline.chunk.is_cheap_to_join", lambda experts: request.param == "joined")
+
+
 def own_activation(pre):
     return pre[:, ::2].sin()
 
@@ -79,7 +86,7 @@ def owned_loads(problem, ranks):
     return tuple(Placement.contiguous(problem.num_experts, ranks).rank_loads(counts).tolist())
 
 
-@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.usefixtures("poisoned_memory", "either_way")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_calls_equal_the_oracle(seed):
     choose = random.Random(seed).choice
@@ -121,7 +128,7 @@ def test_the_triton_kernels(name, waves):
     assert_close(got, problem.exact(), HALF)
 
 
-@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.usefixtures("poisoned_memory", "either_way")
 @pytest.mark.parametrize("packing", [None, Mxfp4Weight, Fp8Weight, Nvfp4Weight, Int4Weight])
 @pytest.mark.parametrize(("name", "waves"), [("all_to_all", 1), ("streamed", 3), ("static", 2)])
 def test_lora_on_plain_and_packed_weights(name, waves, packing):
@@ -148,7 +155,7 @@ def test_lora_on_plain_and_packed_weights(name, waves, packing):
     assert_close(got, problem.solve(oracle, frozen=frozen), problem.dtype)
 
 
-@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.usefixtures("poisoned_memory", "either_way")
 @pytest.mark.parametrize("waves", [1, 3])
 @pytest.mark.parametrize("name", ["all_to_all", "streamed", "peer_memory"])
 def test_training_in_fp8(name, waves):
@@ -170,12 +177,32 @@ def test_dispatch_in_fp8(name):
     assert_close(solve(problem, [30] * 2, borrowing(name, fp8=True, waves=2))[0], want, problem.dtype)
 
 
+@pytest.mark.usefixtures("either_way")
 @every_kind
 def test_an_invariant_call_has_one_devices_bits(name):
     problem = uneven(18, 32, 16, 8, 2, torch.bfloat16, biased=True)
     got, computed = solve(problem, [7, 11], borrowing(name), invariant=True)
     assert computed == (18, 18)
     assert torch.equal(got["out"], problem.solve(fused_experts, backend="torch", invariant=True)["out"])
+    assert_close(got, problem.exact(), problem.dtype)
+
+
+@pytest.mark.usefixtures("poisoned_memory", "either_way")
+@pytest.mark.parametrize("form", ["biased", "gpt-oss"])
+@pytest.mark.parametrize(("ranks", "experts"), [(4, 8), (2, 22)])
+def test_the_choice_of_link_changes_no_bit(ranks, experts, form):
+    problem = uneven(ranks * 40, 16, 8, experts, 5, torch.bfloat16, **FORMS[form])
+    streamed, by_all_to_alls = (solve(problem, [40] * ranks, borrowing(name)) for name in ("streamed", "all_to_all"))
+    torch.testing.assert_close(streamed, by_all_to_alls, rtol=0, atol=0)
+
+
+def test_experts_go_by_all_to_alls_if_the_buffers_cannot_grow_for_them(monkeypatch):
+    problem = uneven(80, 16, 8, 8, 2)
+    grow = LinkOfThreads.grow
+    monkeypatch.setattr(LinkOfThreads, "grow", lambda link, needed: not needed.loan_bytes and grow(link, needed))
+    monkeypatch.setattr(LinkOfThreads, "send_copies", None)
+    got, computed = solve(problem, [40] * 2, borrowing("streamed"))
+    assert computed == (80, 80)
     assert_close(got, problem.exact(), problem.dtype)
 
 
@@ -288,7 +315,7 @@ def test_the_fullest_rank_needs_little_more_memory_if_all_tokens_take_one_ranks_
 def slow_ranks(monkeypatch):
     """On these, loans pay at the sizes of a test: from 257 tokens on."""
     machine = rule.Machine(flops=1e6, bytes_per_second=1e6, planning_seconds=0)
-    monkeypatch.setitem(rule.MACHINES, DEVICE, machine)
+    monkeypatch.setitem(rule.MACHINES, rule.kind_of(torch.empty(0, device=DEVICE).device), machine)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the sizes are those of CPU ranks")
@@ -325,9 +352,9 @@ def test_a_loan_must_save_more_than_its_copies_take():
     trained = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13], [w13]), 8, cpu)
     frozen = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13], []), 8, cpu)
     packed = rule.paying_terms(rule.ExpertSize(6 * 2**20, 2, [w13.to(torch.uint8)], []), 8, cpu)
-    assert trained.least_rows > frozen.least_rows > packed.least_rows
+    assert trained.limits.least_rows > frozen.limits.least_rows > packed.limits.least_rows
     machine = rule.MACHINES["cpu"]
-    assert trained.least_rows * 6 * 2**20 / machine.flops >= 3 * 4 * 2**20 / machine.bytes_per_second
+    assert trained.limits.least_rows * 6 * 2**20 / machine.flops >= 3 * 4 * 2**20 / machine.bytes_per_second
 
 
 @pytest.mark.usefixtures("slow_ranks")
@@ -377,6 +404,41 @@ def test_a_call_that_may_borrow_and_does_not_costs_one_more_collective(tokens, e
         return [spy.call_count for spy in spies.values()]
 
     assert simulate(on_rank, 2) == [[extra, 0, 0]] * 2
+
+
+@pytest.mark.usefixtures("slow_ranks")
+def test_streamed_calls_share_counts_only_while_the_load_is_uneven():
+    problem = uneven(600, 16, 8, 8, 2)
+    even_ids = torch.arange(600, device=DEVICE).view(300, 2) % 8
+
+    def on_rank(group):
+        tensors, transport = problem.share(group, 300, StreamedThreads)
+        gather = transport.handshake.gather = mock.Mock(wraps=transport.handshake.gather)
+
+        def call(ids):
+            """Whether it has shared counts, and whether this rank had about the mean load."""
+            gather.reset_mock()
+            before = transport.traffic.computed
+            expert_parallel(**problem.arguments(tensors | dict(ids=ids)), transport=transport, backend="torch")
+            return gather.called, abs(transport.traffic.computed - before - 600) < 60
+
+        for _ in range(2):
+            assert [call(tensors["ids"]) for _ in range(2)] == [(True, True)] * 2
+            assert [call(even_ids) for _ in range(18)] == [(True, True)] * 16 + [(False, True)] * 2
+
+    simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "kind"),
+    [([[1, 18, 18]] * 3, "nvlink"), ([[1, 12, 0]] * 3, "pcie"), ([[1]], "pcie"), (None, "pcie")],
+    ids=["a switch", "a bridge to one other GPU", "one visible GPU", "no answer"],
+)
+def test_the_kind_of_link_comes_from_the_hardware(matrix, kind, monkeypatch):
+    detect = mock.Mock(side_effect=None if matrix else RuntimeError)
+    detect.return_value.matrix = copy.deepcopy(matrix)
+    monkeypatch.setattr(torch._C._distributed_c10d, "_detect_dma_connectivity", detect)
+    assert rule.kind_of.__wrapped__(torch.device("cuda", 0)) == kind
 
 
 # Errors

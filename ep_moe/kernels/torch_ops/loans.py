@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.types import LoanTables
+from ep_moe.kernels.types import LoanLimits, LoanTables
 
 
 class _Loan(NamedTuple):
@@ -16,14 +16,11 @@ class _Loan(NamedTuple):
     end: int  # The borrower serves the slot's queue from the end of the next loan, or of the owner's part, up to here.
 
 
-def plan_loans(
-    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, deviations: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def plan_loans(tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits) -> tuple[Tensor, Tensor, Tensor]:
     """Even out each node's ranks. The arithmetic is in integers, so every rank and backend finds the same.
 
     A row of `counts [ranks, any]` starts with that rank's offsets for all `S` slots. It ends with a digest, and nothing
-    is lent unless all digests are equal. A loan moves at least `least_rows`. Its two ranks must differ by
-    `deviations` times the square root of the mean load, which is about what a load varies by under even routing.
+    is lent unless all digests are equal.
 
     Returns `loans [ranks, scratch]`, with the slot that each scratch slot copies, or -1. Then come the `entries` and
     the `cuts` for `choose_slots` on this `rank`, in whose numbers each rank's scratch slots follow its own.
@@ -40,7 +37,7 @@ def plan_loans(
     entries: list[tuple[int, int, int]] = []  # Each has its new slot, the slot of its queue, and its end in that.
     for first in range(0, len(counts), tables.ranks_per_node):
         node = range(first, first + tables.ranks_per_node)
-        loans = _even_out(kept, starts, node, scratch, least_rows, deviations) if is_agreed else []
+        loans = _even_out(kept, starts, node, scratch, limits) if is_agreed else []
         parts = [(slot + homes[slot] * scratch, slot, kept[slot]) for slot in range(starts[first], starts[node.stop])]
         for slot, borrower, scratch_slot, end in loans:
             table[borrower, scratch_slot] = slot
@@ -57,14 +54,15 @@ def plan_loans(
     return table.to(counts.device), new_slots.int(), cuts.int()
 
 
-def _even_out(
-    kept: list[int], starts: list[int], node: range, scratch: int, least_rows: int, deviations: int
-) -> list[_Loan]:
+def _even_out(kept: list[int], starts: list[int], node: range, scratch: int, limits: LoanLimits) -> list[_Loan]:
     """Move rows of the fullest rank's busiest expert to the emptiest rank, over and over. This lowers `kept`."""
     loads = {rank: sum(kept[starts[rank] : starts[rank + 1]]) for rank in node if starts[rank] < starts[rank + 1]}
     if not loads:
         return []
     mean = cdiv(sum(loads.values()), len(loads))
+    least_excess, least_rows, deviations = limits
+    if max(loads.values()) - mean < least_excess:
+        return []
     used = dict.fromkeys(loads, 0)
     loans = []
     while have_room := [rank for rank in loads if used[rank] < scratch]:

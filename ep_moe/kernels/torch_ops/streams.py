@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ep_moe.kernels.torch_ops.rows import sum_rows
-from ep_moe.kernels.types import SECTIONS, Departures, Grouping, Peers, Transfer, UnreducedRows
+from ep_moe.kernels.types import SECTIONS, Copies, Departures, Grouping, Peers, Transfer, UnreducedRows
 from ep_moe.kernels.types.streams import (
     ABSENT,
     ARRIVED,
+    COPIED,
+    EVERY_PEER,
     FIRST_ROW,
     FLAGS,
     MOST_PEERS,
@@ -44,7 +46,7 @@ def swap_messages(
     """Send each peer its row of `messages` and its `records`, both from `write_records`, and wait for theirs.
 
     They land in the half `number % 2` of its buffers. Records that exceed its capacity are left out. A message's last
-    `1 + MOST_PEERS` words are replaced by this rank's count of assignments, and its counts of rows for every rank.
+    `TAIL_WORDS` are replaced by this rank's counts of rows and of records for every rank.
     `on_host` gets the messages that arrived, with `ABSENT` for a rank whose message did not come within the `timeout`.
     Returns the `starts` of `Departures`, from counts for `experts` experts in each message.
     """
@@ -52,7 +54,7 @@ def swap_messages(
     half = number % 2
     row_counts = messages[:, header_words]
     record_counts = messages[:, header_words + 1]
-    totals = torch.cat([record_counts.sum(0, keepdim=True), pad(row_counts, (0, MOST_PEERS - ranks))])
+    totals = pad(torch.stack([row_counts, record_counts]), (0, MOST_PEERS - ranks)).flatten()
     starts = messages.new_zeros(ranks, START_WORDS)
     first = 0
     for peer, target in enumerate(peers.targets):
@@ -122,15 +124,25 @@ def return_rows(
         target.flags[RETURNED] = _flag_value(transfer.number, 0)
 
 
-def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True) -> None:
-    """Wait until every peer's `flag` has reached `count` for this transfer.
+def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) -> None:
+    """Write the `copies`, and then set every peer's `COPIED` to `count`. The transfer's `send_rows` must come first."""
+    for source, expert, peer, offset, size in copies.items:
+        peers.targets[peer].loans[offset : offset + size].view(source.dtype).copy_(source[expert].flatten())
+    for target in peers.targets:
+        target.flags[COPIED] = _flag_value(transfer.number, count)
+
+
+def await_peers(
+    peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True, among: int = EVERY_PEER
+) -> None:
+    """Wait until the `flag` of each peer in the set `among` has reached `count` for this transfer.
 
     After the timeout, fail and name the absent rank if it `must_arrive`. Otherwise go on.
     """
     peers.signals[TRANSFER] = transfer.number
     peers.signals[TIMEOUT] = int(transfer.timeout * 1e9)
     peers.signals[SECTION_SIZE] = transfer.section_size
-    absent = _await_flags(peers, flag, _flag_value(transfer.number, count), transfer.timeout)
+    absent = _await_flags(peers, flag, _flag_value(transfer.number, count), transfer.timeout, among)
     if absent and must_arrive:
         raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
 
@@ -145,9 +157,9 @@ def poll(find_absent: Callable[[], list[int]], timeout: float) -> list[int]:
     return absent
 
 
-def _await_flags(peers: Peers, flag: int, value: int, timeout: float) -> list[int]:
+def _await_flags(peers: Peers, flag: int, value: int, timeout: float, among: int = EVERY_PEER) -> list[int]:
     flags = peers.signals[flag : len(peers.targets) * FLAGS : FLAGS]
-    return poll(lambda: (flags < value).nonzero()[:, 0].tolist(), timeout)
+    return poll(lambda: [peer for peer, has in enumerate(flags.tolist()) if has < value and among >> peer & 1], timeout)
 
 
 def _flag_value(number: int, low: int) -> int:

@@ -1,6 +1,7 @@
 """The Triton kernels. Each function has a twin in `torch_ops`, which documents it. None syncs with the host."""
 
 from ep_moe.kernels.triton_ops.communication.barrier import assert_agreement, barrier
+from ep_moe.kernels.triton_ops.communication.copies import send_copies
 from ep_moe.kernels.triton_ops.communication.listed import send_listed, sum_listed
 from ep_moe.kernels.triton_ops.communication.messages import swap_messages
 from ep_moe.kernels.triton_ops.communication.records import read_records, write_records

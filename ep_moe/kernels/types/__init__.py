@@ -7,8 +7,8 @@ from ep_moe.kernels.types.fp8 import FP8_MIN_PEAK, Fp8Columns, Fp8Rows, Rows, So
 from ep_moe.kernels.types.gemm import RANK_MULTIPLE, Backpropagated, LowRank, TilePlan, Weight, split_gate_up
 from ep_moe.kernels.types.grouping import Grouping, UnreducedRows
 from ep_moe.kernels.types.hardware import Hardware
-from ep_moe.kernels.types.routing import LoanTables, SplitTables
-from ep_moe.kernels.types.streams import Buffers, Departures, Peers, Signals, Transfer
+from ep_moe.kernels.types.routing import LoanLimits, LoanTables, SplitTables
+from ep_moe.kernels.types.streams import Buffers, Copies, Copy, Departures, Peers, Signals, Transfer
 
 __all__ = [
     "BYTE_COUNTERS",
@@ -18,6 +18,8 @@ __all__ = [
     "SECTIONS",
     "Backpropagated",
     "Buffers",
+    "Copies",
+    "Copy",
     "Departures",
     "Flexpoint",
     "Fp8Columns",
@@ -26,6 +28,7 @@ __all__ = [
     "Hardware",
     "Inbox",
     "Listed",
+    "LoanLimits",
     "LoanTables",
     "LowRank",
     "Peers",

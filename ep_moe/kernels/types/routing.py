@@ -29,3 +29,18 @@ class LoanTables(NamedTuple):
     ranks_per_node: int
     most_on_a_rank: int
     scratch: int  # Each rank has this many scratch slots.
+
+
+class LoanLimits(NamedTuple):
+    """What a loan must gain. The defaults take every loan that evens the load.
+
+    Attributes:
+        least_excess: A node borrows only if its busiest rank has this many assignments more than its mean.
+        least_rows: A loan must move this many assignments.
+        deviations: The loads of its two ranks must differ by this many times the square root of the mean load, which
+            is about what a load varies by under even routing.
+    """
+
+    least_excess: int = 0
+    least_rows: int = 1
+    deviations: int = 0

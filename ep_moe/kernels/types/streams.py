@@ -1,8 +1,9 @@
 """What the kernels share that stream rows through peer memory while the GEMMs run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,13 +14,15 @@ MOST_PEERS = 32
 MOST_STREAMED_TOP_K = 32
 STREAMED_ROW_ALIGNMENT = 16  # A streamed row's bytes are a multiple of this.
 
-# A rank's signals are int64 words. They start with four flags for each peer, which only that peer writes. A flag only
+# A rank's signals are int64 words. They start with five flags for each peer, which only that peer writes. A flag only
 # grows: it has the number of a plan or a transfer in its high half, and the following in its low half.
 PLANNED = 0  # Nothing. The peer's message and records have arrived.
 READY = 1  # The row of the peer's buffer at which this rank may now write.
 ARRIVED = 2  # How many sections of the peer's rows have arrived.
 RETURNED = 3  # Nothing. All of the peer's results have arrived.
-FLAGS = 4
+COPIED = 4  # How many of the transfer's lists of `Copies` have arrived from the peer.
+FLAGS = 5
+EVERY_PEER = -1  # This is a set of peers, as bits.
 
 # `await_peers` leaves these three for the GEMMs that follow it.
 TRANSFER = MOST_PEERS * FLAGS
@@ -27,7 +30,7 @@ TIMEOUT = TRANSFER + 1  # This is in nanoseconds.
 SECTION_SIZE = TRANSFER + 2
 # A GEMM counts here how many values of each section's results it has stored.
 PROGRESS = TRANSFER + 16
-# A transfer's warps count here how many of them have finished: the return, and then each section for each peer.
+# A transfer's warps count here how many of them have finished: a whole launch, and then each section for each peer.
 TICKETS = PROGRESS + SECTIONS
 SIGNAL_WORDS = TICKETS + 16 + MOST_PEERS * SECTIONS
 
@@ -40,6 +43,8 @@ RECORD_WORDS = 4
 FIRST_ROW = SECTIONS + 1  # This is the row of this rank's buffer at which that peer's rows start.
 START_WORDS = FIRST_ROW + 1
 
+# A message ends with the sender's count of rows for every rank, and then with its count of records for every rank.
+TAIL_WORDS = 2 * MOST_PEERS
 ABSENT = -1  # This is the first word of the message of a rank that did not arrive.
 
 
@@ -52,6 +57,7 @@ class Buffers(NamedTuple):
     rows: Tensor  # These are the bytes of the rows that a dispatch brings.
     returned: Tensor  # These are the bytes of the rows that a combine brings.
     returned_weights: Tensor  # These are the fp32 gradients of the routing weights that come with them.
+    loans: Tensor  # These are the bytes of borrowed experts, and of lent experts' gradients.
 
 
 class Peers(NamedTuple):
@@ -69,6 +75,32 @@ class Departures(NamedTuple):
     records: Tensor  # [A, RECORD_WORDS] int32, sorted by slot
     starts: Tensor  # [ranks, START_WORDS] int32
     top_k: int
+
+
+class Copy(NamedTuple):
+    """One expert's part of a tensor, on its way to a peer's `loans`."""
+
+    source: Tensor  # [experts, ...], in which each expert is contiguous
+    expert: int
+    peer: int
+    offset: int  # This and the next are in bytes.
+    size: int
+
+
+class Copies(NamedTuple):
+    items: Sequence[Copy]
+    addresses: Tensor  # [len(items), 3] int64, each one's source, target and size
+
+    @classmethod
+    def of(cls, items: Sequence[Copy], peers: Peers) -> "Copies":
+        """The current stream brings the addresses to the device."""
+        targets = [target.loans.data_ptr() for target in peers.targets]
+        rows = [
+            (source.data_ptr() + expert * source.stride(0) * source.itemsize, targets[peer] + offset, size)
+            for source, expert, peer, offset, size in items
+        ]
+        addresses = torch.from_numpy(np.array(rows, dtype=np.int64))
+        return cls(items, addresses.to(peers.signals.device, non_blocking=True))
 
 
 class Transfer(NamedTuple):

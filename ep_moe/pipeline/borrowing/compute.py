@@ -40,7 +40,7 @@ class WithLoans(FusedCompute):
         self.courier = courier
         self.dtype = dtype
         self.own_count = experts.w2.shape[0]
-        self.borrowed_count = 0 if courier is None else len(courier.sources)
+        self.borrowed_count = 0 if courier is None else courier.borrowed_count
         self._experts = experts
         self._arrival = None if courier is None else courier.lend(experts.present_tensors())
         self._borrowed: ExpertWeights | None = None
@@ -171,7 +171,8 @@ class _BackwardWithLoans(Backward):
             return self.own.up_gradients(own_tiles, grad)
         repayment = courier.repay(self.trained, self._borrowed_gradients(tiles, grad))
         gradients = self.own.up_gradients(own_tiles, grad)
-        repayment.wait().add_to(_not_none(gradients))
+        add_repayment = repayment.wait()
+        add_repayment(not_none(gradients))
         return gradients
 
     def _borrowed_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor]:
@@ -179,8 +180,8 @@ class _BackwardWithLoans(Backward):
         self.borrowed = None
         if borrowed is None:
             return []
-        return _not_none(borrowed.up_gradients(self.loans.borrowed_tiles(self.ops, tiles), grad))
+        return not_none(borrowed.up_gradients(self.loans.borrowed_tiles(self.ops, tiles), grad))
 
 
-def _not_none(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def not_none(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]

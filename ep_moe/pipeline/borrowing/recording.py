@@ -41,5 +41,6 @@ class _Joined(torch.autograd.Function):
         trained = [grad for grad in own_grads if grad is not None]
         if ctx.courier is not None and trained:
             borrowed = [grad[ctx.own_count :] for grad in grads if grad is not None]
-            ctx.courier.repay(trained, borrowed).wait().add_to(trained)
+            add_repayment = ctx.courier.repay(trained, borrowed).wait()
+            add_repayment(trained)
         return None, None, *own_grads

@@ -60,7 +60,7 @@ class Borrower:
         device = ids.device
         starts = constant(slots.starts, device)
         tables = LoanTables(starts, slots.homes[device], self.ranks_per_node, slots.most_on_a_rank, self.scratch)
-        loans, entries, cuts = ops.plan_loans(tables, counts, slots.rank, terms.least_rows, terms.deviations)
+        loans, entries, cuts = ops.plan_loans(tables, counts, slots.rank, terms.limits)
         return ops.choose_slots(entries, loans.numel(), ids, positions, cuts), loans
 
 

@@ -1,5 +1,6 @@
 """When a loan pays. The rule reads sizes and never a clock, because a loan moves the last bits and runs must repeat."""
 
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.types import LoanLimits
+
 
 class Machine(NamedTuple):
     """A kind of rank, and of the link between two of them."""
@@ -15,12 +18,18 @@ class Machine(NamedTuple):
     flops: float
     bytes_per_second: float
     planning_seconds: float  # Sharing the counts and planning the loans take this long, even if nothing is lent.
+    lending_seconds: float = 0  # A call with any loan takes this much longer, mostly for its further launches.
 
 
-# "auto" borrows only on the kinds of device whose figures have been measured. A CPU rank is one core, over gloo.
-MACHINES = {"cpu": Machine(flops=80e9, bytes_per_second=1e9, planning_seconds=3e-3)}
+# A CPU rank is one core, over gloo. Every GPU counts as an H100, since a slower one gains more from a loan.
+MACHINES = {
+    "cpu": Machine(flops=80e9, bytes_per_second=1e9, planning_seconds=3e-3),
+    "nvlink": Machine(flops=600e12, bytes_per_second=370e9, planning_seconds=40e-6, lending_seconds=1e-3),
+    "pcie": Machine(flops=600e12, bytes_per_second=25e9, planning_seconds=40e-6, lending_seconds=1e-3),
+}
 _PLANNING_SHARE = 0.02  # Planning may add this much to a call under even routing.
 _MOST_DECODED_TOKENS = 256  # A smaller batch takes as long as reading the weights, which a loan does not shorten.
+_MOST_ROWS = 2**31 - 1  # A limit travels as an int32.
 _DEVIATIONS = 7  # Under even routing, chance hardly ever sets two ranks this many standard deviations apart.
 
 
@@ -34,7 +43,7 @@ class ExpertSize(NamedTuple):
 
     @property
     def loan_bytes(self) -> int:
-        return self.copies * _bytes_per_expert(self.weights) + _bytes_per_expert(self.trained)
+        return self.copies * sum(map(bytes_per_expert, self.weights)) + sum(map(bytes_per_expert, self.trained))
 
 
 class Terms(NamedTuple):
@@ -42,41 +51,57 @@ class Terms(NamedTuple):
 
     Attributes:
         least_tokens: A call is balanced only if some rank has this many tokens in a chunk.
-        least_rows: A loan must move this many assignments.
-        deviations: The loads of its two ranks must differ by this many standard deviations of an even load.
-        digest: Of those, and of the weights' shapes and dtypes. Ranks whose digests differ lend nothing.
+        limits: What its loans must gain.
+        digest: Of the limits, and of the weights' shapes and dtypes. Ranks whose digests differ lend nothing.
     """
 
     least_tokens: int
-    least_rows: int
-    deviations: int
+    limits: LoanLimits
     digest: int
 
 
 def pays_on(device: torch.device) -> bool:
-    return device.type in MACHINES
+    return device.type in ("cpu", "cuda")
+
+
+@functools.cache
+def kind_of(device: torch.device) -> str:
+    """The key of `MACHINES`. A GPU has NVLink if that joins it to all the others that this process sees."""
+    if device.type == "cpu":
+        return "cpu"
+    try:  # torch has no public way to ask.
+        from torch._C import _autograd, _distributed_c10d
+
+        detect = _distributed_c10d._detect_dma_connectivity  # type: ignore[attr-defined]
+        links = detect(_autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
+    except (AttributeError, ImportError, IndexError, RuntimeError):
+        return "pcie"
+    del links[device.index]
+    return "nvlink" if links and all(links) else "pcie"
 
 
 def paying_terms(size: ExpertSize, top_k: int, device: torch.device) -> Terms:
     """Those of `borrow="auto"`: a loan must save more arithmetic than its copies take, even if nothing hides them."""
-    machine = MACHINES[device.type]
+    machine = MACHINES[kind_of(device)]
     row_seconds = max(size.flops_per_row, 1) / machine.flops
-    least_rows = math.ceil(size.loan_bytes / machine.bytes_per_second / row_seconds)
-    least_load = max(least_rows, machine.planning_seconds / _PLANNING_SHARE / row_seconds)
+    least_rows = max(math.ceil(size.loan_bytes / machine.bytes_per_second / row_seconds), 1)
+    least_excess = max(math.ceil(machine.lending_seconds / row_seconds), least_rows)
+    least_load = max(least_excess, machine.planning_seconds / _PLANNING_SHARE / row_seconds)
     least_tokens = max(math.ceil(least_load / top_k), _MOST_DECODED_TOKENS + 1)
-    return _with_digest(size, least_tokens, max(least_rows, 1), _DEVIATIONS)
+    limits = LoanLimits(min(least_excess, _MOST_ROWS), min(least_rows, _MOST_ROWS), _DEVIATIONS)
+    return _with_digest(size, least_tokens, limits)
 
 
 def free_terms(size: ExpertSize) -> Terms:
     """Those of `borrow=True`, which takes every loan that evens the load."""
-    return _with_digest(size, least_tokens=0, least_rows=1, deviations=0)
+    return _with_digest(size, 0, LoanLimits())
 
 
-def _with_digest(size: ExpertSize, least_tokens: int, least_rows: int, deviations: int) -> Terms:
+def _with_digest(size: ExpertSize, least_tokens: int, limits: LoanLimits) -> Terms:
     forms = [[(tuple(tensor.shape[1:]), tensor.dtype) for tensor in part] for part in (size.weights, size.trained)]
-    digest = zlib.crc32(repr((forms, least_rows, deviations)).encode()) % 2**31
-    return Terms(least_tokens, least_rows, deviations, digest)
+    digest = zlib.crc32(repr((forms, limits)).encode()) % 2**31
+    return Terms(least_tokens, limits, digest)
 
 
-def _bytes_per_expert(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in tensors)
+def bytes_per_expert(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[1:]) * tensor.itemsize

@@ -70,6 +70,7 @@ class StreamedExchange(Exchange):
         link.finish_exchange()
         link.transfers += 1
         self._transfer = Transfer(link.transfers, slots.section_size, link.sms, link.timeout, link.stream)
+        link.transfer = self._transfer
         departures = Departures(routes.records, routes.starts, plan.grouping.top_k)
         link.fork()
         link.ops.send_rows(rows, departures, link.peers, self._transfer)

@@ -1,8 +1,10 @@
 """One group's peer memory, and the stream on which its rows move. All layers share it."""
 
+import functools
 import logging
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,8 @@ from ep_moe.distributed.collective import gather_objects, timeout_of
 from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy
-from ep_moe.kernels.types import Buffers, Peers
-from ep_moe.kernels.types.streams import ABSENT
+from ep_moe.kernels.types import Buffers, Copies, Copy, Peers, Transfer
+from ep_moe.kernels.types.streams import ABSENT, COPIED
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import peer_access
 from ep_moe.transport.header import FIXED_WORDS, WORDS
@@ -35,11 +37,13 @@ class Link:
     Attributes:
         sms: The SMs that a transfer takes. The trial measures how many it needs.
         must_arrive: Whether a wait that times out ends the process. The trial goes on instead, and finds wrong rows.
+        transfer: The settings of the latest exchange.
         unfinished: What the current stream must wait for before the next exchange. It holds that exchange's tensors.
     """
 
     backend: Backend = "auto"  # The transfers use this backend, whichever the experts use.
     stream: torch.cuda.Stream | None = None
+    transfer: Transfer
     _main: torch.cuda.Stream
     sms = 16
     must_arrive = True
@@ -83,10 +87,12 @@ class Link:
             self._on_host,
         )
         stream.synchronize()
-        flags = self._messages[:, 0].tolist()
-        if ABSENT in flags:
-            raise RuntimeError(f"rank {flags.index(ABSENT)} did not arrive within {self.timeout:g} seconds")
         return self._messages, starts
+
+    def require_arrival(self, messages: list[list[int]]) -> None:
+        for rank, (flag, *_) in enumerate(messages):
+            if flag == ABSENT:
+                raise RuntimeError(f"rank {rank} did not arrive within {self.timeout:g} seconds")
 
     def received(self) -> tuple[Tensor, Tensor]:
         """The records and the messages of the latest plan."""
@@ -122,7 +128,7 @@ class Link:
         self.memory = mine
         self.peers = Peers(mine.signals, mine.messages, targets, addresses)
         self._halves = [(mine.records[:, half], mine.messages[:, half]) for half in range(2)]
-        self._views: dict[tuple[str, int, torch.dtype], Tensor] = {}
+        self._views: dict[tuple[object, ...], Tensor] = {}
 
     def rows(self, part: str, width: int, dtype: torch.dtype) -> Tensor:
         """That field of this rank's `Memory`, as all the rows that it can hold."""
@@ -133,6 +139,31 @@ class Link:
                 view = values[: len(values) // width * width].view(-1, width)
             self._views[part, width, dtype] = view
         return view
+
+    # Loans
+
+    def loan_view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor at that byte of this rank's `loans`."""
+        view = self._views.get((offset, shape, dtype))
+        if view is None:
+            with torch.inference_mode(False):
+                view = self.memory.loans[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            self._views[offset, shape, dtype] = view
+        return view
+
+    def send_copies(self, items: Sequence[Copy], count: int, senders: int) -> Pending[None]:
+        """Start the latest exchange's `count`-th list of copies. The wait is for them and for those of `senders`."""
+        copies = None
+        if items:
+            copies = Copies.of(items, self.peers)
+            self.fork()
+            self.ops.send_copies(copies, self.peers, self.transfer, count)
+            senders |= 1 << self.rank
+        return Pending(functools.partial(self._await_copies, self.transfer, count, senders, copies))
+
+    def _await_copies(self, transfer: Transfer, count: int, senders: int, in_flight: object) -> None:
+        if senders:
+            self.ops.await_peers(self.peers, transfer, COPIED, count, self.must_arrive, senders)
 
     # Streams
 

@@ -24,6 +24,7 @@ class Room(NamedTuple):
     arriving_bytes: int
     returning_bytes: int
     weight_bytes: int
+    loan_bytes: int = 0
 
     def holds(self, needed: "Room") -> bool:
         return all(map(int.__ge__, self, needed))
@@ -33,17 +34,18 @@ class Room(NamedTuple):
         sizes = []
         for size, its_need in zip(self, needed, strict=True):
             wanted = math.ceil(_HEADROOM * its_need)
-            sizes.append(size if wanted <= size else _aligned(max(wanted, math.ceil(_LEAST_GROWTH * size))))
+            sizes.append(size if wanted <= size else aligned(max(wanted, math.ceil(_LEAST_GROWTH * size))))
         return Room(*sizes)
 
     def part_bytes(self, ranks: int) -> list[int]:
         """The sizes of the fields of `Memory`."""
         messages = ranks * 2 * WORDS * 4
         records = ranks * 2 * self.records * RECORD_WORDS * 4
-        return [8 * SIGNAL_WORDS, messages, records, self.arriving_bytes, self.returning_bytes, self.weight_bytes]
+        rows = self.arriving_bytes, self.returning_bytes, self.weight_bytes
+        return [8 * SIGNAL_WORDS, messages, records, *rows, self.loan_bytes]
 
     def total_bytes(self, ranks: int) -> int:
-        return sum(map(_aligned, self.part_bytes(ranks)))
+        return sum(map(aligned, self.part_bytes(ranks)))
 
 
 LEAST_ROOM = Room(_ALIGNMENT, _ALIGNMENT, _ALIGNMENT, _ALIGNMENT)
@@ -58,6 +60,7 @@ class Memory(NamedTuple):
     rows: Tensor
     returned: Tensor
     returned_weights: Tensor
+    loans: Tensor
 
     @classmethod
     def divide(cls, buffer: Tensor, room: Room, ranks: int) -> "Memory":
@@ -65,7 +68,7 @@ class Memory(NamedTuple):
         start = 0
         for size in room.part_bytes(ranks):
             parts.append(buffer[start : start + size])
-            start += _aligned(size)
+            start += aligned(size)
         signals, messages, records, *rows = parts
         return cls(
             signals.view(torch.int64),
@@ -76,7 +79,8 @@ class Memory(NamedTuple):
 
     def written_by(self, rank: int) -> Buffers:
         flags = self.signals[rank * FLAGS : (rank + 1) * FLAGS]
-        return Buffers(flags, self.messages[rank], self.records[rank], self.rows, self.returned, self.returned_weights)
+        shared = self.rows, self.returned, self.returned_weights, self.loans
+        return Buffers(flags, self.messages[rank], self.records[rank], *shared)
 
     def fill_absent_flags(self) -> None:
         """A warp polls the flags of `MOST_PEERS` ranks. Those that the group lacks must never hold it up."""
@@ -92,5 +96,5 @@ def address_table(targets: Sequence[Buffers]) -> Tensor:
     return table
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return cdiv(size, _ALIGNMENT) * _ALIGNMENT

@@ -1,26 +1,44 @@
 """Planning a call over a link. The plan has the rows, the order and so the bits that `AllToAll`'s has."""
 
+import functools
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import fp8_row_layout
-from ep_moe.kernels.types.streams import MOST_PEERS, MOST_STREAMED_TOP_K, RECORD_WORDS, STREAMED_ROW_ALIGNMENT
+from ep_moe.kernels.types.streams import (
+    MOST_PEERS,
+    MOST_STREAMED_TOP_K,
+    RECORD_WORDS,
+    STREAMED_ROW_ALIGNMENT,
+    TAIL_WORDS,
+)
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import header
-from ep_moe.transport.all_to_all import EXPERT_COUNTS, RECORD_COUNT, ROW_COUNT, verify_headers
+from ep_moe.transport.all_to_all import EXPERT_COUNTS, verify_headers
 from ep_moe.transport.base import Plan
-from ep_moe.transport.header import FIXED_WORDS, WAVES_WORD, WORDS, Signature
+from ep_moe.transport.header import FIXED_WORDS, WAVES_WORD, WORDS, CountsWanted, Signature
 from ep_moe.transport.streaming.exchange import StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.memory import Room
 from ep_moe.transport.traffic import Traffic
 
-# `swap_messages` ends each message with these words.
-_ASSIGNMENTS = WORDS - MOST_PEERS - 1
-_ROWS_FOR_EACH = WORDS - MOST_PEERS
-_MOST_EXPERTS_ON_A_RANK = _ASSIGNMENTS - EXPERT_COUNTS
+_MOST_EXPERTS_ON_A_RANK = WORDS - TAIL_WORDS - EXPERT_COUNTS
 _RECORD_BYTES = RECORD_WORDS * torch.int32.itemsize
+
+
+class _Messages(NamedTuple):
+    """What the host needs of the messages. All ranks find the same."""
+
+    waves: int  # This is the least count that any rank has proposed.
+    least_excess: int  # This is the least that any rank has set, or else 0.
+    rows: Sequence[Sequence[int]]  # [receiver, sender]
+    records: Sequence[Sequence[int]]
 
 
 def can_stream(signature: Signature, slots: Slots) -> bool:
@@ -36,56 +54,81 @@ def can_stream(signature: Signature, slots: Slots) -> bool:
 def swap_headers(link: Link, slots: Slots, words: Tensor) -> list[list[int]]:
     """Only the headers. It pairs up with the other ranks' `plan_streams`."""
     messages, _ = link.swap_messages(words.repeat(link.ranks, 1), None, slots)
-    return messages.tolist()
+    headers = messages.tolist()
+    link.require_arrival(headers)
+    return headers
 
 
 def plan_streams(
     link: Link, slots: Slots, ids: Tensor, weights: Tensor, signature: Signature, traffic: Traffic
 ) -> Plan[StreamedRoutes] | None:
-    """None, on all ranks, if the buffers cannot grow to hold the call."""
+    """None, on all ranks, if the buffers cannot grow to hold the call. All raise `CountsWanted` if loans would pay."""
     ops = link.ops
     device = ids.device
+    rank = link.rank
     top_k = ids.shape[1]
     sent = ids.new_empty(link.ranks, WORDS, dtype=torch.int32)
     if slots.count < link.ranks * slots.most_on_a_rank:
         sent.zero_()  # No kernel writes the counts of the experts that a rank lacks.
     fixed_words = header.fixed_words(signature, device)
     positions, records = ops.write_records(ids, weights, slots.homes[device], fixed_words, sent, True)
-    messages, starts = link.swap_messages(sent, records, slots)  # This is the only host sync.
-    headers = messages[:, :FIXED_WORDS].tobytes()
-    if messages[0, 0] or headers != headers[: 4 * FIXED_WORDS] * link.ranks:
-        verify_headers(messages.tolist())
+    # The GPU idles from the sync until the first GEMM, so all that can be done before the sync is done here.
+    split_counts = np.empty((2, link.ranks), dtype=np.int64)
+    splits = torch.from_numpy(split_counts)
+    words, starts = link.swap_messages(sent, records, slots)  # This is the only host sync.
 
-    # Every rank has the counts of rows between all pairs of ranks.
-    row_counts = messages[:, _ROWS_FOR_EACH : _ROWS_FOR_EACH + link.ranks].tolist()
-    assignments_by_rank = messages[:, _ASSIGNMENTS].tolist()
-    needed = room_for(signature, top_k, row_counts, max(assignments_by_rank))
+    messages = _read_messages(link, words)
+    loads = list(map(sum, messages.records))
+    if messages.least_excess and max(loads) - cdiv(sum(loads), link.ranks) >= messages.least_excess:
+        raise CountsWanted
+    assignments_by_rank = list(map(sum, zip(*messages.records, strict=True)))
+    needed = room_for(signature, top_k, messages.rows, max(assignments_by_rank))
     if not link.room.holds(needed):
         if not link.grow(needed):
             return None
-        messages, starts = link.swap_messages(sent, records, slots)
+        words, starts = link.swap_messages(sent, records, slots)
+        _read_messages(link, words)
 
-    send = row_counts[link.rank]
-    receive = messages[:, ROW_COUNT].tolist()
-    records_received = messages[:, RECORD_COUNT].tolist()
-    assignments = assignments_by_rank[link.rank]
+    send = [to_peer[rank] for to_peer in messages.rows]
+    receive = messages.rows[rank]
+    split_counts[:] = send, receive
+    assignments = assignments_by_rank[rank]
     traffic.assignments += assignments
     traffic.rows += sum(send)
-    traffic.computed += sum(records_received)
-    traffic.bytes += (assignments - records_received[link.rank]) * _RECORD_BYTES
+    traffic.computed += loads[rank]
+    traffic.bytes += (assignments - messages.records[rank][rank]) * _RECORD_BYTES
 
-    places = ids.new_empty(sum(records_received), dtype=torch.int64)
+    places = ids.new_empty(loads[rank], dtype=torch.int64)
     grouping, weights = ops.read_records(*link.received(), FIXED_WORDS, slots.local_count, sum(receive), top_k, places)
-    splits = torch.from_numpy(np.array([send, receive], dtype=np.int64))
-    waves = torch.tensor(messages[:, WAVES_WORD].min(), device="cpu") if signature.waves > 1 else None
-    routes = StreamedRoutes(positions, splits, waves=waves, records=records[:assignments], starts=starts, places=places)
+    waves = torch.tensor(messages.waves, dtype=torch.int32, device="cpu") if signature.waves > 1 else None
+    routes = StreamedRoutes(positions, splits, waves=waves, records=records, starts=starts, places=places)
     return Plan(grouping, weights, routes)
 
 
-def room_for(signature: Signature, top_k: int, row_counts: list[list[int]], most_assignments: int) -> Room:
-    """It suits the backward too, whose rows may be wider than the forward's fp8."""
+def _read_messages(link: Link, words: np.ndarray) -> _Messages:
+    """Raises on all ranks if one has failed, or if their signatures differ."""
+    ranks = link.ranks
+    fields = zip(*_message_format(ranks).iter_unpack(words.data), strict=True)
+    flags, signatures, waves, excesses, steps, *counts = fields
+    if any(flags) or len(set(signatures)) > 1 or len(set(steps)) > 1:
+        headers = words.tolist()
+        link.require_arrival(headers)
+        verify_headers(headers)
+    return _Messages(min(waves), min(filter(None, excesses), default=0), counts[:ranks], counts[ranks:])
+
+
+@functools.cache
+def _message_format(ranks: int) -> struct.Struct:
+    """One unpacking takes a fraction of the time of a few calls of numpy."""
+    header_words = f"i {4 * (WAVES_WORD - 1)}s i i i"
+    counts = f"{ranks}i {4 * (MOST_PEERS - ranks)}x"
+    return struct.Struct(f"={header_words} {4 * (WORDS - FIXED_WORDS - TAIL_WORDS)}x {counts} {counts}")
+
+
+def room_for(signature: Signature, top_k: int, row_counts: Sequence[Sequence[int]], most_assignments: int) -> Room:
+    """For `row_counts [receiver, sender]`. It suits the backward too, whose rows may be wider than fp8's."""
     row_bytes = signature.hidden_size * signature.dtype.itemsize
     dispatched_bytes = max(row_bytes, fp8_row_layout(signature.hidden_size).row_bytes) if signature.fp8 else row_bytes
-    most_sent = max(map(sum, row_counts))
-    most_received = max(map(sum, zip(*row_counts, strict=True)))
+    most_received = max(map(sum, row_counts))
+    most_sent = max(map(sum, zip(*row_counts, strict=True)))
     return Room(most_assignments, most_received * dispatched_bytes, most_sent * row_bytes, most_sent * top_k * 4)

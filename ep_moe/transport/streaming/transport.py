@@ -14,8 +14,11 @@ from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.transport import header, wave_count
 from ep_moe.transport.all_to_all import AllToAll, ExactHandshake, verify_headers
 from ep_moe.transport.base import Plan
+from ep_moe.transport.borrowing.courier import Courier, list_loans
+from ep_moe.transport.borrowing.rule import ExpertSize
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.header import Signature
+from ep_moe.transport.streaming.courier import StreamedCourier
 from ep_moe.transport.streaming.exchange import StreamedExchange, StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.planning import can_stream, plan_streams, swap_headers
@@ -131,6 +134,21 @@ class StreamedAllToAll(AllToAll):
             return super().start_waves(ops, plan, rows, count)
         arrival = self.dispatch(ops, plan, rows, keep=True)
         return OneWave(plan.grouping, plan.weights, arrival, functools.partial(self.combine, ops, plan))
+
+    def sees_loads(self, signature: Signature, device: torch.device) -> bool:
+        return self.handshake.link_for(device) is not None and can_stream(signature, self.slots)
+
+    def courier(self, plan: Plan[Any], loans: Tensor, size: ExpertSize | None = None) -> Courier | None:
+        link = self.handshake.choice.link
+        if link is None or size is None or not plan.extras.is_streamed:
+            return super().courier(plan, loans)
+        assert self.borrower is not None
+        listed = list_loans(self.borrower, loans)
+        if not listed:
+            return None
+        courier = StreamedCourier(link, self.borrower, self.counter.on_host, listed, size)
+        has_room = link.room.holds(courier.room) or link.grow(courier.room)
+        return courier if has_room else super().courier(plan, loans)
 
     def _with_every_field(self, routes: StreamedRoutes) -> StreamedRoutes:
         """The tensors that `empty_plan` has promised."""

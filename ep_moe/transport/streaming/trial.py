@@ -148,8 +148,9 @@ class _Trial:
         """The checks must not grow the buffers, since a rank that has failed would not join that collective."""
         most_rows = torch.stack([plan.extras.splits[0] for plan in direct_plans]).amax(0).tolist()
         ids = rounds[0].ids
-        row_counts, assignments = zip(*self.link.gather((most_rows, ids.numel())), strict=True)
-        if not self.link.grow(room_for(self.signature, ids.shape[1], list(row_counts), max(assignments))):
+        by_sender, assignments = zip(*self.link.gather((most_rows, ids.numel())), strict=True)
+        row_counts = list(zip(*by_sender, strict=True))
+        if not self.link.grow(room_for(self.signature, ids.shape[1], row_counts, max(assignments))):
             raise NoPeerAccess("a GPU has no memory left for the buffers")
 
     def _probe_writes(self) -> None:

@@ -105,6 +105,16 @@ def store_word(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointers, values, mask)
 
 
+@triton.jit
+def store_byte(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if COMPILED:
+        STORE: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p st.global.u8 [$1], $2; mov.b32 $0, 0; }"
+        arguments = pointers, values.to(tl.int32), mask.to(tl.int32)
+        tl.inline_asm_elementwise(STORE, "=r,l,r,r", arguments, tl.int32, False, 1)
+    else:
+        tl.store(pointers, values, mask)
+
+
 # CUDA promises atomics on a peer's memory only over NVLink. Ordered stores and loads work over PCIe too.
 
 

@@ -8,6 +8,7 @@ from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.communication import lanes
 from ep_moe.kernels.triton_ops.communication.signals import (
     ABSENT,
+    EVERY_PEER,
     FIRST_ROW,
     MESSAGE,
     MOST_PEERS,
@@ -16,6 +17,7 @@ from ep_moe.kernels.triton_ops.communication.signals import (
     RECORDS,
     SECTIONS,
     START_WORDS,
+    TAIL_WORDS,
     await_flags,
     flag_value,
     flags_at,
@@ -90,12 +92,12 @@ def _swap_messages(
     row_counts = tl.load(messages + rank * WORDS + HEADER, rank < RANKS, 0)
     record_counts = tl.load(messages + rank * WORDS + HEADER + 1, rank < RANKS, 0)
 
-    TOTAL: tl.constexpr = WORDS - MOST_PEERS - 1
+    TAIL: tl.constexpr = WORDS - TAIL_WORDS
     message = messages + peer * WORDS
     target = tl.load(addresses + MESSAGE * MOST_PEERS + peer).to(tl.pointer_type(tl.int32)) + half * WORDS
-    tl.store(target + word, tl.load(message + word, word < TOTAL), word < TOTAL)
-    tl.store(target + TOTAL, tl.sum(record_counts))
-    tl.store(target + TOTAL + 1 + rank, row_counts)
+    tl.store(target + word, tl.load(message + word, word < TAIL), word < TAIL)
+    tl.store(target + TAIL + rank, row_counts)
+    tl.store(target + TAIL + MOST_PEERS + rank, record_counts)
     if records is not None:
         first = tl.sum(tl.where(rank < peer, record_counts, 0))
         _write_section_starts(starts + peer * START_WORDS, first, message + HEADER + 2, section_size, EXPERTS)
@@ -109,7 +111,7 @@ def _swap_messages(
     lanes.store_release(flags_at(addresses, peer) + PLANNED, flag_value(number, 0), is_one_thread)
 
     if peer == RANKS - 1:
-        absent = await_flags(signals, PLANNED, flag_value(number, 0), timeout)
+        absent = await_flags(signals, PLANNED, flag_value(number, 0), timeout, EVERY_PEER)
         received += half * WORDS
         for source in tl.range(RANKS, loop_unroll_factor=8):
             words = tl.load(received + source * 2 * WORDS + word, word < WORDS, volatile=True)

@@ -19,6 +19,8 @@ PLANNED = tl.constexpr(streams.PLANNED)
 READY = tl.constexpr(streams.READY)
 ARRIVED = tl.constexpr(streams.ARRIVED)
 RETURNED = tl.constexpr(streams.RETURNED)
+COPIED = tl.constexpr(streams.COPIED)
+EVERY_PEER = tl.constexpr(streams.EVERY_PEER)
 FLAGS = tl.constexpr(streams.FLAGS)
 TRANSFER = tl.constexpr(streams.TRANSFER)
 TIMEOUT = tl.constexpr(streams.TIMEOUT)
@@ -30,6 +32,7 @@ PLACE = tl.constexpr(streams.PLACE)
 RECORD_WORDS = tl.constexpr(streams.RECORD_WORDS)
 FIRST_ROW = tl.constexpr(streams.FIRST_ROW)
 START_WORDS = tl.constexpr(streams.START_WORDS)
+TAIL_WORDS = tl.constexpr(streams.TAIL_WORDS)
 ABSENT = tl.constexpr(streams.ABSENT)
 
 # These are the rows of `Peers.addresses`.
@@ -40,7 +43,9 @@ RETURNED_ROWS = tl.constexpr(Buffers._fields.index("returned"))
 RETURNED_WEIGHTS = tl.constexpr(Buffers._fields.index("returned_weights"))
 
 
-def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True) -> None:
+def await_peers(
+    peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True, among: int = streams.EVERY_PEER
+) -> None:
     signals = peers.signals
     launch(
         _await_peers,
@@ -53,6 +58,7 @@ def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, must_ar
         flag,
         count,
         int(must_arrive),
+        among,
         len(peers.targets),
         num_warps=1,
         **WITH_ASSERTS,
@@ -86,23 +92,25 @@ def flags_at(addresses: tl.tensor, peer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_flags(signals: tl.tensor, flag: tl.tensor, value: tl.tensor, timeout: tl.tensor) -> tl.tensor:
-    """Wait until every peer's `flag` has reached `value`, or for the timeout. Returns the set of those that have not.
+def await_flags(
+    signals: tl.tensor, flag: tl.tensor, value: tl.tensor, timeout: tl.tensor, among: tl.tensor
+) -> tl.tensor:
+    """Wait until the `flag` of the peers `among` a set has reached `value`, or for the timeout. Returns the absent.
 
     The flags of the peers that a group lacks are at their largest value.
     """
     pointers = signals + lanes.my_lane() * FLAGS + flag
     polls = 0
     start = lanes.nanoseconds(polls)
-    absent = lanes.lanes_with(lanes.load_acquire(pointers) < value)
+    absent = lanes.lanes_with(lanes.load_acquire(pointers) < value) & among
     while (absent != 0) & ~lanes.is_overdue(start, polls, timeout):
         polls += 1
-        absent = lanes.lanes_with(lanes.load_acquire(pointers) < value)
+        absent = lanes.lanes_with(lanes.load_acquire(pointers) < value) & among
     lanes.converge()
     return absent
 
 
-@triton.jit(do_not_specialize=["number", "timeout", "section_size", "flag", "count", "must_arrive"])
+@triton.jit(do_not_specialize=["number", "timeout", "section_size", "flag", "count", "must_arrive", "among"])
 def _await_peers(
     signals: tl.tensor,
     number: tl.tensor,
@@ -111,13 +119,14 @@ def _await_peers(
     flag: tl.tensor,
     count: tl.tensor,
     must_arrive: tl.tensor,
+    among: tl.tensor,
     RANKS: tl.constexpr,
 ) -> None:
     await_previous_kernel()  # The next kernel is not admitted early, since it would hold the SMs while this one waits.
     tl.store(signals + TRANSFER, number)
     tl.store(signals + TIMEOUT, timeout)
     tl.store(signals + SECTION_SIZE, section_size)
-    absent = await_flags(signals, flag, flag_value(number, count), timeout)
+    absent = await_flags(signals, flag, flag_value(number, count), timeout, among.to(tl.int32))
     if (absent != 0) & (must_arrive != 0):
         for rank in tl.static_range(RANKS):
             complain_if(lanes.first_of(absent) == rank, rank, "did not arrive within the timeout")

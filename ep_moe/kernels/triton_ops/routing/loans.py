@@ -6,14 +6,12 @@ from torch import Tensor
 
 from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch
-from ep_moe.kernels.types import LoanTables
+from ep_moe.kernels.types import LoanLimits, LoanTables
 
 _HUGE = tl.constexpr(2**60)
 
 
-def plan_loans(
-    tables: LoanTables, counts: Tensor, rank: int, least_rows: int, deviations: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def plan_loans(tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits) -> tuple[Tensor, Tensor, Tensor]:
     ranks, words = counts.shape
     loans = counts.new_empty(ranks, tables.scratch)
     entries = counts.new_empty(tables.homes.shape[1] + loans.numel())
@@ -29,8 +27,7 @@ def plan_loans(
         entries,
         cuts,
         rank,
-        least_rows,
-        deviations,
+        *limits,
         ranks,
         words,
         tables.ranks_per_node,
@@ -40,7 +37,7 @@ def plan_loans(
     return loans, entries, cuts
 
 
-@triton.jit(do_not_specialize=["me", "least_rows", "deviations"])
+@triton.jit(do_not_specialize=["me", "least_excess", "least_rows", "deviations"])
 def _plan_loans(
     starts: tl.tensor,
     homes: tl.tensor,
@@ -49,6 +46,7 @@ def _plan_loans(
     entries: tl.tensor,
     cuts: tl.tensor,
     me: tl.tensor,
+    least_excess: tl.tensor,
     least_rows: tl.tensor,
     deviations: tl.tensor,
     RANKS: tl.constexpr,
@@ -92,7 +90,7 @@ def _plan_loans(
     lent_entry = tl.zeros(lane.shape, tl.int32)
     own_entry = slot + first_rank * SCRATCH
     used = tl.zeros(member.shape, tl.int32)
-    goes_on = disagreements == 0
+    goes_on = (disagreements == 0) & (tl.max(load) - mean >= least_excess)
     while goes_on:
         most, lender = _largest(tl.where(has_slots, load, -1), member)
         negated_fewest, borrower = _largest(tl.where(has_slots & (used < SCRATCH), -load, -_HUGE), member)

@@ -1,0 +1,95 @@
+"""Running a rank's own experts and its borrowed ones in the same GEMMs, on a copy that has both.
+
+That halves a borrower's launches, which take longer than copying small experts does.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
+from ep_moe.experts.weights import ExpertWeights, Needs
+from ep_moe.kernels import Kernels
+from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
+from ep_moe.pipeline.borrowing.compute import not_none
+from ep_moe.transport.borrowing.courier import Courier, copyable, is_transposed
+
+_MOST_JOINED_BYTES = 2**26  # An H100 copies this much in about 50 µs.
+
+
+def is_cheap_to_join(experts: ExpertWeights) -> bool:
+    """On a CPU, a launch costs next to nothing."""
+    tensors = experts.present_tensors()
+    return tensors[0].is_cuda and sum([tensor.nbytes for tensor in tensors]) <= _MOST_JOINED_BYTES
+
+
+class Joined(FusedCompute):
+    """One pass of `part` on a borrower with that many `slots`. Building it starts to lend the `experts`."""
+
+    def __init__(self, part: FusedCompute, courier: Courier, experts: ExpertWeights, slots: int) -> None:
+        self.part = part
+        self.courier = courier
+        self._slots = slots
+        self._own = experts.present_tensors()
+        self._arrival = courier.lend(self._own)
+        self._for_forward: ExpertWeights | None = None
+
+    def forward(
+        self,
+        ops: Kernels,
+        experts: ExpertWeights,
+        tiles: TilePlan,
+        rows: Rows,
+        weights: Tensor,
+        save: bool,
+        earlier: Results,
+    ) -> Results:
+        if self._for_forward is None:
+            self._for_forward = self.part.for_forward(ops, self._join(experts))
+        return self.part.forward(ops, self._for_forward, tiles, rows, weights, save, earlier)
+
+    def backward(self, ops: Kernels, experts: ExpertWeights, saved: Saved, weights: Tensor, needs: Needs) -> Backward:
+        steps = self.part.backward(ops, self._join(experts), saved, weights, needs)
+        return _JoinedBackward(steps, self.courier, experts.trained_tensors(needs))
+
+    def _join(self, experts: ExpertWeights) -> ExpertWeights:
+        pairs = zip(self._own, self._arrival.wait(), strict=True)
+        return experts.with_tensors([_joined(own, borrowed, self._slots) for own, borrowed in pairs])
+
+
+def _joined(own: Tensor, borrowed: Tensor, slots: int) -> Tensor:
+    """A slot that has no loan gets any valid expert."""
+    if is_transposed(own):
+        return _joined(own.mT, borrowed.mT, slots).mT
+    if own.itemsize == 1 and own.is_floating_point():
+        return _joined(copyable(own), copyable(borrowed), slots).view(own.dtype)
+    filler = borrowed if borrowed.shape[0] == 1 else borrowed[:1]
+    return torch.cat([own, borrowed, *[filler] * (slots - own.shape[0] - borrowed.shape[0])])
+
+
+class _JoinedBackward(Backward):
+    def __init__(self, steps: Backward, courier: Courier, trained: Sequence[Tensor]) -> None:
+        self.steps = steps
+        self.courier = courier
+        self.trained = trained
+
+    def through_activation(self, tiles: TilePlan, grad: Rows) -> None:
+        self.steps.through_activation(tiles, grad)
+
+    def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
+        return self.steps.down_gradients(tiles, grad)
+
+    def input_gradient(self, tiles: TilePlan, earlier: UnreducedRows | None) -> UnreducedRows:
+        return self.steps.input_gradient(tiles, earlier)
+
+    def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
+        joined = self.steps.up_gradients(tiles, grad)
+        if not self.trained:
+            return joined
+        own_count = self.trained[0].shape[0]
+        repayment = self.courier.repay(self.trained, [gradient[own_count:] for gradient in not_none(joined)])
+        gradients = [None if gradient is None else gradient[:own_count] for gradient in joined]
+        add_repayment = repayment.wait()
+        add_repayment(not_none(gradients))
+        return gradients
