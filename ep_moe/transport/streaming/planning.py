@@ -33,12 +33,14 @@ _RECORD_BYTES = RECORD_WORDS * torch.int32.itemsize
 
 
 class _Messages(NamedTuple):
-    """What the host needs of the messages. All ranks find the same."""
+    """What the host needs of the messages. All ranks find the same, but for the last two."""
 
     waves: int  # This is the least count that any rank has proposed.
     least_excess: int  # This is the least that any rank has set, or else 0.
     rows: Sequence[Sequence[int]]  # [receiver, sender]
     records: Sequence[Sequence[int]]
+    rows_received: Sequence[int]  # [sender]
+    records_received: Sequence[int]
 
 
 def can_stream(signature: Signature, slots: Slots) -> bool:
@@ -90,15 +92,16 @@ def plan_streams(
         _read_messages(link, words)
 
     send = [to_peer[rank] for to_peer in messages.rows]
-    receive = messages.rows[rank]
+    receive = messages.rows_received
+    computed = sum(messages.records_received)
     split_counts[:] = send, receive
     assignments = assignments_by_rank[rank]
     traffic.assignments += assignments
     traffic.rows += sum(send)
-    traffic.computed += loads[rank]
-    traffic.bytes += (assignments - messages.records[rank][rank]) * _RECORD_BYTES
+    traffic.computed += computed
+    traffic.bytes += (assignments - messages.records_received[rank]) * _RECORD_BYTES
 
-    places = ids.new_empty(loads[rank], dtype=torch.int64)
+    places = ids.new_empty(computed, dtype=torch.int64)
     grouping, weights = ops.read_records(*link.received(), FIXED_WORDS, slots.local_count, sum(receive), top_k, places)
     waves = torch.tensor(messages.waves, dtype=torch.int32, device="cpu") if signature.waves > 1 else None
     routes = StreamedRoutes(positions, splits, waves=waves, records=records, starts=starts, places=places)
@@ -109,12 +112,13 @@ def _read_messages(link: Link, words: np.ndarray) -> _Messages:
     """Raises on all ranks if one has failed, or if their signatures differ."""
     ranks = link.ranks
     fields = zip(*_message_format(ranks).iter_unpack(words.data), strict=True)
-    flags, signatures, waves, excesses, steps, *counts = fields
+    flags, signatures, waves, excesses, steps, rows, records, *counts = fields
     if any(flags) or len(set(signatures)) > 1 or len(set(steps)) > 1:
         headers = words.tolist()
         link.require_arrival(headers)
         verify_headers(headers)
-    return _Messages(min(waves), min(filter(None, excesses), default=0), counts[:ranks], counts[ranks:])
+    least_excess = min(filter(None, excesses), default=0)
+    return _Messages(min(waves), least_excess, counts[:ranks], counts[ranks:], rows, records)
 
 
 @functools.cache
@@ -122,7 +126,7 @@ def _message_format(ranks: int) -> struct.Struct:
     """One unpacking takes a fraction of the time of a few calls of numpy."""
     header_words = f"i {4 * (WAVES_WORD - 1)}s i i i"
     counts = f"{ranks}i {4 * (MOST_PEERS - ranks)}x"
-    return struct.Struct(f"={header_words} {4 * (WORDS - FIXED_WORDS - TAIL_WORDS)}x {counts} {counts}")
+    return struct.Struct(f"={header_words} i i {4 * _MOST_EXPERTS_ON_A_RANK}x {counts} {counts}")
 
 
 def room_for(signature: Signature, top_k: int, row_counts: Sequence[Sequence[int]], most_assignments: int) -> Room:
