@@ -4,19 +4,20 @@ python benchmarks/vllm_engine.py
 python benchmarks/vllm_engine.py --ranks 2 --experts triton ep_moe
 
 "triton" is vLLM's Triton kernel, and "auto" its own first choice, which on Hopper is FlashInfer's if that is installed.
-Each engine runs in a process of its own, one after another.
+The engines start side by side, in processes of their own. They then take turns, since both the host and the GPU drift.
 """
 
 import argparse
-import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import zlib
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from transformers import Qwen3MoeConfig
 EXPERTS = "triton", "auto", "ep_moe"
 BATCHES = 1, 16, 128
 PROMPT_LENGTH = 256
+CACHE_BYTES = 2**30
 VOCABULARY = 8192  # The real one would make the output layer weigh more than it does among 48 layers.
 
 
@@ -55,21 +57,38 @@ def fill_weights(model: torch.nn.Module) -> None:
             weight.data.normal_(std=1 if "embed" in name else weight.shape[-1] ** -0.5, generator=generator)
 
 
-def measure(args: argparse.Namespace) -> None:
-    """Runs one engine. The first rank writes the seconds of each kind of step, and some logprobs to compare."""
+class Request(NamedTuple):
+    batch: int
+    length: int
+    tokens: int
+
+
+class Reply(NamedTuple):
+    seconds: float
+    logprobs: list[float | None]
+
+
+def serve(experts: str, rank: int, folder: Path, args: argparse.Namespace, parent: Connection) -> None:
+    """One rank of an engine. It answers the parent's requests until it is killed."""
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to the standard output.
+    os.environ.update(EP_MOE_VLLM=str(int(experts == "ep_moe")), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(args.ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     import vllm
     from vllm.platforms import current_platform
 
-    rank = int(os.environ["RANK"])
     if torch.cuda.is_available():
         torch.cuda.set_device(rank)
-    store = f"file://{args.folder}/{args.one}.store"  # torch's default store would listen on every interface.
+    store = f"file://{folder}/{experts}.store"  # torch's default store would listen on every interface.
     dist.init_process_group(current_platform.dist_backend, store, rank=rank, world_size=args.ranks)
     graphs = dict(cudagraph_capture_sizes=list(BATCHES))
     if not args.compile:
         graphs |= dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY")
+    kernels = dict(moe_backend="triton" if experts == "triton" else "auto")
+    if experts != "auto":  # Only FlashInfer's kernels need these.
+        kernels |= dict(enable_flashinfer_autotune=False, enable_cutedsl_warmup=False, enable_jit_warmup=False)
     engine = vllm.LLM(
-        str(args.folder),
+        str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
         distributed_executor_backend="external_launcher",
@@ -79,62 +98,79 @@ def measure(args: argparse.Namespace) -> None:
         max_num_seqs=max(BATCHES),
         max_num_batched_tokens=args.prefill,
         enable_prefix_caching=False,
-        gpu_memory_utilization=0.5,
+        gpu_memory_utilization=0.15,
+        kv_cache_memory_bytes=CACHE_BYTES,
         compilation_config=graphs,
-        moe_backend="triton" if args.one == "triton" else "auto",
+        kernel_config=kernels,
     )
     engine.apply_model(fill_weights)
     generator = torch.Generator().manual_seed(rank)
-
-    def generate(batch: int, length: int, tokens: int, **options: int) -> tuple[float, list]:
+    while True:
+        (batch, length, tokens), options = parent.recv()
         prompts = torch.randint(VOCABULARY, (batch, length), generator=generator).tolist()
         sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
         start = time.perf_counter()
         results = engine.generate([dict(prompt_token_ids=prompt) for prompt in prompts], sampling, use_tqdm=False)
-        return time.perf_counter() - start, [result.outputs[0] for result in results]
+        seconds = time.perf_counter() - start
+        parent.send(Reply(seconds, [result.outputs[0].cumulative_logprob for result in results]))
 
-    def median_seconds(batch: int, length: int, tokens: int) -> float:
-        generate(batch, length, tokens)
-        return statistics.median(generate(batch, length, tokens)[0] for _ in range(args.repeats))
 
-    _, completions = generate(16, 8, 1, logprobs=0)
-    logprobs = [completion.cumulative_logprob for completion in completions]
+class Engine:
+    def __init__(self, experts: str, folder: Path, args: argparse.Namespace) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self.processes = []
+        self.pipes = []
+        for rank in range(args.ranks):
+            ours, theirs = spawn.Pipe()
+            self.processes.append(spawn.Process(target=serve, args=(experts, rank, folder, args, theirs)))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()  # Otherwise a rank's end would go unnoticed.
+
+    def generate(self, request: Request, **options: int) -> Reply:
+        """The first rank's. Raises if a rank has ended."""
+        for pipe in self.pipes:
+            pipe.send((request, options))
+        first, *_ = [pipe.recv() for pipe in self.pipes]
+        return first
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+
+
+def time_steps(engines: dict[str, Engine], args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """For each kind of step, each engine's median seconds."""
+
+    def medians(request: Request) -> dict[str, float]:
+        turns = range(1 + args.repeats)
+        _, *rounds = [{name: engine.generate(request).seconds for name, engine in engines.items()} for _ in turns]
+        return {name: statistics.median(found[name] for found in rounds) for name in engines}
+
     seconds = {}
     for batch in args.batches:  # The difference leaves out the prefill and the requests' set-up.
-        decoding = median_seconds(batch, 8, 2 + args.steps) - median_seconds(batch, 8, 2)
-        seconds[f"Decoding {batch}"] = decoding / args.steps
-    seconds[f"Prefill of {args.prefill}"] = median_seconds(args.prefill // PROMPT_LENGTH, PROMPT_LENGTH, 1)
-    if rank == 0:
-        (args.folder / f"{args.one}.result").write_text(json.dumps(dict(seconds=seconds, logprobs=logprobs)))
+        long = medians(Request(batch, 8, 2 + args.steps))
+        short = medians(Request(batch, 8, 2))
+        seconds[f"Decoding {batch}"] = {name: (long[name] - short[name]) / args.steps for name in engines}
+    seconds[f"Prefill of {args.prefill}"] = medians(Request(args.prefill // PROMPT_LENGTH, PROMPT_LENGTH, 1))
+    return seconds
 
 
-def run_engine(experts: str, ranks: int, folder: Path) -> bool:
-    """Starts this program again for each rank. Returns whether all succeeded."""
-    command = [sys.executable, *sys.argv, f"--one={experts}", f"--folder={folder}"]
-    variables = dict(EP_MOE_VLLM=str(int(experts == "ep_moe")), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    variables |= dict(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    places = [dict(RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(ranks)]
-    processes = [subprocess.Popen(command, env=os.environ | variables | place, stdout=sys.stderr) for place in places]
-    codes = [process.wait() for process in processes]
-    return not any(codes)
-
-
-def compare(args: argparse.Namespace, folder: Path) -> None:
-    write_config(folder, args)
-    results = {}
-    for experts in args.experts:
-        if run_engine(experts, args.ranks, folder):
-            results[experts] = json.loads((folder / f"{experts}.result").read_text())
-        else:
-            print(f"The engine with {experts} failed, and was not timed")
-    if "ep_moe" not in results:
+def compare(engines: dict[str, Engine], args: argparse.Namespace) -> None:
+    logprobs = {}
+    for name, engine in engines.items():
+        try:
+            logprobs[name] = torch.tensor(engine.generate(Request(16, 8, 1), logprobs=0).logprobs)
+        except (EOFError, ConnectionError):
+            print(f"The engine with {name} failed, and was not timed")
+    if "ep_moe" not in logprobs:
         sys.exit("There are no times of ours to compare with")
-    ours = results.pop("ep_moe")
-    for step, seconds in ours["seconds"].items():
-        speed_ups = [f"{theirs['seconds'][step] / seconds:.2f} over {name}" for name, theirs in results.items()]
-        print(", ".join([f"{step}: {1e3 * seconds:.3f} ms", *speed_ups]))
-    for name, theirs in results.items():
-        gap = (torch.tensor(ours["logprobs"]) - torch.tensor(theirs["logprobs"])).abs().mean()
+    others = [name for name in logprobs if name != "ep_moe"]
+    for step, seconds in time_steps({name: engines[name] for name in logprobs}, args).items():
+        speed_ups = [f"{seconds[name] / seconds['ep_moe']:.3f} over {name}" for name in others]
+        print(", ".join([f"{step}: {1e3 * seconds['ep_moe']:.3f} ms", *speed_ups]))
+    for name in others:
+        gap = (logprobs["ep_moe"] - logprobs[name]).abs().mean()
         print(f"The logprobs differ from those with {name} by {gap:.4f} on average")
 
 
@@ -148,14 +184,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=64, help="decode steps in each timing")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="compile the model too, as vLLM does by default")
-    parser.add_argument("--one", choices=EXPERTS, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.one:
-        measure(args)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(args, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), args)
+        engines = {experts: Engine(experts, Path(folder), args) for experts in args.experts}
+        try:
+            compare(engines, args)
+        finally:
+            for engine in engines.values():
+                engine.stop()
 
 
 if __name__ == "__main__":

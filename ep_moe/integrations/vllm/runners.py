@@ -54,6 +54,8 @@ class RunnersBySize:
         ]
         transports.append(TransportConfig())
         self.runners = [build_runner("vLLM", options, each, num_experts, top_k, group) for each in transports]
+        # A call may be too small or too even to borrow, so the peak of memory is that of a call without loans.
+        self._without_loans = build_runner("vLLM", options, TransportConfig(borrow=False), num_experts, top_k, group)
 
     def for_tokens(self, most_on_a_rank: int) -> ExpertRunner:
         return self.runners[bisect.bisect_left(self.sizes, most_on_a_rank)]
@@ -66,14 +68,17 @@ class RunnersBySize:
         """
         top_k = ids.shape[1]
 
-        def run(tokens: int, experts: Tensor) -> None:
+        def run(runner: ExpertRunner, tokens: int, experts: Tensor) -> None:
             choices = torch.arange(tokens * top_k, device=ids.device) % len(experts)
             chosen = experts[choices].view(tokens, top_k)
             zeros = x.new_zeros(tokens, x.shape[1])
-            self.for_tokens(tokens)(zeros, chosen, weights.new_zeros(tokens, top_k), *parameters)
+            runner(zeros, chosen, weights.new_zeros(tokens, top_k), *parameters)
 
         all_experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
         for size in reversed(self.sizes):  # The largest comes first, so that the smaller ones can use its buffers.
-            run(size, all_experts)
+            run(self.for_tokens(size), size, all_experts)
+        largest = self.for_tokens(most_tokens)
+        runners = (self._without_loans, largest) if largest is self.runners[-1] else (largest,)
         for crowded in all_experts.tensor_split(min(_MOST_IMBALANCE, self.ranks, self.num_experts)):
-            run(most_tokens, crowded)
+            for runner in runners:
+                run(runner, most_tokens, crowded)

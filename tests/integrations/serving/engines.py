@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import families
-import pytest
 import torch
 import torch.distributed as dist
 import vllm
@@ -63,8 +62,6 @@ def write_model(folder, family="qwen3_moe", **changes):
 
 def on_ranks(count, function, **variables):
     """Runs `function(rank)` in `count` processes, which form a world as under torchrun. Returns their results."""
-    if DEVICE == "cuda" and torch.cuda.device_count() < count:
-        pytest.skip(f"needs {count} GPUs")
     gc.freeze()  # vLLM collects garbage several times as it starts, which would visit all that was imported.
     with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork")
@@ -89,15 +86,22 @@ def on_ranks(count, function, **variables):
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
+def _shares_a_gpu(ranks):
+    return DEVICE == "cuda" and torch.cuda.device_count() < ranks
+
+
 def _run_rank(rank, function, all_done, folder, variables):
     """The ranks meet in a file, because torch's own store would listen on every interface."""
     count = all_done.parties
     try:
         place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
         place |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=0)
+        if _shares_a_gpu(count):  # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+            place |= dict(LOCAL_RANK=0, NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE=1)
+            place |= dict(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1, VLLM_ALLREDUCE_USE_SYMM_MEM=0)
         os.environ.update({name: str(value) for name, value in (place | variables).items()})
         if DEVICE == "cuda":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(place["LOCAL_RANK"])
         dist.init_process_group(current_platform.dist_backend, f"file://{folder}/store", rank=rank, world_size=count)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank)))
         all_done.wait()
@@ -118,6 +122,8 @@ def start_engine(folder, **changes):
         gpu_memory_utilization=0.2,
         kv_cache_memory_bytes=2**22,
         distributed_executor_backend="external_launcher",
+        disable_custom_all_reduce=_shares_a_gpu(dist.get_world_size()),
+        kernel_config=dict(enable_flashinfer_autotune=False, enable_cutedsl_warmup=False, enable_jit_warmup=False),
     )
     engine = vllm.LLM(str(folder), **settings | changes)
     _engines.append(engine)
