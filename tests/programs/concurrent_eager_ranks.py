@@ -101,9 +101,6 @@ class Mirror(LinkOfThreads):
     def gather(self, value):
         return [value] * RANKS
 
-    def send_copies(self, items, count, senders):
-        return super().send_copies(items, count, 0)
-
     def targets(self, memories):
         return tuple(map(memories[0].written_by, range(RANKS)))
 
@@ -169,7 +166,8 @@ def load_every_kernel(w13, w2):
     torch.cuda._sleep(1)
     for count in (*TOKEN_COUNTS, 10, 40, 80, 160, 600):
         x, ids, weights, grad = draw_tokens(count, 0)
-        results = step(layers, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
+        # A mirror would show rows in scratch slots that have no expert. A call with no tokens takes no loan.
+        results = step(layers[1:] * 2 if count else layers, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
         int(sum(count_differences(results, results) for _ in range(2)))
 
 

@@ -15,7 +15,6 @@ WARPS = tl.constexpr(16 if COMPILED else 1)
 RUNS = tl.constexpr(8 if COMPILED else 1)
 _RUN_BYTES = tl.constexpr(16 * LANES.value)
 PIECE_BYTES = tl.constexpr(RUNS.value * _RUN_BYTES.value)
-_LINE_BYTES = tl.constexpr(128)  # This is a line of the cache.
 # A warp stages this many runs for one bulk copy. A kernel may declare at most 48 KiB of shared memory.
 _STAGED_RUNS = tl.constexpr(4)
 _STAGE_BYTES = tl.constexpr(_STAGED_RUNS.value * _RUN_BYTES.value)
@@ -64,17 +63,6 @@ def _load_vector(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
     return tl.inline_asm_elementwise(
         LOAD, "=&r,=&r,=&r,=&r,l,r", arguments, (tl.int32, tl.int32, tl.int32, tl.int32), False, 1
     )
-
-
-@triton.jit
-def prefetch_row(rows: tl.tensor, row: tl.tensor, ROW_BYTES: tl.constexpr) -> None:
-    """Start to bring a row into L2, unless its number is negative."""
-    if COMPILED:
-        PREFETCH: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
-        for first in tl.static_range(0, ROW_BYTES, _LINE_BYTES * LANES):
-            offset = first + _LINE_BYTES * my_lane()
-            arguments = rows + row.to(tl.int64) * ROW_BYTES + offset, ((row >= 0) & (offset < ROW_BYTES)).to(tl.int32)
-            tl.inline_asm_elementwise(PREFETCH, "=r,l,r", arguments, tl.int32, False, 1)
 
 
 @triton.jit

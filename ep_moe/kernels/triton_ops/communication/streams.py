@@ -281,10 +281,6 @@ def _return_batch(
     while waiting != 0:
         lane = lanes.first_of(waiting)
         waiting = lanes.without_first(waiting)
-        if waiting != 0:  # A warp has one piece in flight, so the memory's latency would set its pace.
-            following = lanes.first_of(waiting)
-            pieces.prefetch_row(as_bytes(rows), lanes.value_of(terms[0], following), ROW_BYTES)
-            pieces.prefetch_row(as_bytes(rows), lanes.value_of(terms[2], following), ROW_BYTES)
         first_assignment = lanes.value_of(batch_rows, lane) * TOP_K
         peer = lanes.value_of((batch_places % MOST_PEERS).to(tl.int32), lane)
         place = lanes.value_of((batch_places // MOST_PEERS).to(tl.int32), lane).to(tl.int64)
