@@ -19,9 +19,8 @@ from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels, torch_ops
 from ep_moe.kernels.types import Buffers, Copy, Peers
 from ep_moe.layout.slots import Slots
-from ep_moe.transport.base import Plan
 from ep_moe.transport.borrowing.borrower import Borrower
-from ep_moe.transport.borrowing.courier import Courier, Loan, list_loans
+from ep_moe.transport.borrowing.courier import Loan, list_loans
 from ep_moe.transport.borrowing.rule import ExpertSize, Terms, bytes_per_expert
 from ep_moe.transport.header import FIXED_WORDS
 from ep_moe.transport.streaming.memory import Memory, aligned
@@ -76,7 +75,12 @@ class _Link(mirror.MirroredLink):
 
 class _Borrower(Borrower):
     link: _Link
+    size: ExpertSize
     has_chosen = False
+
+    def terms(self, size: ExpertSize, top_k: int, device: torch.device) -> Terms:
+        self.size = size
+        return super().terms(size, top_k, device)
 
     def choose(
         self, ops: Kernels, ids: Tensor, positions: Tensor, counts: Tensor, terms: Terms
@@ -90,7 +94,30 @@ class _Borrower(Borrower):
                 its_positions = ops.group_by_key(its_ids, self.slots.count).positions
                 chosen.append(borrower.choose(ops, its_ids, its_positions, counts, terms)[0])
             self.link.destinations = chosen
+            self.link.loans = list_loans(self, super().choose(ops, ids, positions, counts, terms)[1])
+            most = max(Counter(loan.lender for loan in self.link.loans).values(), default=0)
+            self.link.stand_ins = {1: self._loans(most), 2: self._gradients(most)}
         return super().choose(ops, ids, positions, counts, terms)
+
+    def _loans(self, count: int) -> list[Copy]:
+        """As many as the busiest lender sends. The first ones fill this rank's own scratch slots."""
+        scratch = self.scratch
+        copies = []
+        offset = 0
+        for tensor in self.size.weights:
+            size = bytes_per_expert(tensor)
+            for loan in range(max(count, scratch)):
+                peer = self.link.rank if loan < scratch else self.link.rank - 1
+                copies.append(Copy(tensor.detach(), loan % len(tensor), peer, offset + loan % scratch * size, size))
+            offset += aligned(scratch * size)
+        return copies
+
+    def _gradients(self, count: int) -> list[Copy]:
+        return [
+            Copy(tensor.detach(), loan % len(tensor), self.link.rank - 1, 0, bytes_per_expert(tensor))
+            for tensor in self.size.trained
+            for loan in range(count)
+        ]
 
 
 class OneRank(StreamedAllToAll):
@@ -118,30 +145,3 @@ class OneRank(StreamedAllToAll):
             self._counts = torch.cat([self._offsets, words[self._offsets.shape[1] :].expand(RANKS, -1)], dim=1)
         self._gather(words)  # This is only for its time.
         return self._counts
-
-    def courier(self, plan: Plan, loans: Tensor, size: ExpertSize | None = None) -> Courier | None:
-        if not self.link.loans:
-            self.link.loans = list_loans(self.borrower, loans)
-            most = max(Counter(loan.lender for loan in self.link.loans).values(), default=0)
-            self.link.stand_ins = {1: self._loans_like(size.weights, most), 2: self._gradients_like(size.trained, most)}
-        return super().courier(plan, loans, size)
-
-    def _loans_like(self, tensors: Sequence[Tensor], count: int) -> list[Copy]:
-        """As many as the busiest lender sends. The first ones fill this rank's own scratch slots."""
-        scratch = self.borrower.scratch
-        copies = []
-        offset = 0
-        for tensor in tensors:
-            size = bytes_per_expert(tensor)
-            for loan in range(max(count, scratch)):
-                peer = self.link.rank if loan < scratch else self.link.rank - 1
-                copies.append(Copy(tensor.detach(), loan % len(tensor), peer, offset + loan % scratch * size, size))
-            offset += aligned(scratch * size)
-        return copies
-
-    def _gradients_like(self, tensors: Sequence[Tensor], count: int) -> list[Copy]:
-        return [
-            Copy(tensor.detach(), loan % len(tensor), self.link.rank - 1, 0, bytes_per_expert(tensor))
-            for tensor in tensors
-            for loan in range(count)
-        ]

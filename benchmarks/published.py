@@ -26,9 +26,10 @@ _TINY = dict(
 )
 
 
-def random_model(name: str, tiny: bool, device: str, **options: Any) -> Any:
+def random_model(name: str, tiny: bool, device: str, vocabulary: int | None = None, **options: Any) -> Any:
     """Seeded, and in bf16. What `SHAPES` leaves out is the default of the family's config."""
     config = transformers.AutoConfig.for_model(**SHAPES[name] | (_TINY if tiny else {}))
+    config.vocab_size = vocabulary or config.vocab_size
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)

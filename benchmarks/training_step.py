@@ -1,6 +1,7 @@
 """Time a whole Trainer step at one rank, with stock transformers and with ep_moe, on random weights and tokens.
 
 A step is the forward, loss, backward, clipping and fused AdamW, in bf16. The padded batch is half padding.
+With --vocabulary, the output layer and the loss can be given the share that they have in a model with all its layers.
 """
 
 import argparse
@@ -94,7 +95,9 @@ def samples(count: int, length: int, is_padded: bool, vocabulary: int) -> Iterat
 def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace) -> Figures:
     gc.collect()
     implementation = "ep_moe" if way == "kernels" else "grouped_mm"
-    model = random_model(args.model, args.tiny, "cuda" if _ON_GPU else "cpu", experts_implementation=implementation)
+    model = random_model(
+        args.model, args.tiny, "cuda" if _ON_GPU else "cpu", args.vocabulary, experts_implementation=implementation
+    )
     if way == "ours":
         ours.parallelize(model, all_ranks())
     stopwatch = Stopwatch(args.steps)
@@ -142,6 +145,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--model", choices=SHAPES, default="qwen3-30b-a3b")
     parser.add_argument("--length", type=int, default=2048, help="tokens of a sequence")
     parser.add_argument("--batch", type=int, default=8, help="sequences of the large batch, and of the padded one")
+    parser.add_argument("--vocabulary", type=int, help="default: the model's own")
     parser.add_argument("--steps", type=int, default=20, help="timed steps")
     parser.add_argument("--tiny", action="store_true", help="shrink the model, for a CPU")
     return parser.parse_args(argv)

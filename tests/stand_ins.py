@@ -92,6 +92,7 @@ class LinkOfFiles(Link):
     """For ranks that are processes. A transfer runs to its end at once."""
 
     backend = "triton"
+    most_inline_bytes = -1
     trial_bytes = 2**10
     slowest_over_nccl = float("inf")
     serves = staticmethod(lambda device: True)
@@ -132,11 +133,19 @@ class LinkOfThreads(LinkOfFiles):
                 dist.barrier(owner._group())
             torch_ops.await_peers(peers, transfer, flag, *rest)
 
+        def return_rows(*args):
+            *_, transfer, _ = args
+            if transfer.is_inline:
+                passing_the_turn(owner, torch_ops.return_rows, *args)
+            else:
+                torch_ops.return_rows(*args)
+
         self.ops = ModuleType("taking_turns")
         vars(self.ops).update(
             vars(torch_ops),
             swap_messages=lambda *args: passing_the_turn(owner, torch_ops.swap_messages, *args),
             send_rows=lambda *args: passing_the_turn(owner, torch_ops.send_rows, *args),
+            return_rows=return_rows,
             await_peers=await_peers,
         )
 
@@ -155,6 +164,12 @@ class StreamedProcesses(StreamedAllToAll):
 
 class StreamedThreads(StreamedAllToAll):
     link_kind = LinkOfThreads
+
+
+class InlineThreads(StreamedAllToAll):
+    """Simulated ranks must all choose alike, since their waits are collectives."""
+
+    link_kind = type("InlineLinkOfThreads", (LinkOfThreads,), dict(most_inline_bytes=float("inf")))
 
 
 class PeerThreadsOnTorch(PeerMemory):

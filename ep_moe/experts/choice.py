@@ -11,11 +11,16 @@ from ep_moe.options import ExpertOptions
 from ep_moe.support import require_compatible
 
 
+def needs_decoding(format_names: set[str]) -> bool:
+    """Whether any of these formats has scales that the fp8 tensor cores cannot apply."""
+    return not format_names <= {"fp8", "mxfp4"}
+
+
 def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertCompute:
     activation = options.activation
     if not isinstance(activation, FusedActivation) or options.post_expert is not None:
         return CustomActivation(activation, options.interleaved, options.post_expert)
-    is_decoded = not experts.format_names <= {"fp8", "mxfp4"}
+    is_decoded = needs_decoding(experts.format_names)
     require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora, decoded_format=is_decoded)
     kind: type[FusedSwiGLU]
     if options.precision == "fp8":

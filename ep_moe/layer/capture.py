@@ -11,6 +11,7 @@ from ep_moe.layer.model import expert_shards
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
+from ep_moe.transport.lone import LoneRank
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
 from ep_moe.transport.streaming.transport import StreamedAllToAll
@@ -69,4 +70,4 @@ def _replaced(model: nn.Module, replace: Callable[[Transport], Transport | None]
 
 def _moves_nothing(transport: Transport) -> bool:
     layout = transport.layout
-    return type(transport) is AllToAll and not (layout.is_split or layout.is_movable or transport.fp8)
+    return type(transport) in (LoneRank, AllToAll) and not (layout.is_split or layout.is_movable or transport.fp8)

@@ -20,6 +20,7 @@ from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.borrowing.courier import Courier
+from ep_moe.transport.couriers import choose_courier
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.handshake import Flagged
 from ep_moe.transport.header import CountsWanted, Signature
@@ -117,7 +118,8 @@ class Chunk:
     def courier(self, form: Form, experts: ExpertWeights) -> Courier | None:
         """For the next pass over a chunk with `loans`. This comes before the dispatch, since the buffers may grow."""
         assert self.loans is not None
-        return self.transport.courier(self.plan, self.loans, size_of(experts, form.needs) if self.overlaps else None)
+        size = size_of(experts, form.needs) if self.overlaps else None
+        return choose_courier(self.transport, self.plan, self.loans, size)
 
     def lend(self, courier: Courier | None, form: Form, experts: ExpertWeights) -> ExpertCompute:
         """Start to copy the lent `experts`, after the dispatch. Returns the part that also runs the borrowed ones."""

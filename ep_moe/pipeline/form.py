@@ -118,7 +118,8 @@ def decide(
 ) -> Form:
     """The form of a call whose tensors have been checked and cast. Raises if the transport cannot take them."""
     local_count = experts.w2.shape[0]
-    if transport.moves_rows and local_count != transport.slots.local_count:
+    has_group = transport.layout.group is not None
+    if has_group and local_count != transport.slots.local_count:
         raise ValueError(
             f"this rank holds {transport.slots.local_count} of the {transport.num_experts} experts, "
             f"but its weights have {local_count}"
@@ -132,7 +133,8 @@ def decide(
         checks_ids = not transport.handshake.finds_bad_ids(x.device)
     else:
         checks_ids = not x.is_cuda or ops.NAME == "torch"  # Triton's first kernel asserts it, with no host sync.
-    is_plain_inference = not (transport.moves_rows or has_backward or options.invariant)
+    # A group's traffic is counted from the sorted assignments.
+    is_plain_inference = not (has_group or has_backward or options.invariant)
     borrower = transport.borrower
     loan_terms = None
     lent_weights = 0

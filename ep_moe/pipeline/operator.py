@@ -228,7 +228,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     x, *other_inputs = inputs[:_TENSORS]
     _, *for_backward = output
     needs, key, *_ = ctx.settings = inputs[_TENSORS:]
-    reads_x = key is None and Needs(*needs).rows  # Across ranks, the rows that arrived are among the outputs.
+    moves_rows = key is not None and TRANSPORTS.find(key).moves_rows
+    reads_x = Needs(*needs).rows and not moves_rows  # Rows that have moved are among the outputs.
     ctx.save_for_backward(x if reads_x else None, *other_inputs, *for_backward)
     ctx.mark_non_differentiable(*for_backward)
     ctx.set_materialize_grads(False)

@@ -19,9 +19,6 @@ from ep_moe.layout.placement import Placement
 from ep_moe.support import require_compatible
 from ep_moe.transport import wave_count
 from ep_moe.transport.borrowing.borrower import Borrower, make_borrower
-from ep_moe.transport.borrowing.collective_courier import exact_courier, static_courier
-from ep_moe.transport.borrowing.courier import Courier, list_loans
-from ep_moe.transport.borrowing.rule import ExpertSize
 from ep_moe.transport.exchange import Exchange
 from ep_moe.transport.handshake import Handshake
 from ep_moe.transport.header import Signature
@@ -203,24 +200,6 @@ class Transport(ABC):
     def start_waves(self, ops: Kernels, plan: Plan[Any], rows: Tensor, count: int) -> Exchange:
         """`dispatch` in `count > 1` waves. A transport without this method is never asked for more than one."""
         raise NotImplementedError(f"{type(self).__name__} runs as one wave")
-
-    # They borrow experts too.
-
-    def sees_loads(self, signature: Signature, device: torch.device) -> bool:
-        """Whether `plan` raises `CountsWanted` by itself if the load passes the signature's `least_excess`."""
-        return False
-
-    def courier(self, plan: Plan[Any], loans: Tensor, size: ExpertSize | None = None) -> Courier | None:
-        """For a table from `plan_loans`. None if the host knows that no rank lends anything.
-
-        A pass that gives the experts' `size` must start its waves next, and use the courier within that exchange.
-        """
-        assert self.borrower is not None
-        traffic = self.counter.on_host
-        if self.max_tokens is not None:
-            return static_courier(self.borrower, self.group, traffic, loans)
-        listed = list_loans(self.borrower, loans)
-        return exact_courier(self.borrower, self.group, traffic, listed, plan.weights.device) if listed else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the group, which cannot be copied, so that a model can be."""

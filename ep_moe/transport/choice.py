@@ -12,6 +12,7 @@ from ep_moe.layout.choice import PlacementChoice, choose_placements
 from ep_moe.layout.placement import Placement
 from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Transport
+from ep_moe.transport.lone import LoneRank, has_nothing_to_do
 from ep_moe.transport.nodes import launched_ranks_per_node, spans_launched_nodes
 from ep_moe.transport.peer_memory import PeerMemory
 from ep_moe.transport.static import StaticAllToAll
@@ -53,6 +54,8 @@ def _from_config(
         chunks=config.chunks, fp8=config.fp8, placement=placement, waves=config.waves, borrow=config.borrow
     )
     if config.kind == "auto":
+        if group.size() == 1 and placement is None and has_nothing_to_do(config):
+            return LoneRank(num_experts, group)
         ranks_per_node = launched_ranks_per_node(group)
         if ranks_per_node and pays_off(group.size(), ranks_per_node, top_k, config.waves):
             return TwoLevelAllToAll(num_experts, group, ranks_per_node, **options)

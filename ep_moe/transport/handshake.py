@@ -38,7 +38,6 @@ class Handshake:
         self._layers = 0
         self._counts_device: torch.device | None = None  # With replicas, the ranks share their counts on this device.
         self.loan_counts: Tensor | None = None  # While calls begin with counts for loans, a failing rank sends these.
-        self.calls_without_loans = 0  # This counts the latest such calls in a row that have found no loan.
 
     def number_layer(self) -> int:
         """Layers may share a transport, and each needs a number of its own in the order of calls."""
@@ -58,6 +57,10 @@ class Handshake:
 
     def finds_bad_ids(self, device: torch.device) -> bool:
         """Whether the transport's `plan` refuses an id that names no expert. If not, the host must look for one."""
+        return False
+
+    def sees_loads(self, signature: Signature, device: torch.device) -> bool:
+        """Whether the transport's `plan` raises `CountsWanted` if the load passes the signature's `least_excess`."""
         return False
 
     # Errors
@@ -122,5 +125,4 @@ class Handshake:
         twin.serial_number += _COPY_OFFSET + self.order.calls
         twin._counts_device = None
         twin.loan_counts = None
-        twin.calls_without_loans = 0
         return twin

@@ -8,6 +8,7 @@ from cases import DEVICE
 
 from ep_moe import Placement, kernels
 from ep_moe.kernels.types import LoanLimits
+from ep_moe.kernels.types.routing import EVEN
 from ep_moe.layout.slots import Slots
 from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.rule import Terms
@@ -103,4 +104,4 @@ def test_a_load_as_uneven_as_a_real_models_ends_within_three_percent(ranks):
 def test_ranks_whose_terms_differ_lend_nothing(backend):
     batches = [torch.zeros(20, 1, dtype=torch.int64, device=DEVICE)] * 2
     assert plan(backend, batches, 4, 2)[1] == [[-1, -1], [0, -1]]
-    assert plan(backend, batches, 4, 2, digests=[7, 8])[1] == [[-1, -1], [-1, -1]]
+    assert plan(backend, batches, 4, 2, digests=[7, 8])[1] == [[EVEN, EVEN], [EVEN, EVEN]]

@@ -46,6 +46,16 @@ def test_writing_records(seed, backend):
         assert message[: 5 + sizes[rank]] == [*HEADER, len(tokens_of[rank]), sum(counts), *counts]
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize(("tokens", "experts"), [(600, 40), (280, 1100)], ids=["in each program", "in a launch"])
+def test_both_ways_to_add_up_the_spans_give_the_same_records(tokens, experts):
+    ids = torch.randint(2 * experts, (tokens, 8), device=DEVICE)
+    weights = torch.randn(ids.shape, device=DEVICE)
+    backends = (kernels.select(name, torch.device(DEVICE), torch.float32) for name in ("triton", "torch"))
+    got, want = (write(ops, ids, weights, [experts] * 2) for ops in backends)
+    assert all(map(torch.equal, got, want))
+
+
 @pytest.mark.parametrize(("ranks", "experts", "tokens"), [(1, 1, 700), (3, 5, 20), (9, 2, 6), (2, 0, 4)])
 def test_reading_records(ranks, experts, tokens, backend):
     """Every rank routes among rank 1's experts and two of rank 0's."""

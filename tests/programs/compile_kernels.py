@@ -144,7 +144,7 @@ def transport_kernels():
     )
     triton_ops.group_by_key(torch.zeros(5000, 8, dtype=torch.int64), 64)
     triton_ops.address_tokens(positions, positions.float(), positions[:2], 8, 100, words)
-    for ids in (positions, torch.zeros(5000, 6, dtype=torch.int64)):
+    for ids in (positions, torch.zeros(5000, 6, dtype=torch.int64), torch.zeros(50000, 6, dtype=torch.int64)):
         messages = torch.zeros(8, WORDS, dtype=torch.int32)
         _, records = triton_ops.write_records(ids, ids.float(), positions[:2], positions[0], messages)
     triton_ops.read_records(records, messages, 6, 3, 100, 6)
@@ -185,10 +185,11 @@ def streaming_kernels():
     _, records = triton_ops.write_records(ids, ids.float(), ids[:2], ids[0], messages, True)
     starts = triton_ops.swap_messages(messages, records, FIXED_WORDS, 4, 1, peers, 1, 600.0, messages)
     grouping, weights = triton_ops.read_records(memory.records[:, 0], messages, FIXED_WORDS, 4, 100, 6, places)
-    triton_ops.send_rows(x, Departures(records, starts, 6), peers, transfer)
+    for each in (transfer, transfer._replace(is_inline=True)):
+        triton_ops.send_rows(x, Departures(records, starts, 6), peers, each)
+        triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, each, True)
     triton_ops.send_copies(Copies.of([Copy(x, 0, 1, 0, 16)], peers), peers, transfer, 1)
     triton_ops.await_peers(peers, transfer, 2, 1)
-    triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, transfer, True)
     return peers.signals
 
 

@@ -57,6 +57,7 @@ class Group(dist.ProcessGroup):
 
 class LinkOfThreads(Link):
     sms = 2
+    most_inline_bytes = 2**22  # Some ranks' transfers are inline, and others' overlap.
     is_in_step = False  # If so, the ranks meet around each transfer's launch, so a rank may load a kernel in between.
     meeting = threading.Barrier(RANKS)
     values = [None] * RANKS
@@ -167,7 +168,9 @@ def load_every_kernel(w13, w2):
     for count in (*TOKEN_COUNTS, 10, 40, 80, 160, 600):
         x, ids, weights, grad = draw_tokens(count, 0)
         # A mirror would show rows in scratch slots that have no expert. A call with no tokens takes no loan.
-        results = step(layers[1:] * 2 if count else layers, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad)
+        results = step(
+            layers[1:] * 2 if count else layers, x, w13.chunk(RANKS)[0], w2.chunk(RANKS)[0], ids, weights, grad
+        )
         int(sum(count_differences(results, results) for _ in range(2)))
 
 

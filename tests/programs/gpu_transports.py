@@ -423,6 +423,7 @@ def fault(name):
         os._exit(1)
 
 
+Link.most_inline_bytes = 2**18  # The checks then have both kinds of exchange.
 if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
     os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")

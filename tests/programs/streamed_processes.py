@@ -15,7 +15,7 @@ from triton.runtime.interpreter import interpreter_builder as builder
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import haste
 from cases import Problem
-from stand_ins import StreamedProcesses
+from stand_ins import LinkOfFiles, StreamedProcesses
 
 from ep_moe import AllToAll, expert_parallel
 from ep_moe.kernels import triton_ops
@@ -42,6 +42,7 @@ delays = random.Random(group.rank())
 for name in ("swap_messages", "send_rows", "send_copies", "return_rows", "await_peers"):
     setattr(triton_ops, name, delayed(getattr(triton_ops, name)))
 torch.manual_seed(0)
+LinkOfFiles.most_inline_bytes = 2**20 if group.rank() == 2 else -1  # The two kinds of exchange meet.
 CASES = [
     ([3, 0, 5], 16, 4, torch.float16, (), dict(borrow=True)),
     ([3, 0, 5], 16, 7, torch.float16, (), {}),

@@ -296,6 +296,23 @@ def logs_of_the_load():
     assert not model.model.layers[0].mlp.experts.choice_observers
 
 
+def padding_gets_no_expert():
+    class WithItsOwnLoss(ours.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return model(**inputs).logits.square().mean()
+
+    def padding_routed(kind):
+        model = load(num_experts_per_tok=1)
+        trainer = language("padded", model, kind, counts=(BATCH, 1), num_train_epochs=1, eval_strategy="no")
+        trainer.train()
+        routed = torch.tensor(model.model.layers[0].mlp.experts.transport.traffic.assignments)
+        dist.all_reduce(routed)
+        return routed - sum(len(sample["input_ids"]) for sample in trainer.train_dataset)
+
+    assert padding_routed(ours.Trainer) == 0
+    assert padding_routed(WithItsOwnLoss) > 0
+
+
 def refusals():
     model = load()
     for given in (model, peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**LORA))):
@@ -358,7 +375,14 @@ def saving_an_adapter_alone():
 RESUMED_FROM = dict(full="checkpoint-1", sft="checkpoint-3", adafactor="checkpoint-1")
 CHECKS = {
     check.__name__: check
-    for check in (accelerates_own_state, frozen_packed_experts, logs_of_the_load, refusals, saving_an_adapter_alone)
+    for check in (
+        accelerates_own_state,
+        frozen_packed_experts,
+        logs_of_the_load,
+        padding_gets_no_expert,
+        refusals,
+        saving_an_adapter_alone,
+    )
 }
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from cases import DEVICE, FORMS, HALF, Problem, assert_close
 from memory import PeakMemory
 from pipeline.test_pipeline import in_phases
 from project.test_examples import PAGES
-from stand_ins import LinkOfThreads, PeerThreadsOnTorch, StreamedThreads
+from stand_ins import InlineThreads, LinkOfThreads, PeerThreadsOnTorch, StreamedThreads
 from torch.utils.checkpoint import checkpoint
 from transports import conform
 
@@ -38,6 +38,7 @@ from ep_moe.transport.borrowing import rule
 KINDS = {
     "all_to_all": AllToAll,
     "streamed": StreamedThreads,
+    "inline": InlineThreads,
     "two_level": functools.partial(TwoLevelAllToAll, ranks_per_node=2),
     "static": functools.partial(StaticAllToAll, max_tokens=40),
     "peer_memory": functools.partial(PeerThreadsOnTorch, max_tokens=40),
@@ -424,9 +425,29 @@ def test_streamed_calls_share_counts_only_while_the_load_is_uneven():
 
         for _ in range(2):
             assert [call(tensors["ids"]) for _ in range(2)] == [(True, True)] * 2
-            assert [call(even_ids) for _ in range(18)] == [(True, True)] * 16 + [(False, True)] * 2
+            assert [call(even_ids) for _ in range(3)] == [(True, True)] + [(False, True)] * 2
 
     simulate(on_rank, 2)
+
+
+@pytest.mark.usefixtures("slow_ranks")
+@pytest.mark.parametrize("order", ["even even uneven", "uneven even even uneven uneven even"])
+def test_a_streamed_call_is_recomputed_alike_whatever_the_load_before_it(order):
+    problem = uneven(600, 16, 8, 8, 2)
+    even_ids = torch.arange(600, device=DEVICE).view(300, 2) % 8
+
+    def gradients(group, kind):
+        tensors, transport = problem.share(group, 300, kind)
+        x, w13, w2, weights = (tensors[key] for key in ("x", "w13", "w2", "weights"))
+        w13.requires_grad_()
+        outputs = []
+        for load in order.split():
+            arguments = x, w13, w2, even_ids if load == "even" else tensors["ids"], weights, transport
+            outputs.append(checkpoint(expert_parallel, *arguments, backend="torch", use_reentrant=False))
+        return [torch.autograd.grad(out.sum(), w13) for out in reversed(outputs)], transport.traffic.computed
+
+    got, want = (simulate(functools.partial(gradients, kind=kind), 2) for kind in (StreamedThreads, AllToAll))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from ep_moe.options import ExpertOptions
 from ep_moe.pipeline.runner import ExpertRunner
 from ep_moe.transport import choice
 from ep_moe.transport.collective_waves import nccl_sms
+from ep_moe.transport.lone import LoneRank
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.wave_count import Sizes
 
@@ -143,7 +144,7 @@ def test_a_slow_measured_link_turns_the_overlap_on_from_the_next_call(monkeypatc
 
 @pytest.mark.parametrize(
     ("sizes", "has_nccl", "kind"),
-    [([4], True, StreamedAllToAll), ([4], False, AllToAll), ([1], True, AllToAll), ([1, 1], True, AllToAll)],
+    [([4], True, StreamedAllToAll), ([4], False, AllToAll), ([1], True, LoneRank), ([1, 1], True, AllToAll)],
 )
 def test_the_default_may_stream_only_among_the_gpus_of_one_machine(sizes, has_nccl, kind, monkeypatch):
     monkeypatch.setattr(choice, "uses_nccl", lambda group, device: has_nccl)

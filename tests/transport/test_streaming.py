@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from cases import DEVICE, FORMS, Problem, assert_close
 from processes import ON_CPUS, PROGRAMS, succeeded, torchrun
-from stand_ins import LinkOfThreads, StreamedThreads
+from stand_ins import InlineThreads, LinkOfThreads, StreamedThreads
 
 from ep_moe import AllToAll, LoraWeight, MoE, MoEConfig, Placement, expert_parallel, simulate
 from ep_moe.cli.measuring import layers
@@ -49,8 +49,9 @@ def with_lora(w13, w2, a, b, **arguments):
 
 
 @pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("kind", [StreamedThreads, InlineThreads])
 @pytest.mark.parametrize("seed", range(16))
-def test_the_choice_of_link_changes_no_bit(seed):
+def test_the_choice_of_link_changes_no_bit(seed, kind):
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
     tokens = [choose([0, 1, 9, 30]) for _ in range(choose([1, 2, 3, 5]))]
@@ -69,9 +70,9 @@ def test_the_choice_of_link_changes_no_bit(seed):
     frozen = choose([(), ("x",), ("weights",), ("x", "weights"), ("w13", "w2")])
 
     def on_rank(group):
-        assert_nccls_bits(problem, group, tokens, transport_options=transport_options, frozen=frozen, **options)
+        assert_nccls_bits(problem, group, tokens, kind, transport_options, frozen=frozen, **options)
         before = choice_of(group).link.transfers
-        solve(problem, group, tokens, StreamedThreads, **options)
+        solve(problem, group, tokens, kind, **options)
         assert choice_of(group).link.transfers == before + 2
 
     simulate(on_rank, len(tokens))

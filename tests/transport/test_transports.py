@@ -306,3 +306,21 @@ def test_a_hand_made_group_is_not_nccl_on_a_gpu():
             return "hand-made"
 
     assert not uses_nccl(HandMade(0, 2), torch.device("cuda"))
+
+
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_a_lone_rank_runs_no_collective_and_counts_its_work(tokens, monkeypatch):
+    problem = Problem(tokens, 16, 8, 4, 2)
+    problem["ids"][0, 0] = -1
+    monkeypatch.setattr(dist, "all_to_all_single", None)
+
+    def on_rank(group):
+        transport = MoE(MoEConfig(16, 8, 4, 2), group).transport
+        assert_close(problem.solve(expert_parallel, transport=transport), problem.exact(), problem.dtype)
+        with torch.no_grad():
+            expert_parallel(**problem.arguments(problem.tensors), transport=transport)
+        return transport.traffic
+
+    (traffic,) = simulate(on_rank, 1)
+    assert traffic.assignments == traffic.computed == 2 * (2 * tokens - 1)
+    assert (traffic.rows, traffic.bytes) == (2 * tokens, 0)

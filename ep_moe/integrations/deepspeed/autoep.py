@@ -15,9 +15,8 @@ from ep_moe.integrations.deepspeed.engine import EngineShard, ExpertEngine
 from ep_moe.integrations.host_options import HostOptions, build_runner, checked_options
 from ep_moe.integrations.recognition import recognize
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
-from ep_moe.integrations.untried import for_activation
 from ep_moe.layer.model import expert_shards
-from ep_moe.options import Activation, ExpertOptions
+from ep_moe.options import Activation
 from ep_moe.transport.choice import TransportChoice
 
 _PROBED_WIDTH = 64
@@ -44,7 +43,7 @@ def accelerate(engine: Any, *, transport: TransportChoice = TransportConfig(), *
     runners = {}
     for layer in layers.values():
         if not isinstance(layer, _AcceleratedLayer):
-            layer_options = chosen._replace(activation=_activation_of(layer.experts, chosen))
+            layer_options = chosen._replace(activation=_activation_of(layer.experts))
             group = layer.ep_group if layer.ep_size > 1 else None
             runners[layer] = build_runner("DeepSpeed", layer_options, transport, layer.num_experts, layer.top_k, group)
 
@@ -83,10 +82,10 @@ def _require_servable(layer: AutoEPMoELayer, name: str) -> None:
         )
 
 
-def _activation_of(experts: Any, chosen: ExpertOptions) -> Activation:
+def _activation_of(experts: Any) -> Activation:
     """The fused activation that equals the experts' own, if there is one. Otherwise DeepSpeed's function."""
     stock = functools.partial(_activate, experts.activation, experts.activation_alpha, experts.activation_limit)
-    return for_activation(chosen, recognize(stock, _PROBED_WIDTH, interleaved=False)) or stock
+    return recognize(stock, _PROBED_WIDTH, interleaved=False) or stock
 
 
 def _activate(name: str, alpha: float, limit: float, pre_activation: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ep_moe.integrations.host_options import HostOptions
 from ep_moe.integrations.transformers.activations import Probe, probe_activation
 from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape
-from ep_moe.integrations.untried import for_activation
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.options import ExpertOptions
 
@@ -23,7 +22,7 @@ def options_for(module: Any, chosen: ExpertOptions) -> tuple[ExpertOptions, Prob
     up, _ = matrix_names(module)
     probe = probe_activation(module, width=matrix_shape(module, up)[1 if module.is_transposed else 0])
     options = chosen._replace(
-        activation=for_activation(chosen, probe.fused) or _OwnActivation(module),
+        activation=probe.fused or _OwnActivation(module),
         post_expert=_OwnNorm(module) if getattr(module, "has_post_expert_norm", False) else None,
         interleaved=not module.is_concatenated,
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.types import LoanLimits, LoanTables
+from ep_moe.kernels.types.routing import EVEN
 
 
 class _Loan(NamedTuple):
@@ -19,11 +20,12 @@ class _Loan(NamedTuple):
 def plan_loans(tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits) -> tuple[Tensor, Tensor, Tensor]:
     """Even out each node's ranks. The arithmetic is in integers, so every rank and backend finds the same.
 
-    A row of `counts [ranks, any]` starts with that rank's offsets for all `S` slots. It ends with a digest, and nothing
-    is lent unless all digests are equal.
+    A row of `counts [ranks, any]` starts with that rank's offsets for all `S` slots. It ends with a digest, and all
+    nodes count as even unless all digests are equal.
 
-    Returns `loans [ranks, scratch]`, with the slot that each scratch slot copies, or -1. Then come the `entries` and
-    the `cuts` for `choose_slots` on this `rank`, in whose numbers each rank's scratch slots follow its own.
+    Returns `loans [ranks, scratch]`, with the slot that each scratch slot copies, or -1, or `EVEN`. Then come the
+    `entries` and the `cuts` for `choose_slots` on this `rank`, in whose numbers each rank's scratch slots follow
+    its own.
     """
     starts = tables.starts.tolist()
     homes = tables.homes[0].tolist()
@@ -37,7 +39,10 @@ def plan_loans(tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits
     entries: list[tuple[int, int, int]] = []  # Each has its new slot, the slot of its queue, and its end in that.
     for first in range(0, len(counts), tables.ranks_per_node):
         node = range(first, first + tables.ranks_per_node)
-        loans = _even_out(kept, starts, node, scratch, limits) if is_agreed else []
+        loans = _even_out(kept, starts, node, scratch, limits) if is_agreed else None
+        if loans is None:
+            table[first : node.stop] = EVEN
+            loans = []
         parts = [(slot + homes[slot] * scratch, slot, kept[slot]) for slot in range(starts[first], starts[node.stop])]
         for slot, borrower, scratch_slot, end in loans:
             table[borrower, scratch_slot] = slot
@@ -54,15 +59,16 @@ def plan_loans(tables: LoanTables, counts: Tensor, rank: int, limits: LoanLimits
     return table.to(counts.device), new_slots.int(), cuts.int()
 
 
-def _even_out(kept: list[int], starts: list[int], node: range, scratch: int, limits: LoanLimits) -> list[_Loan]:
-    """Move rows of the fullest rank's busiest expert to the emptiest rank, over and over. This lowers `kept`."""
+def _even_out(kept: list[int], starts: list[int], node: range, scratch: int, limits: LoanLimits) -> list[_Loan] | None:
+    """Move rows of the fullest rank's busiest expert to the emptiest rank, over and over. This lowers `kept`.
+
+    None if the node lacks the `least_excess`.
+    """
     loads = {rank: sum(kept[starts[rank] : starts[rank + 1]]) for rank in node if starts[rank] < starts[rank + 1]}
-    if not loads:
-        return []
-    mean = cdiv(sum(loads.values()), len(loads))
+    mean = cdiv(sum(loads.values()), len(loads) or 1)
     least_excess, least_rows, deviations = limits
-    if max(loads.values()) - mean < least_excess:
-        return []
+    if max(loads.values(), default=0) - mean < least_excess:
+        return None
     used = dict.fromkeys(loads, 0)
     loans = []
     while have_room := [rank for rank in loads if used[rank] < scratch]:

@@ -97,6 +97,8 @@ def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Tran
         leaving = its_records[its_records[:, TOKEN] >= 0]
         _as_rows(target.rows, rows)[first_row + leaving[:, 1] // top_k] = rows[leaving[:, TOKEN]]
         target.flags[ARRIVED] = _flag_value(transfer.number, SECTIONS)
+    if transfer.is_inline:
+        await_peers(peers, transfer, ARRIVED, SECTIONS)
 
 
 def return_rows(
@@ -122,6 +124,8 @@ def return_rows(
             _as_rows(target.returned_weights, grad_weights)[place] = grad_weights[row]
     for target in peers.targets:
         target.flags[RETURNED] = _flag_value(transfer.number, 0)
+    if transfer.is_inline:
+        await_peers(peers, transfer, RETURNED, 0)
 
 
 def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) -> None:
@@ -132,18 +136,13 @@ def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) ->
         target.flags[COPIED] = _flag_value(transfer.number, count)
 
 
-def await_peers(
-    peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True, among: int = EVERY_PEER
-) -> None:
-    """Wait until the `flag` of each peer in the set `among` has reached `count` for this transfer.
-
-    After the timeout, fail and name the absent rank if it `must_arrive`. Otherwise go on.
-    """
+def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, among: int = EVERY_PEER) -> None:
+    """Wait until the `flag` of each peer in the set `among` has reached `count` for this transfer."""
     peers.signals[TRANSFER] = transfer.number
     peers.signals[TIMEOUT] = int(transfer.timeout * 1e9)
     peers.signals[SECTION_SIZE] = transfer.section_size
     absent = _await_flags(peers, flag, _flag_value(transfer.number, count), transfer.timeout, among)
-    if absent and must_arrive:
+    if absent and transfer.must_arrive:
         raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
 
 

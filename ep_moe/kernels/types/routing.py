@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+EVEN = -2  # In a table of loans, this fills the rows of a node that lacks the `least_excess`.
+
 
 class SplitTables(NamedTuple):
     """A placement, as the kernels read it. All tensors are int32.

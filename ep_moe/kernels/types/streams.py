@@ -111,6 +111,8 @@ class Transfer(NamedTuple):
     sms: int
     timeout: float
     stream: torch.cuda.Stream | None = None  # The rows move on this one. None means the current stream.
+    is_inline: bool = False  # If so, `send_rows` and `return_rows` end only when all peers' rows have arrived too.
+    must_arrive: bool = True  # If so, a wait that times out fails, and names the absent rank. Otherwise it goes on.
 
 
 class Signals:

@@ -1,23 +1,23 @@
 """Planning a chunk that may borrow. The ranks share their counts and plan the loans, and then the transport plans.
 
 A rank cannot know without a sync whether the others will share counts, so all expect what their last calls did. If
-that proves wrong, it costs syncs, but changes no result and no shape. A transport that `sees_loads` needs no counts
-until its plan shows an uneven load, so even routing costs it nothing.
+that proves wrong, it costs syncs, but changes no result and no shape. A handshake that `sees_loads` needs no counts
+while the load is even, and such a call has no scratch slots.
 """
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.types.routing import EVEN
 from ep_moe.pipeline.form import Call
 from ep_moe.transport.base import Plan, Transport, with_scratch_slots
 from ep_moe.transport.constants import constant
-from ep_moe.transport.handshake import Handshake
 from ep_moe.transport.header import CountsWanted, Signature
 
 _WANTS_LOANS = -2  # A rank's counts end with this word, and then the digest of its terms.
-_PATIENCE = 16  # After this many calls in a row with no loan, a transport that sees the loads stops sharing counts.
 
 
 class Planned(NamedTuple):
@@ -37,10 +37,8 @@ def plan_with_loans(
     ops = call.form.ops
     terms = call.form.loan_terms
     device = slots.device
-    # With several chunks, the earlier ones would have been planned and counted in vain.
-    sees_loads = transport.borrow == "auto" and transport.chunks == 1 and transport.sees_loads(signature, device)
     if handshake.loan_counts is None:
-        if terms is not None and sees_loads and not counts_are_wanted:
+        if terms is not None and not counts_are_wanted and _watches_loads(transport, signature, device):
             watchful = signature._replace(least_excess=terms.limits.least_excess)
             return Planned(transport, transport.plan(ops, slots, weights, watchful))
         if transport.borrow == "auto" and not counts_are_wanted:
@@ -55,19 +53,20 @@ def plan_with_loans(
     if handshake.loan_counts is None or terms is None or transport.borrower is None:
         return Planned(transport, transport.plan(ops, slots, weights, signature))
 
-    slots, loans = transport.borrower.choose(ops, slots, grouping.positions, counts, terms)
+    destinations, loans = transport.borrower.choose(ops, slots, grouping.positions, counts, terms)
     if transport.max_tokens is None:
         loans = loans.to("cpu", non_blocking=True)  # The plan's sync ends this copy too.
-    transport = with_scratch_slots(transport)
-    plan = transport.plan(ops, slots, weights, signature._replace(placement=transport.slots.digest))
-    if sees_loads:
-        _stop_sharing_if_even(handshake, loans)
-    return Planned(transport, plan, loans)
-
-
-def _stop_sharing_if_even(handshake: Handshake, loans: Tensor) -> None:
-    has_loans = max(map(max, loans.tolist())) >= 0
-    handshake.calls_without_loans = 0 if has_loans else handshake.calls_without_loans + 1
-    if handshake.calls_without_loans == _PATIENCE:
-        handshake.calls_without_loans = 0
+    earlier_traffic = copy.copy(transport.counter.on_host)
+    twin = with_scratch_slots(transport)
+    plan = twin.plan(ops, destinations, weights, signature._replace(placement=twin.slots.digest))
+    if _watches_loads(transport, signature, device) and loans.tolist()[0][0] == EVEN:
+        # A recomputation of this call might share no counts, and must still save the same tensors.
         handshake.loan_counts = None
+        transport.counter.on_host = earlier_traffic
+        return Planned(transport, transport.plan(ops, slots, weights, signature))
+    return Planned(twin, plan, loans)
+
+
+def _watches_loads(transport: Transport, signature: Signature, device: torch.device) -> bool:
+    """With several chunks, a later one's load would undo the plans of the earlier ones."""
+    return transport.borrow == "auto" and transport.chunks == 1 and transport.handshake.sees_loads(signature, device)

@@ -93,7 +93,7 @@ def static_courier(borrower: Borrower, group: ProcessGroup, traffic: Traffic, lo
     is_real = (wanted >= 0) & (wanted < slots.local_count)
 
     scratch = torch.arange(borrower.scratch, device=loans.device)
-    lenders = slots.homes[loans.device][0][loans[slots.rank]]
+    lenders = slots.homes[loans.device][0][loans[slots.rank].clamp(min=0)]
     sources = (lenders - node.start).clamp(0, len(node) - 1) * borrower.scratch + scratch
     if not slots.local_count:
         sources = sources[:0]  # A rank with no expert borrows none.

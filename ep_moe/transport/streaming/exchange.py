@@ -1,13 +1,14 @@
-"""A dispatch and its combine, each in one launch beside the GEMMs, whose tiles wait for their own rows."""
+"""A dispatch and its combine, each in one launch. Long ones run beside the GEMMs, whose tiles wait for their rows."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_moe.distributed.pending import Pending
+from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels.types import SECTIONS, Departures, Signals, Transfer, UnreducedRows
 from ep_moe.kernels.types.streams import ARRIVED, PROGRESS, RETURNED, STREAMED_ROW_ALIGNMENT
 from ep_moe.layout.slots import Slots
@@ -37,21 +38,11 @@ class StreamedRoutes(NamedTuple):
 
 
 class StreamedExchange(Exchange):
-    """Unless it `overlaps`, the GEMMs wait for the whole dispatch, and the combine for the whole GEMM.
+    """Building one starts the dispatch. An `is_inline` one runs on the current stream, and the other on the link's."""
 
-    Waves cut only the GEMMs and their waits. The transfers stay one launch each.
-    """
+    is_inline: bool
 
-    def __init__(
-        self,
-        link: Link,
-        plan: Plan[StreamedRoutes],
-        rows: Tensor,
-        slots: Slots,
-        waves: int,
-        overlaps: bool,
-        traffic: Traffic,
-    ) -> None:
+    def __init__(self, link: Link, plan: Plan[StreamedRoutes], rows: Tensor, slots: Slots, traffic: Traffic) -> None:
         routes = plan.extras
         assert routes.records is not None
         assert routes.starts is not None
@@ -67,31 +58,11 @@ class StreamedExchange(Exchange):
         if not rows.is_contiguous() or rows.data_ptr() % STREAMED_ROW_ALIGNMENT:
             rows = rows.clone(memory_format=torch.contiguous_format)
 
-        link.finish_exchange()
-        link.transfers += 1
-        self._transfer = Transfer(link.transfers, slots.section_size, link.sms, link.timeout, link.stream)
-        link.transfer = self._transfer
+        self._transfer = link.start_transfer(slots.section_size, self.is_inline)
         departures = Departures(routes.records, routes.starts, plan.grouping.top_k)
-        link.fork()
         link.ops.send_rows(rows, departures, link.peers, self._transfer)
         self._in_flight = rows, departures
-
         self._arrived = link.rows("rows", width, rows.dtype)[: sum(receive)]
-        await_sections = functools.partial(link.ops.await_peers, link.peers, self._transfer, ARRIVED)
-        await_all = functools.partial(await_sections, SECTIONS, link.must_arrive)
-        link.unfinished = Pending(functools.partial(_end_dispatch, link, await_all, self._in_flight))
-        if overlaps:
-            self.signals = Signals(link.peers.signals, await_all)
-            self.spare_sms = link.sms
-        self.arrivals = []
-        if waves > 1:
-            cuts = cut(slots.sections, waves)
-            self.bounds = constant(slots.starts_of(cuts), rows.device)
-            for end in cuts[1:-1]:
-                self.arrivals.append(Pending(functools.partial(_arrive_up_to, self._arrived, await_sections, end)))
-        self.arrivals.append(
-            Pending(functools.partial(_arrive, self._arrived, self.signals, await_sections, await_all))
-        )
 
     def combine(self, outputs: UnreducedRows) -> Pending[Tensor]:
         return self.start_return(outputs, None).then(_first)
@@ -108,12 +79,77 @@ class StreamedExchange(Exchange):
     def lasting(self, rows: Tensor) -> Tensor:
         return rows.clone() if rows is self._arrived else rows
 
+    @abstractmethod
     def start_return(self, outputs: UnreducedRows, grad_weights: Tensor | None) -> Pending[list[Tensor]]:
         """The sums of the tokens' rows, and then those of the `grad_weights`."""
+
+    def _return_rows(self, outputs: UnreducedRows, grad_weights: Tensor | None, follows_progress: bool) -> list[Tensor]:
+        """Returns the buffers in which the peers' rows and gradients will arrive."""
         link = self._link
-        positions = self._routes.positions
         places = self._routes.places
         assert places is not None
+        link.ops.return_rows(outputs, grad_weights, self.grouping, places, link.peers, self._transfer, follows_progress)
+        buffers = []
+        for part, values in (("returned", outputs.rows), ("returned_weights", grad_weights)):
+            if values is not None:
+                width = values.shape[1]
+                buffers.append(link.rows(part, width, values.dtype))
+                self._traffic.bytes += self._rows_to_return * width * values.itemsize
+        return buffers
+
+
+class InlineExchange(StreamedExchange):
+    """Each transfer also waits for the peers'. That takes the fewest launches, and hides nothing."""
+
+    is_inline = True
+
+    def __init__(self, link: Link, plan: Plan[StreamedRoutes], rows: Tensor, slots: Slots, traffic: Traffic) -> None:
+        super().__init__(link, plan, rows, slots, traffic)
+        self.arrivals = [Ready(self._arrived)]
+
+    def start_return(self, outputs: UnreducedRows, grad_weights: Tensor | None) -> Pending[list[Tensor]]:
+        buffers = self._return_rows(outputs, grad_weights, follows_progress=False)
+        return Ready([self._link.ops.sum_rows(returned, self._routes.positions) for returned in buffers])
+
+
+class OverlappedExchange(StreamedExchange):
+    """Unless it `overlaps_gemms`, they wait for the whole dispatch, and the combine waits for the whole GEMM.
+
+    Waves cut only the GEMMs and their waits. The transfers stay one launch each.
+    """
+
+    is_inline = False
+
+    def __init__(
+        self,
+        link: Link,
+        plan: Plan[StreamedRoutes],
+        rows: Tensor,
+        slots: Slots,
+        traffic: Traffic,
+        waves: int = 1,
+        overlaps_gemms: bool = False,
+    ) -> None:
+        super().__init__(link, plan, rows, slots, traffic)
+        await_sections = functools.partial(link.ops.await_peers, link.peers, self._transfer, ARRIVED)
+        await_all = functools.partial(await_sections, SECTIONS)
+        link.unfinished = Pending(functools.partial(_end_dispatch, link, await_all, self._in_flight))
+        if overlaps_gemms:
+            self.signals = Signals(link.peers.signals, await_all)
+            self.spare_sms = link.sms
+        self.arrivals = []
+        if waves > 1:
+            cuts = cut(slots.sections, waves)
+            self.bounds = constant(slots.starts_of(cuts), rows.device)
+            for end in cuts[1:-1]:
+                self.arrivals.append(Pending(functools.partial(_arrive_up_to, self._arrived, await_sections, end)))
+        self.arrivals.append(
+            Pending(functools.partial(_arrive, self._arrived, self.signals, await_sections, await_all))
+        )
+
+    def start_return(self, outputs: UnreducedRows, grad_weights: Tensor | None) -> Pending[list[Tensor]]:
+        link = self._link
+        positions = self._routes.positions
         signals = self.signals
         follows_progress = False
         if signals is None or not signals.has_progress:
@@ -122,16 +158,11 @@ class StreamedExchange(Exchange):
             follows_progress = True
             if signals.has_uncounted_results:  # This follows the last GEMM, and then all sections are complete.
                 signals.words[PROGRESS : PROGRESS + SECTIONS].fill_(torch.iinfo(torch.int64).max)
-        link.ops.return_rows(outputs, grad_weights, self.grouping, places, link.peers, self._transfer, follows_progress)
+        buffers = self._return_rows(outputs, grad_weights, follows_progress)
 
         # The sums are allocated now, since another call may be the one that waits, under other modes.
-        sums = []
-        for part, values in (("returned", outputs.rows), ("returned_weights", grad_weights)):
-            if values is not None:
-                width = values.shape[1]
-                sums.append(_Sum(link.rows(part, width, values.dtype), values.new_empty(positions.shape[0], width)))
-                self._traffic.bytes += self._rows_to_return * width * values.itemsize
-        in_flight = self._in_flight, outputs, grad_weights, self.grouping, places
+        sums = [_Sum(returned, returned.new_empty(positions.shape[0], returned.shape[1])) for returned in buffers]
+        in_flight = self._in_flight, outputs, grad_weights, self.grouping, self._routes
         returning = Pending(functools.partial(_finish, link, self._transfer, positions, sums, in_flight))
         link.unfinished = returning
         return returning
@@ -170,7 +201,7 @@ def _end_dispatch(link: Link, await_all: Callable[[], None], in_flight: object) 
 def _finish(link: Link, transfer: Transfer, positions: Tensor, sums: list[_Sum], in_flight: object) -> list[Tensor]:
     """This rank's own flag is among those awaited, so the link's stream has ended too."""
     link.current_stream()
-    link.ops.await_peers(link.peers, transfer, RETURNED, 0, link.must_arrive)
+    link.ops.await_peers(link.peers, transfer, RETURNED, 0)
     link.release()
     return [link.ops.sum_rows(returned, positions, out=out) for returned, out in sums]
 

@@ -47,6 +47,8 @@ class Link:
     _main: torch.cuda.Stream
     sms = 16
     must_arrive = True
+    # NVLink carries this much in 130 µs. Overlapping hides about half of that, and costs the host as much in launches.
+    most_inline_bytes = 48 * 10**6
     trial_bytes = 2**26  # The trial's rows take at most this much on each rank. Fewer would time the launches instead.
     slowest_over_nccl = 1.5  # The GEMMs hide most of a streamed transfer, so it may take longer than NCCL's.
 
@@ -156,14 +158,15 @@ class Link:
         copies = None
         if items:
             copies = Copies.of(items, self.peers)
-            self.fork()
+            if not self.transfer.is_inline:
+                self.fork()
             self.ops.send_copies(copies, self.peers, self.transfer, count)
             senders |= 1 << self.rank
         return Pending(functools.partial(self._await_copies, self.transfer, count, senders, copies))
 
     def _await_copies(self, transfer: Transfer, count: int, senders: int, in_flight: object) -> None:
         if senders:
-            self.ops.await_peers(self.peers, transfer, COPIED, count, self.must_arrive, senders)
+            self.ops.await_peers(self.peers, transfer, COPIED, count, senders)
 
     # Streams
 
@@ -183,6 +186,20 @@ class Link:
     def join(self) -> None:
         assert self.stream is not None
         self.current_stream().wait_stream(self.stream)
+
+    def start_transfer(self, section_size: int, is_inline: bool) -> Transfer:
+        """The settings of the next exchange. Its stream then follows all that has used the buffers or made its rows."""
+        self.finish_exchange()
+        self.transfers += 1
+        stream = None if is_inline else self.stream
+        self.transfer = Transfer(
+            self.transfers, section_size, self.sms, self.timeout, stream, is_inline, self.must_arrive
+        )
+        if is_inline:
+            self.current_stream()
+        else:
+            self.fork()
+        return self.transfer
 
     def finish_exchange(self) -> None:
         self.unfinished.wait()

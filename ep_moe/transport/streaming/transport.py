@@ -14,12 +14,9 @@ from ep_moe.layout.expert_layout import ExpertLayout
 from ep_moe.transport import header, wave_count
 from ep_moe.transport.all_to_all import AllToAll, ExactHandshake, verify_headers
 from ep_moe.transport.base import Plan
-from ep_moe.transport.borrowing.courier import Courier, list_loans
-from ep_moe.transport.borrowing.rule import ExpertSize
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.header import Signature
-from ep_moe.transport.streaming.courier import StreamedCourier
-from ep_moe.transport.streaming.exchange import StreamedExchange, StreamedRoutes
+from ep_moe.transport.streaming.exchange import InlineExchange, OverlappedExchange, StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.planning import can_stream, plan_streams, swap_headers
 from ep_moe.transport.streaming.trial import LinkChoice, choice_of, choose_link
@@ -53,6 +50,9 @@ class _LinkHandshake(ExactHandshake):
         else:
             swap_headers(link, self.slots, header.refusal(error, link.device))
             header.explain(self.group, error, link.device)
+
+    def sees_loads(self, signature: Signature, device: torch.device) -> bool:
+        return self.link_for(device) is not None and can_stream(signature, self.slots)
 
     def is_settled(self) -> bool:
         return self.choice.link is not None or (self.choice.is_made and super().is_settled())
@@ -129,26 +129,16 @@ class StreamedAllToAll(AllToAll):
     def start_waves(self, ops: Kernels, plan: Plan[Any], rows: Tensor, count: int) -> Exchange:
         link = self.handshake.choice.link
         if link is not None and plan.extras.is_streamed:
-            return StreamedExchange(link, plan, rows, self.slots, count, self.waves != 1, self.counter.on_host)
+            traffic = self.counter.on_host
+            # Each rank decides for itself, since both kinds follow one protocol. A token has a row or more.
+            most_rows = max(plan.weights.shape[0], rows.shape[0])
+            if count == 1 and most_rows * rows.shape[1] * rows.itemsize <= link.most_inline_bytes:
+                return InlineExchange(link, plan, rows, self.slots, traffic)
+            return OverlappedExchange(link, plan, rows, self.slots, traffic, count, overlaps_gemms=self.waves != 1)
         if count > 1:
             return super().start_waves(ops, plan, rows, count)
         arrival = self.dispatch(ops, plan, rows, keep=True)
         return OneWave(plan.grouping, plan.weights, arrival, functools.partial(self.combine, ops, plan))
-
-    def sees_loads(self, signature: Signature, device: torch.device) -> bool:
-        return self.handshake.link_for(device) is not None and can_stream(signature, self.slots)
-
-    def courier(self, plan: Plan[Any], loans: Tensor, size: ExpertSize | None = None) -> Courier | None:
-        link = self.handshake.choice.link
-        if link is None or size is None or not plan.extras.is_streamed:
-            return super().courier(plan, loans)
-        assert self.borrower is not None
-        listed = list_loans(self.borrower, loans)
-        if not listed:
-            return None
-        courier = StreamedCourier(link, self.borrower, self.counter.on_host, listed, size)
-        has_room = link.room.holds(courier.room) or link.grow(courier.room)
-        return courier if has_room else super().courier(plan, loans)
 
     def _with_every_field(self, routes: StreamedRoutes) -> StreamedRoutes:
         """The tensors that `empty_plan` has promised."""

@@ -4,6 +4,7 @@ The trial runs the real protocol on the form of the group's first call. It compa
 and times a round trip of each. Its waits give up instead of failing, so a link that loses writes cannot hang it.
 """
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable
@@ -24,12 +25,13 @@ from ep_moe.transport.all_to_all import AllToAll
 from ep_moe.transport.base import Plan
 from ep_moe.transport.header import ANY, Signature
 from ep_moe.transport.peer_access import NoPeerAccess
-from ep_moe.transport.streaming.exchange import StreamedExchange, StreamedRoutes
+from ep_moe.transport.streaming.exchange import InlineExchange, OverlappedExchange, StreamedExchange, StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.planning import plan_streams, room_for
 from ep_moe.transport.traffic import Traffic
 
-_CHECKS = 3  # Each round has other rows and other routing, so that a stale buffer shows.
+# Each round has other rows and other routing, so that a stale buffer shows.
+_CHECKS: tuple[type[StreamedExchange], ...] = OverlappedExchange, InlineExchange, OverlappedExchange
 _TIMINGS = 3
 _SM_SHARES = 1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4
 _SECONDS_FOR_TIMINGS = 0.8  # A slow link gets fewer timings, so that the whole trial stays short.
@@ -117,15 +119,15 @@ class _Trial:
         own_timeout = link.timeout
         link.timeout = min(own_timeout, _TIMEOUT)
         link.must_arrive = False
-        rounds = [self._make_round() for _ in range(_CHECKS)]
+        rounds = [self._make_round() for _ in _CHECKS]
         direct_plans = [self.nccl.plan_directly(link.ops, ids, weights, self.signature) for ids, weights, _ in rounds]
         self._make_room(rounds, direct_plans)
         self._probe_writes()
 
-        for (ids, weights, x), direct_plan in zip(rounds, direct_plans, strict=True):
-            expected = self._over_nccl(direct_plan, x)
-            plan = peer_access.on_every_rank(link.gather, lambda: self._check(ids, weights, x, expected))  # noqa: B023
-        self._time(direct_plan, plan, x)
+        for kind, call, direct_plan in zip(_CHECKS, rounds, direct_plans, strict=True):
+            expected = self._over_nccl(direct_plan, call.x)
+            plan = peer_access.on_every_rank(link.gather, functools.partial(self._check, kind, call, expected))
+        self._time(direct_plan, plan, call.x)
         link.timeout = own_timeout
         link.must_arrive = True
         return link
@@ -173,12 +175,13 @@ class _Trial:
         sums = self.nccl.combine(ops, plan, outputs).wait()
         return [arrived, sums, self.nccl.combine_reduced(ops, plan, _defined_weights(plan)).wait()]
 
-    def _check(self, ids: Tensor, weights: Tensor, x: Tensor, expected: list[Tensor]) -> Plan[StreamedRoutes]:
+    def _check(self, kind: type[StreamedExchange], call: _Round, expected: list[Tensor]) -> Plan[StreamedRoutes]:
         link = self.link
+        ids, weights, x = call
         try:
             plan = plan_streams(link, self.slots, ids, weights, self.signature, Traffic())
             assert plan is not None
-            exchange = self._exchange(plan, x)
+            exchange = kind(link, plan, x, self.slots, Traffic())
             arrived = exchange.lasting(exchange.arrivals[0].wait())
             returned = exchange.combine_gradients(self._outputs(plan, arrived), _defined_weights(plan), _unused)
             found = [arrived, *(pending.wait() for pending in returned if pending is not None)]
@@ -200,7 +203,7 @@ class _Trial:
             self.nccl.combine(ops, direct_plan, outputs).wait()
 
         def streamed() -> None:
-            exchange = self._exchange(plan, x)
+            exchange = OverlappedExchange(link, plan, x, self.slots, Traffic())
             exchange.arrivals[0].wait()
             exchange.combine(outputs).wait()
 
@@ -224,9 +227,6 @@ class _Trial:
     def _seconds(self, round_trip: Callable[[], None]) -> float:
         """On the slowest rank."""
         return max(self.link.gather(self.link.time(round_trip, _TIMINGS)))
-
-    def _exchange(self, plan: Plan[StreamedRoutes], x: Tensor) -> StreamedExchange:
-        return StreamedExchange(self.link, plan, x, self.slots, 1, False, Traffic())
 
     def _outputs(self, plan: Plan, arrived: Tensor) -> UnreducedRows:
         """Those of experts that return their input."""

@@ -145,8 +145,8 @@ def test_the_transport_is_chosen_for_the_experts_that_a_row_serves(invariant, ex
     monkeypatch.setattr(choice, "launched_ranks_per_node", lambda group: 1)
     monkeypatch.setattr(choice, "pays_off", lambda ranks, per_node, top_k, waves: asked.append(top_k))
     plain = families.tiny_model("mixtral", num_hidden_layers=1)
-    simulate(lambda group: parallelize(plain, group, invariant=invariant), 1)
-    assert asked == [experts_per_row]
+    simulate(lambda group: parallelize(copy.deepcopy(plain), group, invariant=invariant), 2)
+    assert asked == [experts_per_row] * 2
 
 
 def test_a_graphs_steps_keep_the_options(monkeypatch):

@@ -46,6 +46,7 @@ SHARDED_CASES = [
 RESUMED_CASES = ["full", "sft", "adafactor", "fsdp-full", "fsdp-sft", "zero2-full", "zero2-sft"]
 RESUMED_CASES += ["zero2_with_its_optimizer-full"]
 CHECKS = ["accelerates_own_state", "frozen_packed_experts", "logs_of_the_load", "refusals", "saving_an_adapter_alone"]
+CHECKS += ["padding_gets_no_expert"]
 
 
 def weights(folder):

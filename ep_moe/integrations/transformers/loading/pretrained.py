@@ -18,6 +18,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.hub import extract_commit_hash
 
 from ep_moe.config import TransportConfig
+from ep_moe.experts.choice import needs_decoding
 from ep_moe.formats import FORMATS
 from ep_moe.integrations.host_options import HostOptions, checked_options
 from ep_moe.integrations.private import transformers as private_names
@@ -47,7 +48,6 @@ from ep_moe.integrations.transformers.loading.world import all_ranks
 from ep_moe.integrations.transformers.packing import install_stored, quantize_experts, unpack_experts
 from ep_moe.integrations.transformers.records import model_record
 from ep_moe.integrations.transformers.sharding import guard, keep_shares, transports_for
-from ep_moe.integrations.untried import for_formats
 from ep_moe.kernels import Backend
 from ep_moe.layer.ownership import expert_weights
 from ep_moe.layer.packed import is_packed
@@ -146,7 +146,7 @@ def _load(
     if quantize and any(not isinstance(parts[0], FORMATS[quantize]) for parts in packed.values()):
         raise ValueError(f"{name} is quantized already, and would be rounded twice; leave out {quantize=}")
     if not dequantize:
-        chosen = for_formats(chosen, [parts[0].format for parts in packed.values()])
+        chosen.check(decoded_format=needs_decoding({parts[0].format.name for parts in packed.values()}))
     state = take_state(checkpoint, outline, shares, packed, dtype)
     # With FSDP's cpu_ram_efficient_loading, transformers would load the weights of the first rank alone.
     with _patching_globals, overriding(modeling_utils, is_fsdp_enabled=lambda: False):

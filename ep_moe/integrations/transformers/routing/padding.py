@@ -17,15 +17,42 @@ def skip_padding(model: nn.Module) -> AbstractContextManager[None]:
     return _SkipPadding(model).applied()
 
 
+def skip_positions(model: nn.Module, is_skipped: Tensor) -> AbstractContextManager[None]:
+    """`skip_padding` for the positions `[batch, length]` of one batch. A forward that cannot skip them runs them."""
+    return _SkipPositions(model, is_skipped).applied()
+
+
 class _SkipPadding(Steering):
+    def skipped(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+        """The chosen ids `[batch, length, K]`, and which of them to drop. None keeps all."""
+        forward = self.current()
+        if forward is None or not isinstance(mask := forward.attention_mask, Tensor) or mask.dim() != 2:
+            return None
+        ids = chosen_ids(block, forward, args, kwargs)
+        return ids, mask[:, forward.start : forward.start + forward.length, None].to(ids.device) == 0
+
     def hooks(self, block: Block) -> list[RemovableHandle]:
         def drop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-            forward = self.current()
-            if forward is None or not isinstance(mask := forward.attention_mask, Tensor) or mask.dim() != 2:
+            found = self.skipped(block, args, kwargs)
+            if found is None:
                 return None
-            ids = chosen_ids(block, forward, args, kwargs)
-            is_padding = mask[:, forward.start : forward.start + forward.length, None].to(ids.device) == 0
-            ids = ids.masked_fill(is_padding, block.num_experts).flatten(0, 1)  # To transformers, that is no expert.
+            ids, is_dropped = found
+            ids = ids.masked_fill(is_dropped, block.num_experts).flatten(0, 1)  # To transformers, that is no expert.
             return ((args[0], ids, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | dict(top_k_index=ids))
 
         return [block.experts.register_forward_pre_hook(drop, with_kwargs=True, prepend=True)]
+
+
+class _SkipPositions(_SkipPadding):
+    def __init__(self, model: nn.Module, is_skipped: Tensor) -> None:
+        super().__init__(model)
+        self._is_skipped = is_skipped.unsqueeze(2)
+
+    def skipped(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+        try:
+            forward = self.current()
+            if forward is None or (forward.batch, forward.length, 1) != self._is_skipped.shape:
+                return None
+            return chosen_ids(block, forward, args, kwargs), self._is_skipped
+        except NotImplementedError:
+            return None

@@ -22,6 +22,9 @@ from ep_moe.kernels.types import Grouping
 
 # Each program can count this many spans for itself in less time than two more launches take.
 _FEW_SPANS = 16
+# It can add up this many of their counts in less time than one more launch takes.
+_FEW_COUNTS = 2**15
+_COUNTS_AT_ONCE = tl.constexpr(4096)
 _RECORDS = tl.constexpr(1024)  # A program reads this many records at once.
 
 
@@ -46,10 +49,12 @@ def write_records(
     sizes = _sizes(homes.shape[1], ranks, top_k)
     spans = cdiv(tokens, sizes.block_t) or 1
     counts = None
+    is_accumulated = spans > _FEW_SPANS and spans * sizes.bins > _FEW_COUNTS
     if spans > _FEW_SPANS:
         counts = homes.new_empty(spans + 1, sizes.bins + sizes.kinds)
         launch(_count_spans, device, (spans,), ids, homes, counts, tokens, sizes)
-        accumulate_counts(counts)
+        if is_accumulated:
+            accumulate_counts(counts)
     positions = homes.new_empty(tokens, top_k)
     records = homes.new_empty(tokens * top_k, RECORD_WORDS.value if streamed else 2)
     launch(
@@ -69,6 +74,7 @@ def write_records(
         header.shape[0],
         stride,
         streamed,
+        is_accumulated,
     )
     return positions, records
 
@@ -156,6 +162,7 @@ def _write_records(
     WORDS: tl.constexpr,
     STRIDE: tl.constexpr,
     STREAMED: tl.constexpr,
+    ACCUMULATED: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     me, spans, bins, kinds = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZES.bins), tl.arange(0, SIZES.kinds)
@@ -168,6 +175,9 @@ def _write_records(
             its_expert, _, its_kind = _read_span(ids, homes, span, tokens, SIZES)
             of_expert += tl.histogram(its_expert, SIZES.bins, its_expert >= 0)
             of_kind += tl.histogram(its_kind, SIZES.kinds, its_kind >= 0)
+    elif not ACCUMULATED:
+        earlier_of_expert, of_expert = _add_up(counts, bins, SIZES.bins + SIZES.kinds)
+        earlier_of_kind, of_kind = _add_up(counts, SIZES.bins + kinds, SIZES.bins + SIZES.kinds)
     else:
         WIDTH: tl.constexpr = SIZES.bins + SIZES.kinds
         earlier, total = counts + me.to(tl.int64) * WIDTH, counts + spans.to(tl.int64) * WIDTH
@@ -199,6 +209,20 @@ def _write_records(
         last = tl.max(tl.where(is_alike, order[:, None, :], order[:, :, None]), 2).reshape(record.shape)
         tl.store(target + TOKEN, tl.where(record == first, token, -1), assigned)
         tl.store(target + PLACE, tl.where(record == last, first_row + row, -1), assigned)
+
+
+@triton.jit
+def _add_up(counts: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """The sums over the spans before this program's, and over all spans."""
+    ROWS: tl.constexpr = max(_COUNTS_AT_ONCE // column.shape[0], 1)
+    earlier = tl.zeros((ROWS, column.shape[0]), tl.int32)
+    total = earlier
+    for first in range(0, tl.num_programs(0), ROWS):
+        span = first + tl.arange(0, ROWS)[:, None]
+        count = tl.load(counts + span * WIDTH + column[None, :], span < tl.num_programs(0), 0)
+        earlier += tl.where(span < tl.program_id(0), count, 0)
+        total += count
+    return tl.sum(earlier, 0), tl.sum(total, 0)
 
 
 @triton.jit

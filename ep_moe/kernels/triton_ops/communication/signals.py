@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.triton_ops.communication import lanes
-from ep_moe.kernels.triton_ops.communication.barrier import complain_if
 from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, await_previous_kernel, launch
 from ep_moe.kernels.types import Buffers, Peers, TilePlan, Transfer, streams
 
@@ -43,9 +42,7 @@ RETURNED_ROWS = tl.constexpr(Buffers._fields.index("returned"))
 RETURNED_WEIGHTS = tl.constexpr(Buffers._fields.index("returned_weights"))
 
 
-def await_peers(
-    peers: Peers, transfer: Transfer, flag: int, count: int, must_arrive: bool = True, among: int = streams.EVERY_PEER
-) -> None:
+def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, among: int = streams.EVERY_PEER) -> None:
     signals = peers.signals
     launch(
         _await_peers,
@@ -57,7 +54,7 @@ def await_peers(
         transfer.section_size,
         flag,
         count,
-        int(must_arrive),
+        int(transfer.must_arrive),
         among,
         len(peers.targets),
         num_warps=1,
@@ -127,9 +124,16 @@ def _await_peers(
     tl.store(signals + TIMEOUT, timeout)
     tl.store(signals + SECTION_SIZE, section_size)
     absent = await_flags(signals, flag, flag_value(number, count), timeout, among.to(tl.int32))
+    require_arrival(absent, must_arrive, RANKS)
+
+
+@triton.jit
+def require_arrival(absent: tl.tensor, must_arrive: tl.tensor, RANKS: tl.constexpr) -> None:
+    """For one warp, in a kernel with asserts. A message is a constant, so there is one for each rank."""
     if (absent != 0) & (must_arrive != 0):
         for rank in tl.static_range(RANKS):
-            complain_if(lanes.first_of(absent) == rank, rank, "did not arrive within the timeout")
+            is_silent = (lanes.first_of(absent) != rank) | (lanes.my_lane() != 0)
+            tl.device_assert(is_silent, f"ep_moe: rank {rank} did not arrive within the timeout")
 
 
 @triton.jit

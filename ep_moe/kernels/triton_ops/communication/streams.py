@@ -15,6 +15,7 @@ from ep_moe.kernels.triton_ops.communication.lanes import LANES
 from ep_moe.kernels.triton_ops.communication.pieces import PIECE_BYTES, WARPS, as_bytes, send_piece
 from ep_moe.kernels.triton_ops.communication.signals import (
     ARRIVED,
+    EVERY_PEER,
     FIRST_ROW,
     FLAGS,
     MOST_PEERS,
@@ -29,21 +30,25 @@ from ep_moe.kernels.triton_ops.communication.signals import (
     START_WORDS,
     TICKETS,
     TOKEN,
+    await_flags,
     flag_value,
     flags_at,
+    require_arrival,
 )
-from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, launch
+from ep_moe.kernels.triton_ops.runtime import WITH_ASSERTS, await_previous_kernel, launch
 from ep_moe.kernels.types import Departures, Grouping, Peers, Transfer, UnreducedRows
 
 # A step ends in a fence that takes microseconds, so it should move at least this many bytes.
 _LEAST_STEP_BYTES = 2**22
+_OPTIONS = {"num_warps": WARPS.value}
+_INLINE_OPTIONS = _OPTIONS | WITH_ASSERTS
 
 
 def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None:
     records, starts, top_k = departures
     ranks = len(peers.targets)
     row_bytes = rows.shape[1] * rows.itemsize
-    steps = min(max(records.shape[0] * row_bytes // _LEAST_STEP_BYTES, 1), SECTIONS.value)
+    steps = 1 if transfer.is_inline else min(max(records.shape[0] * row_bytes // _LEAST_STEP_BYTES, 1), SECTIONS.value)
     launch(
         _send_rows,
         rows.device,
@@ -57,10 +62,12 @@ def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Tran
         int(transfer.timeout * 1e9),
         ranks,
         cdiv(SECTIONS.value, steps),
+        int(transfer.must_arrive),
+        ranks if transfer.is_inline else 0,
         top_k,
         row_bytes,
         stream=transfer.stream,
-        num_warps=WARPS.value,
+        **_INLINE_OPTIONS if transfer.is_inline else _OPTIONS,
     )
 
 
@@ -94,10 +101,12 @@ def return_rows(
         experts,
         transfer.section_size if follows_progress else max(experts, 1),
         int(follows_progress),
+        int(transfer.must_arrive),
+        len(peers.targets) if transfer.is_inline else 0,
         positions.shape[1],
         rows.shape[1],
         stream=transfer.stream,
-        num_warps=WARPS.value,
+        **_INLINE_OPTIONS if transfer.is_inline else _OPTIONS,
     )
 
 
@@ -108,7 +117,7 @@ def _stretch(start: tl.tensor, end: tl.tensor, member: tl.tensor, team: tl.tenso
     return start + (length * member // team).to(tl.int32), start + (length * (member + 1) // team).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["number", "timeout", "ranks", "step"])
+@triton.jit(do_not_specialize=["number", "timeout", "ranks", "step", "must_arrive"])
 def _send_rows(
     rows: tl.tensor,
     records: tl.tensor,
@@ -119,6 +128,8 @@ def _send_rows(
     timeout: tl.tensor,
     ranks: tl.tensor,
     step: tl.tensor,
+    must_arrive: tl.tensor,
+    AWAITED_RANKS: tl.constexpr,
     TOP_K: tl.constexpr,
     ROW_BYTES: tl.constexpr,
 ) -> None:
@@ -143,6 +154,9 @@ def _send_rows(
             pieces.finish_sends()
             if lanes.is_last_to_finish(signals + TICKETS + 16 + peer * SECTIONS + section, team):
                 lanes.store_release(flags_at(addresses, peer) + ARRIVED, flag_value(number, done), lanes.my_lane() == 0)
+    if AWAITED_RANKS > 0 and warp == 0:
+        absent = await_flags(signals, ARRIVED, flag_value(number, SECTIONS), timeout, EVERY_PEER)
+        require_arrival(absent, must_arrive, AWAITED_RANKS)
 
 
 @triton.jit
@@ -205,7 +219,9 @@ def _piece_size(offset: tl.tensor, ROW_BYTES: tl.constexpr) -> tl.tensor:
     return size
 
 
-@triton.jit(do_not_specialize=["number", "timeout", "ranks", "experts", "section_size", "follows_progress"])
+@triton.jit(
+    do_not_specialize=["number", "timeout", "ranks", "experts", "section_size", "follows_progress", "must_arrive"]
+)
 def _return_rows(
     rows: tl.tensor,
     positions: tl.tensor,
@@ -222,6 +238,8 @@ def _return_rows(
     experts: tl.tensor,
     section_size: tl.tensor,
     follows_progress: tl.tensor,
+    must_arrive: tl.tensor,
+    AWAITED_RANKS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -245,6 +263,9 @@ def _return_rows(
     pieces.finish_sends()
     if lanes.is_last_to_finish(signals + TICKETS, warps):
         lanes.store_release(flags_at(addresses, lane) + RETURNED, flag_value(number, 0), lane < ranks)
+        if AWAITED_RANKS > 0:
+            absent = await_flags(signals, RETURNED, flag_value(number, 0), timeout, EVERY_PEER)
+            require_arrival(absent, must_arrive, AWAITED_RANKS)
 
 
 @triton.jit

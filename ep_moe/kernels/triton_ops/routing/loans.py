@@ -7,7 +7,9 @@ from torch import Tensor
 from ep_moe.kernels.triton_ops.blocks import padded_range
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel, launch
 from ep_moe.kernels.types import LoanLimits, LoanTables
+from ep_moe.kernels.types.routing import EVEN
 
+_EVEN = tl.constexpr(EVEN)
 _HUGE = tl.constexpr(2**60)
 
 
@@ -90,7 +92,8 @@ def _plan_loans(
     lent_entry = tl.zeros(lane.shape, tl.int32)
     own_entry = slot + first_rank * SCRATCH
     used = tl.zeros(member.shape, tl.int32)
-    goes_on = (disagreements == 0) & (tl.max(load) - mean >= least_excess)
+    is_uneven = (disagreements == 0) & (tl.max(load) - mean >= least_excess)
+    goes_on = is_uneven
     while goes_on:
         most, lender = _largest(tl.where(has_slots, load, -1), member)
         negated_fewest, borrower = _largest(tl.where(has_slots & (used < SCRATCH), -load, -_HUGE), member)
@@ -119,7 +122,7 @@ def _plan_loans(
     entry = tl.where(is_lent, lent_entry, unused_entry)
     new_slot = tl.load(starts + first_rank + lane // SCRATCH + 1, is_lane, 0) + first_rank * SCRATCH + lane
     cut = tl.where(is_lent, _cut(my_offsets, lent, lent_end, is_lent), tl.load(my_offsets + end_slot))
-    tl.store(loans + first_rank * SCRATCH + lane, lent, is_lane)
+    tl.store(loans + first_rank * SCRATCH + lane, tl.where(is_uneven, lent, _EVEN), is_lane)
     tl.store(entries + entry, tl.where(is_lent, new_slot, 0), is_lane)
     tl.store(cuts + entry, cut, is_lane)
 

@@ -1,0 +1,48 @@
+"""Sparing the experts the padding of a training batch, wherever that cannot change the loss."""
+
+import contextlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
+from ep_moe.integrations.transformers.interface import expert_modules
+from ep_moe.integrations.transformers.routing.padding import skip_positions
+
+_IGNORED_LABEL = -100
+_KNOWN_LOSSES = "transformers", "trl"
+
+
+def has_known_loss(trainer: transformers.Trainer) -> bool:
+    """Whether the loss is a causal language model's, which reads only the positions before a label.
+
+    A loss of the user's own might read the padding's outputs. In a compiled model, the hooks would break the graph.
+    """
+    model: Any = trainer.model
+    is_language_model = isinstance(model, transformers.PreTrainedModel) or peft_part(model) is model
+    return (
+        is_language_model
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+        and bool(expert_modules(model))
+        and type(trainer).compute_loss.__module__.partition(".")[0] in _KNOWN_LOSSES
+        and trainer.compute_loss_func is None
+        and not trainer.args.torch_compile
+    )
+
+
+def without_unused_padding(trainer: transformers.Trainer, inputs: Any) -> AbstractContextManager[None]:
+    """For a trainer that `has_known_loss`. Within it, the padding at the end of each sequence gets no expert."""
+    if not isinstance(inputs, Mapping) or "shift_labels" in inputs:
+        return contextlib.nullcontext()
+    mask = inputs.get("attention_mask")
+    labels = inputs.get("labels")
+    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.dim() == 2 and mask.shape == labels.shape):
+        return contextlib.nullcontext()
+    # A position may reach the loss through any later one, since some layers carry a state that no mask stops.
+    is_used = (mask != 0) | (labels != _IGNORED_LABEL)
+    is_skipped = is_used.flip(1).cumsum(1).flip(1) == 0
+    return skip_positions(trainer.model, is_skipped.to(trainer.args.device))
