@@ -1,5 +1,6 @@
 """Clipping by the norm of the whole model's gradient, wherever its parts are."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -59,8 +60,11 @@ def clip_parameters(
     if pipeline_group is not None:
         total = _norm([total], (pipeline_group,), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for gradients in spread.values():
-        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for gradient in itertools.chain.from_iterable(spread.values()):
+        by_dtype[gradient.dtype].append(gradient)
+    for dtype, gradients in by_dtype.items():  # A factor of another dtype would take a slow kernel for each gradient.
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device, dtype))
     return total
 
 
@@ -90,5 +94,6 @@ def _norm(gradients: list[Tensor], groups: tuple[ProcessGroup, ...], norm_type: 
     op = dist.ReduceOp.MAX if norm_type == math.inf else dist.ReduceOp.SUM
     total = torch.linalg.vector_norm(norms, norm_type) ** power
     for group in groups:
-        dist.all_reduce(total, op, group=group)
+        if group.size() > 1:
+            dist.all_reduce(total, op, group=group)
     return total ** (1 / power)

@@ -188,6 +188,8 @@ def on_rank(rank, w13, w2, problems, order):
                 x, ids, weights, grad = problems[number][rank]
                 results = step(layers, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
                 differences += count_differences(results, first.setdefault(number, results))
+                if rank == 0 and count % 250 == PROBLEMS:
+                    print(f"step {count}", flush=True)
         with torch.cuda.stream(stream):
             return first, int(differences)
     except BaseException:

@@ -17,11 +17,6 @@ def skip_padding(model: nn.Module) -> AbstractContextManager[None]:
     return _SkipPadding(model).applied()
 
 
-def skip_positions(model: nn.Module, is_skipped: Tensor) -> AbstractContextManager[None]:
-    """`skip_padding` for the positions `[batch, length]` of one batch. A forward that cannot skip them runs them."""
-    return _SkipPositions(model, is_skipped).applied()
-
-
 class _SkipPadding(Steering):
     def skipped(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
         """The chosen ids `[batch, length, K]`, and which of them to drop. None keeps all."""
@@ -43,10 +38,13 @@ class _SkipPadding(Steering):
         return [block.experts.register_forward_pre_hook(drop, with_kwargs=True, prepend=True)]
 
 
-class _SkipPositions(_SkipPadding):
-    def __init__(self, model: nn.Module, is_skipped: Tensor) -> None:
-        super().__init__(model)
-        self._is_skipped = is_skipped.unsqueeze(2)
+class SkipPositions(_SkipPadding):
+    """`skip_padding` for chosen positions. A forward that cannot skip them runs them."""
+
+    def of(self, is_skipped: Tensor) -> AbstractContextManager[None]:
+        """For one batch's forward and backward, given its `[batch, length]` booleans."""
+        self._is_skipped = is_skipped.unsqueeze(-1)
+        return self.applied()
 
     def skipped(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
         try:

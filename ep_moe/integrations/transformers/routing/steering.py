@@ -59,6 +59,9 @@ class Steering(ABC):
             Block(number, block, model.get_submodule(block), model.get_submodule(name))
             for number, (name, block) in enumerate(names.items())
         ]
+        experts = {block.experts for block in self.blocks}
+        models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+        *_, self._decoder = (module for module in models if experts <= {*module.modules()})
         self._latest: Forward | None = None
         self._is_attached = False
         self._is_checkpointed = False
@@ -84,8 +87,7 @@ class Steering(ABC):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        experts = {block.experts for block in self.blocks}
-        *_, decoder = (m for m in self.model.modules() if isinstance(m, PreTrainedModel) and experts <= {*m.modules()})
+        decoder = self._decoder
 
         def on_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._latest = None if is_filler() else _read_forward(module, args, kwargs)

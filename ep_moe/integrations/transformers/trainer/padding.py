@@ -10,13 +10,34 @@ from torch import Tensor
 
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
 from ep_moe.integrations.transformers.interface import expert_modules
-from ep_moe.integrations.transformers.routing.padding import skip_positions
+from ep_moe.integrations.transformers.routing.padding import SkipPositions
 
 _IGNORED_LABEL = -100
 _KNOWN_LOSSES = "transformers", "trl"
 
 
-def has_known_loss(trainer: transformers.Trainer) -> bool:
+class UnusedPadding:
+    """For one run of a `trainer`."""
+
+    def __init__(self, trainer: transformers.Trainer) -> None:
+        self._skipping = SkipPositions(trainer.model) if _has_known_loss(trainer) else None
+        self._device = trainer.args.device
+
+    def skipped(self, inputs: Any) -> AbstractContextManager[None]:
+        """Within it, the padding at the end of each sequence gets no expert."""
+        if self._skipping is None or not isinstance(inputs, Mapping) or "shift_labels" in inputs:
+            return contextlib.nullcontext()
+        mask = inputs.get("attention_mask")
+        labels = inputs.get("labels")
+        if not (isinstance(mask, Tensor) and isinstance(labels, Tensor)) or mask.shape != labels.shape:
+            return contextlib.nullcontext()
+        # A position may reach the loss through any later one, since some layers carry a state that no mask stops.
+        is_used = (mask != 0) | (labels != _IGNORED_LABEL)
+        is_skipped = is_used.flip(-1).cumsum(-1).flip(-1) == 0
+        return self._skipping.of(is_skipped.to(self._device))
+
+
+def _has_known_loss(trainer: transformers.Trainer) -> bool:
     """Whether the loss is a causal language model's, which reads only the positions before a label.
 
     A loss of the user's own might read the padding's outputs. In a compiled model, the hooks would break the graph.
@@ -32,17 +53,3 @@ def has_known_loss(trainer: transformers.Trainer) -> bool:
         and trainer.compute_loss_func is None
         and not trainer.args.torch_compile
     )
-
-
-def without_unused_padding(trainer: transformers.Trainer, inputs: Any) -> AbstractContextManager[None]:
-    """For a trainer that `has_known_loss`. Within it, the padding at the end of each sequence gets no expert."""
-    if not isinstance(inputs, Mapping) or "shift_labels" in inputs:
-        return contextlib.nullcontext()
-    mask = inputs.get("attention_mask")
-    labels = inputs.get("labels")
-    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.dim() == 2 and mask.shape == labels.shape):
-        return contextlib.nullcontext()
-    # A position may reach the loss through any later one, since some layers carry a state that no mask stops.
-    is_used = (mask != 0) | (labels != _IGNORED_LABEL)
-    is_skipped = is_used.flip(1).cumsum(1).flip(1) == 0
-    return skip_positions(trainer.model, is_skipped.to(trainer.args.device))

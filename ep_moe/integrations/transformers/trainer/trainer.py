@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from ep_moe.integrations.transformers.trainer.adafactor import SpreadAdafactor
 from ep_moe.integrations.transformers.trainer.balance_loss import JointBalanceLoss
 from ep_moe.integrations.transformers.trainer.last_batch import Piece, pieces_of_last, watch
 from ep_moe.integrations.transformers.trainer.load_report import LoadReport
-from ep_moe.integrations.transformers.trainer.padding import has_known_loss, without_unused_padding
+from ep_moe.integrations.transformers.trainer.padding import UnusedPadding
 from ep_moe.integrations.transformers.trainer.references import keeping_references_spread, spread_like
 from ep_moe.integrations.transformers.trainer.rollouts import send_all_experts
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
@@ -147,13 +147,13 @@ class Trainer(transformers.Trainer):
         return super()._get_num_items_in_batch(batch_samples, device)
 
     @functools.cached_property
-    def _has_known_loss(self) -> bool:
-        return has_known_loss(self)
+    def _padding(self) -> UnusedPadding:
+        """The first step of a run makes it, when the model has all its wrappers."""
+        return UnusedPadding(self)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if inputs is not self._last[0]:
-            padding = without_unused_padding(self, inputs) if self._has_known_loss else nullcontext()
-            with self._balance_loss.applied(), self._load_report.counting(), padding:
+            with self._balance_loss.applied(), self._load_report.counting(), self._padding.skipped(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)
         losses = []
         metrics = JoinedMetrics(self, self._last[1])
@@ -233,6 +233,7 @@ class Trainer(transformers.Trainer):
             with overriding(transformers.trainer, deepspeed_load_checkpoint=lambda *_, **__: None):
                 return super().train(*args, **kwargs)
         finally:
+            vars(self).pop("_padding", None)
             if "_load_report" in vars(self):
                 self._load_report.close()
                 del self._load_report
