@@ -160,12 +160,12 @@ def count_differences(got, want):
     return sum((a != b).any().int() for a, b in zip(got, want, strict=True))
 
 
-def load_every_kernel(w13, w2):
+def load_the_transfers(w13, w2):
     """Loading a kernel waits for the whole GPU, where another rank's kernel may be waiting for this rank."""
     group = Group(0, RANKS)
     layers = layers_over(Mirror, group)
     torch.cuda._sleep(1)
-    for count in (*TOKEN_COUNTS, 10, 40, 80, 160, 600):
+    for count in (0, max(TOKEN_COUNTS)):  # These have the two kinds of exchange.
         x, ids, weights, grad = draw_tokens(count, 0)
         # A mirror would show rows in scratch slots that have no expert. A call with no tokens takes no loan.
         results = step(
@@ -189,7 +189,7 @@ def on_rank(rank, w13, w2, problems, order):
                 results = step(layers, x, w13.chunk(RANKS)[rank], w2.chunk(RANKS)[rank], ids, weights, grad)
                 differences += count_differences(results, first.setdefault(number, results))
                 if rank == 0 and count % 250 == PROBLEMS:
-                    print(f"step {count}", flush=True)
+                    print(f"step {count} at {time.strftime('%X')}", flush=True)
         with torch.cuda.stream(stream):
             return first, int(differences)
     except BaseException:
@@ -226,7 +226,7 @@ def main():
         x, ids, weights, grad = map(torch.cat, zip(*by_rank, strict=True))
         exact.append(step([fused_experts] * 2, x, w13, w2, ids, weights, grad))
     with HOST:
-        load_every_kernel(w13, w2)
+        load_the_transfers(w13, w2)
     torch.cuda.synchronize()
 
     began = time.perf_counter()

@@ -233,7 +233,7 @@ class Trainer(transformers.Trainer):
             with overriding(transformers.trainer, deepspeed_load_checkpoint=lambda *_, **__: None):
                 return super().train(*args, **kwargs)
         finally:
-            vars(self).pop("_padding", None)
+            self.__dict__.pop("_padding", None)
             if "_load_report" in vars(self):
                 self._load_report.close()
                 del self._load_report
