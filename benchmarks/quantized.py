@@ -1,4 +1,7 @@
-"""Time packed experts beside the same experts in bf16, and beside the peers that `fetch_peers.sh` installs."""
+"""Time packed experts beside the same experts in bf16, and beside the peers that `fetch_peers.sh` installs.
+
+The peer for NVFP4 and int4 is Marlin, which needs vLLM itself.
+"""
 
 import argparse
 import statistics
@@ -9,6 +12,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 from compare import in_fp32
+from marlin import marlin
 from measure import SHAPES, Inputs, Shape, graphed, median_ms, random_inputs
 from peers import SITE, Call, fastest, halves_swiglu, vllm_kernel, vllm_sort
 from torch import Tensor
@@ -113,10 +117,10 @@ CONTESTS = {
     "dsv3-ep8": Contest(SHAPES["dsv3-ep8"], Fp8Weight, vllm_fp8),
     "gpt-oss-20b": Contest(Shape(8192, 2880, 2880, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
     "3072": Contest(Shape(8192, 3072, 3072, 32, 4), Mxfp4Weight, ogs_mxfp4, gpt_oss=True),
-    "qwen3-30b-nvfp4": Contest(QWEN, Nvfp4Weight),
-    "qwen3-30b-int4": Contest(QWEN, Int4Weight),
-    "kimi-ep8-nvfp4": Contest(KIMI, Nvfp4Weight),
-    "kimi-ep8-int4": Contest(KIMI, Int4Weight),
+    "qwen3-30b-nvfp4": Contest(QWEN, Nvfp4Weight, marlin),
+    "qwen3-30b-int4": Contest(QWEN, Int4Weight, marlin),
+    "kimi-ep8-nvfp4": Contest(KIMI, Nvfp4Weight, marlin),
+    "kimi-ep8-int4": Contest(KIMI, Int4Weight, marlin),
 }
 
 

@@ -154,8 +154,10 @@ def _send_rows(
             pieces.finish_sends()
             if lanes.is_last_to_finish(signals + TICKETS + 16 + peer * SECTIONS + section, team):
                 lanes.store_release(flags_at(addresses, peer) + ARRIVED, flag_value(number, done), lanes.my_lane() == 0)
-    if AWAITED_RANKS > 0 and warp == 0:
-        absent = await_flags(signals, ARRIVED, flag_value(number, SECTIONS), timeout, EVERY_PEER)
+    # The last warp waits, because the interpreter runs the programs one after another.
+    if AWAITED_RANKS > 0 and warp == tl.num_programs(0) * WARPS - 1:
+        time_left = tl.where(first_row < 0, 0, timeout)  # This warp may have waited in vain already.
+        absent = await_flags(signals, ARRIVED, flag_value(number, SECTIONS), time_left, EVERY_PEER)
         require_arrival(absent, must_arrive, AWAITED_RANKS)
 
 
