@@ -60,11 +60,12 @@ def clip_parameters(
     if pipeline_group is not None:
         total = _norm([total], (pipeline_group,), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for gradient in itertools.chain.from_iterable(spread.values()):
-        by_dtype[gradient.dtype].append(gradient)
-    for dtype, gradients in by_dtype.items():  # A factor of another dtype would take a slow kernel for each gradient.
-        torch._foreach_mul_(gradients, factor.to(gradients[0].device, dtype))
+        alike[gradient.device, gradient.dtype].append(gradient)
+    # A factor of another dtype would take a slow kernel for each gradient.
+    for (device, dtype), gradients in alike.items():
+        torch._foreach_mul_(gradients, factor.to(device, dtype))
     return total
 
 
