@@ -15,7 +15,7 @@ from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import Fp8Rows, Grouping, accumulator_dtype
 from ep_moe.pipeline.borrowing.compute import WithLoans, size_of
 from ep_moe.pipeline.borrowing.joined import Joined, is_cheap_to_join
-from ep_moe.pipeline.borrowing.planning import Planned, plan_with_loans
+from ep_moe.pipeline.borrowing.planning import plan_with_loans
 from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
@@ -173,7 +173,9 @@ def _plan_across_ranks(call: Call, signature: Signature, counts_are_wanted: bool
                     call, slots, chunk_weights, signature, wants_loans, counts_are_wanted
                 )
             else:
-                carrier, plan, loans = Planned(transport, transport.plan(ops, slots, chunk_weights, signature))
+                carrier = transport
+                plan = transport.plan(ops, slots, chunk_weights, signature)
+                loans = None
             chunks.append(Chunk(ops, carrier, plan, signature.waves, handshake.order.calls, loans))
     except Flagged:
         chunks = []

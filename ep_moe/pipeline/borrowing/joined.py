@@ -64,8 +64,8 @@ def _joined(own: Tensor, borrowed: Tensor, slots: int) -> Tensor:
         return _joined(own.mT, borrowed.mT, slots).mT
     if own.itemsize == 1 and own.is_floating_point():
         return _joined(copyable(own), copyable(borrowed), slots).view(own.dtype)
-    filler = borrowed if borrowed.shape[0] == 1 else borrowed[:1]
-    return torch.cat([own, borrowed, *[filler] * (slots - own.shape[0] - borrowed.shape[0])])
+    unused_slots = slots - own.shape[0] - borrowed.shape[0]
+    return torch.cat([own, borrowed, *[borrowed[:1]] * unused_slots])
 
 
 class _JoinedBackward(Backward):

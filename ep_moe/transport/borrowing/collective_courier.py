@@ -13,6 +13,7 @@ from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.integers import cdiv
 from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.courier import Loan, Repayment, copyable, is_transposed, padded_count
+from ep_moe.transport.borrowing.rule import bytes_per_expert
 from ep_moe.transport.traffic import Traffic
 
 _ALIGNMENT = 16  # Each tensor starts at a multiple of this many bytes in its expert's row.
@@ -131,4 +132,4 @@ def _parts(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _padded_bytes(tensor: Tensor) -> int:
-    return cdiv(tensor.shape[1:].numel() * tensor.itemsize, _ALIGNMENT) * _ALIGNMENT
+    return cdiv(bytes_per_expert(tensor), _ALIGNMENT) * _ALIGNMENT

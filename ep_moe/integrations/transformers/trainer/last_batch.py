@@ -14,6 +14,8 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
 from accelerate.utils import find_batch_size, slice_tensors
 from torch.utils.data import BatchSampler
 
+from ep_moe.integrations.transformers.trainer.padding import IGNORED_LABEL
+
 
 class Piece(NamedTuple):
     inputs: Any
@@ -22,7 +24,7 @@ class Piece(NamedTuple):
 
     def without_repeated_labels(self) -> dict[str, Any]:
         labels = [name for name in ("labels", "shift_labels") if not self.share and name in self.inputs]
-        return {**self.inputs, **{name: torch.full_like(self.inputs[name], -100) for name in labels}}
+        return {**self.inputs, **{name: torch.full_like(self.inputs[name], IGNORED_LABEL) for name in labels}}
 
 
 class _RemembersLast(BatchSamplerShard):

@@ -12,7 +12,7 @@ from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.routing.padding import SkipPositions
 
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 _KNOWN_LOSSES = "transformers", "trl"
 
 
@@ -32,7 +32,7 @@ class UnusedPadding:
         if not (isinstance(mask, Tensor) and isinstance(labels, Tensor)) or mask.shape != labels.shape:
             return contextlib.nullcontext()
         # A position may reach the loss through any later one, since some layers carry a state that no mask stops.
-        is_used = (mask != 0) | (labels != _IGNORED_LABEL)
+        is_used = (mask != 0) | (labels != IGNORED_LABEL)
         is_skipped = is_used.flip(-1).cumsum(-1).flip(-1) == 0
         return self._skipping.of(is_skipped.to(self._device))
 
