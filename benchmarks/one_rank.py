@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 import mirror
-import numpy as np
 import torch
 from measure import Mirror
 from mirror import RANKS
@@ -18,6 +17,7 @@ from torch import Tensor
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels, torch_ops
 from ep_moe.kernels.types import Buffers, Copy, Peers
+from ep_moe.kernels.types.streams import NO_OFFER
 from ep_moe.layout.slots import Slots
 from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.courier import Loan, list_loans
@@ -27,13 +27,15 @@ from ep_moe.transport.streaming.memory import Memory, aligned
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.streaming.trial import choice_of
 
+_Copies = tuple[list[Copy], list[tuple[int, int]]]  # These are the items and their targets.
+
 
 class _Link(mirror.MirroredLink):
     """All peers share one buffer, which nothing reads."""
 
     destinations: Sequence[Tensor]  # These are each rank's slots for its assignments.
     loans: Sequence[Loan] = ()
-    stand_ins: dict[int, list[Copy]]  # These take the place of the peers' lists of copies.
+    stand_ins: dict[int, _Copies]  # These take the place of the peers' lists of copies.
 
     def allocate(self, size: int) -> tuple[Tensor, ...]:
         mine = super().allocate(size)[0]
@@ -49,12 +51,12 @@ class _Link(mirror.MirroredLink):
         own_flags = [mine.written_by(rank).flags for rank in range(RANKS)]
         return tuple(memories[rank].written_by(rank)._replace(flags=own_flags[rank]) for rank in range(RANKS))
 
-    def swap_messages(self, messages: Tensor, records: Tensor | None, slots: Slots) -> tuple[np.ndarray, Tensor]:
+    def start_swap(self, messages: Tensor, records: Tensor | None, slots: Slots, offer: int = NO_OFFER) -> Tensor:
         if slots is not self._delivered_for:
             self._delivered_for = slots
             for peer in set(range(RANKS)) - {self.rank}:
                 self._deliver(peer, messages, slots)
-        return super().swap_messages(messages, records, slots)
+        return super().start_swap(messages, records, slots, offer)
 
     def _deliver(self, peer: int, own_messages: Tensor, slots: Slots) -> None:
         ids = self.destinations[peer]
@@ -66,11 +68,18 @@ class _Link(mirror.MirroredLink):
         targets[self.rank] = self.memory.written_by(peer)._replace(flags=targets[0].flags)
         peers = Peers(self._theirs.signals, self._theirs.messages, tuple(targets), self.peers.addresses)
         unread = torch.empty_like(messages)
+        offer = 2**31 - 1  # This leaves it to this rank's own.
         for half in range(2):
-            torch_ops.swap_messages(messages, records, FIXED_WORDS, slots.most_on_a_rank, 1, peers, half, 0, unread)
+            torch_ops.swap_messages(
+                messages, records, FIXED_WORDS, slots.most_on_a_rank, 1, offer, peers, half, 0, unread
+            )
 
-    def send_copies(self, items: Sequence[Copy], count: int, senders: int) -> Pending[None]:
-        return super().send_copies(items or (self.stand_ins[count] if senders else ()), count, senders)
+    def send_copies(
+        self, items: Sequence[Copy], targets: Sequence[tuple[int, int]], count: int, senders: int
+    ) -> Pending[None]:
+        if senders and not items:
+            items, targets = self.stand_ins[count]
+        return super().send_copies(items, targets, count, senders)
 
 
 class _Borrower(Borrower):
@@ -99,25 +108,25 @@ class _Borrower(Borrower):
             self.link.stand_ins = {1: self._loans(most), 2: self._gradients(most)}
         return super().choose(ops, ids, positions, counts, terms)
 
-    def _loans(self, count: int) -> list[Copy]:
+    def _loans(self, count: int) -> _Copies:
         """As many as the busiest lender sends. The first ones fill this rank's own scratch slots."""
         scratch = self.scratch
+        rank = self.link.rank
+        loans = range(max(count, scratch))
         copies = []
         offset = 0
         for tensor in self.size.weights:
             size = bytes_per_expert(tensor)
-            for loan in range(max(count, scratch)):
-                peer = self.link.rank if loan < scratch else self.link.rank - 1
-                copies.append(Copy(tensor.detach(), loan % len(tensor), peer, offset + loan % scratch * size, size))
+            copies.append(Copy(tensor.detach(), [loan % len(tensor) for loan in loans], offset, size))
             offset += aligned(scratch * size)
-        return copies
+        return copies, [(rank if loan < scratch else rank - 1, loan % scratch) for loan in loans]
 
-    def _gradients(self, count: int) -> list[Copy]:
-        return [
-            Copy(tensor.detach(), loan % len(tensor), self.link.rank - 1, 0, bytes_per_expert(tensor))
+    def _gradients(self, count: int) -> _Copies:
+        copies = [
+            Copy(tensor.detach(), [loan % len(tensor) for loan in range(count)], 0, bytes_per_expert(tensor))
             for tensor in self.size.trained
-            for loan in range(count)
         ]
+        return copies, [(self.link.rank - 1, 0)] * count
 
 
 class OneRank(StreamedAllToAll):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ep_moe import PeerMemory
 from ep_moe.distributed.pending import Ready
 from ep_moe.kernels import torch_ops
-from ep_moe.kernels.types.streams import RETURNED
+from ep_moe.kernels.types.streams import CLEARED, RETURNED
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.workspace import Workspace
@@ -133,6 +133,10 @@ class LinkOfThreads(LinkOfFiles):
                 dist.barrier(owner._group())
             torch_ops.await_peers(peers, transfer, flag, *rest)
 
+        def send_rows(rows, departures, *rest):
+            if not departures.is_tentative or departures.starts[0, CLEARED]:
+                passing_the_turn(owner, torch_ops.send_rows, rows, departures, *rest)
+
         def return_rows(*args):
             *_, transfer, _ = args
             if transfer.is_inline:
@@ -144,7 +148,8 @@ class LinkOfThreads(LinkOfFiles):
         vars(self.ops).update(
             vars(torch_ops),
             swap_messages=lambda *args: passing_the_turn(owner, torch_ops.swap_messages, *args),
-            send_rows=lambda *args: passing_the_turn(owner, torch_ops.send_rows, *args),
+            gather_words=lambda *args: passing_the_turn(owner, torch_ops.gather_words, *args),
+            send_rows=send_rows,
             return_rows=return_rows,
             await_peers=await_peers,
         )

@@ -205,11 +205,13 @@ class CommunicationKernels(Protocol):
         header_words: int,
         experts: int,
         section_size: int,
+        offer: int,
         peers: Peers,
         number: int,
         timeout: float,
         on_host: Tensor,
     ) -> Tensor: ...
+    def gather_words(self, words: Tensor, peers: Peers, number: int, timeout: float) -> Tensor: ...
     def send_rows(self, rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None: ...
     def return_rows(
         self,

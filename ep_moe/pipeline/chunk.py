@@ -13,7 +13,7 @@ from ep_moe.experts.weights import ExpertWeights
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.checks import first_bad_id
 from ep_moe.kernels.types import Fp8Rows, Grouping, accumulator_dtype
-from ep_moe.pipeline.borrowing.compute import WithLoans, size_of
+from ep_moe.pipeline.borrowing.compute import WithLoans
 from ep_moe.pipeline.borrowing.joined import Joined, is_cheap_to_join
 from ep_moe.pipeline.borrowing.planning import plan_with_loans
 from ep_moe.pipeline.form import Call, Form
@@ -115,11 +115,10 @@ class Chunk:
         last_assignment = exchange.grouping.positions.amax(1, keepdim=True)
         return self.ops.sum_rows(kept, last_assignment, skip_idle=True)
 
-    def courier(self, form: Form, experts: ExpertWeights) -> Courier | None:
+    def courier(self, form: Form) -> Courier | None:
         """For the next pass over a chunk with `loans`. This comes before the dispatch, since the buffers may grow."""
         assert self.loans is not None
-        size = size_of(experts, form.needs) if self.overlaps else None
-        return choose_courier(self.transport, self.plan, self.loans, size)
+        return choose_courier(self.transport, self.plan, self.loans, form.loan_terms if self.overlaps else None)
 
     def lend(self, courier: Courier | None, form: Form, experts: ExpertWeights) -> ExpertCompute:
         """Start to copy the lent `experts`, after the dispatch. Returns the part that also runs the borrowed ones."""
@@ -174,7 +173,7 @@ def _plan_across_ranks(call: Call, signature: Signature, counts_are_wanted: bool
                 )
             else:
                 carrier = transport
-                plan = transport.plan(ops, slots, chunk_weights, signature)
+                plan = call.plan(transport, slots, chunk_weights, signature)
                 loans = None
             chunks.append(Chunk(ops, carrier, plan, signature.waves, handshake.order.calls, loans))
     except Flagged:

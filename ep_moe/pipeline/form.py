@@ -16,7 +16,7 @@ from ep_moe.formats import PackedWeight
 from ep_moe.kernels import Kernels
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline.borrowing.compute import size_of
-from ep_moe.transport.base import Transport
+from ep_moe.transport.base import Plan, Transport
 from ep_moe.transport.borrowing.rule import Terms
 from ep_moe.transport.header import Signature
 from ep_moe.transport.wave_count import Sizes
@@ -36,6 +36,7 @@ class Form(NamedTuple):
         keeps_rows: Whether the backward reads the rows that arrived.
         takes_fp8: Whether the part wants those rows in fp8.
         waits_per_tile: Whether the forward's first GEMM may start while they still arrive.
+        sends_ahead: Whether the tokens travel as they are, so that the transport may send them while it plans.
         is_invariant: Whether a token's bits must not depend on the batch.
         splits_assignments: Whether each assignment travels as a token of its own, as `assignments.py` explains.
         may_skip_sort: Whether a call with few tokens may run the experts without sorting them.
@@ -56,6 +57,7 @@ class Form(NamedTuple):
     keeps_rows: bool
     takes_fp8: bool
     waits_per_tile: bool
+    sends_ahead: bool
     is_invariant: bool
     splits_assignments: bool
     may_skip_sort: bool
@@ -75,6 +77,11 @@ class Call(NamedTuple):
     ids: Tensor
     weights: Tensor
     experts: ExpertWeights
+
+    def plan(self, transport: Transport, slots: Tensor, weights: Tensor, signature: Signature) -> Plan:
+        """Plan one chunk, with this call's transport or with its twin that has scratch slots."""
+        rows = (self.x,) if self.form.sends_ahead else ()
+        return transport.plan(self.form.ops, slots, weights, signature, *rows)
 
 
 def form_key(x: object, ids: object, weights: object, *expert_weights: object) -> Hashable:
@@ -161,6 +168,7 @@ def decide(
         may_borrow=transport.borrow is not False,
         lent_weights=lent_weights,
     )
+    is_streamed_whole = transport.streams and not transport.has_own_transfers and transport.chunks == 1
     form = Form(
         ops=ops,
         compute=compute,
@@ -172,6 +180,7 @@ def decide(
         keeps_rows=needs.rows,
         takes_fp8=takes_fp8,
         waits_per_tile=compute.waits_per_tile and (takes_fp8 or not transport.fp8),  # Dequantizing reads all rows.
+        sends_ahead=is_streamed_whole and options.is_fused and not (signature.fp8 or options.invariant),
         is_invariant=options.invariant,
         splits_assignments=options.invariant and transport.moves_rows,
         may_skip_sort=is_plain_inference and isinstance(compute, FusedSwiGLU),

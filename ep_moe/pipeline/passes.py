@@ -13,7 +13,7 @@ from torch import Tensor
 from ep_moe.distributed.pending import Pending
 from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import ExpertWeights
-from ep_moe.kernels.types import TilePlan, UnreducedRows, accumulator_dtype
+from ep_moe.kernels.types import Grouping, TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
 from ep_moe.pipeline.chunk import Chunk, in_chunks
 from ep_moe.pipeline.form import Call, Form
@@ -49,7 +49,7 @@ def forward(chunks: Sequence[Chunk], call: Call) -> tuple[Pending[Tensor], list[
 def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) -> tuple[Pending[Tensor], Saved | None]:
     ops = form.ops
     transport_keeps_rows = form.keeps_rows and not chunk.compacts
-    courier = None if chunk.loans is None else chunk.courier(form, experts)
+    courier = None if chunk.loans is None else chunk.courier(form)
     if form.takes_fp8:
         exchange = chunk.dispatch_in_fp8(x, transport_keeps_rows)
     elif chunk.transport.fp8:
@@ -62,10 +62,11 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
     if form.takes_fp8:
         experts = compute.for_forward(ops, experts)
     invariant_for = experts.w2 if form.is_invariant else None
+    grouping = compute.tiled_part(exchange.grouping)
     tiles_by_wave = []
     for wave in range(chunk.waves):
         bounds = None if exchange.bounds is None else exchange.bounds[wave : wave + 2]
-        tiles_by_wave.append(ops.plan_tiles(exchange.grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
+        tiles_by_wave.append(ops.plan_tiles(grouping, form.dtype, bounds, exchange.spare_sms, invariant_for))
     signals = exchange.signals
     if signals is not None:
         signals.rows_are_arriving = form.waits_per_tile and chunk.waves == 1
@@ -140,7 +141,7 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
     """docs/architecture.md draws this schedule."""
     compute = cast(FusedCompute, form.compute)
     needs = form.needs
-    courier = None if chunk.loans is None else chunk.courier(form, experts)
+    courier = None if chunk.loans is None else chunk.courier(form)
     if compute.takes_fp8_gradient:
         exchange = chunk.dispatch_in_fp8(grad, keep=False)
     else:
@@ -149,7 +150,8 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
         compute = cast(FusedCompute, chunk.lend(courier, form, experts))
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
-    tiles = _backward_tiles(chunk, form, exchange, experts, saved.table, wgrad_hides_combine)
+    grouping = compute.tiled_part(exchange.grouping)
+    tiles = _backward_tiles(chunk, form, exchange, grouping, experts, saved.table, wgrad_hides_combine)
     if chunk.compacts and form.keeps_rows:
         saved = saved._replace(rows=chunk.expand(exchange, saved.rows))
     steps = compute.backward(form.ops, experts, saved, exchange.weights, needs)
@@ -190,12 +192,13 @@ def _backward_tiles(
     chunk: Chunk,
     form: Form,
     exchange: Exchange,
+    grouping: Grouping,
     experts: ExpertWeights,
     table: Tensor | None,
     wgrad_hides_combine: bool,
 ) -> _BackwardTiles:
     """A GEMM leaves SMs to the transfers only if rows travel while it runs."""
-    plan_tiles = functools.partial(form.ops.plan_tiles, exchange.grouping, form.dtype)
+    plan_tiles = functools.partial(form.ops.plan_tiles, grouping, form.dtype)
     bounds = exchange.bounds
     signals = exchange.signals
     if signals is not None:

@@ -40,7 +40,7 @@ class Phases:
         self._options = ExpertOptions(**options)
         runner = runner_across_ranks(self._options, transport, x, w2, for_phases=True)
         call = runner.admit(x, ids, weights, w13, w2, b13, b2)
-        form = call.form._replace(signature=call.form.signature._replace(waves=1))
+        form = call.form._replace(signature=call.form.signature._replace(waves=1), sends_ahead=False)
         if transport.borrow == "auto":  # Autograd records these calls, so borrowing would keep a copy of the weights.
             form = form._replace(loan_terms=None)
         call = call._replace(form=form)
@@ -62,7 +62,7 @@ class Phases:
         try:
             with self._modes.restored():
                 if self._chunk.loans is not None:
-                    courier = self._chunk.courier(self._call.form, experts)
+                    courier = self._chunk.courier(self._call.form)
                     experts = with_borrowed(courier, self._chunk.transport.slots.local_count, experts)
                 return run_sorted(self._options, rows, Plan(grouping, weights, ()), experts)
         except BaseException as error:

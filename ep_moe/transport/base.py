@@ -62,7 +62,7 @@ class Transport(ABC):
     headroom: float = 1  # This is the `headroom` of the plans' groupings.
     max_imbalance: float | None = None
     borrower: Borrower | None = None
-    streams = False  # If so, `start_waves` also takes a count of 1, since it can overlap within one wave.
+    streams = False  # If so, it overlaps within one wave, and its `plan` also takes the rows that will be sent.
     wave_overhead_seconds = 200e-6  # Each extra wave leaves the GPU idle for this long.
 
     def __init__(

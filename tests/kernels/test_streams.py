@@ -7,7 +7,17 @@ from cases import DEVICE, GPU, HALF
 from ep_moe import SwiGLU, kernels
 from ep_moe.kernels import torch_ops
 from ep_moe.kernels.types import Copies, Copy, Departures, Peers, Signals, Transfer, UnreducedRows
-from ep_moe.kernels.types.streams import ARRIVED, COPIED, FLAGS, PROGRESS, RETURNED, SECTIONS
+from ep_moe.kernels.types.streams import (
+    ARRIVED,
+    COPIED,
+    FLAGS,
+    NO_OFFER,
+    PROGRESS,
+    READY,
+    RETURNED,
+    SECTIONS,
+    TAIL_WORDS,
+)
 from ep_moe.transport.header import FIXED_WORDS, WORDS
 from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
@@ -38,7 +48,7 @@ def test_a_round_trip_has_the_bits_of_plain_copies_and_sums(ranks, experts, toke
     sent = torch.zeros(ranks, WORDS, dtype=torch.int32, device=DEVICE)
     on_host = torch.empty(ranks, WORDS, dtype=torch.int32, pin_memory=GPU)
     positions, records = ops.write_records(ids, weights, homes, sent[0, :FIXED_WORDS].clone(), sent, True)
-    starts = ops.swap_messages(sent, records, FIXED_WORDS, experts, transfer.section_size, peers, 3, 5, on_host)
+    starts = ops.swap_messages(sent, records, FIXED_WORDS, experts, transfer.section_size, 2**30, peers, 3, 5, on_host)
     rows, assignments = sent[:, FIXED_WORDS : FIXED_WORDS + 2].sum(0).tolist()
     assert on_host[:, FIXED_WORDS].sum() == rows
     places = ids.new_empty(assignments)
@@ -49,7 +59,7 @@ def test_a_round_trip_has_the_bits_of_plain_copies_and_sums(ranks, experts, toke
     def as_rows(buffer, like):
         return buffer.view(like.dtype)[: rows * like.shape[1]].view(rows, like.shape[1])
 
-    ops.send_rows(x, Departures(records[:assignments], starts, top_k), peers, transfer)
+    ops.send_rows(x, Departures(records[:assignments], starts, top_k, is_tentative=True), peers, transfer)
     ops.await_peers(peers, transfer, ARRIVED, SECTIONS)
     assert torch.equal(as_rows(memory.rows, x), torch_ops.spread_rows(x, positions, rows))
 
@@ -63,6 +73,33 @@ def test_a_round_trip_has_the_bits_of_plain_copies_and_sums(ranks, experts, toke
     assert torch.equal(as_rows(memory.returned_weights, grad_weights), grad_weights)
 
 
+@pytest.mark.parametrize(("offer", "is_cleared"), [(NO_OFFER, False), (8, False), (9, True)])
+def test_a_tentative_dispatch_does_nothing_unless_the_offers_hold_its_rows(offer, is_cleared, backend):
+    """Each of three ranks sends three rows to the first."""
+    ops = kernels.select(backend, torch.device(DEVICE), HALF)
+    x = torch.ones(3, 8, device=DEVICE).to(HALF)
+    ids = torch.zeros(3, 1, dtype=torch.int64, device=DEVICE)
+    homes = torch.tensor([[0, 1, 2], [0, 0, 0]], dtype=torch.int32, device=DEVICE)
+    memory, peers = mirrored(3, Room(256, 256, 256, 256))
+    sent = torch.zeros(3, WORDS, dtype=torch.int32, device=DEVICE)
+    on_host = torch.empty(3, WORDS, dtype=torch.int32, pin_memory=GPU)
+    _, records = ops.write_records(ids, ids.float(), homes, sent[0, :FIXED_WORDS].clone(), sent, True)
+    starts = ops.swap_messages(sent, records, FIXED_WORDS, 1, 1, offer, peers, 1, 5, on_host)
+    ops.send_rows(x, Departures(records, starts, 1, is_tentative=True), peers, Transfer(1, 1, 2, 5))
+    assert memory.rows.view(HALF).sum() == (x.numel() if is_cleared else 0)
+    assert bool(peers.signals[READY]) == is_cleared
+    assert on_host[:, -TAIL_WORDS].tolist() == [is_cleared] * 3
+
+
+@pytest.mark.parametrize("count", [1, 131, WORDS])
+def test_every_rank_gets_the_gathered_words(count, backend):
+    ops = kernels.select(backend, torch.device(DEVICE), torch.int32)
+    _, peers = mirrored(3, Room(1, 256, 256, 256))
+    for number in (1, 2, 3):
+        words = torch.randint(1000, (count,), dtype=torch.int32, device=DEVICE)
+        assert torch.equal(ops.gather_words(words, peers, number, 5), words.expand(3, -1))
+
+
 @pytest.mark.parametrize("width", [0, 1, 7, 8, 600] + [2**20 + 8, 2**16 + 1] * GPU)
 def test_a_copy_of_any_size_writes_its_own_bytes_and_no_others(width, backend):
     ops = kernels.select(backend, torch.device(DEVICE), HALF)
@@ -70,8 +107,7 @@ def test_a_copy_of_any_size_writes_its_own_bytes_and_no_others(width, backend):
     size = width * source.itemsize
     memory, peers = mirrored(3, Room(1, 256, 256, 256, 256 * (4 * size // 256 + 1)))
     transfer = Transfer(number=5, section_size=1, sms=2, timeout=5)
-    copies = [Copy(source, expert, peer, place * size, size) for expert, peer, place in ((4, 1, 0), (1, 2, 2))]
-    ops.send_copies(Copies.of(copies, peers), peers, transfer, 1)
+    ops.send_copies(Copies.of([Copy(source, (4, 1), 0, size)], [(1, 0), (2, 2)], peers), peers, transfer, 1)
     ops.await_peers(peers, transfer, COPIED, 1, among=0b110)
     want = torch.zeros_like(memory.loans).view(HALF)
     want[:width] = source[4]

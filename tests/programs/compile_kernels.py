@@ -183,12 +183,13 @@ def streaming_kernels():
     places = ids.flatten().long()
     x = torch.empty(4, 2880, dtype=torch.bfloat16)
     _, records = triton_ops.write_records(ids, ids.float(), ids[:2], ids[0], messages, True)
-    starts = triton_ops.swap_messages(messages, records, FIXED_WORDS, 4, 1, peers, 1, 600.0, messages)
+    starts = triton_ops.swap_messages(messages, records, FIXED_WORDS, 4, 1, 100, peers, 1, 600.0, messages)
+    triton_ops.gather_words(messages[0, :131], peers, 2, 600.0)
     grouping, weights = triton_ops.read_records(memory.records[:, 0], messages, FIXED_WORDS, 4, 100, 6, places)
     for each in (transfer, transfer._replace(is_inline=True)):
         triton_ops.send_rows(x, Departures(records, starts, 6), peers, each)
         triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, each, True)
-    triton_ops.send_copies(Copies.of([Copy(x, 0, 1, 0, 16)], peers), peers, transfer, 1)
+    triton_ops.send_copies(Copies.of([Copy(x, [0], 0, 16)], [(1, 0)], peers), peers, transfer, 1)
     triton_ops.await_peers(peers, transfer, 2, 1)
     return peers.signals
 

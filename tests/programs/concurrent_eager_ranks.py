@@ -5,6 +5,7 @@ Processes that share a GPU take turns, which hides races. Needs CUDA_DEVICE_MAX_
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import threading
@@ -70,15 +71,20 @@ class LinkOfThreads(Link):
             self.meeting.wait(60)
         return values
 
-    def swap_messages(self, *args):
+    def start_swap(self, *args):
+        self.keep_in_step()
+        return super().start_swap(*args)
+
+    def await_messages(self):
         self.keep_in_step()
         with letting_others_run():
-            return super().swap_messages(*args)
+            return super().await_messages()
 
     def gather_words(self, words):
-        with letting_others_run():
-            self.current_stream().synchronize()
-        return torch.tensor(self.gather(words.tolist()), dtype=words.dtype).to(self.device, non_blocking=True)
+        self.keep_in_step()
+        gathered = super().gather_words(words)
+        self.keep_in_step()
+        return gathered
 
     def send_copies(self, *args):
         sending = super().send_copies(*args)
@@ -113,7 +119,6 @@ def layers_over(kind, group):
     choice.link.timeout = 10
     choice.is_made = True
     transports = [StreamedAllToAll(EXPERTS, group, borrow=borrow) for borrow in (True, False)]
-    transports[0].handshake.gather = choice.link.gather_words
     return [functools.partial(expert_parallel, transport=transport) for transport in transports]
 
 
@@ -149,9 +154,11 @@ def delayed(operation):
 
 def in_step(operation):
     def call(*args):
+        if getattr(args[1], "is_tentative", False):  # Only some ranks may try this. All meet before their sync.
+            return operation(*args)
         THREAD.link.keep_in_step()
         operation(*args)
-        THREAD.link.keep_in_step()
+        return THREAD.link.keep_in_step()
 
     return call
 
@@ -219,7 +226,9 @@ def main():
     chunk.is_cheap_to_join = lambda experts: THREAD.link.rank % 2 == 1
     w13 = torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN, **BF16) * HIDDEN**-0.5
     w2 = torch.randn(EXPERTS, HIDDEN, INTERMEDIATE, **BF16) * INTERMEDIATE**-0.5
-    problems = [[draw_tokens(random.choice(TOKEN_COUNTS), 0.5) for _ in range(RANKS)] for _ in range(PROBLEMS)]
+    # The rows get a head start only if all ranks have many, as they do in every other problem.
+    choices = itertools.islice(itertools.cycle((TOKEN_COUNTS, TOKEN_COUNTS[-2:])), PROBLEMS)
+    problems = [[draw_tokens(random.choice(counts), 0.5) for _ in range(RANKS)] for counts in choices]
     order = [*range(PROBLEMS), *random.choices(range(PROBLEMS), k=STEPS - PROBLEMS)]
     exact = []
     for by_rank in problems:

@@ -39,17 +39,18 @@ builder.options = dataclasses.replace(builder.options, debug=True, sanitize_over
 dist.init_process_group("gloo")
 group = dist.group.WORLD
 delays = random.Random(group.rank())
-for name in ("swap_messages", "send_rows", "send_copies", "return_rows", "await_peers"):
+for name in ("swap_messages", "gather_words", "send_rows", "send_copies", "return_rows", "await_peers"):
     setattr(triton_ops, name, delayed(getattr(triton_ops, name)))
 torch.manual_seed(0)
-LinkOfFiles.most_inline_bytes = 2**20 if group.rank() == 2 else -1  # The two kinds of exchange meet.
 CASES = [
     ([3, 0, 5], 16, 4, torch.float16, (), dict(borrow=True)),
     ([3, 0, 5], 16, 7, torch.float16, (), {}),
     ([2, 9, 4], 136, 50, torch.float32, ("w13", "w2"), {}),  # A row has two pieces, and a section two experts.
     ([2, 3, 1], 16, 2, torch.float16, ("weights",), dict(chunks=2, fp8=True)),
 ]
-for tokens, hidden, experts, dtype, frozen, options in CASES:
+for number, (tokens, hidden, experts, dtype, frozen, options) in enumerate(CASES):
+    # In turn, the two kinds of exchange meet, or else the rows of all ranks get a head start.
+    LinkOfFiles.most_inline_bytes = 2**20 if group.rank() == 2 and number % 2 else -1
     problem = Problem(sum(tokens), hidden, 16, experts, 2, dtype)
     problem["ids"] = torch.randint(-1, experts, problem["ids"].shape)
     results = []

@@ -20,6 +20,7 @@ from stand_ins import InlineThreads, LinkOfThreads, StreamedThreads
 from ep_moe import AllToAll, LoraWeight, MoE, MoEConfig, Placement, expert_parallel, simulate
 from ep_moe.cli.measuring import layers
 from ep_moe.kernels import torch_ops
+from ep_moe.kernels.types.streams import ARRIVED
 from ep_moe.testing import on_ranks
 from ep_moe.transport import wave_count
 from ep_moe.transport.peer_access import NoPeerAccess
@@ -91,6 +92,32 @@ def test_ranks_whose_tokens_call_for_different_waves_take_the_fewest(tokens, mon
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
     simulate(on_rank, 2)
+
+
+@pytest.mark.parametrize(("tokens", "has_head_start"), [((20, 30), True), ((1, 30), False), ((1, 1), False)])
+def test_rows_leave_before_the_sync_if_all_ranks_have_many(tokens, has_head_start):
+    class Watched(LinkOfThreads):
+        def await_messages(self):
+            self.has_arrived = bool(self.peers.signals[ARRIVED] >> 32 > self.transfers_before)
+            return super().await_messages()
+
+        def start_swap(self, *args):
+            self.transfers_before = self.transfers
+            return super().start_swap(*args)
+
+    problem = Problem(sum(tokens), 16, 8, 8, 2)
+
+    def on_rank(group):
+        assert_nccls_bits(problem, group, list(tokens), over(Watched))
+        assert_nccls_bits(problem, group, list(tokens), over(Watched))
+        link = choice_of(group).link
+        return link.has_arrived, link.transfers
+
+    # A simulated rank cannot be inline alone, so a small one only keeps its rows back.
+    with mock.patch("ep_moe.transport.streaming.transport._usual_bytes", lambda rows, *_: len(rows) - 5):
+        first, second = simulate(on_rank, 2)
+    assert first == second
+    assert first[0] == has_head_start
 
 
 @pytest.mark.slow

@@ -29,7 +29,14 @@ from ep_moe.kernels.torch_ops.records import read_records, write_records
 from ep_moe.kernels.torch_ops.route import route, route_backward
 from ep_moe.kernels.torch_ops.rows import spread_rows, sum_rows
 from ep_moe.kernels.torch_ops.split import choose_slots, cut_groups
-from ep_moe.kernels.torch_ops.streams import await_peers, return_rows, send_copies, send_rows, swap_messages
+from ep_moe.kernels.torch_ops.streams import (
+    await_peers,
+    gather_words,
+    return_rows,
+    send_copies,
+    send_rows,
+    swap_messages,
+)
 from ep_moe.kernels.torch_ops.waves import find_sections, find_waves, plan_returns, reorder_rows
 from ep_moe.kernels.torch_ops.wire import address_tokens, dequantize_rows, quantize_rows
 

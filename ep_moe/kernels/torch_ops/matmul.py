@@ -68,7 +68,10 @@ def plan_tiles(
     experts = len(grouping.offsets) - 1
     if table is None:
         offsets = grouping.offsets
-        table = (offsets if bounds is None else offsets.clamp(offsets[bounds[0]], offsets[bounds[-1]])).cpu()
+        if bounds is not None:
+            start, *_, end = offsets[bounds.clamp(max=experts)]
+            offsets = offsets.clamp(start, end)
+        table = offsets.cpu()
     return TilePlan(grouping, length, experts, length, experts, table, spare_sms, invariant_for is not None, bounds)
 
 

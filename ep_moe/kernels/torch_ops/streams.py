@@ -15,6 +15,7 @@ from ep_moe.kernels.types import SECTIONS, Copies, Departures, Grouping, Peers, 
 from ep_moe.kernels.types.streams import (
     ABSENT,
     ARRIVED,
+    CLEARED,
     COPIED,
     EVERY_PEER,
     FIRST_ROW,
@@ -26,6 +27,7 @@ from ep_moe.kernels.types.streams import (
     RETURNED,
     SECTION_SIZE,
     START_WORDS,
+    TAIL_WORDS,
     TIMEOUT,
     TOKEN,
     TRANSFER,
@@ -38,6 +40,7 @@ def swap_messages(
     header_words: int,
     experts: int,
     section_size: int,
+    offer: int,
     peers: Peers,
     number: int,
     timeout: float,
@@ -46,9 +49,10 @@ def swap_messages(
     """Send each peer its row of `messages` and its `records`, both from `write_records`, and wait for theirs.
 
     They land in the half `number % 2` of its buffers. Records that exceed its capacity are left out. A message's last
-    `TAIL_WORDS` are replaced by this rank's counts of rows and of records for every rank.
-    `on_host` gets the messages that arrived, with `ABSENT` for a rank whose message did not come within the `timeout`.
-    Returns the `starts` of `Departures`, from counts for `experts` experts in each message.
+    `TAIL_WORDS` are replaced by this rank's `offer`, and its counts of rows and of records for every rank.
+    `on_host` gets the messages that arrived, with `CLEARED` in place of each offer. A rank whose message did not come
+    within the `timeout` has `ABSENT` there. Returns the `starts` of `Departures`, from counts for `experts` experts in
+    each message.
     """
     ranks = len(messages)
     half = number % 2
@@ -59,6 +63,7 @@ def swap_messages(
     first = 0
     for peer, target in enumerate(peers.targets):
         target.message[half] = messages[peer]
+        target.message[half, -TAIL_WORDS] = offer
         target.message[half, -len(totals) :] = totals
         if records is not None:
             count = int(record_counts[peer])
@@ -71,11 +76,25 @@ def swap_messages(
 
     absent = _await_flags(peers, PLANNED, _flag_value(number, 0), timeout)
     received = peers.messages[:, half]
+    offers, row_totals, _ = received[:, -TAIL_WORDS:].split([1, MOST_PEERS, MOST_PEERS], dim=1)
+    is_cleared = not absent and bool(row_totals.sum(0).max() <= offers.min())
     on_host.copy_(received)
+    on_host[:, -TAIL_WORDS] = is_cleared
     on_host[absent] = ABSENT
     arriving = received[:, header_words]
     starts[:, FIRST_ROW] = arriving.cumsum(0) - arriving
+    starts[:, CLEARED] = is_cleared
     return starts
+
+
+def gather_words(words: Tensor, peers: Peers, number: int, timeout: float) -> Tensor:
+    """Every rank's int32 `words`, as `[ranks, len(words)]`. They take the place of the messages of that `number`."""
+    half = number % 2
+    for target in peers.targets:
+        target.message[half, : len(words)] = words
+        target.flags[PLANNED] = _flag_value(number, 0)
+    _require_arrival(_await_flags(peers, PLANNED, _flag_value(number, 0), timeout))
+    return peers.messages[:, half, : len(words)].clone(memory_format=torch.contiguous_format)
 
 
 def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None:
@@ -84,7 +103,9 @@ def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Tran
     A row goes with the section of its first expert, and the peer's `ARRIVED` flag counts the complete sections. A peer
     that is not ready within the timeout gets nothing. This also zeroes `PROGRESS`.
     """
-    records, starts, top_k = departures
+    records, starts, top_k, is_tentative = departures
+    if is_tentative and not starts[0, CLEARED]:
+        return
     peers.signals[PROGRESS : PROGRESS + SECTIONS] = 0
     for target, first_row in zip(peers.targets, starts[:, FIRST_ROW].tolist(), strict=True):
         target.flags[READY] = _flag_value(transfer.number, first_row)
@@ -130,8 +151,10 @@ def return_rows(
 
 def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) -> None:
     """Write the `copies`, and then set every peer's `COPIED` to `count`. The transfer's `send_rows` must come first."""
-    for source, expert, peer, offset, size in copies.items:
-        peers.targets[peer].loans[offset : offset + size].view(source.dtype).copy_(source[expert].flatten())
+    for source, experts, offset, size in copies.items:
+        for expert, (peer, place) in zip(experts, copies.targets, strict=True):
+            start = offset + place * size
+            peers.targets[peer].loans[start : start + size].view(source.dtype).copy_(source[expert].flatten())
     for target in peers.targets:
         target.flags[COPIED] = _flag_value(transfer.number, count)
 
@@ -142,8 +165,8 @@ def await_peers(peers: Peers, transfer: Transfer, flag: int, count: int, among: 
     peers.signals[TIMEOUT] = int(transfer.timeout * 1e9)
     peers.signals[SECTION_SIZE] = transfer.section_size
     absent = _await_flags(peers, flag, _flag_value(transfer.number, count), transfer.timeout, among)
-    if absent and transfer.must_arrive:
-        raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
+    if transfer.must_arrive:
+        _require_arrival(absent)
 
 
 def poll(find_absent: Callable[[], list[int]], timeout: float) -> list[int]:
@@ -159,6 +182,11 @@ def poll(find_absent: Callable[[], list[int]], timeout: float) -> list[int]:
 def _await_flags(peers: Peers, flag: int, value: int, timeout: float, among: int = EVERY_PEER) -> list[int]:
     flags = peers.signals[flag : len(peers.targets) * FLAGS : FLAGS]
     return poll(lambda: [peer for peer, has in enumerate(flags.tolist()) if has < value and among >> peer & 1], timeout)
+
+
+def _require_arrival(absent: list[int]) -> None:
+    if absent:
+        raise RuntimeError(f"ep_moe: rank {absent[0]} did not arrive within the timeout")
 
 
 def _flag_value(number: int, low: int) -> int:

@@ -3,7 +3,7 @@
 from ep_moe.kernels.triton_ops.communication.barrier import assert_agreement, barrier
 from ep_moe.kernels.triton_ops.communication.copies import send_copies
 from ep_moe.kernels.triton_ops.communication.listed import send_listed, sum_listed
-from ep_moe.kernels.triton_ops.communication.messages import swap_messages
+from ep_moe.kernels.triton_ops.communication.messages import gather_words, swap_messages
 from ep_moe.kernels.triton_ops.communication.records import read_records, write_records
 from ep_moe.kernels.triton_ops.communication.signals import await_peers
 from ep_moe.kernels.triton_ops.communication.streams import return_rows, send_rows

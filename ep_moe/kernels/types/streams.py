@@ -39,12 +39,15 @@ TOKEN = 2  # For the row's first expert: the token that the row copies.
 PLACE = 3  # For the row's last expert: the position to which the row returns.
 RECORD_WORDS = 4
 
-# A row of `starts` has the record at which each section for a peer starts, the end, and then this word.
+# A row of `starts` has the record at which each section for a peer starts, the end, and then these two words.
 FIRST_ROW = SECTIONS + 1  # This is the row of this rank's buffer at which that peer's rows start.
-START_WORDS = FIRST_ROW + 1
+CLEARED = FIRST_ROW + 1  # This is 1 if the ranks' offers hold all the rows, and otherwise 0.
+START_WORDS = CLEARED + 1
 
-# A message ends with the sender's count of rows for every rank, and then with its count of records for every rank.
-TAIL_WORDS = 2 * MOST_PEERS
+# A message ends with the sender's offer, its count of rows for every rank, and its count of records for every rank.
+# A rank that sends its rows before its host has read the messages offers the count of rows that a buffer can hold.
+TAIL_WORDS = 1 + 2 * MOST_PEERS
+NO_OFFER = -1
 ABSENT = -1  # This is the first word of the message of a rank that did not arrive.
 
 
@@ -75,32 +78,35 @@ class Departures(NamedTuple):
     records: Tensor  # [A, RECORD_WORDS] int32, sorted by slot
     starts: Tensor  # [ranks, START_WORDS] int32
     top_k: int
+    is_tentative: bool = False  # If so, nothing happens unless the `starts` are `CLEARED`.
 
 
 class Copy(NamedTuple):
-    """One expert's part of a tensor, on its way to a peer's `loans`."""
+    """Some experts' parts of a tensor, on their way to an area that every rank's `loans` has."""
 
-    source: Tensor  # [experts, ...], in which each expert is contiguous
-    expert: int
-    peer: int
-    offset: int  # This and the next are in bytes.
-    size: int
+    source: Tensor  # [any, ...], in which each expert is contiguous
+    experts: Sequence[int]  # There is one for each of the `Copies.targets`.
+    offset: int  # This is the area's first byte.
+    size: int  # These are the bytes of one expert.
 
 
 class Copies(NamedTuple):
     items: Sequence[Copy]
-    addresses: Tensor  # [len(items), 3] int64, each one's source, target and size
+    targets: Sequence[tuple[int, int]]  # Each is a peer, and a place in its areas.
+    addresses: Tensor  # [len(items) * len(targets), 3] int64, each expert's source, target and size
 
     @classmethod
-    def of(cls, items: Sequence[Copy], peers: Peers) -> "Copies":
+    def of(cls, items: Sequence[Copy], targets: Sequence[tuple[int, int]], peers: Peers) -> "Copies":
         """The current stream brings the addresses to the device."""
-        targets = [target.loans.data_ptr() for target in peers.targets]
-        rows = [
-            (source.data_ptr() + expert * source.stride(0) * source.itemsize, targets[peer] + offset, size)
-            for source, expert, peer, offset, size in items
-        ]
-        addresses = torch.from_numpy(np.array(rows, dtype=np.int64))
-        return cls(items, addresses.to(peers.signals.device, non_blocking=True))
+        places = [(peers.targets[peer].loans.data_ptr(), place) for peer, place in targets]
+        words: list[int] = []
+        for source, experts, offset, size in items:
+            first = source.data_ptr()
+            stride = source.stride(0) * source.itemsize
+            for expert, (loans, place) in zip(experts, places, strict=True):
+                words += first + expert * stride, loans + offset + place * size, size
+        addresses = torch.from_numpy(np.array(words, dtype=np.int64).reshape(-1, 3))
+        return cls(items, targets, addresses.to(peers.signals.device, non_blocking=True))
 
 
 class Transfer(NamedTuple):

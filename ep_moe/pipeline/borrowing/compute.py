@@ -51,6 +51,11 @@ class WithLoans(FusedCompute):
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
         return self.part.for_forward(ops, experts)
 
+    def tiled_part(self, grouping: Grouping) -> Grouping:
+        if self.borrowed_count:
+            return grouping
+        return grouping._replace(offsets=grouping.offsets[: self.own_count + 1])
+
     def forward(
         self,
         ops: Kernels,
@@ -85,6 +90,8 @@ class WithLoans(FusedCompute):
         return self._experts.with_tensors(arrived)
 
     def own_tiles(self, ops: Kernels, tiles: TilePlan) -> TilePlan:
+        if not self.borrowed_count:
+            return tiles
         return self._tiles_of(ops, tiles, 0, self.own_count)._replace(signals=tiles.signals)
 
     def borrowed_tiles(self, ops: Kernels, tiles: TilePlan) -> TilePlan:
@@ -117,7 +124,7 @@ class WithLoans(FusedCompute):
             if first:
                 positions = positions.masked_fill(positions < offsets[0], -1)
                 headroom *= self.own_count / count  # A borrowed expert has about as many rows as any other.
-            elif self.borrowed_count:
+            else:
                 positions = positions.masked_fill(positions >= offsets[-1], -1)
             self._groupings[first] = Grouping(whole.assignments, positions, offsets, headroom)
         return self._groupings[first]

@@ -40,7 +40,7 @@ def plan_with_loans(
     if handshake.loan_counts is None:
         if terms is not None and not counts_are_wanted and _watches_loads(transport, signature, device):
             watchful = signature._replace(least_excess=terms.limits.least_excess)
-            return Planned(transport, transport.plan(ops, slots, weights, watchful))
+            return Planned(transport, call.plan(transport, slots, weights, watchful))
         if transport.borrow == "auto" and not counts_are_wanted:
             handshake.refuse(CountsWanted(), device)
         handshake.agree(signature, device)  # No rank may send counts unless all do.
@@ -51,19 +51,19 @@ def plan_with_loans(
     if not wants_loans and not counts[:, _WANTS_LOANS].any():
         handshake.loan_counts = None
     if handshake.loan_counts is None or terms is None or transport.borrower is None:
-        return Planned(transport, transport.plan(ops, slots, weights, signature))
+        return Planned(transport, call.plan(transport, slots, weights, signature))
 
     destinations, loans = transport.borrower.choose(ops, slots, grouping.positions, counts, terms)
     if transport.max_tokens is None:
         loans = loans.to("cpu", non_blocking=True)  # The plan's sync ends this copy too.
     earlier_traffic = copy.copy(transport.counter.on_host)
     twin = with_scratch_slots(transport)
-    plan = twin.plan(ops, destinations, weights, signature._replace(placement=twin.slots.digest))
+    plan = call.plan(twin, destinations, weights, signature._replace(placement=twin.slots.digest))
     if _watches_loads(transport, signature, device) and loans.tolist()[0][0] == EVEN:
         # A recomputation of this call might share no counts, and must still save the same tensors.
         handshake.loan_counts = None
         transport.counter.on_host = earlier_traffic
-        return Planned(transport, transport.plan(ops, slots, weights, signature))
+        return Planned(transport, call.plan(transport, slots, weights, signature))
     return Planned(twin, plan, loans)
 
 

@@ -53,11 +53,15 @@ class Terms(NamedTuple):
         least_tokens: A call is balanced only if some rank has this many tokens in a chunk.
         limits: What its loans must gain.
         digest: Of the limits, and of the weights' shapes and dtypes. Ranks whose digests differ lend nothing.
+        weight_bytes: One expert's bytes in each of the weights' tensors.
+        gradient_bytes: The same for the trained ones.
     """
 
     least_tokens: int
     limits: LoanLimits
     digest: int
+    weight_bytes: tuple[int, ...]
+    gradient_bytes: tuple[int, ...]
 
 
 def pays_on(device: torch.device) -> bool:
@@ -89,18 +93,20 @@ def paying_terms(size: ExpertSize, top_k: int, device: torch.device) -> Terms:
     least_load = max(least_excess, machine.planning_seconds / _PLANNING_SHARE / row_seconds)
     least_tokens = max(math.ceil(least_load / top_k), _MOST_DECODED_TOKENS + 1)
     limits = LoanLimits(min(least_excess, _MOST_ROWS), min(least_rows, _MOST_ROWS), _DEVIATIONS)
-    return _with_digest(size, least_tokens, limits)
+    return _terms(size, least_tokens, limits)
 
 
 def free_terms(size: ExpertSize) -> Terms:
     """Those of `borrow=True`, which takes every loan that evens the load."""
-    return _with_digest(size, 0, LoanLimits())
+    return _terms(size, 0, LoanLimits())
 
 
-def _with_digest(size: ExpertSize, least_tokens: int, limits: LoanLimits) -> Terms:
+def _terms(size: ExpertSize, least_tokens: int, limits: LoanLimits) -> Terms:
     forms = [[(tuple(tensor.shape[1:]), tensor.dtype) for tensor in part] for part in (size.weights, size.trained)]
     digest = zlib.crc32(repr((forms, limits)).encode()) % 2**31
-    return Terms(least_tokens, limits, digest)
+    weight_bytes = tuple(map(bytes_per_expert, size.weights))
+    gradient_bytes = tuple(map(bytes_per_expert, size.trained))
+    return Terms(least_tokens, limits, digest, weight_bytes, gradient_bytes)
 
 
 def bytes_per_expert(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 The copies follow the pass's rows on the link's stream, so they take no further SM.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ep_moe.distributed.pending import Pending
 from ep_moe.kernels.types import Copy
 from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.courier import Loan, Repayment, is_transposed, padded_count
-from ep_moe.transport.borrowing.rule import ExpertSize, bytes_per_expert
+from ep_moe.transport.borrowing.rule import Terms
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.memory import Room, aligned
 from ep_moe.transport.traffic import Traffic
@@ -39,15 +40,13 @@ class _Move(NamedTuple):
 
 
 class StreamedCourier:
-    """A `Courier` for experts of that `size`. Its methods belong to a pass whose rows stream, after the dispatch.
+    """A `Courier` for a call with these `terms`. Its methods belong to a pass whose rows stream, after the dispatch.
 
     Attributes:
         room: What the link's buffers must hold. All ranks find the same.
     """
 
-    def __init__(
-        self, link: Link, borrower: Borrower, traffic: Traffic, loans: Sequence[Loan], size: ExpertSize
-    ) -> None:
+    def __init__(self, link: Link, borrower: Borrower, traffic: Traffic, loans: Sequence[Loan], terms: Terms) -> None:
         self._link = link
         self._traffic = traffic
         self._lent: list[Loan] = []
@@ -62,33 +61,37 @@ class StreamedCourier:
                 self._repayments.append(_Move(loan.scratch_slot, loan.lender, loans_of[loan.lender]))
             loans_of[loan.lender] += 1
         self.borrowed_count = padded_count(borrower, len(self._borrowed))
-        self._weight_areas, end = _lay_out(size.weights, borrower.scratch, 0)
-        self._gradient_areas, end = _lay_out(size.trained, max(loans_of.values()), end)
+        self._weight_areas, end = _lay_out(terms.weight_bytes, borrower.scratch, 0)
+        self._gradient_areas, end = _lay_out(terms.gradient_bytes, max(loans_of.values()), end)
         self.room = Room(0, 0, 0, 0, end)
 
     def lend(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
         moves = [_Move(loan.expert, loan.borrower, loan.scratch_slot) for loan in self._lent]
         lenders = _as_bits([loan.lender for loan in self._borrowed])
-        arrival = self._link.send_copies(self._copies(tensors, self._weight_areas, moves), _LENDING, lenders)
+        arrival = self._send(tensors, self._weight_areas, moves, _LENDING, lenders)
         return arrival.then(lambda _: self._borrowed_tensors(tensors))
 
     def repay(self, trained: Sequence[Tensor], gradients: Sequence[Tensor]) -> Pending[Repayment]:
         borrowers = _as_bits([loan.borrower for loan in self._lent])
-        copies = self._copies(gradients, self._gradient_areas, self._repayments)
-        return self._link.send_copies(copies, _REPAYING, borrowers).then(lambda _: self._add)
+        arrival = self._send(gradients, self._gradient_areas, self._repayments, _REPAYING, borrowers)
+        return arrival.then(lambda _: self._add)
 
-    def _copies(self, tensors: Sequence[Tensor], areas: Sequence[_Area], moves: Sequence[_Move]) -> list[Copy]:
+    def _send(
+        self, tensors: Sequence[Tensor], areas: Sequence[_Area], moves: Sequence[_Move], count: int, senders: int
+    ) -> Pending[None]:
         """Ranks may differ in their tensors' strides, so an expert always travels contiguous."""
         if not moves:
-            return []
+            return self._link.send_copies((), (), count, senders)
+        experts = [move.expert for move in moves]
         copies = []
         for tensor, (offset, size) in zip(tensors, areas, strict=True):
-            is_dense = tensor.is_contiguous() or tensor[0].is_contiguous()
-            for expert, peer, place in moves:
-                source = tensor if is_dense else tensor[expert : expert + 1].contiguous()
-                copies.append(Copy(source, expert if is_dense else 0, peer, offset + place * size, size))
+            if tensor.is_contiguous() or tensor[0].is_contiguous():
+                copies.append(Copy(tensor, experts, offset, size))
+            else:
+                stacked = torch.stack([tensor[expert] for expert in experts]).contiguous()
+                copies.append(Copy(stacked, range(len(experts)), offset, size))
             self._traffic.bytes += len(moves) * size
-        return copies
+        return self._link.send_copies(copies, [(move.peer, move.place) for move in moves], count, senders)
 
     def _borrowed_tensors(self, like: Sequence[Tensor]) -> list[Tensor]:
         if not self.borrowed_count:
@@ -105,30 +108,28 @@ class StreamedCourier:
         """One launch takes many loans, but no expert twice."""
         if not self._lent:
             return
-        terms = [
-            self._link.loan_view(area.offset, (len(self._lent), *gradient.shape[1:]), gradient.dtype).unbind()
-            for gradient, area in zip(gradients, self._gradient_areas, strict=True)
-        ]
-        totals = [gradient.unbind() for gradient in gradients]
         places_by_expert: dict[int, list[int]] = {}
         for place, loan in enumerate(self._lent):
             places_by_expert.setdefault(loan.expert, []).append(place)
         for turn in itertools.zip_longest(*places_by_expert.values()):
             places = [place for place in turn if place is not None]
-            torch._foreach_add_(
-                [of_tensor[self._lent[place].expert] for of_tensor in totals for place in places],
-                [of_tensor[place] for of_tensor in terms for place in places],
-            )
+            totals = []
+            terms = []
+            for gradient, (offset, size) in zip(gradients, self._gradient_areas, strict=True):
+                shape = gradient.shape[1:]
+                totals += [gradient[self._lent[place].expert] for place in places]
+                terms += [self._link.loan_view(offset + place * size, shape, gradient.dtype) for place in places]
+            torch._foreach_add_(totals, terms)
 
 
-def _lay_out(tensors: Sequence[Tensor], experts: int, start: int) -> tuple[list[_Area], int]:
-    """Areas for that many `experts` of each tensor, and the byte at which they end."""
+@functools.cache
+def _lay_out(sizes: tuple[int, ...], experts: int, start: int) -> tuple[tuple[_Area, ...], int]:
+    """Areas for that many `experts` of each size, and the byte at which they end."""
     areas = []
-    for tensor in tensors:
-        size = bytes_per_expert(tensor)
+    for size in sizes:
         areas.append(_Area(start, size))
         start += aligned(experts * size)
-    return areas, start
+    return tuple(areas), start
 
 
 def _as_bits(ranks: Sequence[int]) -> int:

@@ -37,8 +37,18 @@ class StreamedRoutes(NamedTuple):
         return self.starts is not None and self.starts.shape[0] > 0
 
 
+def start_dispatch(link: Link, rows: Tensor, departures: Departures, slots: Slots, is_inline: bool) -> None:
+    """It runs on the current stream if it `is_inline`, and otherwise on the link's."""
+    if not rows.is_contiguous() or rows.data_ptr() % STREAMED_ROW_ALIGNMENT:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    transfer = link.start_transfer(slots.section_size, is_inline)
+    link.ops.send_rows(rows, departures, link.peers, transfer)
+    if not is_inline:
+        link.unfinished = Pending(functools.partial(_end_dispatch, link, transfer, (rows, departures)))
+
+
 class StreamedExchange(Exchange):
-    """Building one starts the dispatch. An `is_inline` one runs on the current stream, and the other on the link's."""
+    """Building one starts the dispatch, unless that has had a head start."""
 
     is_inline: bool
 
@@ -55,13 +65,13 @@ class StreamedExchange(Exchange):
         self._rows_to_return = sum(receive) - receive[link.rank]
         width = rows.shape[1]
         traffic.bytes += (sum(send) - send[link.rank]) * width * rows.itemsize
-        if not rows.is_contiguous() or rows.data_ptr() % STREAMED_ROW_ALIGNMENT:
-            rows = rows.clone(memory_format=torch.contiguous_format)
-
-        self._transfer = link.start_transfer(slots.section_size, self.is_inline)
-        departures = Departures(routes.records, routes.starts, plan.grouping.top_k)
-        link.ops.send_rows(rows, departures, link.peers, self._transfer)
-        self._in_flight = rows, departures
+        if link.head_start is not routes.starts:
+            start_dispatch(
+                link, rows, Departures(routes.records, routes.starts, plan.grouping.top_k), slots, self.is_inline
+            )
+        link.head_start = None
+        self._transfer = link.transfer
+        self._dispatch = link.unfinished  # This holds the tensors that the link's stream still reads.
         self._arrived = link.rows("rows", width, rows.dtype)[: sum(receive)]
 
     def combine(self, outputs: UnreducedRows) -> Pending[Tensor]:
@@ -133,7 +143,6 @@ class OverlappedExchange(StreamedExchange):
         super().__init__(link, plan, rows, slots, traffic)
         await_sections = functools.partial(link.ops.await_peers, link.peers, self._transfer, ARRIVED)
         await_all = functools.partial(await_sections, SECTIONS)
-        link.unfinished = Pending(functools.partial(_end_dispatch, link, await_all, self._in_flight))
         if overlaps_gemms:
             self.signals = Signals(link.peers.signals, await_all)
             self.spare_sms = link.sms
@@ -162,7 +171,7 @@ class OverlappedExchange(StreamedExchange):
 
         # The sums are allocated now, since another call may be the one that waits, under other modes.
         sums = [_Sum(returned, returned.new_empty(positions.shape[0], returned.shape[1])) for returned in buffers]
-        in_flight = self._in_flight, outputs, grad_weights, self.grouping, self._routes
+        in_flight = self._dispatch, outputs, grad_weights, self.grouping, self._routes
         returning = Pending(functools.partial(_finish, link, self._transfer, positions, sums, in_flight))
         link.unfinished = returning
         return returning
@@ -192,10 +201,10 @@ def _arrive_up_to(rows: Tensor, await_sections: Callable[[int], None], section: 
     return rows
 
 
-def _end_dispatch(link: Link, await_all: Callable[[], None], in_flight: object) -> None:
-    """For a dispatch that no combine has answered. After an error, the peers' rows may still be on their way."""
+def _end_dispatch(link: Link, transfer: Transfer, in_flight: object) -> None:
+    """For a dispatch that no combine has answered, as after an error. The peers' rows may still be on their way."""
     link.join()
-    await_all()
+    link.ops.await_peers(link.peers, transfer, ARRIVED, SECTIONS)
 
 
 def _finish(link: Link, transfer: Transfer, positions: Tensor, sums: list[_Sum], in_flight: object) -> list[Tensor]:

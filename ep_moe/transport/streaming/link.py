@@ -17,7 +17,7 @@ from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy
 from ep_moe.kernels.types import Buffers, Copies, Copy, Peers, Transfer
-from ep_moe.kernels.types.streams import ABSENT, COPIED
+from ep_moe.kernels.types.streams import ABSENT, COPIED, NO_OFFER
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import peer_access
 from ep_moe.transport.header import FIXED_WORDS, WORDS
@@ -39,6 +39,7 @@ class Link:
         must_arrive: Whether a wait that times out ends the process. The trial goes on instead, and finds wrong rows.
         transfer: The settings of the latest exchange.
         unfinished: What the current stream must wait for before the next exchange. It holds that exchange's tensors.
+        head_start: The `starts` of the plan whose dispatch has begun before its exchange is built, or else None.
     """
 
     backend: Backend = "auto"  # The transfers use this backend, whichever the experts use.
@@ -62,6 +63,7 @@ class Link:
         self.plans = 0
         self.transfers = 0
         self.unfinished = _NOTHING
+        self.head_start: Tensor | None = None
         self.open_streams()
         with torch.inference_mode(False):
             self._on_host = torch.empty(
@@ -73,23 +75,33 @@ class Link:
 
     # Planning
 
-    def swap_messages(self, messages: Tensor, records: Tensor | None, slots: Slots) -> tuple[np.ndarray, Tensor]:
-        """Returns the messages that arrived, valid until the next plan, and the `starts` of the records. It syncs."""
+    def start_swap(self, messages: Tensor, records: Tensor | None, slots: Slots, offer: int = NO_OFFER) -> Tensor:
+        """Start to swap messages with the peers. Returns the `starts` of the records."""
         self.plans += 1
-        stream = self.current_stream()
-        starts = self.ops.swap_messages(
+        self.current_stream()
+        return self.ops.swap_messages(
             messages,
             records,
             FIXED_WORDS,
             slots.most_on_a_rank,
             slots.section_size,
+            offer,
             self.peers,
             self.plans,
             self.timeout,
             self._on_host,
         )
-        stream.synchronize()
-        return self._messages, starts
+
+    def await_messages(self) -> np.ndarray:
+        """Sync with the host. The messages are valid until the next swap."""
+        self.current_stream().synchronize()
+        return self._messages
+
+    def gather_words(self, words: Tensor) -> Tensor:
+        """Every rank's `words`, which must fit in a message. It does not sync."""
+        self.plans += 1
+        self.current_stream()
+        return self.ops.gather_words(words, self.peers, self.plans, self.timeout)
 
     def require_arrival(self, messages: list[list[int]]) -> None:
         for rank, (flag, *_) in enumerate(messages):
@@ -153,11 +165,13 @@ class Link:
             self._views[offset, shape, dtype] = view
         return view
 
-    def send_copies(self, items: Sequence[Copy], count: int, senders: int) -> Pending[None]:
+    def send_copies(
+        self, items: Sequence[Copy], targets: Sequence[tuple[int, int]], count: int, senders: int
+    ) -> Pending[None]:
         """Start the latest exchange's `count`-th list of copies. The wait is for them and for those of `senders`."""
         copies = None
         if items:
-            copies = Copies.of(items, self.peers)
+            copies = Copies.of(items, targets, self.peers)
             if not self.transfer.is_inline:
                 self.fork()
             self.ops.send_copies(copies, self.peers, self.transfer, count)
@@ -201,12 +215,19 @@ class Link:
             self.fork()
         return self.transfer
 
+    def cancel_transfer(self) -> None:
+        """For a tentative dispatch that has done nothing. Other ranks may not have started one, so it has no number."""
+        self.join()
+        self.transfers -= 1
+        self.release()
+
     def finish_exchange(self) -> None:
         self.unfinished.wait()
         self.release()
 
     def release(self) -> None:
         self.unfinished = _NOTHING
+        self.head_start = None
 
     # A stand-in for a machine with several GPUs replaces these.
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels.integers import cdiv
-from ep_moe.kernels.types import fp8_row_layout
+from ep_moe.kernels.types import Departures, fp8_row_layout
 from ep_moe.kernels.types.streams import (
     MOST_PEERS,
     MOST_STREAMED_TOP_K,
@@ -23,12 +23,14 @@ from ep_moe.transport import header
 from ep_moe.transport.all_to_all import EXPERT_COUNTS, verify_headers
 from ep_moe.transport.base import Plan
 from ep_moe.transport.header import FIXED_WORDS, WAVES_WORD, WORDS, CountsWanted, Signature
-from ep_moe.transport.streaming.exchange import StreamedRoutes
+from ep_moe.transport.streaming.exchange import StreamedRoutes, start_dispatch
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.memory import Room
 from ep_moe.transport.traffic import Traffic
 
 _MOST_EXPERTS_ON_A_RANK = WORDS - TAIL_WORDS - EXPERT_COUNTS
+_CLEARED_WORD = WORDS - TAIL_WORDS
+_MOST_OFFERED_ROWS = 2**31 - 1
 _RECORD_BYTES = RECORD_WORDS * torch.int32.itemsize
 
 
@@ -55,16 +57,25 @@ def can_stream(signature: Signature, slots: Slots) -> bool:
 
 def swap_headers(link: Link, slots: Slots, words: Tensor) -> list[list[int]]:
     """Only the headers. It pairs up with the other ranks' `plan_streams`."""
-    messages, _ = link.swap_messages(words.repeat(link.ranks, 1), None, slots)
-    headers = messages.tolist()
+    link.start_swap(words.repeat(link.ranks, 1), None, slots)
+    headers = link.await_messages().tolist()
     link.require_arrival(headers)
     return headers
 
 
 def plan_streams(
-    link: Link, slots: Slots, ids: Tensor, weights: Tensor, signature: Signature, traffic: Traffic
+    link: Link,
+    slots: Slots,
+    ids: Tensor,
+    weights: Tensor,
+    signature: Signature,
+    traffic: Traffic,
+    rows: Tensor | None = None,
 ) -> Plan[StreamedRoutes] | None:
-    """None, on all ranks, if the buffers cannot grow to hold the call. All raise `CountsWanted` if loans would pay."""
+    """None, on all ranks, if the buffers cannot grow to hold the call. All raise `CountsWanted` if loans would pay.
+
+    If all ranks give their `rows`, those get a head start.
+    """
     ops = link.ops
     device = ids.device
     rank = link.rank
@@ -74,11 +85,17 @@ def plan_streams(
         sent.zero_()  # No kernel writes the counts of the experts that a rank lacks.
     fixed_words = header.fixed_words(signature, device)
     positions, records = ops.write_records(ids, weights, slots.homes[device], fixed_words, sent, True)
-    # The GPU idles from the sync until the first GEMM, so all that can be done before the sync is done here.
+    # No GEMM runs from the sync until the host has launched the first, so all that can be done earlier is done here.
     split_counts = np.empty((2, link.ranks), dtype=np.int64)
     splits = torch.from_numpy(split_counts)
-    words, starts = link.swap_messages(sent, records, slots)  # This is the only host sync.
+    if rows is None:
+        starts = link.start_swap(sent, records, slots)
+    else:
+        starts = _swap_with_head_start(link, slots, sent, records, top_k, rows)
 
+    words = link.await_messages()  # This is the only host sync.
+    if rows is not None and words[rank, _CLEARED_WORD] != 1:
+        link.cancel_transfer()
     messages = _read_messages(link, words)
     loads = list(map(sum, messages.records))
     if messages.least_excess and max(loads) - cdiv(sum(loads), link.ranks) >= messages.least_excess:
@@ -88,8 +105,8 @@ def plan_streams(
     if not link.room.holds(needed):
         if not link.grow(needed):
             return None
-        words, starts = link.swap_messages(sent, records, slots)
-        _read_messages(link, words)
+        starts = link.start_swap(sent, records, slots)
+        _read_messages(link, link.await_messages())
 
     send = [to_peer[rank] for to_peer in messages.rows]
     receive = messages.rows_received
@@ -106,6 +123,18 @@ def plan_streams(
     waves = torch.tensor(messages.waves, dtype=torch.int32, device="cpu") if signature.waves > 1 else None
     routes = StreamedRoutes(positions, splits, waves=waves, records=records, starts=starts, places=places)
     return Plan(grouping, weights, routes)
+
+
+def _swap_with_head_start(link: Link, slots: Slots, sent: Tensor, records: Tensor, top_k: int, rows: Tensor) -> Tensor:
+    """`start_swap`, and then the dispatch, which runs while the host wakes up and launches the GEMMs.
+
+    The device checks that the rows fit. Any other fault that the host then finds only leaves the dispatch unanswered.
+    """
+    offer = min(link.room.arriving_bytes // (rows.shape[1] * rows.itemsize), _MOST_OFFERED_ROWS)
+    starts = link.start_swap(sent, records, slots, offer)
+    start_dispatch(link, rows, Departures(records, starts, top_k, is_tentative=True), slots, is_inline=False)
+    link.head_start = starts
+    return starts
 
 
 def _read_messages(link: Link, words: np.ndarray) -> _Messages:
@@ -126,7 +155,7 @@ def _message_format(ranks: int) -> struct.Struct:
     """One unpacking takes a fraction of the time of a few calls of numpy."""
     header_words = f"i {4 * (WAVES_WORD - 1)}s i i i"
     counts = f"{ranks}i {4 * (MOST_PEERS - ranks)}x"
-    return struct.Struct(f"={header_words} i i {4 * _MOST_EXPERTS_ON_A_RANK}x {counts} {counts}")
+    return struct.Struct(f"={header_words} i i {4 * _MOST_EXPERTS_ON_A_RANK}x 4x {counts} {counts}")
 
 
 def room_for(signature: Signature, top_k: int, row_counts: Sequence[Sequence[int]], most_assignments: int) -> Room:

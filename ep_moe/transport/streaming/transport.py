@@ -15,7 +15,7 @@ from ep_moe.transport import header, wave_count
 from ep_moe.transport.all_to_all import AllToAll, ExactHandshake, verify_headers
 from ep_moe.transport.base import Plan
 from ep_moe.transport.exchange import Exchange, OneWave
-from ep_moe.transport.header import Signature
+from ep_moe.transport.header import WORDS, Signature
 from ep_moe.transport.streaming.exchange import InlineExchange, OverlappedExchange, StreamedRoutes
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.planning import can_stream, plan_streams, swap_headers
@@ -51,6 +51,13 @@ class _LinkHandshake(ExactHandshake):
             swap_headers(link, self.slots, header.refusal(error, link.device))
             header.explain(self.group, error, link.device)
 
+    def gather(self, words: Tensor) -> Tensor:
+        link = self.link_for(words.device)
+        if link is None or words.shape[0] > WORDS:
+            return super().gather(words)
+        self.counter.on_host.bytes += words.nbytes * (link.ranks - 1)
+        return link.gather_words(words)
+
     def sees_loads(self, signature: Signature, device: torch.device) -> bool:
         return self.link_for(device) is not None and can_stream(signature, self.slots)
 
@@ -81,7 +88,10 @@ class StreamedAllToAll(AllToAll):
         if link is not None and link.device != ids.device:
             raise ValueError(f"this group's buffers are on {link.device}, but x is on {ids.device}")
 
-    def plan(self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature) -> Plan[Any]:
+    def plan(
+        self, ops: Kernels, ids: Tensor, weights: Tensor, signature: Signature, rows: Tensor | None = None
+    ) -> Plan[Any]:
+        """A caller who will give `rows` to `start_waves` next may give them here too. They can then leave sooner."""
         device = ids.device
         handshake = self.handshake
         is_streamable = can_stream(signature, self.slots)
@@ -92,7 +102,9 @@ class StreamedAllToAll(AllToAll):
         link = handshake.link_for(device)
         plan = None
         if link is not None and is_streamable:
-            plan = plan_streams(link, self.slots, ids, weights, signature, self.counter.on_host)
+            if rows is not None and _usual_bytes(rows, ids.shape[1], link.ranks) <= link.most_inline_bytes:
+                rows = None
+            plan = plan_streams(link, self.slots, ids, weights, signature, self.counter.on_host, rows)
         elif link is not None:
             handshake.agree(signature, device)
         if plan is None:
@@ -132,7 +144,8 @@ class StreamedAllToAll(AllToAll):
             traffic = self.counter.on_host
             # Each rank decides for itself, since both kinds follow one protocol. A token has a row or more.
             most_rows = max(plan.weights.shape[0], rows.shape[0])
-            if count == 1 and most_rows * rows.shape[1] * rows.itemsize <= link.most_inline_bytes:
+            is_short = most_rows * rows.shape[1] * rows.itemsize <= link.most_inline_bytes
+            if count == 1 and is_short and link.head_start is not plan.extras.starts:
                 return InlineExchange(link, plan, rows, self.slots, traffic)
             return OverlappedExchange(link, plan, rows, self.slots, traffic, count, overlaps_gemms=self.waves != 1)
         if count > 1:
@@ -156,3 +169,8 @@ class StreamedAllToAll(AllToAll):
             section_counts=routes.splits.new_zeros(*routes.splits.shape, 2 * SECTIONS, dtype=torch.int32),
             waves=routes.splits.new_ones((), dtype=torch.int32) if routes.waves is None else routes.waves,
         )
+
+
+def _usual_bytes(tokens: Tensor, top_k: int, ranks: int) -> float:
+    """What a rank sends of its `tokens` under even routing."""
+    return tokens.nbytes * ranks * (1 - (1 - 1 / ranks) ** top_k)

@@ -22,7 +22,7 @@ def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) ->
         peers.signals.device,
         (transfer.sms,),
         copies.addresses,
-        len(copies.items),
+        copies.addresses.shape[0],
         peers.signals,
         peers.addresses,
         transfer.number,
@@ -48,15 +48,18 @@ def _send_copies(
     lane = lanes.my_lane()
     warp = (tl.program_id(0) * WARPS + lanes.my_warp()).to(tl.int64)
     warps = tl.num_programs(0) * WARPS
+    turn = warp
     for copy in range(length):
         source = tl.load(copies + 3 * copy)
         target = tl.load(copies + 3 * copy + 1)
         size = tl.load(copies + 3 * copy + 2)
         if (source | target | size) % _ALIGNMENT == 0:
-            for offset in range(warp * PIECE_BYTES, size, warps * PIECE_BYTES):
+            for offset in range(turn * PIECE_BYTES, size, warps * PIECE_BYTES):
                 piece_size = tl.minimum(size - offset, PIECE_BYTES).to(tl.int32)
                 words = pieces.load_piece(as_bytes(source + offset), piece_size)
                 send_piece(as_bytes(target + offset), words, piece_size, stage)
+            # The next copy starts at the warp after this one's last, or else the first warps would get all small ones.
+            turn = (turn + warps - tl.cdiv(size, PIECE_BYTES) % warps) % warps
         else:  # Small tensors such as scales can have any size.
             for offset in range(warp * LANES, size, warps * LANES):
                 is_inside = offset + lane < size

@@ -15,6 +15,7 @@ from ep_moe.kernels.triton_ops.communication.lanes import LANES
 from ep_moe.kernels.triton_ops.communication.pieces import PIECE_BYTES, WARPS, as_bytes, send_piece
 from ep_moe.kernels.triton_ops.communication.signals import (
     ARRIVED,
+    CLEARED,
     EVERY_PEER,
     FIRST_ROW,
     FLAGS,
@@ -45,7 +46,7 @@ _INLINE_OPTIONS = _OPTIONS | WITH_ASSERTS
 
 
 def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Transfer) -> None:
-    records, starts, top_k = departures
+    records, starts, top_k, is_tentative = departures
     ranks = len(peers.targets)
     row_bytes = rows.shape[1] * rows.itemsize
     steps = 1 if transfer.is_inline else min(max(records.shape[0] * row_bytes // _LEAST_STEP_BYTES, 1), SECTIONS.value)
@@ -62,6 +63,7 @@ def send_rows(rows: Tensor, departures: Departures, peers: Peers, transfer: Tran
         int(transfer.timeout * 1e9),
         ranks,
         cdiv(SECTIONS.value, steps),
+        int(is_tentative),
         int(transfer.must_arrive),
         ranks if transfer.is_inline else 0,
         top_k,
@@ -117,7 +119,7 @@ def _stretch(start: tl.tensor, end: tl.tensor, member: tl.tensor, team: tl.tenso
     return start + (length * member // team).to(tl.int32), start + (length * (member + 1) // team).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["number", "timeout", "ranks", "step", "must_arrive"])
+@triton.jit(do_not_specialize=["number", "timeout", "ranks", "step", "is_tentative", "must_arrive"])
 def _send_rows(
     rows: tl.tensor,
     records: tl.tensor,
@@ -128,6 +130,7 @@ def _send_rows(
     timeout: tl.tensor,
     ranks: tl.tensor,
     step: tl.tensor,
+    is_tentative: tl.tensor,
     must_arrive: tl.tensor,
     AWAITED_RANKS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -135,6 +138,8 @@ def _send_rows(
 ) -> None:
     """Each peer has a team of warps. The last of a team to finish a `step` of sections raises that peer's flag."""
     await_previous_kernel()  # The next transfer is not admitted early, since it would find no SM of its own.
+    if (is_tentative != 0) & (tl.load(starts + CLEARED) == 0):
+        return
     stage = pieces.claim_stage()
     warp = tl.program_id(0) * WARPS + lanes.my_warp()
     if warp == 0:
