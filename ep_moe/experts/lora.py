@@ -7,7 +7,7 @@ from ep_moe.experts.compute import Backward, Results, Saved
 from ep_moe.experts.fused import FusedSwiGLU, SwiGLUBackward, weight_gradient
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Fp8Rows, LowRank, Rows, TilePlan, UnreducedRows
+from ep_moe.kernels.types import LowRank, Rows, TilePlan, UnreducedRows
 
 
 class FusedLora(FusedSwiGLU):
@@ -115,6 +115,4 @@ def _low_rank_term(
     """What `adapter` adds to a projection of `rows`, which are in token order if `gather`."""
     if adapter is None:
         return None
-    if isinstance(rows, Fp8Rows):
-        rows = ops.dequantize_rows(rows, tiles.grouping.of_sorted_rows().positions)
     return LowRank(ops.shrink(tiles, rows, adapter.a, gather, out), adapter.b)

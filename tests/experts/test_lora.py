@@ -180,3 +180,12 @@ def test_many_tiles_a_program(form, tokens, rank):
 @pytest.mark.parametrize("rank", [16, 32])
 def test_the_widest_tiles_of_the_adapters_gradients(rank):
     Adapted(2000, 2048, 768, 64, 4, HALF, ranks=dict(w13=rank, w2=rank)).check("triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "form"), [(16, "stacked"), (80, "paired")])
+def test_an_fp8_base_with_many_rows(rank, form):
+    problem = Adapted(3000, 1024, 384, 5, 2, HALF, ranks=dict(w13=rank, w2=rank), packed=Fp8Weight, **FORMS[form])
+    got, want = (problem.solve(fused_experts, backend=backend) for backend in ("auto", "torch"))
+    errors = {name: reference.relative_error(got[name], want[name]) for name in want}
+    assert max(errors.values()) < 0.02, errors

@@ -64,7 +64,9 @@ def test_hopper_kernels_are_right_in_an_emulator():
     launched = emulated()
     without_a_gate = GEMMS - {"_swiglu_backward_matmul"}  # In fp8, that one runs in plain Triton.
     trained = [GEMMS] * 5 + [without_a_gate]
-    assert launched == trained + [GEMMS - {"_weight_gradient"}] * 3 + [{"_reorder", "_four_bit_gemm"}] * 4
+    frozen = [GEMMS - {"_weight_gradient"}] * 3
+    lora_on_fp8 = [{"_swiglu_matmul", "_matmul"}] * 2
+    assert launched == trained + frozen + [{"_reorder", "_four_bit_gemm"}] * 4 + lora_on_fp8
 
 
 @pytest.mark.triton

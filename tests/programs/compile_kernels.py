@@ -112,8 +112,11 @@ def with_activation(activation, tokens, trained=True):
     return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], activation=activation).sum()
 
 
-def packed_forward(kind, tokens, trained=True, **options):
+def packed_forward(kind, tokens, trained=True, rank=0, **options):
     w13, w2 = kind.quantize(torch.ones(4, 768, 512)), kind.quantize(torch.ones(4, 512, 384))
+    if rank:
+        w13 = ep_moe.LoraWeight(w13, torch.empty(4, rank, 512), torch.empty(4, 768, rank))
+        w2 = ep_moe.LoraWeight(w2, torch.empty(4, rank, 384), torch.empty(4, 512, rank))
     x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
     ids = torch.zeros(tokens, 2, dtype=torch.int64)
     return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], interleaved=kind is ep_moe.Mxfp4Weight, **options).sum()
@@ -242,6 +245,7 @@ def main(architecture, hopper):
     signalled_gemms(streaming_kernels())
     if hopper:
         packed_forward(ep_moe.Fp8Weight, 512)
+        packed_forward(ep_moe.Fp8Weight, 512, trained=False, rank=16)
         for tokens in (1, 40, 512):
             packed_forward(ep_moe.Mxfp4Weight, tokens, trained=False, b13=torch.empty(4, 768), b2=torch.empty(4, 512))
         packed_forward(ep_moe.Mxfp4Weight, 512, trained=False, precision="fp8")

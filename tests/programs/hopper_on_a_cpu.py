@@ -8,10 +8,21 @@ import haste
 import torch
 from cases import FORMS, GPT_OSS, TOLERANCE, Problem, assert_close
 from experts.test_formats import MATRICES, Packed
+from experts.test_lora import Adapted
 from packings import VARIANTS, Variant, int4
 from stand_ins import StreamedThreads
 
-from ep_moe import Int4Weight, Mxfp4Weight, Nvfp4Weight, ReLU2, expert_parallel, fused_experts, reference, simulate
+from ep_moe import (
+    Fp8Weight,
+    Int4Weight,
+    Mxfp4Weight,
+    Nvfp4Weight,
+    ReLU2,
+    expert_parallel,
+    fused_experts,
+    reference,
+    simulate,
+)
 from ep_moe.kernels import hopper_ops
 from ep_moe.kernels.hopper_ops import ring
 from ep_moe.kernels.types.streams import PROGRESS
@@ -36,6 +47,13 @@ def in_fp8(inter, form):
     got, want = (problem.solve(fused_experts, backend=backend, precision="fp8") for backend in (hopper_ops, "torch"))
     errors = {name: reference.relative_error(got[name], want[name]) for name in want}
     assert max(errors.values()) < 0.01, errors
+
+
+def lora_on_fp8(rank, form):
+    problem = Adapted(140, 528, 384, 2, 1, torch.float16, ranks=dict(w13=rank, w2=rank), packed=Fp8Weight, **form)
+    with torch.no_grad():
+        got, want = (fused_experts(**problem.arguments(problem.tensors), backend=ops) for ops in (hopper_ops, "torch"))
+    assert reference.relative_error(got, want) < 0.01
 
 
 def streamed(precision):
@@ -102,6 +120,7 @@ if __name__ == "__main__":
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
     cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one
+    cases += [(lora_on_fp8, 16, {}), (lora_on_fp8, 80, FORMS["paired"])]
     if "four_bits" in sys.argv:
         cases = list(other_four_bit_cases())
     for case, *arguments in cases:

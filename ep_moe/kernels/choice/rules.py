@@ -139,8 +139,6 @@ def _hopper_obstacle(form: GemmForm) -> str | None:
         return "the groups are short"
     if form.operation == "matmul" and form.weights[0].shape[2] * len(form.weights) <= 256:
         return "so shallow a GEMM is bound by its stores, and the plain kernel's are wider"
-    if form.low_rank and form.fp8_rows:
-        return "the fp8 mainloop takes no low-rank term"
     if form.weights[0].format != "plain" and not form.fp8_rows:
         return "the Hopper kernels do not decode these weights"
     views = _hopper_views(form)

@@ -5,6 +5,7 @@ Tile       As in bf16, but 128 deep a stage, which is one block of scales: the p
 Producer   Also copies each stage's scales, by `cp.async`.
 Consumers  Wait for each stage's MMA, scale it, and add it to fp32 sums. That leaves no registers to keep a finished
            tile in, so they store it at once. While one consumer scales or stores, the other has the tensor cores.
+           A low-rank term follows in stages of 16-bit values.
 """
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ep_moe.kernels.hopper_ops.boxes import BOX, span
 from ep_moe.kernels.hopper_ops.compat import async_load
-from ep_moe.kernels.hopper_ops.consumer import receive, release
+from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, receive, release
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, STAGES, Ring
 from ep_moe.kernels.triton_ops.fp8 import BLOCK
 from ep_moe.kernels.types import Fp8Rows, Rows
@@ -67,7 +68,13 @@ def load_scales(ring: Ring, step: gl.tensor, of_rows: gl.tensor, of_halves: gl.t
     for i in gl.static_range(2):
         async_load(ring.right_scales.index(2 * stage + i), of_halves[i] + index + gl.arange(0, 1, ONE_A_THREAD))
     if not ring.GATHERS:
-        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+        end_scales(ring, step)
+
+
+@gluon.jit
+def end_scales(ring: Ring, step: gl.tensor) -> None:
+    """Producer: a stage's barrier counts every thread, even if that stage has no scales and gathers no rows."""
+    async_copy.mbarrier_arrive(ring.full.index(step & (STAGES - 1)), increment_count=False)
 
 
 @gluon.jit
@@ -83,6 +90,31 @@ def multiply_fp8(ring: Ring, first_step: gl.tensor, steps: gl.tensor) -> gl.tupl
     for i in range(steps - 1):
         first, second, started = _step(ring, first_step + i, first, second, started, True)
     return _step(ring, first_step + steps - 1, first, second, started, False)[:2]
+
+
+@gluon.jit
+def add_low_rank(ring: Ring, first_step: gl.tensor, RANK: gl.constexpr, halves: gl.tuple) -> gl.tuple:
+    """Consumer: the `halves` from `multiply_fp8`, plus the products of the next stages."""
+    first, second = halves
+    if RANK > 0:
+        first = gl.convert_layout(first, accumulator_layout(BLOCK), True)
+        second = gl.convert_layout(second, accumulator_layout(BLOCK), True)
+        for i in gl.static_range((RANK + BOX - 1) // BOX):
+            _receive(ring, first_step + i)
+            first = _add_product(ring, first_step + i, 0, first)
+            second = _add_product(ring, first_step + i, 1, second)
+            first, second = warpgroup_mma_wait(0, [first, second])
+            release(ring, first_step + i)
+        first = gl.convert_layout(first, _ACCUMULATOR, True)
+        second = gl.convert_layout(second, _ACCUMULATOR, True)
+    return first, second
+
+
+@gluon.jit
+def _add_product(ring: Ring, step: gl.tensor, HALF: gl.constexpr, total: gl.tensor) -> gl.tensor:
+    stage = step & (STAGES - 1)
+    right = span(ring.right, 4 * stage + 2 * HALF, BLOCK, BOX)
+    return warpgroup_mma(ring.left.index(2 * stage + ring.HALF), right.permute((1, 0)), total, is_async=True)
 
 
 @gluon.jit

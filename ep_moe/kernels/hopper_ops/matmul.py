@@ -139,6 +139,8 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
         if op.shrunk is not None:
             for k in range(0, op.RANK, BOX):
                 _load(ring, step, op.shrunk, op.expansion, op.TRANSPOSED, at, 0, k)
+                if op.a_scales is not None:
+                    fp8_gemm.end_scales(ring, step)
                 step += 1
 
 
@@ -188,13 +190,13 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
     for tile in range(ring.program, count_tiles(ring), gl.num_programs(0)):
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 256
-        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
+        first, second = fp8_gemm.add_low_rank(ring, step + STEPS, op.RANK, fp8_gemm.multiply_fp8(ring, step, STEPS))
         pieces = finish(add_bias(first, op.bias, expert * op.WIDTH, n, op.WIDTH), op.out.dtype)
         pieces += finish(add_bias(second, op.bias, expert * op.WIDTH, n + 128, op.WIDTH), op.out.dtype)
         if op.signals is not None:
             progress = count_tile(op.signals, progress, expert, end - row, op.WIDTH - n)
         store_all(ring, op.out, pieces, _places(row, end, n))
-        step += STEPS
+        step += STEPS + (op.RANK + BOX - 1) // BOX
     if op.signals is not None:
         report_tiles(op.signals, progress)
 

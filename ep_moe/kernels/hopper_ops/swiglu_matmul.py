@@ -271,7 +271,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
         expert, start, end, column_tile = locate(ring, tile)
         row, n = start + ring.HALF * BOX, column_tile * 128
         first_n, second_n = (2 * n, 2 * n + 128) if op.ONE_RUN else (n, op.I + n)
-        first, second = fp8_gemm.multiply_fp8(ring, step, STEPS)
+        first, second = fp8_gemm.add_low_rank(ring, step + STEPS, op.RANK, fp8_gemm.multiply_fp8(ring, step, STEPS))
         first = add_bias(first, op.bias, expert * op.PARTS * op.I, first_n, op.PARTS * op.I)
         second = add_bias(second, op.bias, expert * op.PARTS * op.I, second_n, op.PARTS * op.I)
         if op.pre is not None:
@@ -285,7 +285,7 @@ def _consume_fp8(ring: Ring, op: gl.tuple) -> None:
         else:
             gate, up = deinterleave(side_by_side(first, second)) if op.ONE_RUN else (first, second)
             _store_fp8_act(ring, op, gate, up, row, end, column_tile)
-        step += STEPS
+        step += STEPS + (op.RANK + BOX - 1) // BOX
 
 
 @gluon.jit

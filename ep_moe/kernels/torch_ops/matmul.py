@@ -137,11 +137,13 @@ def matmul(
     return out
 
 
-def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
+def shrink(plan: TilePlan, rows: Rows, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
     """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
-    out = rows.new_empty(plan.length, w.shape[1]) if out is None else out
+    values = _values(rows)
+    out = w.new_empty(plan.length, w.shape[1]) if out is None else out
     for tile in _tiles(plan):
-        out[tile.rows] = tile.linear(rows.index_select(0, tile.tokens) if gather else rows[tile.rows], w[tile.expert])
+        inputs = values.index_select(0, tile.tokens) if gather else values[tile.rows]
+        out[tile.rows] = tile.linear(inputs, w[tile.expert].to(values.dtype))
     return out
 
 

@@ -8,18 +8,20 @@ from torch import Tensor
 from ep_moe.kernels.choice.tilings import Tiling, narrow_tiling
 from ep_moe.kernels.integers import cdiv, power_of_two
 from ep_moe.kernels.triton_ops.blocks import dot, load_columns, row_pointers, store_columns
+from ep_moe.kernels.triton_ops.gemm.operands import load_inputs, of_rows
 from ep_moe.kernels.triton_ops.gemm.tiles import launch_tiled, locate_tile, locate_weight_tile
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
-from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, TilePlan
+from ep_moe.kernels.types import RANK_MULTIPLE, LowRank, Rows, TilePlan
 
 _STEP = tl.constexpr(RANK_MULTIPLE)
 
 
-def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
+def shrink(plan: TilePlan, rows: Rows, w: Tensor, gather: bool, out: Tensor | None = None) -> Tensor:
     _, rank, depth = w.shape
+    stored, stride = of_rows(rows)
     if out is None:
-        out = rows.new_empty(plan.length, rank)
-    tiling = Tiling(plan.block_m, min(power_of_two(rank), 64), 128 // rows.itemsize, 4, 4)
+        out = w.new_empty(plan.length, rank)
+    tiling = Tiling(plan.block_m, min(power_of_two(rank), 64), 128 // stored.itemsize, 4, 4)
     tiles = plan.row_programs * cdiv(rank, tiling.block_n)
     assignments = plan.grouping.assignments if gather else None
     launch_tiled(
@@ -28,7 +30,8 @@ def shrink(plan: TilePlan, rows: Tensor, w: Tensor, gather: bool, out: Tensor | 
         tiling,
         tiles,
         assignments,
-        rows.contiguous(),
+        stored,
+        stride,
         w.contiguous(),
         out,
         plan.grouping.top_k,
@@ -44,6 +47,7 @@ def _shrink(
     EXPERTS: tl.constexpr,
     assignments: tl.tensor,
     rows: tl.tensor,
+    STRIDE: tl.constexpr,
     w: tl.tensor,
     out: tl.tensor,
     TOP_K: tl.constexpr,
@@ -59,11 +63,15 @@ def _shrink(
         expert, start, end, column_tile = locate_tile(table, tile, EXPERTS, COLUMN_TILES, BLOCK_M)
         row, n = start + tl.arange(0, BLOCK_M), column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
         source = row if assignments is None else tl.load(assignments + row, row < end, 0) // TOP_K
-        inputs, weights = row_pointers(rows, source, DEPTH), row_pointers(w, expert * RANK + n, DEPTH)
+        inputs, weights = row_pointers(rows, source, STRIDE), row_pointers(w, expert * RANK + n, DEPTH)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, DEPTH, BLOCK_K):
             block = load_columns(weights, n < RANK, k, DEPTH, BLOCK_K)
-            total = dot(load_columns(inputs, row < end, k, DEPTH, BLOCK_K), block.T, total)
+            values = load_inputs(inputs, row < end, k, DEPTH, BLOCK_K)
+            if rows.dtype.element_ty == tl.uint8:  # A step is one block of scales.
+                total += dot(values[0].to(block.dtype), block.T, tl.zeros_like(total)) * values[1]
+            else:
+                total = dot(values, block.T, total)
         store_columns(row_pointers(out, row, RANK), row < end, column_tile * BLOCK_N, RANK, total)
 
 
