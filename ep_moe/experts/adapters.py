@@ -76,13 +76,19 @@ class Adapter(NamedTuple):
         for part in parts:
             rows_below -= _height(part)
             if isinstance(part, LoraWeight):
-                a_factors.append(part.a.to(dtype))
-                b_factors.append(_padded((part.b * part.scale).to(dtype), above=rows_above, below=rows_below))
+                a_factors.append(_cast(part.a, dtype))
+                scaled = part.b if part.scale == 1 else part.b * part.scale
+                b_factors.append(_padded(_cast(scaled, dtype), above=rows_above, below=rows_below))
             rows_above += _height(part)
         a = _joined(a_factors, dim=1)
         b = _joined(b_factors, dim=2)
         padding = -a.shape[1] % RANK_MULTIPLE
         return cls(_padded(a, below=padding).contiguous(), _padded(b, right=padding).contiguous())
+
+
+def _cast(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast makes PEFT's layout contiguous too, which saves a second copy."""
+    return factor if factor.dtype == dtype else factor.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _height(part: Projection) -> int:

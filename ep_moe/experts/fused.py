@@ -168,10 +168,12 @@ class SwiGLUBackward(Backward):
         return grad
 
 
-def weight_gradient(ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: SortedRows, token_rows: Rows) -> Tensor:
+def weight_gradient(
+    ops: Kernels, tiles: TilePlan, w: Weight, sorted_rows: SortedRows, token_rows: Rows, gather: bool = True
+) -> Tensor:
     assert isinstance(w, Tensor), "packed weights are frozen"
     grad_w = gradient_buffer(w)
-    ops.weight_gradient(tiles, sorted_rows, token_rows, grad_w)
+    ops.weight_gradient(tiles, sorted_rows, token_rows, grad_w, gather)
     return grad_w
 
 

@@ -86,9 +86,7 @@ class _LoraBackward(SwiGLUBackward):
         assert self.backpropagated is not None
         weighted_act = self.backpropagated.weighted_act
         assert isinstance(weighted_act, Tensor)
-        # The activation stands in the tokens' place, but is sorted already.
-        sorted_tiles = tiles._replace(grouping=tiles.grouping.of_sorted_rows())
-        return weight_gradient(self.ops, sorted_tiles, a, grad_shrunk, weighted_act)
+        return weight_gradient(self.ops, tiles, a, grad_shrunk, weighted_act, gather=False)
 
     def input_gradient(
         self, tiles: TilePlan, earlier: UnreducedRows | None, low_rank: LowRank | None = None

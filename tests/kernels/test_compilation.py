@@ -66,7 +66,7 @@ def test_hopper_kernels_are_right_in_an_emulator():
     trained = [GEMMS] * 5 + [without_a_gate]
     frozen = [GEMMS - {"_weight_gradient"}] * 3
     lora_on_fp8 = [{"_swiglu_matmul", "_matmul"}] * 2
-    assert launched == trained + frozen + [{"_reorder", "_four_bit_gemm"}] * 4 + lora_on_fp8
+    assert launched == trained + frozen + [{"_reorder", "_four_bit_gemm"}] * 5 + lora_on_fp8
 
 
 @pytest.mark.triton

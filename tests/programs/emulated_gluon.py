@@ -197,6 +197,8 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
         return finish(mine.stores, 0)
     if "smid" in code:
         return tl.program_id(0)
+    if code.startswith("cvt.rn.f16x2.e4m3x2"):
+        return block(floats(np.ascontiguousarray(data[0]).view("u1"), tl.float8e4nv).astype("f2").view("i4"), dtype)
     if code.startswith("cvt.rn"):
         even, odd = (rounded(x, tl.bfloat16 if "bf16" in code else tl.float16).view("u2").astype("u4") for x in data)
         return block((even | odd << 16).view("i4"), dtype)
@@ -211,10 +213,7 @@ def inline_asm_elementwise(code, constraints, arguments, dtype, *_):
     if code.startswith("lop3"):
         return block(look_up_bits(code, data).view("i4"), dtype)
     left, right = (floats(np.ascontiguousarray(x).view("u2"), tl.bfloat16) for x in np.broadcast_arrays(*data))
-    if "0x7E807E80" in code:  # It multiplies by 2**126 first.
-        left *= np.float32(2.0**126)
-    else:
-        assert code.startswith(("mul.bf16x2", "sub.bf16x2")), code
+    assert code.startswith(("mul.bf16x2", "sub.bf16x2")), code
     return block(rounded(left - right if code.startswith("sub") else left * right, tl.bfloat16).view("i4"), dtype)
 
 

@@ -79,8 +79,8 @@ def unpacked():
     problem.assert_right(problem.solve(problem.packing(on_hopper), frozen=MATRICES, precision="fp8"), in_fp8=True)
 
 
-def packed_inference(tokens, inter, form, precision="full", kind=Mxfp4Weight, experts=2):
-    problem = Packed(kind, tokens, 544, inter, experts, 1, torch.bfloat16, **form)
+def packed_inference(tokens, inter, form, precision="full", kind=Mxfp4Weight, experts=2, top_k=1):
+    problem = Packed(kind, tokens, 544, inter, experts, top_k, torch.bfloat16, **form)
     with torch.no_grad():
         out = problem.packing(on_hopper)(**problem.arguments(problem.tensors), precision=precision)
     error = reference.relative_error(out, problem.exact()["out"])
@@ -119,6 +119,7 @@ if __name__ == "__main__":
     cases += [(streamed, "full"), (streamed, "fp8"), (unpacked,)]
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
     cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    cases += [(packed_inference, 140, 96, FORMS["biased"], "full", Nvfp4Weight, 2, 2)]  # whose first GEMM gathers
     cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one
     cases += [(lora_on_fp8, 16, {}), (lora_on_fp8, 80, FORMS["paired"])]
     if "four_bits" in sys.argv:

@@ -14,11 +14,10 @@ from ep_moe.formats import PackedWeight
 from ep_moe.formats.base import block_within
 from ep_moe.formats.int4 import MIDDLE
 from ep_moe.kernels.choice.forms import CODES_IN_A_WORD
-from ep_moe.kernels.triton_ops import fp8
-from ep_moe.kernels.triton_ops.mxfp4 import pairs_of, scale_pairs, scaled
+from ep_moe.kernels.triton_ops.mxfp4 import pairs_of
 
 # In its fields an e2m1 code is 2**126 too small, and a scale has the room to make up for only part of that. So
-# `decode_shrunk` leaves its values 2**64 too small, and MXFP4's scales must lie within 2**-61 and 2**65.
+# `decode` leaves its values 2**64 too small, and MXFP4's scales must lie within 2**-61 and 2**65.
 _SHRUNK_BY = gl.constexpr(64)
 _TWICE = gl.constexpr(0x00010001)  # Multiplying by this copies a word's low half into its high half.
 _128 = gl.constexpr(0x43004300)  # This is 128 in both halves. The last bit of such a bf16 counts 1.
@@ -46,7 +45,7 @@ def terms_of(weight: PackedWeight) -> tuple[Tensor, Tensor | None]:
     """Its scales, and its zero points or global scales."""
     _, scales, *others = weight.tensors
     if scales.dtype == torch.float8_e4m3fn:
-        scales = fp8.as_loaded(scales)
+        scales = scales.view(torch.uint8)
     return scales, others[0] if others else None
 
 
@@ -61,66 +60,58 @@ def locate_terms(scales: gl.tensor, extra: gl.tensor, first_group: gl.tensor, CO
 
 
 @gluon.jit
-def decode(words: gl.tensor, terms: gl.tuple, is_inside: gl.tensor, CODING: gl.constexpr) -> gl.tuple:
-    """The four pairs of each word, with zeros unless it `is_inside`. `terms` has what `locate_terms` points to."""
-    scales = scale_pairs(terms[0]) if CODING.scale == "e8m0" else _as_pairs(terms[0], 1.0)
-    scales = gl.where(is_inside, scales, 0)
-    if CODING.element == "int4":
-        pairs = _integers(words, terms, scales)
+def prepare(terms: gl.tuple, CODING: gl.constexpr) -> gl.tuple:
+    """What `locate_terms` points to, as the pairs that `decode` takes: the scales, and any zero points plus 128."""
+    if CODING.scale == "e8m0":
+        prepared = [gl.minimum(terms[0].to(gl.int32) + (126 - _SHRUNK_BY), 255) * 0x00800080]
+    elif CODING.element == "e2m1":
+        prepared = [_twice(_from_e4m3(terms[0]) * 2.0 ** (126 - _SHRUNK_BY))]
+    elif len(terms) == 1:
+        prepared = [_twice(terms[0].to(gl.float32))]
     else:
-        pairs = [scaled(pair, scales) for pair in pairs_of(words)]
-    return pairs
+        prepared = [_twice(terms[0].to(gl.float32)), _128 + terms[1].to(gl.int32) * _TWICE]
+    return prepared
 
 
 @gluon.jit
-def decode_shrunk(words: gl.tensor, terms: gl.tuple, CODING: gl.constexpr) -> gl.tuple:
-    """`decode` with one multiplication fewer. The sums of its values need `restore`."""
+def decode(words: gl.tensor, prepared: gl.tuple, CODING: gl.constexpr) -> gl.tuple:
+    """The four pairs of each word. The sums of their products need `restore`."""
     if CODING.element == "int4":
-        pairs = _integers(words, terms, _as_pairs(terms[0], 1.0))
-    else:
-        if CODING.scale == "e8m0":
-            scales = gl.minimum(terms[0].to(gl.int32) + (126 - _SHRUNK_BY), 255) * 0x00800080
+        # A code and its zero point each go into the last bits of 128, so their difference is exact.
+        if len(prepared) == 1:
+            zero_points = gl.full(words.shape, _128 + _MIDDLE * _TWICE, gl.int32, words.type.layout)
         else:
-            scales = _as_pairs(terms[0], 2.0 ** (126 - _SHRUNK_BY))
-        pairs = [_times(pair, scales) for pair in pairs_of(words)]
-    return pairs
+            zero_points = prepared[1]
+        pairs = [_minus(_low_codes_plus_128(words >> shift), zero_points) for shift in (0, 4, 8, 12)]
+    else:
+        pairs = pairs_of(words)
+    return [_times(pair, prepared[0]) for pair in pairs]
 
 
 @gluon.jit
-def restore(sums: gl.tensor, CODING: gl.constexpr) -> gl.tensor:
-    if CODING.element == "e2m1":
+def restore(
+    sums: gl.tensor, extra: gl.tensor, expert: gl.tensor, line: gl.tensor, HEIGHT: gl.constexpr, CODING: gl.constexpr
+) -> gl.tensor:
+    """Undo the shrinking in the sums of these rows of an expert's weight, and apply any global scale."""
+    if CODING.global_scales > 0:
+        global_scale = gl.load(extra + expert * CODING.global_scales + line // (HEIGHT // CODING.global_scales))
+        sums *= global_scale * 2.0**_SHRUNK_BY
+    elif CODING.element == "e2m1":
         sums *= 2.0**_SHRUNK_BY
     return sums
 
 
 @gluon.jit
-def with_global_scale(
-    sums: gl.tensor, extra: gl.tensor, expert: gl.tensor, line: gl.tensor, HEIGHT: gl.constexpr, CODING: gl.constexpr
-) -> gl.tensor:
-    """Takes the sums of these rows of an expert's weight."""
-    if CODING.global_scales > 0:
-        sums *= gl.load(extra + expert * CODING.global_scales + line // (HEIGHT // CODING.global_scales))
-    return sums
+def _from_e4m3(codes: gl.tensor) -> gl.tensor:
+    """A plain cast converts them in pairs, and the compiler would then not see which words share a scale."""
+    halves = gl.inline_asm_elementwise("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [codes.to(gl.int16)], gl.int32, True, 1)
+    return halves.to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
 
 
 @gluon.jit
-def _as_pairs(scales: gl.tensor, FACTOR: gl.constexpr) -> gl.tensor:
-    """Each scale times `FACTOR` in both halves of a word. That is exact for e4m3 and bf16, and rounds any other."""
-    values = fp8.as_values(scales)
-    if FACTOR != 1.0:
-        values = values.to(gl.float32) * FACTOR
-    return values.to(gl.bfloat16).to(gl.uint16, bitcast=True).to(gl.int32) * _TWICE
-
-
-@gluon.jit
-def _integers(words: gl.tensor, terms: gl.tuple, scales: gl.tensor) -> gl.tuple:
-    """A code and its zero point each go into the last bits of 128, so their difference is exact."""
-    if len(terms) == 1:
-        zero_points = gl.full(words.shape, _128 + _MIDDLE * _TWICE, gl.int32, words.type.layout)
-    else:
-        zero_points = _128 + terms[1].to(gl.int32) * _TWICE
-    codes = [_low_codes_plus_128(words >> shift) for shift in (0, 4, 8, 12)]
-    return [_times(_minus(pair, zero_points), scales) for pair in codes]
+def _twice(scales: gl.tensor) -> gl.tensor:
+    """Each scale in both halves of a word. A plain cast would take a conversion unit that is four times as slow."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [scales, scales], gl.int32, True, 1)
 
 
 @gluon.jit

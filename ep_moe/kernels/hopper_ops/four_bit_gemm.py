@@ -5,6 +5,7 @@ Only the left operand of `wgmma` can come from registers, so the weights go ther
 Tile      For each consumer, two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
 Warps     One warp loads, and a consumer is a warp group that decodes and multiplies. Short groups have one consumer,
           and two or three programs on an SM. Long groups have two, which share the sorted rows, in a persistent grid.
+          Their tokens are gathered by `cp.async`, and four warps load them.
 Pipeline  Three or four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
 The order within a sum is free. So a thread decodes a block of 32 values of a row in the order that is cheapest,
@@ -23,19 +24,20 @@ from ep_moe.activation import FusedActivation
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels.choice import Choice, Tiling
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
-from ep_moe.kernels.hopper_ops.compat import barrier
+from ep_moe.kernels.hopper_ops.compat import async_load, barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_codes, describe_sorted, sorted_at
 from ep_moe.kernels.hopper_ops.four_bit_codes import (
     coding_of,
-    decode_shrunk,
+    decode,
     locate_terms,
+    prepare,
     restore,
     terms_of,
-    with_global_scale,
 )
 from ep_moe.kernels.hopper_ops.four_bit_matvec import matvec
-from ep_moe.kernels.hopper_ops.four_bit_rows import STEP, await_strips, hand_over, reorder
+from ep_moe.kernels.hopper_ops.four_bit_rows import STEP, Reordered, await_strips, hand_over, reorder
+from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.triton_ops import runtime
@@ -46,6 +48,7 @@ from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, prefetch
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # A thread's cap depends on a tile's sorted rows.
+_PROGRAMS_PER_SM = {16: 3, 32: 3, 64: 2, 128: 1}
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
@@ -67,6 +70,7 @@ class _Sizes(NamedTuple):
     columns: int  # of a tile, for all its consumers
     column_tiles: int
     block_m: int
+    top_k: int  # 0 unless the GEMM gathers its rows
 
 
 class _Ring(NamedTuple):
@@ -95,7 +99,7 @@ def gemm(
     if choice.family == "hopper 4-bit matvec":
         matvec(choice.tiling, plan, rows, *_first_and_last(w), bias, activation, form.interleaved, out)
     else:
-        reordered = reorder(plan, rows, gather=activation is not None)
+        reordered = reorder(choice.tiling, plan, rows, gather=activation is not None)
         launch(choice.tiling, plan, reordered, w, bias, activation, form.interleaved, out)
     return out
 
@@ -103,7 +107,7 @@ def gemm(
 def launch(
     tiling: Tiling,
     plan: TilePlan,
-    reordered: Tensor,
+    reordered: Reordered,
     w: Sequence[Weight],
     bias: Tensor | None,
     activation: FusedActivation | None,
@@ -112,6 +116,7 @@ def launch(
     arrivals: Tensor | None = None,
 ) -> None:
     """With `arrivals`, the GEMM with an `activation` hands `out` over to the next launch, which has none."""
+    rows, are_tokens = reordered
     first, second = _first_and_last(w)
     _, height, depth = first.shape
     is_gated = activation is not None and activation.parts == 2
@@ -121,16 +126,20 @@ def launch(
     apart = 0 if is_gated else 64
     consumers = tiling.warps // 4
     columns = consumers * (64 + apart)
-    sizes = _Sizes(plan.experts, height, width, depth, stride, gap, apart, columns, cdiv(width, columns), plan.block_m)
+    top_k = plan.grouping.top_k if are_tokens else 0
+    sizes = _Sizes(
+        plan.experts, height, width, depth, stride, gap, apart, columns, cdiv(width, columns), plan.block_m, top_k
+    )
     programs = plan.row_programs * sizes.column_tiles
     if tiling.persistent:
-        programs = min(programs, plan.gpu.sms - plan.spare_sms)
+        programs = min(programs, (plan.gpu.sms - plan.spare_sms) * _PROGRAMS_PER_SM[tiling.block_m])
     runtime.launch(
         _four_bit_gemm,
         out.device,
         (programs,),
         plan.table,
-        describe_sorted(reordered, box=(tiling.block_m, STEP.value)),
+        rows if are_tokens else describe_sorted(rows, box=(tiling.block_m, STEP.value)),
+        plan.grouping.assignments if are_tokens else None,
         describe_codes(first.tensors[0], 0, stride, width),
         describe_codes(second.tensors[0], gap, stride, width),
         *terms_of(first),
@@ -138,7 +147,7 @@ def launch(
         bias,
         out,
         arrivals,
-        constants(activation) if activation else None,
+        constants(activation, rough=True) if activation else None,
         sizes,
         coding_of(first),
         tiling.block_m,
@@ -160,7 +169,8 @@ def _first_and_last(w: Sequence[Weight]) -> tuple[PackedWeight, PackedWeight]:
 @gluon.jit
 def _four_bit_gemm(
     table: gl.tensor,
-    rows: gl.tensor,  # from `four_bit_rows`, by TMA
+    rows: gl.tensor,  # from `four_bit_rows`, by TMA if they are sorted
+    assignments: gl.tensor,  # None if they are
     first_codes: gl.tensor,  # [E, width, depth / 8] words, by TMA
     second_codes: gl.tensor,
     first_scales: gl.tensor,  # [E, height, groups]
@@ -178,11 +188,11 @@ def _four_bit_gemm(
     STAGES: gl.constexpr,
 ) -> None:
     strips = gl.allocate_shared_memory(gl.int32, [2 * CONSUMERS * STAGES, BOX, 16], _CODES)
-    boxes = gl.allocate_shared_memory(rows.dtype, [STAGES, ROWS, STEP], BOX_LAYOUT)
+    boxes = gl.allocate_shared_memory(out.dtype.element_ty, [STAGES, ROWS, STEP], BOX_LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        hopper.mbarrier.init(full.index(stage), count=1)
+        hopper.mbarrier.init(full.index(stage), count=1 + 128 * (SIZES.top_k > 0))  # TMA, and each `cp.async`
         hopper.mbarrier.init(empty.index(stage), count=CONSUMERS)
     hopper.fence_async_shared()
     ring = _Ring(strips, boxes, full, empty)
@@ -195,7 +205,7 @@ def _four_bit_gemm(
                     _consume,
                     (ring, table, scales, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING, 0),
                 ),
-                (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
+                (_produce, (ring, table, codes, rows, assignments, arrivals, ACTIVATION, SIZES)),
             ],
             [1],
             [24],  # registers a thread
@@ -211,10 +221,10 @@ def _four_bit_gemm(
                     _consume,
                     (ring, table, scales, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING, 1),
                 ),
-                (_produce, (ring, table, codes, rows, arrivals, ACTIVATION, SIZES)),
+                (_produce, (ring, table, codes, rows, assignments, arrivals, ACTIVATION, SIZES)),
             ],
-            [4, 1],
-            [240, 24],
+            [4, 4 if SIZES.top_k else 1],
+            [224 if SIZES.top_k else 240, 56 if SIZES.top_k else 24],
         )
 
 
@@ -224,6 +234,7 @@ def _produce(
     table: gl.tensor,
     codes: gl.tuple,
     rows: gl.tensor,
+    assignments: gl.tensor,
     arrivals: gl.tensor,
     ACTIVATION: gl.constexpr,
     SIZES: gl.constexpr,
@@ -238,10 +249,12 @@ def _produce(
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
         for start in range(tile_start, end, ROWS):
+            if assignments is not None:
+                tokens = _token_pointers(rows, assignments, start, end, ROWS, SIZES)
             for turn in range((SIZES.depth + STEP - 1) // STEP):
                 stage, full, k = step % STAGES, ring.full.index(step % STAGES), STEP * _step_at(turn, SIZES.depth)
                 hopper.mbarrier.wait(ring.empty.index(stage), step // STAGES % 2 ^ 1)
-                hopper.mbarrier.expect(full, STEP * (STRIPS * BOX // 2 + 2 * ROWS))
+                hopper.mbarrier.expect(full, STEP * (STRIPS * BOX // 2 + (0 if SIZES.top_k else 2 * ROWS)))
                 for i in gl.static_range(STRIPS):
                     at = expert, n + i // 2 * (BOX + SIZES.apart) + i % 2 * SIZES.apart, k // 8
                     load_box(codes[i % 2], at, ring.strips.index(2 * (i // 2 * STAGES + stage) + i % 2), full)
@@ -251,9 +264,25 @@ def _produce(
                     admit_after_gemm(table, ROWS)
                 if HANDED_OVER and turn == 0:  # each consumer of the GEMM before counts, even past the edge
                     await_strips(arrivals, start, (SIZES.depth - 1) // (CONSUMERS * BOX) * CONSUMERS + CONSUMERS)
-                load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
+                if assignments is None:
+                    load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
+                else:
+                    async_load(ring.boxes.index(stage), tokens + k)
+                    hopper.async_copy.mbarrier_arrive(full, increment_count=False)
                 step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
+
+
+@gluon.jit
+def _token_pointers(
+    rows: gl.tensor, assignments: gl.tensor, start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr, SIZES: gl.constexpr
+) -> gl.tensor:
+    """To the first step of a tile's tokens. Past the group's end the last repeats."""
+    STRIDE: gl.constexpr = (SIZES.depth + STEP - 1) // STEP * STEP
+    row = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD)), end - 1)
+    token = gl.load(assignments + row) // SIZES.top_k
+    column = gl.arange(0, STEP, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
+    return rows + token.to(gl.int64)[:, None] * STRIDE + column[None, :]
 
 
 @gluon.jit
@@ -281,12 +310,12 @@ def _consume(
         first_terms = _locate_terms(scales[0], first_extra, expert, n, 0, SIZES, CODING)
         second_terms = _locate_terms(scales[1], second_extra, expert, n, 1, SIZES, CODING)
         for start in range(tile_start, end, ROWS):
-            first, second = _multiply(ring, (first_terms, second_terms), step, SIZES.depth, CODING, CONSUMER)
+            first, second = _multiply(ring, (first_terms, second_terms), step, SIZES, CODING, CONSUMER)
             step += (SIZES.depth + STEP - 1) // STEP
             first_lines = _lines(n, SUMS, SIZES)
             second_lines = _lines(n + SIZES.apart, SUMS, SIZES)
-            first = with_global_scale(first, first_extra, expert, first_lines, SIZES.height, CODING)
-            second = with_global_scale(second, second_extra, expert, SIZES.gap + second_lines, SIZES.height, CODING)
+            first = restore(first, first_extra, expert, first_lines, SIZES.height, CODING)
+            second = restore(second, second_extra, expert, SIZES.gap + second_lines, SIZES.height, CODING)
             if bias is not None:
                 UP: gl.constexpr = 0 if not GATED else 1 if SIZES.stride == 2 else SIZES.width
                 biases = bias + expert * SIZES.width * (2 if GATED else 1)
@@ -348,27 +377,35 @@ def _multiply(
     ring: _Ring,
     terms: gl.tuple,
     first_step: gl.tensor,
-    DEPTH: gl.constexpr,
+    SIZES: gl.constexpr,
     CODING: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     """Each strip's `[64, ROWS]` sums."""
     STAGES: gl.constexpr = ring.boxes.shape[0]
     ROWS: gl.constexpr = ring.boxes.shape[1]
-    first, second, ahead = zeros(ROWS), zeros(ROWS), _load_terms(terms, 0, DEPTH, CODING)
+    DEPTH: gl.constexpr = SIZES.depth
+    first = zeros(ROWS)
+    second = zeros(ROWS)
+    prepared = [prepare(of_strip, CODING) for of_strip in _load_terms(terms, 0, DEPTH, CODING)]
     for i in range((DEPTH + STEP - 1) // STEP):
-        stage, loaded = (first_step + i) % STAGES, ahead
-        ahead = _load_terms(terms, i + 1, DEPTH, CODING)
+        stage = (first_step + i) % STAGES
+        if not SIZES.top_k:
+            ahead = _load_terms(terms, i + 1, DEPTH, CODING)
         hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
+        if SIZES.top_k:
+            hopper.fence_async_shared()  # This would wait for any earlier load.
+            ahead = _load_terms(terms, i + 1, DEPTH, CODING)
         right, strip = ring.boxes.index(stage).permute((1, 0)), 2 * (CONSUMER * STAGES + stage)
-        one = _decode(ring.strips.index(strip).load(_WORDS), loaded[0], CODING, accumulator_layout(ROWS))
+        one = _decode(ring.strips.index(strip).load(_WORDS), prepared[0], CODING, accumulator_layout(ROWS))
         first = hopper.warpgroup_mma(one, right, first, is_async=True)
-        other = _decode(ring.strips.index(strip + 1).load(_WORDS), loaded[1], CODING, accumulator_layout(ROWS))
+        other = _decode(ring.strips.index(strip + 1).load(_WORDS), prepared[1], CODING, accumulator_layout(ROWS))
         second = hopper.warpgroup_mma(other, right, second, is_async=True)
+        prepared = [prepare(of_strip, CODING) for of_strip in ahead]
         first, second, one, other = hopper.warpgroup_mma_wait(0, [first, second, one, other])  # which read registers
         barrier()  # one thread signals for all four warps
         hopper.mbarrier.arrive(ring.empty.index(stage))
-    return restore(first, CODING), restore(second, CODING)
+    return first, second
 
 
 @gluon.jit
@@ -399,7 +436,7 @@ def _load_terms(terms: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr, CODING: g
 
 @gluon.jit
 def _decode(words: gl.tensor, terms: gl.tuple, CODING: gl.constexpr, SUMS: gl.constexpr) -> gl.tensor:
-    values = in_turn(decode_shrunk(words, terms, CODING)).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
+    values = in_turn(decode(words, terms, CODING)).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
     return gl.convert_layout(values.reshape(BOX, STEP), gl.DotOperandLayout(0, SUMS, 2), True)
 
 

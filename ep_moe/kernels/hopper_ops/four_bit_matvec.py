@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ep_moe.activation import FusedActivation
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels.choice import Tiling
-from ep_moe.kernels.hopper_ops.four_bit_codes import coding_of, decode, locate_terms, terms_of, with_global_scale
+from ep_moe.kernels.hopper_ops.four_bit_codes import coding_of, decode, locate_terms, prepare, restore, terms_of
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops import runtime
 from ep_moe.kernels.triton_ops.activation import activate, constants
@@ -121,8 +121,8 @@ def _four_bit_matvec(
             row = start + gl.arange(0, _TOKENS, gl.SliceLayout(0, first.type.layout))[None, :]
             first_line = gl.minimum(STEP * n, HEIGHT - 1)
             second_line = gl.minimum(STEP * n + GAP, HEIGHT - 1)
-            first = with_global_scale(first, first_extra, expert, first_line, HEIGHT, CODING)
-            second = with_global_scale(second, second_extra, expert, second_line, HEIGHT, CODING)
+            first = restore(first, first_extra, expert, first_line, HEIGHT, CODING)
+            second = restore(second, second_extra, expert, second_line, HEIGHT, CODING)
             if bias is not None:
                 biases = bias + expert * (2 * WIDTH if GATED else WIDTH) + STEP * n
                 first += gl.load(biases, n < WIDTH, 0.0).to(gl.float32)
@@ -190,7 +190,8 @@ def _load_block(words: gl.tensor, terms: gl.tuple, block: gl.tensor, CODING: gl.
 def _decode(
     words: gl.tensor, terms: gl.tuple, within: gl.tensor, CODING: gl.constexpr, SUMS: gl.constexpr
 ) -> gl.tensor:
-    values = in_turn(decode(words, terms, within, CODING))
+    prepared = [gl.where(within, term, 0) for term in prepare(terms, CODING)]
+    values = in_turn(decode(words, prepared, CODING))
     values = values.reshape(words.shape[0], _STRIP, 4, 16, 2).permute(0, 1, 3, 2, 4)
     return gl.convert_layout(values.reshape(words.shape[0], _STRIP, 128), gl.DotOperandLayout(0, SUMS, 2), True)
 

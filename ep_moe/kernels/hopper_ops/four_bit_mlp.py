@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe.activation import FusedActivation
 from ep_moe.kernels.choice import choose_gemm
 from ep_moe.kernels.hopper_ops import four_bit_gemm
-from ep_moe.kernels.hopper_ops.four_bit_rows import empty_rows, reorder
+from ep_moe.kernels.hopper_ops.four_bit_rows import Reordered, empty_rows, reorder
 from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.types import TilePlan, Weight
 
@@ -36,11 +36,11 @@ def four_bit_mlp(
     await_all_rows(plan)
     # All buffers are made before the first launch, since none may reuse another's memory while the two GEMMs overlap.
     _, hidden, inter = w2.shape
-    act = empty_rows(plan, x, inter)
+    act = empty_rows(plan.length, x, inter)
     arrivals = x.new_empty(plan.length, dtype=torch.int32)
     if out is None:
         out = x.new_empty(plan.length, hidden)
-    rows = reorder(plan, x, gather=True, arrivals=arrivals)
+    rows = reorder(choice.tiling, plan, x, gather=True, arrivals=arrivals)
     four_bit_gemm.launch(choice.tiling, plan, rows, w13, b13, activation, interleaved, act, arrivals)
-    four_bit_gemm.launch(choice.tiling, plan, act, (w2,), b2, None, False, out, arrivals)
+    four_bit_gemm.launch(choice.tiling, plan, Reordered(act), (w2,), b2, None, False, out, arrivals)
     return out

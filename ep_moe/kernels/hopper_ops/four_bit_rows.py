@@ -4,12 +4,15 @@ Within each step of 128 columns, the 4 blocks, 4 words, 2 halves and 4 codes lie
 fill the last step. `arrivals` has a counter for each row. A tile's first row counts the tile's finished strips.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ep_moe.kernels.choice.tilings import TALL, Tiling
 from ep_moe.kernels.hopper_ops.boxes import BOX
 from ep_moe.kernels.hopper_ops.compat import barrier
 from ep_moe.kernels.integers import cdiv
@@ -23,40 +26,53 @@ _ROWS = gl.constexpr(16)
 _RUNS_OF_FOUR = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 
-def empty_rows(plan: TilePlan, like: Tensor, depth: int) -> Tensor:
-    return like.new_empty(plan.length, cdiv(depth, STEP.value) * STEP.value)
+class Reordered(NamedTuple):
+    rows: Tensor
+    are_tokens: bool = False  # If so, the GEMM must gather them. Otherwise they are sorted.
 
 
-def reorder(plan: TilePlan, rows: Tensor, gather: bool, arrivals: Tensor | None = None) -> Tensor:
-    """Reorder the columns of sorted `rows`, or of token `rows` if `gather`. It also zeroes the `arrivals`."""
+def empty_rows(length: int, like: Tensor, depth: int) -> Tensor:
+    return like.new_empty(length, cdiv(depth, STEP.value) * STEP.value)
+
+
+def reorder(tiling: Tiling, plan: TilePlan, rows: Tensor, gather: bool, arrivals: Tensor | None = None) -> Reordered:
+    """Reorder the columns of sorted `rows`, or of token `rows` if `gather`. It also zeroes the `arrivals`.
+
+    A GEMM with tall tiles has the warps to gather for itself, which saves copying a token once for each expert.
+    """
     grouping = plan.grouping
-    depth = rows.shape[1]
+    tokens, depth = rows.shape
+    keeps_order = gather and tiling.block_m == TALL and tokens < plan.length
+    if keeps_order and arrivals is not None:
+        arrivals.zero_()
+    length = tokens if keeps_order else plan.length
     rows = rows.contiguous()
-    out = empty_rows(plan, rows, depth)
-    grid = (cdiv(plan.length, _ROWS.value) * cdiv(depth, 4 * STEP.value),)
+    out = empty_rows(length, rows, depth)
     runtime.launch(
         _reorder,
         rows.device,
-        grid,
+        (cdiv(length, _ROWS.value) * cdiv(depth, 4 * STEP.value),),
         rows,
-        grouping.assignments if gather else None,
+        grouping.assignments if gather and not keeps_order else None,
         grouping.top_k,
-        grouping.offsets,
+        None if keeps_order else grouping.offsets,
         plan.experts,
+        length,
         out,
-        arrivals,
+        None if keeps_order else arrivals,
         depth,
     )
-    return out
+    return Reordered(out, keeps_order)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length"])
 def _reorder(
     rows: tl.tensor,
     assignments: tl.tensor,
     TOP_K: tl.constexpr,
     offsets: tl.tensor,
     EXPERTS: tl.constexpr,
+    length: tl.tensor,
     out: tl.tensor,
     arrivals: tl.tensor,
     DEPTH: tl.constexpr,
@@ -65,7 +81,8 @@ def _reorder(
     PADDED: tl.constexpr = (DEPTH + STEP - 1) // STEP * STEP
     follow_previous_kernel()
     row = tl.program_id(0) // RUNS * _ROWS + tl.arange(0, _ROWS)
-    first, present = tl.program_id(0) % RUNS * 4 * STEP, row < tl.load(offsets + EXPERTS)
+    first = tl.program_id(0) % RUNS * 4 * STEP
+    present = row < (length if offsets is None else tl.load(offsets + EXPERTS))
     line = row if assignments is None else tl.load(assignments + row, present, 0) // TOP_K
     values = load_columns(row_pointers(rows, line, DEPTH), present, first, DEPTH, 4 * STEP)
     values = values.reshape(4 * _ROWS, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(values.shape)

@@ -21,7 +21,7 @@ def acquire(ring: Ring, step: gl.tensor, BOXES_BY_TMA: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def gather(ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor) -> None:
+def fill_left(ring: Ring, stage: gl.tensor, pointers: gl.tensor, present: gl.tensor) -> None:
     """Fill the stage's left operand with what is `present`, and zeros for the rest."""
     target, full = span(ring.left, 2 * stage, pointers.shape[0], pointers.shape[1]), ring.full.index(stage)
     async_load(target, pointers, present)
@@ -45,7 +45,7 @@ def gather_tokens(
 ) -> None:
     if H % BOX != 0:
         present = present & (k + gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD)) < H)[None, :]
-    gather(ring, stage, pointers + k, present)
+    fill_left(ring, stage, pointers + k, present)
 
 
 @gluon.jit

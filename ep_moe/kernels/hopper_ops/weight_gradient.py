@@ -16,7 +16,7 @@ from ep_moe.kernels.hopper_ops import fp8_gemm
 from ep_moe.kernels.hopper_ops.boxes import BOX, load_box
 from ep_moe.kernels.hopper_ops.consumer import finish, multiply, store_all, zeros
 from ep_moe.kernels.hopper_ops.descriptors import describe_matrices, describe_sorted, describe_weight, sorted_at
-from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, gather, load_weights
+from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD, acquire, fill_left, load_weights
 from ep_moe.kernels.hopper_ops.ring import BLOCK_M, Ring, launch_persistent, operands_of, run
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.triton_ops.blocks import suits_tma
@@ -26,12 +26,16 @@ from ep_moe.kernels.triton_ops.gemm.weight_gradient import launch_weight_gradien
 from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(
+    plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor, gather: bool = True
+) -> None:
     is_readable = not isinstance(sorted_rows, Tensor) or suits_tma(sorted_rows)
     choice = choose_gemm("weight_gradient", plan, token_rows, (out,), hopper=True, others_aligned=is_readable)
     if choice.family == "triton":
-        launch_weight_gradient(choice, plan, sorted_rows, token_rows, out)
+        launch_weight_gradient(choice, plan, sorted_rows, token_rows, out, gather)
         return
+    if not gather:
+        plan = plan._replace(grouping=plan.grouping.of_sorted_rows())
 
     operands: tuple[object, ...]
     if isinstance(token_rows, Fp8Rows):
@@ -131,7 +135,7 @@ def _produce(ring: Ring, op: gl.tuple) -> None:
             for box in gl.static_range(op.BLOCK_N // BOX):
                 load_box(op.sorted_rows, sorted_at(row, end, 0, n + box * BOX), ring.right.index(4 * stage + box), full)
             pointers = op.tokens + (assignment // op.TOP_K).to(gl.int64)[:, None] * op.H + column
-            gather(ring, stage, pointers, (row + lane < end)[:, None] & (column < op.H))
+            fill_left(ring, stage, pointers, (row + lane < end)[:, None] & (column < op.H))
             assignment = next_assignment
             step += 1
 

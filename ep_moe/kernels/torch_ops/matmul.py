@@ -207,17 +207,20 @@ def swiglu_backward_matmul(
     return out
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(
+    plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor, gather: bool = True
+) -> None:
     """Fill `out [E, M, N]` with each expert's `sorted_rows [A, M]` transposed, times its `token_rows [T, N]`.
 
-    If the tokens are in fp8, both are first rounded as weights are, in blocks of 128 of an expert's rows.
+    If the tokens are in fp8, both are first rounded as weights are, in blocks of 128 of an expert's rows. Unless
+    `gather`, they are sorted already, and not in fp8.
     """
     assert isinstance(sorted_rows, Tensor)
     out.zero_()
     tokens = _values(token_rows)
     for tile in _tiles(plan):
         left = sorted_rows[tile.rows].T
-        right = tokens.index_select(0, tile.tokens).T
+        right = (tokens.index_select(0, tile.tokens) if gather else tokens[tile.rows]).T
         if isinstance(token_rows, Fp8Rows):
             left, right = (_matrix(quantize_weight(x[None]), 0, tokens.dtype) for x in (left, right))
         out[tile.expert] = tile.linear(left, right)

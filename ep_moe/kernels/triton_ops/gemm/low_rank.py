@@ -80,7 +80,8 @@ def expansion_backward(
 ) -> LowRank:
     experts, width, rank = term.expansion.shape
     gather = weights is not None
-    out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
+    is_first_wave = out is None
+    out = out or LowRank(torch.empty_like(term.shrunk), torch.empty_like(term.expansion))
     tiling = narrow_tiling(experts, rank, width, term.expansion.itemsize, plan.gpu)
     column_tiles = cdiv(width, tiling.block_n)
     # At the least rank, each column tile writes its share of the shrunk rows' gradient. At any higher rank, the shares
@@ -102,6 +103,7 @@ def expansion_backward(
         term.expansion,
         shares,
         out.expansion,
+        int(is_first_wave),
         plan.grouping.top_k,
         rank,
         width,
@@ -114,7 +116,7 @@ def expansion_backward(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["is_first_wave"])
 def _expansion_backward(
     table: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -125,6 +127,7 @@ def _expansion_backward(
     expansion: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
+    is_first_wave: tl.tensor,
     TOP_K: tl.constexpr,
     RANK: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -155,7 +158,7 @@ def _expansion_backward(
             store_columns(
                 row_pointers(shares + column_tile * RANK, row, COLUMN_TILES * RANK), row < end, m, RANK, share
             )
-    if start < end:  # otherwise it stays zero, or is another wave's
+    if (start < end) | (is_first_wave != 0):  # The first wave zeroes the other experts' gradients.
         store_columns(row_pointers(out, expert * WIDTH + column, RANK), column < WIDTH, m, RANK, total)
 
 

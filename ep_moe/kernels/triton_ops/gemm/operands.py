@@ -3,6 +3,7 @@
 A block is a tensor, or for the fp8 tensor cores a pair of values and scales. `accumulate` takes either.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -74,6 +75,7 @@ class WeightAccess(NamedTuple):
         return Described(w, geometry(view.shape, view.strides, block)), *terms, layout
 
 
+@functools.cache
 def weight_access(
     w: WeightForm, gpu: Hardware, block_n: int, block_k: int, fp8_rows: bool = False, rows: range | None = None
 ) -> WeightAccess:

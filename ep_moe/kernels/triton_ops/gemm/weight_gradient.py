@@ -18,14 +18,16 @@ from ep_moe.kernels.triton_ops.tensor_maps import Described, Geometry
 from ep_moe.kernels.types import Fp8Rows, Rows, SortedRows, TilePlan
 
 
-def weight_gradient(plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor) -> None:
+def weight_gradient(
+    plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor, gather: bool = True
+) -> None:
     """`out` is contiguous within an expert, as it stands or transposed."""
     choice = choose_gemm("weight_gradient", plan, token_rows, (out,), hopper=False)
-    launch_weight_gradient(choice, plan, sorted_rows, token_rows, out)
+    launch_weight_gradient(choice, plan, sorted_rows, token_rows, out, gather)
 
 
 def launch_weight_gradient(
-    choice: Choice, plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor
+    choice: Choice, plan: TilePlan, sorted_rows: SortedRows, token_rows: Rows, out: Tensor, gather: bool
 ) -> None:
     tiling = choice.tiling
     if isinstance(token_rows, Fp8Rows):
@@ -43,7 +45,7 @@ def launch_weight_gradient(
         plan,
         tiling,
         tiles,
-        plan.grouping.assignments,
+        plan.grouping.assignments if gather else None,
         source,
         sorted_rows.stride(0),
         token_rows.contiguous(),
@@ -94,7 +96,8 @@ def _weight_gradient(
             left = load_ragged(sorted_rows, start, end - start, [first - start, m])
         else:
             left = load_columns(row_pointers(sorted_rows, row, ROW_STRIDE), row < end, m, M, BLOCK_M)
-        tokens = row_pointers(token_rows, tl.load(assignments + row, row < end, 0) // TOP_K, N)
+        token = row if assignments is None else tl.load(assignments + row, row < end, 0) // TOP_K
+        tokens = row_pointers(token_rows, token, N)
         total = dot(left.T, load_columns(tokens, row < end, n, N, BLOCK_N), total)
 
     out += expert.to(tl.int64) * OUT_STRIDES[0]
