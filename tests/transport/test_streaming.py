@@ -120,6 +120,28 @@ def test_rows_leave_before_the_sync_if_all_ranks_have_many(tokens, has_head_star
     assert first[0] == has_head_start
 
 
+def test_after_a_head_start_the_links_stream_waits_for_the_rest_of_the_plan(monkeypatch):
+    """The combine reads the sorted records there, and waits for nothing else but the GEMM's progress."""
+    events = []
+    monkeypatch.setattr(LinkOfThreads, "fork", lambda link: events.append("fork"))
+
+    def watch(name):
+        operation = getattr(torch_ops, name)
+        monkeypatch.setattr(torch_ops, name, lambda *args, **more: events.append(name) or operation(*args, **more))
+
+    for name in ("send_rows", "read_records", "swiglu_matmul"):
+        watch(name)
+    problem = Problem(20, 16, 8, 8, 2)
+
+    def on_rank(group):
+        for _ in range(2):  # The first call has the trial.
+            events.clear()
+            solve(problem, group, [20], functools.partial(StreamedThreads, waves=2))
+
+    simulate(on_rank, 1)
+    assert events[: events.index("swiglu_matmul")] == ["fork", "send_rows", "read_records", "fork"]
+
+
 @pytest.mark.slow
 @pytest.mark.triton
 def test_the_kernels_between_processes():

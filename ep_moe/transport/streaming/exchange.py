@@ -65,10 +65,11 @@ class StreamedExchange(Exchange):
         self._rows_to_return = sum(receive) - receive[link.rank]
         width = rows.shape[1]
         traffic.bytes += (sum(send) - send[link.rank]) * width * rows.itemsize
-        if link.head_start is not routes.starts:
-            start_dispatch(
-                link, rows, Departures(routes.records, routes.starts, plan.grouping.top_k), slots, self.is_inline
-            )
+        if link.head_start is routes.starts:
+            link.fork()  # The combine runs on the link's stream, and reads the parts of the plan that came after.
+        else:
+            departures = Departures(routes.records, routes.starts, plan.grouping.top_k)
+            start_dispatch(link, rows, departures, slots, self.is_inline)
         link.head_start = None
         self._transfer = link.transfer
         self._dispatch = link.unfinished  # This holds the tensors that the link's stream still reads.
