@@ -105,7 +105,9 @@ class Barrier:
                 self.missing, self.phase = self.count, self.phase ^ 1
                 changed.notify_all()
 
-    def wait(self, phase):
+    def wait(self, phase, pred=True):
+        if not number(pred):
+            return
         with changed:
             assert changed.wait_for(lambda: self.phase != number(phase), 60), "deadlock"
 

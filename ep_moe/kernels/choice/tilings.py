@@ -13,6 +13,7 @@ TALL = 128  # The tallest tiles have this many rows, and the Hopper kernels have
 NARROW = 64
 # Groups of up to 24 rows are multiplied by 4-bit weights at most 32 rows at a time. This is the first size past them.
 FOUR_BIT_LONGER_ROWS = math.nextafter(24, math.inf)
+_SMALL_FOUR_BIT_MATRIX = 2**22  # This counts the weights of one expert's projection.
 FP8_MATVEC_RUN = 16  # A thread of an fp8 matvec loads this many weights at once.
 # An fp8 matvec's program has enough rows to share the cost of quantizing, and few enough for several on each SM.
 _FP8_MATVEC_ROWS = 8
@@ -26,7 +27,7 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    persistent: bool = False  # whether there is one program for each SM, and not for each tile
+    persistent: bool = False  # whether the programs are counted by the SMs, and not by the tiles
 
     def __str__(self) -> str:
         tiles = f"tiles of {self.block_m} x {self.block_n} x {self.block_k}, {self.warps} warps, {self.stages} stages"
@@ -107,13 +108,17 @@ def four_bit_tiling(form: GemmForm) -> Tiling:
     block_m = form.block_m if form.rows_per_expert >= FOUR_BIT_LONGER_ROWS else min(form.block_m, 32)
     if block_m == TALL:
         return Tiling(TALL, 256, 128, 8, 4, persistent=True)
-    return Tiling(block_m, 128, 128, 4, 4 if block_m == 64 else 3)
+    if block_m == 64:
+        return Tiling(block_m, 128, 128, 4, 4)
+    # A small expert's tile ends soon after its first loads arrive. A persistent program starts those during the last.
+    is_small = form.width * form.weights[0].shape[2] <= _SMALL_FOUR_BIT_MATRIX
+    return Tiling(block_m, 128, 128, 4, 3, persistent=is_small)
 
 
 def four_bit_matvec_tiling(form: GemmForm) -> Tiling:
     """More warps read longer runs, but their last step may overshoot the depth by more."""
     depth = form.weights[0].shape[2]
-    warps = 8
+    warps = 4 if form.width > 2 * depth else 8  # Many short sums fill the GPU without being split so finely.
     while warps > 2 and -depth % (128 * warps) > depth // 8:
         warps //= 2
     return Tiling(8, 32, 128 * warps, warps, 1)

@@ -69,7 +69,7 @@ def prepare(terms: gl.tuple, CODING: gl.constexpr) -> gl.tuple:
     elif len(terms) == 1:
         prepared = [_twice(terms[0].to(gl.float32))]
     else:
-        prepared = [_twice(terms[0].to(gl.float32)), _128 + terms[1].to(gl.int32) * _TWICE]
+        prepared = [_twice(terms[0].to(gl.float32)), terms[1].to(gl.int32) * _TWICE + _128]
     return prepared
 
 

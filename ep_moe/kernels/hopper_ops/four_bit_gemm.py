@@ -4,8 +4,8 @@ Only the left operand of `wgmma` can come from registers, so the weights go ther
 
 Tile      For each consumer, two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
 Warps     One warp loads, and a consumer is a warp group that decodes and multiplies. Short groups have one consumer,
-          and two or three programs on an SM. Long groups have two, which share the sorted rows, in a persistent grid.
-          Their tokens are gathered by `cp.async`, and four warps load them.
+          and two or three programs on an SM. Long groups have two, which share the sorted rows. Their tokens are
+          gathered by `cp.async`, and four warps load them.
 Pipeline  Three or four stages, filled by TMA. The scales come straight from global memory, a stage ahead.
 
 The order within a sum is free. So a thread decodes a block of 32 values of a row in the order that is cheapest,
@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ep_moe.activation import FusedActivation
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels.choice import Choice, Tiling
+from ep_moe.kernels.choice.tilings import TALL
 from ep_moe.kernels.hopper_ops.boxes import BOX, BOX_LAYOUT, load_box
 from ep_moe.kernels.hopper_ops.compat import async_load, barrier
 from ep_moe.kernels.hopper_ops.consumer import accumulator_layout, zeros
@@ -49,6 +50,7 @@ from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # A thread's cap depends on a tile's sorted rows.
 _PROGRAMS_PER_SM = {16: 3, 32: 3, 64: 2, 128: 1}
+_TALL = gl.constexpr(TALL)
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Of a strip's [64, 16] words. A thread has the rows that `wgmma` wants from it, and four words of each.
@@ -75,7 +77,7 @@ class _Sizes(NamedTuple):
 
 class _Ring(NamedTuple):
     strips: gl.shared_memory_descriptor  # two for each consumer and stage
-    boxes: gl.shared_memory_descriptor  # of the sorted rows
+    boxes: gl.shared_memory_descriptor  # of the sorted rows, two for each stage
     full: gl.shared_memory_descriptor  # a barrier a stage
     empty: gl.shared_memory_descriptor
 
@@ -132,13 +134,15 @@ def launch(
     )
     programs = plan.row_programs * sizes.column_tiles
     if tiling.persistent:
-        programs = min(programs, (plan.gpu.sms - plan.spare_sms) * _PROGRAMS_PER_SM[tiling.block_m])
+        # A short down projection's programs start one by one, as the up projection's end. More of them even that out.
+        turns = 2 if activation is None and tiling.block_m < TALL else 1
+        programs = min(programs, turns * _PROGRAMS_PER_SM[tiling.block_m] * (plan.gpu.sms - plan.spare_sms))
     runtime.launch(
         _four_bit_gemm,
         out.device,
         (programs,),
         plan.table,
-        rows if are_tokens else describe_sorted(rows, box=(tiling.block_m, STEP.value)),
+        rows if are_tokens else describe_sorted(rows, box=(tiling.block_m, BOX.value)),
         plan.grouping.assignments if are_tokens else None,
         describe_codes(first.tensors[0], 0, stride, width),
         describe_codes(second.tensors[0], gap, stride, width),
@@ -188,7 +192,7 @@ def _four_bit_gemm(
     STAGES: gl.constexpr,
 ) -> None:
     strips = gl.allocate_shared_memory(gl.int32, [2 * CONSUMERS * STAGES, BOX, 16], _CODES)
-    boxes = gl.allocate_shared_memory(out.dtype.element_ty, [STAGES, ROWS, STEP], BOX_LAYOUT)
+    boxes = gl.allocate_shared_memory(out.dtype.element_ty, [2 * STAGES, ROWS, BOX], BOX_LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -241,7 +245,7 @@ def _produce(
 ) -> None:
     """`reorder` has waited for all earlier kernels, so only the rows need waiting for."""
     HANDED_OVER: gl.constexpr = arrivals is not None and ACTIVATION is None
-    STAGES: gl.constexpr = ring.boxes.shape[0]
+    STAGES: gl.constexpr = ring.boxes.shape[0] // 2
     ROWS: gl.constexpr = ring.boxes.shape[1]
     STRIPS: gl.constexpr = ring.strips.shape[0] // STAGES
     CONSUMERS: gl.constexpr = STRIPS // 2
@@ -264,10 +268,13 @@ def _produce(
                     admit_after_gemm(table, ROWS)
                 if HANDED_OVER and turn == 0:  # each consumer of the GEMM before counts, even past the edge
                     await_strips(arrivals, start, (SIZES.depth - 1) // (CONSUMERS * BOX) * CONSUMERS + CONSUMERS)
-                if assignments is None:
-                    load_box(rows, sorted_at(start, end, 0, k), ring.boxes.index(stage), full)
-                else:
-                    async_load(ring.boxes.index(stage), tokens + k)
+                for half in gl.static_range(2):
+                    box = ring.boxes.index(2 * stage + half)
+                    if assignments is None:
+                        load_box(rows, sorted_at(start, end, 0, k + half * BOX), box, full)
+                    else:
+                        async_load(box, tokens + k + half * BOX)
+                if assignments is not None:
                     hopper.async_copy.mbarrier_arrive(full, increment_count=False)
                 step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
@@ -277,11 +284,11 @@ def _produce(
 def _token_pointers(
     rows: gl.tensor, assignments: gl.tensor, start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr, SIZES: gl.constexpr
 ) -> gl.tensor:
-    """To the first step of a tile's tokens. Past the group's end the last repeats."""
+    """To the first box of a tile's tokens. Past the group's end the last repeats."""
     STRIDE: gl.constexpr = (SIZES.depth + STEP - 1) // STEP * STEP
     row = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD)), end - 1)
     token = gl.load(assignments + row) // SIZES.top_k
-    column = gl.arange(0, STEP, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
+    column = gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
     return rows + token.to(gl.int64)[:, None] * STRIDE + column[None, :]
 
 
@@ -381,31 +388,85 @@ def _multiply(
     CODING: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> gl.tuple:
-    """Each strip's `[64, ROWS]` sums."""
-    STAGES: gl.constexpr = ring.boxes.shape[0]
+    """Each strip's `[64, ROWS]` sums.
+
+    An MMA takes half a step of one strip, and runs while the next is decoded. ptxas serialises MMAs that read registers
+    unless all have ended when a loop repeats. So a step ends by decoding the next one's first operand.
+    """
     ROWS: gl.constexpr = ring.boxes.shape[1]
-    DEPTH: gl.constexpr = SIZES.depth
+    STEPS: gl.constexpr = (SIZES.depth + STEP - 1) // STEP
     first = zeros(ROWS)
     second = zeros(ROWS)
-    prepared = [prepare(of_strip, CODING) for of_strip in _load_terms(terms, 0, DEPTH, CODING)]
-    for i in range((DEPTH + STEP - 1) // STEP):
-        stage = (first_step + i) % STAGES
-        if not SIZES.top_k:
-            ahead = _load_terms(terms, i + 1, DEPTH, CODING)
-        hopper.mbarrier.wait(ring.full.index(stage), (first_step + i) // STAGES % 2)
-        if SIZES.top_k:
-            hopper.fence_async_shared()  # This would wait for any earlier load.
-            ahead = _load_terms(terms, i + 1, DEPTH, CODING)
-        right, strip = ring.boxes.index(stage).permute((1, 0)), 2 * (CONSUMER * STAGES + stage)
-        one = _decode(ring.strips.index(strip).load(_WORDS), prepared[0], CODING, accumulator_layout(ROWS))
-        first = hopper.warpgroup_mma(one, right, first, is_async=True)
-        other = _decode(ring.strips.index(strip + 1).load(_WORDS), prepared[1], CODING, accumulator_layout(ROWS))
-        second = hopper.warpgroup_mma(other, right, second, is_async=True)
-        prepared = [prepare(of_strip, CODING) for of_strip in ahead]
-        first, second, one, other = hopper.warpgroup_mma_wait(0, [first, second, one, other])  # which read registers
-        barrier()  # one thread signals for all four warps
-        hopper.mbarrier.arrive(ring.empty.index(stage))
+    ahead = _load_terms(terms, 0, SIZES.depth, CODING)
+    words, prepared = _receive(ring, first_step, True, ahead, SIZES, CODING, CONSUMER)
+    left = _decode(words[0], prepared[0], 0, ROWS, CODING)
+    for i in range(STEPS):
+        step = first_step + i
+        ahead = _load_terms(terms, i + 1, SIZES.depth, CODING)
+        first = _add_product(ring, step, 0, left, first)
+        second = _add_product(ring, step, 0, _decode(words[1], prepared[1], 0, ROWS, CODING), second)
+        first = _add_product(ring, step, 1, _decode(words[0], prepared[0], 1, ROWS, CODING), first)
+        second = _add_product(ring, step, 1, _decode(words[1], prepared[1], 1, ROWS, CODING), second)
+        if ROWS < _TALL:  # Short tiles are bound by the memory, so they hand the stage back at once.
+            first, second = _finish(ring, step, first, second)
+        words, prepared = _receive(ring, step + 1, i + 1 < STEPS, ahead, SIZES, CODING, CONSUMER)
+        left = _decode(words[0], prepared[0], 0, ROWS, CODING)
+        if ROWS == _TALL:
+            first, second = _finish(ring, step, first, second)
     return first, second
+
+
+@gluon.jit
+def _receive(
+    ring: _Ring,
+    step: gl.tensor,
+    is_due: gl.tensor,
+    terms: gl.tuple,
+    SIZES: gl.constexpr,
+    CODING: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """Both strips' words and their prepared `terms`. The words are undefined unless the step `is_due`."""
+    STAGES: gl.constexpr = ring.boxes.shape[0] // 2
+    stage = step % STAGES
+    hopper.mbarrier.wait(ring.full.index(stage), step // STAGES % 2, pred=is_due)
+    if SIZES.top_k:
+        hopper.fence_async_shared()
+    words = [ring.strips.index(2 * (CONSUMER * STAGES + stage) + strip).load(_WORDS) for strip in (0, 1)]
+    return words, [prepare(of_strip, CODING) for of_strip in terms]
+
+
+@gluon.jit
+def _add_product(ring: _Ring, step: gl.tensor, HALF: gl.constexpr, left: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """Start an MMA, and wait for the one before."""
+    STAGES: gl.constexpr = ring.boxes.shape[0] // 2
+    right = ring.boxes.index(2 * (step % STAGES) + HALF).permute((1, 0))
+    return hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(left, right, sums, is_async=True)])
+
+
+@gluon.jit
+def _finish(ring: _Ring, step: gl.tensor, first: gl.tensor, second: gl.tensor) -> gl.tuple:
+    """Wait for a step's last MMA, and hand its stage back."""
+    STAGES: gl.constexpr = ring.boxes.shape[0] // 2
+    first, second = hopper.warpgroup_mma_wait(0, [first, second])
+    barrier()  # one thread signals for all four warps
+    hopper.mbarrier.arrive(ring.empty.index(step % STAGES))
+    return first, second
+
+
+@gluon.jit
+def _decode(
+    words: gl.tensor, terms: gl.tuple, HALF: gl.constexpr, ROWS: gl.constexpr, CODING: gl.constexpr
+) -> gl.tensor:
+    pairs = decode(_half_of(words, HALF), [_half_of(term, HALF) for term in terms], CODING)
+    values = in_turn(pairs).reshape(BOX, 4, 8, 2).permute(0, 2, 1, 3).reshape(BOX, BOX)
+    return gl.convert_layout(values, gl.DotOperandLayout(0, accumulator_layout(ROWS), 2), True)
+
+
+@gluon.jit
+def _half_of(words: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """The first or the last two words of each block."""
+    return gl.split(words.reshape(BOX, 4, 2, 2).permute(0, 1, 3, 2))[HALF]
 
 
 @gluon.jit
@@ -432,12 +493,6 @@ def _load_terms(terms: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr, CODING: g
         groups = (16 * step + _words()) // CODING.words_per_group
     groups = gl.minimum(groups, CODING.groups - 1)
     return [gl.load(term + groups) for term in terms[0]], [gl.load(term + groups) for term in terms[1]]
-
-
-@gluon.jit
-def _decode(words: gl.tensor, terms: gl.tuple, CODING: gl.constexpr, SUMS: gl.constexpr) -> gl.tensor:
-    values = in_turn(decode(words, terms, CODING)).reshape(BOX, 4, 16, 2).permute(0, 2, 1, 3)
-    return gl.convert_layout(values.reshape(BOX, STEP), gl.DotOperandLayout(0, SUMS, 2), True)
 
 
 @gluon.jit
