@@ -6,9 +6,9 @@ from ep_moe.experts.custom import CustomActivation
 from ep_moe.experts.fp8 import FrozenFp8, FusedFp8
 from ep_moe.experts.fused import FusedSwiGLU
 from ep_moe.experts.lora import FusedLora
+from ep_moe.experts.normed import WithNorm
 from ep_moe.experts.weights import ExpertWeights
 from ep_moe.options import ExpertOptions
-from ep_moe.support import require_compatible
 
 
 def needs_decoding(format_names: set[str]) -> bool:
@@ -19,12 +19,14 @@ def needs_decoding(format_names: set[str]) -> bool:
 def choose_compute(options: ExpertOptions, experts: ExpertWeights) -> ExpertCompute:
     activation = options.activation
     if not isinstance(activation, FusedActivation) or options.post_expert is not None:
+        assert experts.norm is None, "with the caller's own code, a norm is a post_expert"
         return CustomActivation(activation, options.interleaved, options.post_expert)
     is_decoded = needs_decoding(experts.format_names)
-    require_compatible(fp8=options.precision == "fp8", lora=experts.has_lora, decoded_format=is_decoded)
+    options.check(lora=experts.has_lora, decoded_format=is_decoded, norm=experts.norm is not None)
     kind: type[FusedSwiGLU]
     if options.precision == "fp8":
         kind = FrozenFp8 if experts.is_packed else FusedFp8
     else:
         kind = FusedLora if experts.has_lora else FusedSwiGLU
-    return kind(activation, options.interleaved and activation.parts == 2)
+    part = kind(activation, options.interleaved and activation.parts == 2)
+    return part if experts.norm is None else WithNorm(part)

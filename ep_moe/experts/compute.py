@@ -12,7 +12,7 @@ from ep_moe.kernels.types import Grouping, Rows, TilePlan, UnreducedRows
 
 
 class Saved(NamedTuple):
-    """What a fused forward saves for its backward. That is never the gathered input, or the experts' outputs."""
+    """What a fused forward saves for its backward. That is never the gathered input."""
 
     rows: Tensor  # [R, H] the input, or its bytes in fp8. It has no rows unless `Needs.rows`.
     pre: Tensor  # [A, 2I] the pre-activation
@@ -20,6 +20,7 @@ class Saved(NamedTuple):
     shrunk_act: Tensor | None = None  # [A, r] the activation times the second adapter's `a`
     table: Tensor | None = None  # the forward's table of tiles, if the backward can use it too
     loans: Tensor | None = None  # [ranks, scratch] from `plan_loans`, if the plan has scratch slots
+    outputs: Tensor | None = None  # [A, H] the experts' outputs, only if a norm follows
 
 
 class Results(NamedTuple):
@@ -34,6 +35,7 @@ class Results(NamedTuple):
     shrunk_act: Tensor | None = None
     w2: Matrices | None = None  # The first wave may leave its quantized `w2` here for the others.
     reduced: Tensor | None = None  # [R, H] each row's weighted sum
+    outputs: Tensor | None = None  # This is as in `Saved`, and then `unreduced` has been normed.
 
 
 class ExpertCompute(ABC):

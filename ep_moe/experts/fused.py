@@ -7,14 +7,11 @@ from torch import Tensor
 
 from ep_moe.activation import FusedActivation
 from ep_moe.experts.compute import Backward, FusedCompute, Results, Saved
-from ep_moe.experts.weights import ExpertWeights, Needs, gradient_buffer
+from ep_moe.experts.weights import TRAINABLE, ExpertWeights, Needs, gradient_buffer
 from ep_moe.formats import Fp8Weight
 from ep_moe.kernels import Kernels, fusions
 from ep_moe.kernels.choice import prefers_matvec
 from ep_moe.kernels.types import Backpropagated, Fp8Rows, LowRank, Rows, SortedRows, TilePlan, UnreducedRows, Weight
-
-# `Needs` starts with the tokens and the routing weights.
-_EXPERT_TENSORS = Needs._fields[2:]
 
 
 class FusedSwiGLU(FusedCompute):
@@ -37,7 +34,7 @@ class FusedSwiGLU(FusedCompute):
         save: bool,
         earlier: Results,
     ) -> Results:
-        w13, w2, b13, b2, _, _ = experts
+        w13, w2, b13, b2, *_ = experts
         has_four_bits = not isinstance(w2, (Tensor, Fp8Weight))
         if has_four_bits and not save and isinstance(rows, Tensor):
             outputs = fusions.four_bit_mlp(
@@ -56,7 +53,7 @@ class FusedSwiGLU(FusedCompute):
 
     def unsorted(self, ops: Kernels, experts: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         """The whole inference forward in two launches, or None if sorting the assignments pays."""
-        w13, w2, b13, b2, _, _ = experts
+        w13, w2, b13, b2, *_ = experts
         tokens, top_k = ids.shape
         has_kernels = isinstance(w2, Tensor) or experts.is_block_fp8
         if not (has_kernels and prefers_matvec(tokens, top_k, w2.shape[0])):
@@ -135,7 +132,7 @@ class SwiGLUBackward(Backward):
 
     def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         assert self.grad_pre is not None
-        w13, _, b13, b2, _, _ = self.experts
+        w13, _, b13, b2, *_ = self.experts
         parts: Sequence[SortedRows] = self.grad_pre.chunk(2, dim=1) if len(w13) == 2 else (self.grad_pre,)
         if self.needs.w13:
             self.gradients["w13"] = weight_gradient(self.ops, tiles, w13[0], parts[0], self.inputs)
@@ -145,7 +142,7 @@ class SwiGLUBackward(Backward):
             self.gradients["b13"] = bias_gradient(self.ops, tiles, b13, self.plain_grad_pre(tiles), None)
         if b2 is not None and self.needs.b2:
             self.gradients["b2"] = bias_gradient(self.ops, tiles, b2, self._dequantized(tiles, grad), self.weights)
-        return list(map(self.gradients.get, _EXPERT_TENSORS))
+        return list(map(self.gradients.get, TRAINABLE))
 
     def plain_grad_pre(self, tiles: TilePlan) -> Tensor:
         """The pre-activation's gradient in the tokens' dtype."""

@@ -27,7 +27,7 @@ class FusedLora(FusedSwiGLU):
         earlier: Results,
     ) -> Results:
         assert isinstance(rows, Tensor)
-        w13, w2, b13, b2, lora13, lora2 = experts
+        w13, w2, b13, b2, lora13, lora2, _ = experts
         # An fp8 base quantizes its inputs as it does alone, so that a fresh adapter leaves the model as it was.
         inputs = ops.quantize_rows(rows) if super().takes_fp8(experts) else rows
         up = _low_rank_term(ops, tiles, rows, lora13, gather=True, out=earlier.shrunk)

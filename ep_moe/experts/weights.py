@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ep_moe.experts.adapters import Adapter, LoraWeight, Projection
 from ep_moe.formats import BLOCK_FP8, Block, Matrices, PackedWeight, packed
+from ep_moe.kernels.types import Norm
 
 GateUp = Projection | tuple[Projection, Projection]
 
@@ -25,7 +26,10 @@ class WeightTensors(NamedTuple):
     lora_b13: Tensor | None = None
     lora_a2: Tensor | None = None
     lora_b2: Tensor | None = None
-    # The other tensors of packed weights have no gradient, so they come last.
+    scale_before: Tensor | None = None  # This and the next two are a `Norm`.
+    scale_after: Tensor | None = None
+    # The rest have no gradient, so they come last.
+    eps: Tensor | None = None
     w13_scale: Tensor | None = None
     up_scale: Tensor | None = None
     w2_scale: Tensor | None = None
@@ -54,6 +58,8 @@ class Needs(NamedTuple):
     lora_b13: bool = False
     lora_a2: bool = False
     lora_b2: bool = False
+    scale_before: bool = False
+    scale_after: bool = False
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor, experts: "ExpertWeights") -> "Needs":
@@ -68,6 +74,11 @@ class Needs(NamedTuple):
         return self.w13 or self.up or self.lora_a13
 
 
+TRAINABLE = Needs._fields[2:]
+# A norm's scales are rows of a weight that every rank has whole, so the host sums their gradients over the replicas.
+OWNED_TRAINABLE = TRAINABLE[: TRAINABLE.index("scale_before")]
+
+
 class ExpertWeights(NamedTuple):
     """They serve one call and are never cached, since hosts swap storage between calls."""
 
@@ -77,10 +88,17 @@ class ExpertWeights(NamedTuple):
     b2: Tensor | None
     lora13: Adapter | None = None
     lora2: Adapter | None = None
+    norm: Norm | None = None
 
     @classmethod
     def of(
-        cls, w13: GateUp, w2: Projection, b13: Tensor | None, b2: Tensor | None, dtype: torch.dtype
+        cls,
+        w13: GateUp,
+        w2: Projection,
+        b13: Tensor | None,
+        b2: Tensor | None,
+        dtype: torch.dtype,
+        norm: Norm | None = None,
     ) -> "ExpertWeights":
         """From the checked arguments of `fused_experts`. Matrices and adapters are cast to `dtype`."""
         if b13 is not None:
@@ -88,11 +106,12 @@ class ExpertWeights(NamedTuple):
         if b2 is not None:
             b2 = b2.contiguous()
         if isinstance(w13, Tensor) and isinstance(w2, Tensor) and w13.dtype == w2.dtype == dtype:
-            return cls((w13,), w2, b13, b2)
+            return cls((w13,), w2, b13, b2, None, None, norm)
         ups = parts_of(w13)
         up_bases = tuple([_cast(base, dtype) for base in bases_of(ups)])
         (down_base,) = bases_of((w2,))
-        return cls(up_bases, _cast(down_base, dtype), b13, b2, Adapter.of(ups, dtype), Adapter.of((w2,), dtype))
+        adapters = Adapter.of(ups, dtype), Adapter.of((w2,), dtype)
+        return cls(up_bases, _cast(down_base, dtype), b13, b2, *adapters, norm)
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Any], blocks: Sequence[int]) -> "ExpertWeights":
@@ -112,7 +131,8 @@ class ExpertWeights(NamedTuple):
             lora13 = Adapter(flat.lora_a13, flat.lora_b13)
         if flat.lora_a2 is not None and flat.lora_b2 is not None:
             lora2 = Adapter(flat.lora_a2, flat.lora_b2)
-        return cls(w13, down, flat.b13, flat.b2, lora13, lora2)
+        norm = None if flat.eps is None else Norm(flat.scale_before, flat.scale_after, flat.eps)
+        return cls(w13, down, flat.b13, flat.b2, lora13, lora2, norm)
 
     @property
     def is_packed(self) -> bool:
@@ -147,7 +167,8 @@ class ExpertWeights(NamedTuple):
 
     def tensors(self) -> WeightTensors:
         matrices = self.w13[0], self.w13[1] if len(self.w13) == 2 else None, self.w2
-        others = self.b13, self.b2, *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
+        adapters = *(self.lora13 or (None, None)), *(self.lora2 or (None, None))
+        others = self.b13, self.b2, *adapters, *(self.norm or (None, None, None))
         if isinstance(self.w2, Tensor):
             return WeightTensors._make((*matrices, *others, *_NOT_PACKED))
         codes, scales, extras, group_indices = zip(*map(_packed_tensors, matrices), strict=True)

@@ -24,11 +24,13 @@ from ep_moe.kernels.types import (
     LoanLimits,
     LoanTables,
     LowRank,
+    Norm,
     Peers,
     Returns,
     Rows,
     SortedRows,
     SplitTables,
+    ThroughNorm,
     TilePlan,
     Transfer,
     UnreducedRows,
@@ -143,6 +145,12 @@ class GemmKernels(Protocol):
     def expansion_backward(
         self, plan: TilePlan, grad: Tensor, term: LowRank, weights: Tensor | None, out: LowRank | None = None
     ) -> LowRank: ...
+
+    # A norm after each expert
+    def normalize(self, plan: TilePlan, outputs: Tensor, norm: Norm, out: Tensor) -> None: ...
+    def normalize_backward(
+        self, plan: TilePlan, grad: Tensor, outputs: Tensor, weights: Tensor, norm: Norm, out: ThroughNorm
+    ) -> None: ...
 
     # Decoding with no sort
     def swiglu_matvec(

@@ -67,7 +67,7 @@ class RoutedExperts(ExpertShard):
         if self.config.expert_bias:
             b13 = local_weight(self, "b13")
             b2 = local_weight(self, "b2")
-        return self.run(x, ids, weights, self._projection("w13"), self._projection("w2"), b13, b2, meanwhile)
+        return self.run(x, ids, weights, self._projection("w13"), self._projection("w2"), b13, b2, meanwhile=meanwhile)
 
     def _projection(self, name: str) -> Projection:
         base = stored_packed(self, name)[0] if self.is_packed else local_weight(self, name)

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from ep_moe.dtensors import is_dtensor
 from ep_moe.experts.adapters import Projection
 from ep_moe.experts.weights import GateUp
+from ep_moe.kernels.types import Norm
 from ep_moe.layer import hosts
 from ep_moe.layer.guards.guarded import GuardedExperts
 from ep_moe.layer.guards.optimizers import watch_optimizers_of
@@ -82,6 +83,7 @@ class ExpertShard(GuardedExperts):
         w2: Projection,
         b13: Tensor | None = None,
         b2: Tensor | None = None,
+        norm: Norm | None = None,
         meanwhile: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         """Run weights that `local_weight` gave.
@@ -91,7 +93,7 @@ class ExpertShard(GuardedExperts):
         runner = self.runner
         for guard in hosts.call_guards:
             guard(self)
-        pending = runner.start(x, ids, weights, w13, w2, b13, b2)
+        pending = runner.start(x, ids, weights, w13, w2, b13, b2, norm)
         for observe in self.choice_observers:
             observe(ids)
         if meanwhile is None:

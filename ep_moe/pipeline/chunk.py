@@ -211,9 +211,9 @@ def unflatten(tensors: Sequence[Tensor], transport: Transport, headroom: float) 
     saved = []
     per_chunk = len(tensors) // transport.chunks
     for start in range(0, len(tensors), per_chunk):
-        of_chunk = tensors[start : start + per_chunk]
-        rows, pre, shrunk, shrunk_act, table, loans, weights, assignments, positions, offsets, *extras = of_chunk
-        saved.append(Saved(rows, pre, shrunk, shrunk_act, table, loans))
+        plan_start = start + len(Saved._fields)
+        saved.append(Saved._make(tensors[start:plan_start]))
+        weights, assignments, positions, offsets, *extras = tensors[plan_start : start + per_chunk]
         grouping = Grouping(assignments, positions, offsets, headroom)
         typed_extras = tuple.__new__(transport.extras_type, extras)  # This builds a plain tuple or a named one.
         plans.append(Plan(grouping, weights, typed_extras))

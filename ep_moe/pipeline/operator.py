@@ -125,7 +125,8 @@ def _(*flat: Any) -> list[Tensor]:
         shrunk = [lora and x.new_empty(assignments, lora.a.shape[1]) for lora in (experts.lora13, experts.lora2)]
         plans.append(plan)
         pre = x.new_empty(assignments, sum(part.shape[1] for part in experts.w13))
-        saved.append(Saved(kept, pre, *shrunk)._replace(loans=loans))
+        outputs = None if experts.norm is None else x.new_empty(assignments, width)
+        saved.append(Saved(kept, pre, *shrunk)._replace(loans=loans, outputs=outputs))
     return [x.new_empty(x.shape), *_as_outputs(plans, saved, transport)]
 
 
@@ -166,7 +167,7 @@ def _zero_unused(chunk: Chunk, saved: Saved) -> None:
     grouping = chunk.plan.grouping
     is_unused = torch.arange(len(saved.pre), device=saved.pre.device) >= grouping.offsets[-1]
     grouping.assignments.masked_fill_(is_unused, 0)
-    for tensor in (saved.pre, saved.shrunk, saved.shrunk_act):
+    for tensor in (saved.pre, saved.shrunk, saved.shrunk_act, saved.outputs):
         if tensor is not None:
             tensor.masked_fill_(is_unused[:, None], 0)
     if not chunk.transport.moves_rows:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
 from ep_moe.experts.compute import FusedCompute, Results, Saved
-from ep_moe.experts.weights import ExpertWeights
+from ep_moe.experts.weights import OWNED_TRAINABLE, ExpertWeights
 from ep_moe.kernels.types import Grouping, TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
 from ep_moe.pipeline.chunk import Chunk, in_chunks
@@ -90,7 +90,9 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
         return output, None
     kept_rows = chunk.keep(exchange, rows) if form.keeps_rows else x.new_empty(0, x.shape[1])
     table = tiles.table if chunk.waves == 1 and not form.is_invariant else None
-    return output, Saved(kept_rows, results.pre, results.shrunk, results.shrunk_act, table, chunk.loans)
+    return output, Saved(
+        kept_rows, results.pre, results.shrunk, results.shrunk_act, table, chunk.loans, results.outputs
+    )
 
 
 class _ChunkGradients(NamedTuple):
@@ -124,7 +126,7 @@ def backward(
                 grad_routing_parts.append(gradients.routing_weights)
             grad_experts = list(map(_added, grad_experts, gradients.experts)) if grad_experts else gradients.experts
         if transport.layout.has_replicas:
-            first.sum_replicas(grad_experts)
+            first.sum_replicas(grad_experts[: len(OWNED_TRAINABLE)])
         grad_x = _concatenated(grad_x_parts).wait() if grad_x_parts else None
         grad_routing_weights = _concatenated(grad_routing_parts).wait() if grad_routing_parts else None
     except BaseException as error:

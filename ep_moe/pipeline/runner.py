@@ -12,6 +12,7 @@ from ep_moe.experts.adapters import LoraWeight, Projection
 from ep_moe.experts.weights import ExpertWeights, GateUp, Needs
 from ep_moe.formats import PackedWeight
 from ep_moe.kernels.checks import check_ids
+from ep_moe.kernels.types import Norm
 from ep_moe.options import ExpertOptions
 from ep_moe.pipeline import autograd, operator
 from ep_moe.pipeline.checks import check_experts, check_routing
@@ -58,9 +59,10 @@ class ExpertRunner:
         w2: Projection,
         b13: Tensor | None = None,
         b2: Tensor | None = None,
+        norm: Norm | None = None,
     ) -> Tensor:
-        """The weighted sums of the tokens' experts. `fused_experts` documents the arguments."""
-        return self.start(x, ids, weights, w13, w2, b13, b2).wait()
+        """The weighted sums of the tokens' experts. `fused_experts` documents all the arguments but `norm`."""
+        return self.start(x, ids, weights, w13, w2, b13, b2, norm).wait()
 
     def start(
         self,
@@ -71,11 +73,12 @@ class ExpertRunner:
         w2: Projection,
         b13: Tensor | None = None,
         b2: Tensor | None = None,
+        norm: Norm | None = None,
     ) -> Pending[Tensor]:
         """The same call, which returns while its last rows travel back."""
         if torch.compiler.is_compiling():
-            return self._trace(x, ids, weights, w13, w2, b13, b2)
-        return autograd.start(self.admit(x, ids, weights, w13, w2, b13, b2), self.layer)
+            return self._trace(x, ids, weights, w13, w2, b13, b2, norm)
+        return autograd.start(self.admit(x, ids, weights, w13, w2, b13, b2, norm), self.layer)
 
     def admit(
         self,
@@ -86,17 +89,18 @@ class ExpertRunner:
         w2: Projection,
         b13: Tensor | None,
         b2: Tensor | None,
+        norm: Norm | None = None,
     ) -> Call:
         """Check a call and find its form. Bad input on one rank raises on all."""
         try:
-            key = form_key(x, ids, weights, w13, w2, b13, b2)
+            key = form_key(x, ids, weights, w13, w2, b13, b2, norm)
             form = self._forms.get(key)
             dtype = check_experts(self.options, x, w13, w2, b13, b2) if form is None else form.dtype
             is_known = form is not None and form.tokens == ids.shape[0] and form.is_settled
             if not is_known:
                 check_routing(x, ids, weights)
 
-            experts = ExpertWeights.of(w13, w2, b13, b2, dtype)
+            experts = ExpertWeights.of(w13, w2, b13, b2, dtype, norm)
             if x.dtype != dtype:
                 x = x.to(dtype)
             transport = self.transport or local_transport(experts.w2.shape[0])
@@ -136,6 +140,7 @@ class ExpertRunner:
         w2: Projection,
         b13: Tensor | None,
         b2: Tensor | None,
+        norm: Norm | None = None,
     ) -> Pending[Tensor]:
         """Under `torch.compile` the whole call is one custom operator, or else it runs eagerly between two graphs."""
         options = self.options
@@ -145,8 +150,8 @@ class ExpertRunner:
             check_routing(x, ids, weights)
         except (TypeError, ValueError):
             torch._dynamo.graph_break(msg="ep_moe got bad input; without fullgraph, the error names the cause")
-            return torch.compiler.disable(self._start_between_graphs)(x, ids, weights, w13, w2, b13, b2)
-        experts = ExpertWeights.of(w13, w2, b13, b2, dtype)
+            return torch.compiler.disable(self._start_between_graphs)(x, ids, weights, w13, w2, b13, b2, norm)
+        experts = ExpertWeights.of(w13, w2, b13, b2, dtype, norm)
         needs = Needs.of(x, weights, experts)
         if not options.is_fused:
             torch._dynamo.graph_break(msg="ep_moe runs an activation of the caller's own, or a post_expert, eagerly")
@@ -156,7 +161,7 @@ class ExpertRunner:
             torch._dynamo.graph_break(msg="ep_moe trains with invariant=True and a max_tokens eagerly")
         else:
             return Ready(operator.run(options, transport, x.to(dtype), ids, weights, experts, needs))
-        return torch.compiler.disable(self._start_between_graphs)(x, ids, weights, w13, w2, b13, b2)
+        return torch.compiler.disable(self._start_between_graphs)(x, ids, weights, w13, w2, b13, b2, norm)
 
     def _start_between_graphs(self, *arguments: Any) -> Pending[Tensor]:
         if self.transport is not None:

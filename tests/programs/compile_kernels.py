@@ -23,11 +23,14 @@ from ep_moe.kernels.types import (
     Listed,
     LoanLimits,
     LoanTables,
+    Norm,
     Peers,
     Signals,
     Transfer,
     UnreducedRows,
 )
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.runner import ExpertRunner
 from ep_moe.transport.header import COMPLAINTS, FIXED_WORDS, WORDS
 from ep_moe.transport.streaming.memory import Memory, Room, address_table
 
@@ -110,6 +113,13 @@ def with_activation(activation, tokens, trained=True):
     x = torch.empty(tokens, 512, dtype=torch.bfloat16, requires_grad=trained)
     ids = torch.zeros(tokens, 2, dtype=torch.int64)
     return ep_moe.fused_experts(x, w13, w2, ids, x[:, :2], activation=activation).sum()
+
+
+def with_norm(tokens):
+    w13, w2, x = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((4, 640, 512), (4, 512, 320), (tokens, 512)))
+    norm = Norm(None, torch.empty(4, 512, requires_grad=True), torch.empty(4))
+    ids = torch.zeros(tokens, 2, dtype=torch.int64)
+    return ExpertRunner(ExpertOptions())(x, ids, x[:, :2], w13, w2, norm=norm).sum()
 
 
 def packed_forward(kind, tokens, trained=True, rank=0, **options):
@@ -266,6 +276,7 @@ def main(architecture, hopper):
     for activation in (ep_moe.GeGLU(), ep_moe.SiTU()):
         with_activation(activation, 1, trained=False)
     with_activation(ep_moe.ReLU2(), 8)
+    with_norm(64).backward()
     step(512, torch.float32, "x w13", hidden=65, inter=33)
     other_kernels(architecture)
     transport_kernels()

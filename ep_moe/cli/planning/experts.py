@@ -53,11 +53,11 @@ class StandIns:
         self._shared_buffers = ledger.hold(Part.TRANSPORT, 0)
 
     def run(
-        self, shard: ExpertShard, x: Tensor, ids: Tensor, weights: Tensor, w13: Any, w2: Any, *biases: Tensor
+        self, shard: ExpertShard, x: Tensor, ids: Tensor, weights: Tensor, w13: Any, w2: Any, *others: Any
     ) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        b13, b2 = biases or (None, None)
-        experts = ExpertWeights.of(w13, w2, b13, b2, dtype)
+        b13, b2, norm = others or (None, None, None)
+        experts = ExpertWeights.of(w13, w2, b13, b2, dtype, norm)
         layout = shard.layout
         tokens, top_k = ids.shape
         load = expected_load(tokens, top_k, layout.num_experts, len(experts.w2), layout.world_size, self.imbalance)
@@ -117,7 +117,7 @@ class _Call(NamedTuple):
 
 
 class _Fused(torch.autograd.Function):
-    """It follows `pipeline/passes.py` with `FusedSwiGLU` or `FusedLora`."""
+    """It follows `pipeline/passes.py` with `FusedSwiGLU` or `FusedLora`, and any `WithNorm`."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, saves: bool, x: Tensor, weights: Tensor, *tensors: Any) -> Tensor:
@@ -133,10 +133,11 @@ class _Fused(torch.autograd.Function):
         act = call.product(x, intermediate, experts.w13)
         outputs = call.product(x, hidden, experts.w2)
         del act
+        before_norm = call.product(x, hidden) if saves and experts.eps is not None else None
         ctx.call = call
         ctx.weights = weights.shape, weights.dtype
         ctx.tensor_count = len(tensors)
-        ctx.save_for_backward(*tensors, indices, pre, rows if keeps_rows else None, *shrunk)
+        ctx.save_for_backward(*tensors, indices, pre, rows if keeps_rows else None, before_norm, *shrunk)
         return call.combine(outputs)
 
     @staticmethod
@@ -151,10 +152,12 @@ class _Fused(torch.autograd.Function):
             return {name: torch.empty_like(getattr(experts, name)) for name in names if needs[name]}
 
         grad_outputs = call.dispatch(grad, is_kept=False)
+        has_scale_terms = needs["scale_before"] or needs["scale_after"]
+        through_norm = call.product(grad, hidden * ((experts.eps is not None) + has_scale_terms))
         grad_pre = call.product(grad, call.parts * intermediate)
         weighted_act = call.product(grad, intermediate, experts.w2)
-        gradients = gradients_of(["w2", "lora_a2", "lora_b2", "lora_b13"])
-        del weighted_act
+        gradients = gradients_of(["w2", "lora_a2", "lora_b2", "lora_b13", "scale_before", "scale_after"])
+        del weighted_act, through_norm
         grad_x = call.combine(call.product(grad, hidden, experts.w13))
         gradients |= gradients_of(["w13", "lora_a13", "b13", "b2"])
         del grad_outputs, grad_pre

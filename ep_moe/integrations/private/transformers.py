@@ -109,6 +109,9 @@ UNCHECKED = {
         (
             "_C",
             "_autograd",
+            "_backward_hooks",
+            "_backward_pre_hooks",
+            "_forward_hooks",
             "_forward_pre_hooks",
             "_get_default_store",
             "_is_fwd_grad_enabled",

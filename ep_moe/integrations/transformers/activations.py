@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ep_moe.activation import FusedActivation
 from ep_moe.integrations.recognition import recognize
+from ep_moe.integrations.transformers.norms import FusedNorm, recognize_norm
 
 Constants = tuple[tuple[str, float | None], ...]
 
@@ -18,6 +19,7 @@ class Probe:
     """What a module's activation was found to be, and the parts of the module that it was then made of."""
 
     fused: FusedActivation | None
+    norm: FusedNorm | None  # This follows each expert. It is fused only if the activation is.
     gate_function: Callable[..., Tensor]
     act_fn: Callable[[Tensor], Tensor] | None
     constants: Constants  # These are the module's own, such as the limit of a clamp.
@@ -27,6 +29,8 @@ class Probe:
     def holds_for(self, module: Any) -> bool:
         """torch.compile turns these comparisons into guards."""
         if _gate_function(module) is not self.gate_function or _act_fn(module) is not self.act_fn:
+            return False
+        if self.norm is not None and not self.norm.holds_for(module):
             return False
         for path, constants in self.inner_constants:
             if not _are_unchanged(module.act_fn.get_submodule(path), constants):
@@ -39,9 +43,13 @@ def probe_activation(module: Any, width: int) -> Probe:
     act_fn = _act_fn(module)
     parts = act_fn.named_modules() if isinstance(act_fn, nn.Module) else ()
     inner = tuple((path, _constants(part)) for path, part in parts if path)
-    return Probe(
-        _as_fused(module, width), _gate_function(module), act_fn, _constants(module), _constants(act_fn), inner
-    )
+    fused = _as_fused(module, width)
+    norm = recognize_norm(module) if fused is not None and has_norm(module) else None
+    return Probe(fused, norm, _gate_function(module), act_fn, _constants(module), _constants(act_fn), inner)
+
+
+def has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
 
 
 def _as_fused(module: Any, width: int) -> FusedActivation | None:

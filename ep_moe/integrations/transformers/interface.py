@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.experts.adapters import LoraWeight
+from ep_moe.integrations.transformers.activations import Probe
 from ep_moe.integrations.transformers.packing import matrix_names, packed_weight
 from ep_moe.layer.packed import is_packed
 from ep_moe.layer.shard import local_weight
@@ -56,7 +57,13 @@ def check_servable(module: Any, name: str) -> None:
 
 
 def runner_arguments(
-    module: Any, hidden: Tensor, ids: Tensor, weights: Tensor, num_experts: int | None, adapters: dict[str, Factors]
+    module: Any,
+    probe: Probe | None,
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    num_experts: int | None,
+    adapters: dict[str, Factors],
 ) -> tuple[Any, ...]:
     """The arguments of an `ExpertRunner` for one forward. `num_experts` is None if the module holds them all."""
     up, down = matrix_names(module)
@@ -75,12 +82,13 @@ def runner_arguments(
     # transformers marks an assignment with no expert by the id `num_experts`, and ep_moe by -1.
     no_expert = w2.shape[0] if num_experts is None else num_experts
     ids = ids.masked_fill(ids == no_expert, -1)
+    norm = None if probe is None or probe.norm is None else probe.norm.for_call(module, w2.shape[0])
     if adapters:
         w13 = _adapted(w13, adapters.get(f"{up}_lora"))
         w2 = _adapted(w2, adapters.get(f"{down}_lora"))
-    if not module.has_bias:
-        return hidden, ids, weights, w13, w2
-    return hidden, ids, weights, w13, w2, local_weight(module, f"{up}_bias"), local_weight(module, f"{down}_bias")
+    b13 = local_weight(module, f"{up}_bias") if module.has_bias else None
+    b2 = local_weight(module, f"{down}_bias") if module.has_bias else None
+    return hidden, ids, weights, w13, w2, b13, b2, norm
 
 
 def _adapted(base: Any, factors: Factors | None) -> Any:

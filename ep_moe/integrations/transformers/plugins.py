@@ -62,7 +62,7 @@ class Plugin:
         runner = record.runner
         if runner is None or record.plugin_key != self.key or not record.probe_holds_for(module):
             runner = self._build_runner(module)
-        arguments = runner_arguments(module, hidden_states, top_k_index, top_k_weights, None, adapters)
+        arguments = runner_arguments(module, record.probe, hidden_states, top_k_index, top_k_weights, None, adapters)
         return runner(*arguments).to(hidden_states.dtype)
 
     @torch.compiler.disable
@@ -111,7 +111,8 @@ class _AcrossRanks:
         return whole.to_local()
 
     def _run(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return self.runner(*runner_arguments(self.experts, hidden, ids, weights, self.transport.num_experts, {}))
+        arguments = runner_arguments(self.experts, self.probe, hidden, ids, weights, self.transport.num_experts, {})
+        return self.runner(*arguments)
 
     @torch.compiler.disable
     def _follow_activation(self, hidden: Tensor) -> None:

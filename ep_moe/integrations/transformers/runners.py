@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ep_moe.integrations.host_options import HostOptions
-from ep_moe.integrations.transformers.activations import Probe, probe_activation
+from ep_moe.integrations.transformers.activations import Probe, has_norm, probe_activation
 from ep_moe.integrations.transformers.packing import matrix_names, matrix_shape
 from ep_moe.layer.shard import ExpertShard
 from ep_moe.options import ExpertOptions
@@ -23,9 +23,11 @@ def options_for(module: Any, chosen: ExpertOptions) -> tuple[ExpertOptions, Prob
     probe = probe_activation(module, width=matrix_shape(module, up)[1 if module.is_transposed else 0])
     options = chosen._replace(
         activation=probe.fused or _OwnActivation(module),
-        post_expert=_OwnNorm(module) if getattr(module, "has_post_expert_norm", False) else None,
+        post_expert=_OwnNorm(module) if has_norm(module) and probe.norm is None else None,
         interleaved=not module.is_concatenated,
     )
+    if probe.norm is not None:
+        options.check(norm=True)
     return options, probe
 
 

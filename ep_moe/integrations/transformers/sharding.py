@@ -12,6 +12,7 @@ from ep_moe.config import TransportConfig
 from ep_moe.dtensors import is_dtensor
 from ep_moe.integrations.host_options import checked_options
 from ep_moe.integrations.subclassing import extend_class, forbid_save_pretrained, overrides
+from ep_moe.integrations.transformers.activations import has_norm
 from ep_moe.integrations.transformers.generation.lockstep import InLockstep, WithoutContinuousBatching, spread_group
 from ep_moe.integrations.transformers.interface import (
     Factors,
@@ -106,7 +107,7 @@ def _dense_parts(module: nn.Module, num_experts: int) -> tuple[str, ...]:
     """What stays whole on every rank, in a module that still has all its experts."""
     parts = list(getattr(module, "dense_parts", ()))
     parts += [name for name, _ in module.named_children() if name != "parametrizations"]
-    if getattr(module, "has_post_expert_norm", False):  # That norm looks its tensors up by the experts' global ids.
+    if has_norm(module):  # That norm looks its tensors up by the experts' global ids.
         parts += [name for name, _ in module.named_buffers(recurse=False)]
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if tensor.shape[:1] != (num_experts,):
@@ -181,9 +182,11 @@ class _InterfaceShard(ExpertShard):
     """Ignores `experts_implementation`, since any other would run a share of the experts as if it were all."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: Factors) -> Tensor:
-        if not experts_record(self).probe_holds_for(self):
+        record = experts_record(self)
+        if not record.probe_holds_for(self):
             self._follow_activation(hidden_states)
-        arguments = runner_arguments(self, hidden_states, top_k_index, top_k_weights, self.layout.num_experts, adapters)
+        routed = hidden_states, top_k_index, top_k_weights
+        arguments = runner_arguments(self, record.probe, *routed, self.layout.num_experts, adapters)
         return self.run(*arguments).to(hidden_states.dtype)
 
     def build_runner(self, transport: Transport | None, chosen: ExpertOptions) -> None:

@@ -17,6 +17,7 @@ from ep_moe.kernels.torch_ops.matmul import (
     weight_gradient,
 )
 from ep_moe.kernels.torch_ops.matvec import matvec_sum, swiglu_matvec
+from ep_moe.kernels.torch_ops.norm import normalize, normalize_backward
 from ep_moe.kernels.torch_ops.peers import (
     address_to_peers,
     assert_agreement,

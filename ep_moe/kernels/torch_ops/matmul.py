@@ -75,7 +75,7 @@ def plan_tiles(
     return TilePlan(grouping, length, experts, length, experts, table, spare_sms, invariant_for is not None, bounds)
 
 
-def _tiles(plan: TilePlan) -> Iterator[_Tile]:
+def tiles_of(plan: TilePlan) -> Iterator[_Tile]:
     assignments = plan.grouping.assignments
     tokens = assignments // plan.grouping.top_k
     for expert, (start, end) in enumerate(pairwise(plan.table.tolist())):
@@ -104,7 +104,7 @@ def swiglu_matmul(
     rows = _values(x)
     act = rows.new_empty(plan.length, width // activation.parts)
     pre = rows.new_empty(plan.length, width, dtype=x.dtype) if keep_pre and pre is None else pre
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         inputs = rows.index_select(0, tile.tokens)
         projected = torch.cat([tile.linear(inputs, _matrix(part, tile.expert, rows.dtype)) for part in w13], dim=1)
         projected = _expanded(projected.to(accumulator_dtype(x.dtype)), low_rank, tile)
@@ -128,7 +128,7 @@ def matmul(
     """Sorted `a [A, depth]` times each expert's `w [E, width, depth]` transposed. Parts divide the depth."""
     rows = _values(a)
     out = rows.new_empty(plan.length, w[0].shape[1], dtype=a.dtype) if out is None else out
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         # The bias joins before the result is rounded. Afterwards, it could leave a small sum with the wrong sign.
         total = rows.new_zeros(()) if bias is None else bias[tile.expert].to(rows.dtype)
         for inputs, part in zip(rows[tile.rows].chunk(len(w), dim=1), w, strict=True):
@@ -141,7 +141,7 @@ def shrink(plan: TilePlan, rows: Rows, w: Tensor, gather: bool, out: Tensor | No
     """Sorted `rows`, or token `rows` if `gather`, times each expert's narrow `w [E, r, depth]` transposed: `[A, r]`."""
     values = _values(rows)
     out = w.new_empty(plan.length, w.shape[1]) if out is None else out
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         inputs = values.index_select(0, tile.tokens) if gather else values[tile.rows]
         out[tile.rows] = tile.linear(inputs, w[tile.expert].to(values.dtype))
     return out
@@ -155,7 +155,7 @@ def expansion_backward(
     With routing `weights`, `grad` is in token order, and they multiply it for the expansion's gradient alone.
     """
     out = out or LowRank(torch.empty_like(term.shrunk), torch.zeros_like(term.expansion))
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         rows = grad[tile.rows if weights is None else tile.tokens]
         shrunk = term.shrunk[tile.rows]
         if weights is not None:
@@ -192,7 +192,7 @@ def swiglu_backward_matmul(
     assert isinstance(grad_pre, Tensor)
     assert isinstance(weighted_act, Tensor)
     flat_weights = weights.flatten().to(precise)
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         grad_act = tile.linear(rows.index_select(0, tile.tokens), _matrix(w2, tile.expert, rows.dtype).T)
         grad_act = _expanded(grad_act.to(precise), low_rank, tile)
         weight = flat_weights[tile.assignments, None]
@@ -218,7 +218,7 @@ def weight_gradient(
     assert isinstance(sorted_rows, Tensor)
     out.zero_()
     tokens = _values(token_rows)
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         left = sorted_rows[tile.rows].T
         right = (tokens.index_select(0, tile.tokens) if gather else tokens[tile.rows]).T
         if isinstance(token_rows, Fp8Rows):
@@ -230,7 +230,7 @@ def bias_gradient(plan: TilePlan, rows: Tensor, weights: Tensor | None, out: Ten
     """Fill `out [E, N]` with each expert's sum of sorted `rows`, or of weighted token `rows` if there are weights."""
     out.zero_()
     precise = accumulator_dtype(rows.dtype)
-    for tile in _tiles(plan):
+    for tile in tiles_of(plan):
         if weights is None:
             out[tile.expert] = rows[tile.rows].sum(0, dtype=precise)
         else:

@@ -19,6 +19,7 @@ from ep_moe.kernels.triton_ops.gemm.swiglu_backward_matmul import swiglu_backwar
 from ep_moe.kernels.triton_ops.gemm.swiglu_matmul import swiglu_matmul
 from ep_moe.kernels.triton_ops.gemm.tiles import plan_tiles
 from ep_moe.kernels.triton_ops.gemm.weight_gradient import weight_gradient
+from ep_moe.kernels.triton_ops.norm import normalize, normalize_backward
 from ep_moe.kernels.triton_ops.permute.fp8_rows import dequantize_rows, quantize_rows
 from ep_moe.kernels.triton_ops.permute.group import group_by_key
 from ep_moe.kernels.triton_ops.permute.presorted import group_presorted

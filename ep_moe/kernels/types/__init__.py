@@ -7,6 +7,7 @@ from ep_moe.kernels.types.fp8 import FP8_MIN_PEAK, Fp8Columns, Fp8Rows, Rows, So
 from ep_moe.kernels.types.gemm import RANK_MULTIPLE, Backpropagated, LowRank, TilePlan, Weight, split_gate_up
 from ep_moe.kernels.types.grouping import Grouping, UnreducedRows
 from ep_moe.kernels.types.hardware import Hardware
+from ep_moe.kernels.types.norm import Norm, ThroughNorm
 from ep_moe.kernels.types.routing import LoanLimits, LoanTables, SplitTables
 from ep_moe.kernels.types.streams import Buffers, Copies, Copy, Departures, Peers, Signals, Transfer
 
@@ -31,12 +32,14 @@ __all__ = [
     "LoanLimits",
     "LoanTables",
     "LowRank",
+    "Norm",
     "Peers",
     "Returns",
     "Rows",
     "Signals",
     "SortedRows",
     "SplitTables",
+    "ThroughNorm",
     "TilePlan",
     "Transfer",
     "UnreducedRows",

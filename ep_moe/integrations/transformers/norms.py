@@ -1,0 +1,81 @@
+"""Finding out whether the norm after a module's experts is one that the kernels fuse, and reading it for a call."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.integrations.subclassing import overriding
+from ep_moe.kernels.types import Norm
+from ep_moe.layer.shard import ExpertShard, local_weight
+
+_PROBED_EXPERTS = 3
+
+
+@dataclass(frozen=True)
+class FusedNorm:
+    """An RMS norm whose scale is `offset + weight`. Its `weight` is `[H]`, or has a row for each expert."""
+
+    name: str  # This is the norm's name within the module of experts.
+    code: tuple[Callable[..., Tensor], ...]
+    eps: float
+    offset: float
+    scales_before: bool
+
+    def holds_for(self, module: Any) -> bool:
+        norm = module._modules.get(self.name)
+        return norm is not None and _is_plain(norm) and _code_of(module, norm) == self.code and norm.eps == self.eps
+
+    def for_call(self, module: Any, local_count: int) -> Norm:
+        scale = local_weight(module._modules[self.name], "weight")
+        if scale.dim() == 1:
+            scale = scale.expand(local_count, -1)
+        elif isinstance(module, ExpertShard):  # The weight is whole on every rank.
+            scale = scale[module.layout.slots.tables(scale.device).experts]
+        scale = self.offset + scale if self.offset else scale.contiguous()
+        eps = scale.new_full((local_count,), self.eps, dtype=torch.promote_types(scale.dtype, torch.float32))
+        return Norm(scale, None, eps) if self.scales_before else Norm(None, scale, eps)
+
+
+@torch.no_grad()
+def recognize_norm(module: Any) -> FusedNorm | None:
+    """The fused norm that equals the module's, with a random weight in place of its own, if there is one."""
+    candidates = [(name, child) for name, child in module.named_children() if hasattr(child, "eps")]
+    if len(candidates) != 1:
+        return None
+    name, norm = candidates[0]
+    tensors = [key for key, _ in (*norm.named_parameters(), *norm.named_buffers())]
+    if tensors != ["weight"] or norm.weight.dim() not in (1, 2) or type(norm.eps) is not float or not _is_plain(norm):
+        return None
+
+    generator = torch.Generator().manual_seed(0)
+    width = norm.weight.shape[-1]
+    rows = torch.randn(16, width, dtype=torch.float32, device="cpu", generator=generator)
+    rows *= torch.logspace(-6, 3, len(rows), dtype=torch.float32, device="cpu")[:, None]  # The small ones show `eps`.
+    experts = torch.arange(len(rows), device="cpu") % _PROBED_EXPERTS
+    weight = torch.randn(_PROBED_EXPERTS, width, dtype=torch.float32, device="cpu", generator=generator)
+    is_shared = norm.weight.dim() == 1
+    with overriding(norm, _parameters={"weight": weight[0] if is_shared else weight}):
+        got = module._apply_post_expert_norm(rows.clone(), experts)
+
+    for offset, scales_before in itertools.product((0.0, 1.0), (False, True)):
+        scale = offset + (weight[0] if is_shared else weight[experts])
+        normed = torch.nn.functional.rms_norm(rows * scale if scales_before else rows, (width,), eps=norm.eps)
+        want = normed if scales_before else normed * scale
+        if got.shape == want.shape and bool(((got - want).norm(dim=1) <= 1e-5 * want.norm(dim=1)).all()):
+            return FusedNorm(name, _code_of(module, norm), norm.eps, offset, scales_before)
+    return None
+
+
+def _is_plain(norm: nn.Module) -> bool:
+    """The kernels never call the norm, so nothing may wait for that call, as FSDP does with a unit of its own."""
+    hooks = norm._forward_pre_hooks, norm._forward_hooks, norm._backward_pre_hooks, norm._backward_hooks
+    return not any(map(len, hooks)) and "forward" not in norm.__dict__
+
+
+def _code_of(module: Any, norm: nn.Module) -> tuple[Callable[..., Tensor], ...]:
+    own = module.__dict__.get("_apply_post_expert_norm")
+    return own or type(module)._apply_post_expert_norm, type(norm).forward
