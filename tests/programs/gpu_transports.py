@@ -30,6 +30,9 @@ from ep_moe import (
     training,
 )
 from ep_moe.distributed import collective
+from ep_moe.kernels.types import Norm
+from ep_moe.options import ExpertOptions
+from ep_moe.pipeline.runner import ExpertRunner
 from ep_moe.testing.conformance import MOST_TOKENS, check_transport
 from ep_moe.transport.streaming.link import Link
 from ep_moe.transport.streaming.trial import choice_of
@@ -97,6 +100,22 @@ def nccls_bits(form="plain"):
     assert min(rates) == max(rates) > 0
     if RANK == 0:
         print(choice, choice.seconds_by_sms, flush=True)
+
+
+def norm_after_each_expert():
+    """The streamed combine follows the norm's kernel, and gives NCCL's bits."""
+    experts = CONFIG.num_experts // dist.get_world_size()
+    shapes = (3000 - 300 * RANK, 512), (experts, 512, 512), (experts, 512, 256), (experts, 512)
+    x, w13, w2, scale = leaves = [(torch.randn(shape, **BF16) / 4).requires_grad_() for shape in shapes]
+    weights, ids = torch.rand(len(x), CONFIG.num_experts, device="cuda").topk(3)
+    norm = Norm(None, scale, torch.full((experts,), 1e-6, device="cuda"))
+    results = []
+    for kind in (KIND, "all_to_all"):
+        transport = MoE(CONFIG, dist.group.WORLD, transport=TransportConfig(kind), **BF16).transport
+        out = ExpertRunner(ExpertOptions(), transport)(x, ids, weights, w13, w2, norm=norm)
+        results.append((out.detach(), *torch.autograd.grad(out, leaves, x.detach())))
+    assert all(map(torch.equal, *results))
+    assert choice_of(dist.group.WORLD).link.transfers
 
 
 def quick_trial():

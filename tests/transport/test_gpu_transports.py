@@ -45,7 +45,7 @@ def test_what_one_transport_asks_of_torch(kind, checks):
     ("ranks", "checks"),
     [
         (2, "nccls_bits bad_input two_streams one_sync quick_trial"),
-        (2, "nccls_bits:fp8 nccls_bits:invariant nccls_bits:lora"),
+        (2, "nccls_bits:fp8 nccls_bits:invariant nccls_bits:lora norm_after_each_expert"),
         (2, "conformance compiled"),
         (4, "nccls_bits rebalanced_training"),
     ],
