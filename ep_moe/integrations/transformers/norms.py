@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ep_moe.integrations.subclassing import overriding
 from ep_moe.kernels.types import Norm
 from ep_moe.layer.shard import ExpertShard, local_weight
+from ep_moe.layout.expert_layout import ExpertLayout
 
 _PROBED_EXPERTS = 3
 
@@ -34,7 +35,7 @@ class FusedNorm:
         if scale.dim() == 1:
             scale = scale.expand(local_count, -1)
         elif isinstance(module, ExpertShard):  # The weight is whole on every rank.
-            scale = scale[module.layout.slots.tables(scale.device).experts]
+            scale = scale[_local_experts(module.layout, scale.device)]
         scale = self.offset + scale if self.offset else scale.contiguous()
         eps = scale.new_full((local_count,), self.eps, dtype=torch.promote_types(scale.dtype, torch.float32))
         return Norm(scale, None, eps) if self.scales_before else Norm(None, scale, eps)
@@ -68,6 +69,11 @@ def recognize_norm(module: Any) -> FusedNorm | None:
         if got.shape == want.shape and bool(((got - want).norm(dim=1) <= 1e-5 * want.norm(dim=1)).all()):
             return FusedNorm(name, _code_of(module, norm), norm.eps, offset, scales_before)
     return None
+
+
+def _local_experts(layout: ExpertLayout, device: torch.device) -> Tensor | list[int]:
+    """An eager call would have to copy a list to the device. torch.compile keeps it there, and cannot build a table."""
+    return layout.local_experts if torch.compiler.is_compiling() else layout.slots.tables(device).experts
 
 
 def _is_plain(norm: nn.Module) -> bool:

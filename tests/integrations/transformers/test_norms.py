@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import assert_close
 
-from ep_moe import Placement, simulate
+from ep_moe import Placement, TransportConfig, simulate
 
 families = pytest.importorskip("families")
 from ep_moe.integrations.transformers import parallelize  # noqa: E402
@@ -74,3 +74,14 @@ def test_a_norm_with_a_hook_is_called(plain):
             norm.register_forward_hook(lambda module, arguments, output: output.tanh())
 
     assert_equal_on_two_ranks(plain, False, change)
+
+
+def test_the_experts_compile_into_one_graph(plain):
+    def on_rank(group):
+        model = parallelize(copy.deepcopy(plain), group, transport=TransportConfig("all_to_all"))
+        for experts in expert_modules(model).values():
+            experts.compile(backend="aot_eager", fullgraph=True)
+        return results(model, TOKENS)
+
+    (got,) = simulate(on_rank, 1)
+    assert_close(dict(enumerate(got)), dict(enumerate(results(plain, TOKENS))), torch.float32)
