@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from ep_moe.integrations.subclassing import overriding
 from ep_moe.kernels.types import Norm
@@ -28,10 +29,13 @@ class FusedNorm:
 
     def holds_for(self, module: Any) -> bool:
         norm = module._modules.get(self.name)
-        return norm is not None and _is_plain(norm) and _code_of(module, norm) == self.code and norm.eps == self.eps
+        if norm is None or not _is_plain(norm, forward_hooks=int(isinstance(norm, FSDPModule))):
+            return False
+        return _code_of(module, norm) == self.code and norm.eps == self.eps
 
     def for_call(self, module: Any, local_count: int) -> Norm:
-        scale = local_weight(module._modules[self.name], "weight")
+        norm = module._modules[self.name]
+        scale = _gathered_weight(norm) if isinstance(norm, FSDPModule) else local_weight(norm, "weight")
         if scale.dim() == 1:
             scale = scale.expand(local_count, -1)
         elif isinstance(module, ExpertShard):  # The weight is whole on every rank.
@@ -76,10 +80,18 @@ def _local_experts(layout: ExpertLayout, device: torch.device) -> Tensor | list[
     return layout.local_experts if torch.compiler.is_compiling() else layout.slots.tables(device).experts
 
 
-def _is_plain(norm: nn.Module) -> bool:
-    """The kernels never call the norm, so nothing may wait for that call, as FSDP does with a unit of its own."""
-    hooks = norm._forward_pre_hooks, norm._forward_hooks, norm._backward_pre_hooks, norm._backward_hooks
-    return not any(map(len, hooks)) and "forward" not in norm.__dict__
+@torch.compiler.disable
+def _gathered_weight(norm: nn.Module) -> Tensor:
+    """FSDP gathers a unit's weight only during its call, and follows the gradient of that call's result."""
+    with overriding(norm, forward=lambda: local_weight(norm, "weight").clone()):
+        return norm()
+
+
+def _is_plain(norm: nn.Module, forward_hooks: int = 0) -> bool:
+    """The kernels skip the norm's forward, so it may have only that many hooks before it, and as many after."""
+    if "forward" in norm.__dict__ or len(norm._backward_pre_hooks) or len(norm._backward_hooks):
+        return False
+    return len(norm._forward_pre_hooks) == len(norm._forward_hooks) == forward_hooks
 
 
 def _code_of(module: Any, norm: nn.Module) -> tuple[Callable[..., Tensor], ...]:

@@ -9,6 +9,7 @@ from cases import assert_close
 from ep_moe import Placement, TransportConfig, simulate
 
 families = pytest.importorskip("families")
+hosts = pytest.importorskip("hosts")
 from ep_moe.integrations.transformers import parallelize  # noqa: E402
 from ep_moe.integrations.transformers.interface import expert_modules  # noqa: E402
 
@@ -85,3 +86,24 @@ def test_the_experts_compile_into_one_graph(plain):
 
     (got,) = simulate(on_rank, 1)
     assert_close(dict(enumerate(got)), dict(enumerate(results(plain, TOKENS))), torch.float32)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_fsdp_keeps_the_norm_fused(plain, recomputes):
+    """Two micro-batches, on two copies of two ranks."""
+    tokens = torch.arange(3, 51).view(4, 2, 1, 6)
+
+    def on_rank(world):
+        mesh = hosts.make_mesh(world, 2)
+        model = parallelize(copy.deepcopy(plain), mesh.get_group("ep")).train()
+        if recomputes:
+            model.gradient_checkpointing_enable()
+        hosts.wrap(model, "fsdp", mesh)
+        for batch in tokens[world.rank()]:
+            _, *gradients = results(model, batch)
+        assert are_fused(model) == {True}
+        return [world.size() * gradient.full_tensor() for gradient in gradients]
+
+    got = simulate(on_rank, 4)[0]
+    _, *want = results(plain, tokens.view(8, 6))
+    assert_close(dict(enumerate(got)), dict(enumerate(want)), torch.float32)
