@@ -49,7 +49,7 @@ class ExpertCompute(ABC):
         return experts
 
     def tiled_part(self, grouping: Grouping) -> Grouping:
-        """The groups for which this part wants tiles. It may leave out the last ones, if they have no rows."""
+        """The groups that need tiles in a call with loans. Scratch slots that have no rows may be left out."""
         return grouping
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:

@@ -53,12 +53,15 @@ def test_long_groups_take_the_hopper_kernels_where_there_are_some(operation, w):
     assert choose_gemm(operation, plan(500), ROWS, [w], hopper=False).family == "triton"
 
 
+def test_lora_on_an_fp8_base_takes_the_hopper_kernels():
+    assert choose_gemm("matmul", plan(500), FP8_ROWS, [fp8()], hopper=True, low_rank=True).family == "hopper"
+
+
 @pytest.mark.parametrize(
     ("operation", "rows_per_expert", "rows", "weights", "options", "reason"),
     [
         ("matmul", 56, ROWS, [WEIGHT], {}, "groups are short"),
         ("matmul", 500, ROWS, [plain(EXPERTS, 512, 256)], {}, "shallow"),
-        ("matmul", 500, FP8_ROWS, [fp8()], dict(low_rank=True), "low-rank"),
         ("matmul", 100, ROWS, [fp8().mT], {}, "do not decode"),
         ("matmul", 500, ROWS, [plain(EXPERTS, 512, 516)], {}, "TMA cannot address"),
         ("matmul", 500, ROWS, [plain(EXPERTS, 512, 512, offset=1)], {}, "TMA cannot address"),

@@ -21,7 +21,7 @@ def plan(backend, batches, experts, ranks_per_node, limits=LoanLimits(), digests
     groupings = [ops.group_by_key(ids, experts, strict=False) for ids in batches]
     wishes = torch.tensor([[1, digest] for digest in digests or [7] * ranks], dtype=torch.int32, device=DEVICE)
     counts = torch.cat([torch.stack([grouping.offsets for grouping in groupings]), wishes], dim=1)
-    terms = Terms(0, limits, 7)
+    terms = Terms(0, limits, 7, weight_bytes=(), gradient_bytes=())
     chosen = []
     tables = []
     for rank, (ids, grouping) in enumerate(zip(batches, groupings, strict=True)):
