@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.formats import Matrices
 from ep_moe.kernels import Kernels
-from ep_moe.kernels.types import Grouping, Rows, TilePlan, UnreducedRows
+from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 
 
 class Saved(NamedTuple):
@@ -47,10 +47,6 @@ class ExpertCompute(ABC):
     def for_forward(self, ops: Kernels, experts: ExpertWeights) -> ExpertWeights:
         """A part that `takes_fp8` may quantize its weights here, once for all waves."""
         return experts
-
-    def tiled_part(self, grouping: Grouping) -> Grouping:
-        """The groups that need tiles in a call with loans. Scratch slots that have no rows may be left out."""
-        return grouping
 
     def takes_fp8(self, experts: ExpertWeights) -> bool:
         """Whether `forward` wants its rows in fp8."""

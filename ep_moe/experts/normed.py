@@ -73,13 +73,13 @@ class _NormBackward(Backward):
         assert isinstance(grad, Tensor)
         assert self.through_norm is not None
         self.ops.normalize_backward(tiles, grad, self.outputs, self.weights, self.norm, self.through_norm)
-        self.steps.through_activation(_of_sorted_rows(tiles), self.through_norm.grad_outputs)
+        self.steps.through_activation(tiles.of_sorted_rows(), self.through_norm.grad_outputs)
 
     def down_gradients(self, tiles: TilePlan, grad: Rows) -> Tensor | None:
         assert self.through_norm is not None
         grad_outputs, grad_weights, scale_terms = self.through_norm
         self.through_norm = None
-        self.steps.down_gradients(_of_sorted_rows(tiles), grad_outputs)
+        self.steps.down_gradients(tiles.of_sorted_rows(), grad_outputs)
         if self.b2 is not None and self.needs.b2:
             self.gradients["b2"] = bias_gradient(self.ops, tiles, self.b2, grad_outputs, None)
         if scale_terms is not None:
@@ -92,7 +92,3 @@ class _NormBackward(Backward):
 
     def up_gradients(self, tiles: TilePlan, grad: Rows) -> list[Tensor | None]:
         return list(map(self.gradients.get, TRAINABLE, self.steps.up_gradients(tiles, grad)))
-
-
-def _of_sorted_rows(tiles: TilePlan) -> TilePlan:
-    return tiles._replace(grouping=tiles.grouping.of_sorted_rows())

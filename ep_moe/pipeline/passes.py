@@ -15,6 +15,7 @@ from ep_moe.experts.compute import FusedCompute, Results, Saved
 from ep_moe.experts.weights import OWNED_TRAINABLE, ExpertWeights
 from ep_moe.kernels.types import Grouping, TilePlan, UnreducedRows, accumulator_dtype
 from ep_moe.pipeline import assignments
+from ep_moe.pipeline.borrowing.compute import WithLoans
 from ep_moe.pipeline.chunk import Chunk, in_chunks
 from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import wave_count
@@ -62,7 +63,7 @@ def _forward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, x: Tensor) 
     if form.takes_fp8:
         experts = compute.for_forward(ops, experts)
     invariant_for = experts.w2 if form.is_invariant else None
-    grouping = exchange.grouping if chunk.loans is None else compute.tiled_part(exchange.grouping)
+    grouping = compute.tiled_part(exchange.grouping) if isinstance(compute, WithLoans) else exchange.grouping
     tiles_by_wave = []
     for wave in range(chunk.waves):
         bounds = None if exchange.bounds is None else exchange.bounds[wave : wave + 2]
@@ -152,7 +153,7 @@ def _backward_chunk(chunk: Chunk, form: Form, experts: ExpertWeights, saved: Sav
         compute = cast(FusedCompute, chunk.lend(courier, form, experts))
     # The gradient of w13 is computed last, while the tokens' gradient travels back.
     wgrad_hides_combine = needs.w13 or needs.up
-    grouping = exchange.grouping if chunk.loans is None else compute.tiled_part(exchange.grouping)
+    grouping = compute.tiled_part(exchange.grouping) if isinstance(compute, WithLoans) else exchange.grouping
     tiles = _backward_tiles(chunk, form, exchange, grouping, experts, saved.table, wgrad_hides_combine)
     if chunk.compacts and form.keeps_rows:
         saved = saved._replace(rows=chunk.expand(exchange, saved.rows))

@@ -105,7 +105,12 @@ def _gemm_seconds(sizes: Sizes) -> float:
     return flops / (_FLOPS if sizes.itemsize <= 2 else _FLOPS_IN_FP32)
 
 
+def chance_of_a_row(top_k: int, ranks: int, share: float = 1) -> float:
+    """The chance that a token wants this `share` of one rank's experts, under even routing."""
+    return 1 - (1 - share / ranks) ** top_k
+
+
 def _link_seconds(sizes: Sizes, ranks: int, link_rate: float, bytes_per_value: int, share: float = 1) -> float:
     """The time to move the rows that want this `share` of a rank's experts."""
-    rows = sizes.tokens * (ranks - 1) * (1 - (1 - share / ranks) ** sizes.top_k)
+    rows = sizes.tokens * (ranks - 1) * chance_of_a_row(sizes.top_k, ranks, share)
     return rows * sizes.hidden * bytes_per_value / link_rate

@@ -49,7 +49,7 @@ from ep_moe.kernels.triton_ops.runtime import await_previous_kernel, prefetch
 from ep_moe.kernels.types import Rows, TilePlan, Weight
 
 _REGISTERS_BY_ROWS = {16: 80, 32: 80, 64: 128, 128: 168}  # A thread's cap depends on a tile's sorted rows.
-_PROGRAMS_PER_SM = {16: 3, 32: 3, 64: 2, 128: 1}
+_PROGRAMS_PER_SM = {16: 3, 32: 3, 128: 1}  # Tiles of 64 rows are never persistent.
 _TALL = gl.constexpr(TALL)
 _CODES = gl.constexpr(gl.NVMMASharedLayout(64, 32))
 _OUTPUTS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))

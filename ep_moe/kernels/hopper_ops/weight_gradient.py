@@ -35,7 +35,7 @@ def weight_gradient(
         launch_weight_gradient(choice, plan, sorted_rows, token_rows, out, gather)
         return
     if not gather:
-        plan = plan._replace(grouping=plan.grouping.of_sorted_rows())
+        plan = plan.of_sorted_rows()
 
     operands: tuple[object, ...]
     if isinstance(token_rows, Fp8Rows):

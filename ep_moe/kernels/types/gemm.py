@@ -43,6 +43,10 @@ class TilePlan(NamedTuple):
         """The rows per expert, under even routing."""
         return self.length / self.grouping.headroom / max(self.experts, 1)
 
+    def of_sorted_rows(self) -> "TilePlan":
+        """The same tiles, for sorted rows that stand in the tokens' place."""
+        return self._replace(grouping=self.grouping.of_sorted_rows())
+
 
 class Backpropagated(NamedTuple):
     """The results of `swiglu_backward_matmul`."""

@@ -52,6 +52,7 @@ class WithLoans(FusedCompute):
         return self.part.for_forward(ops, experts)
 
     def tiled_part(self, grouping: Grouping) -> Grouping:
+        """The groups that need tiles. A rank that borrows nothing leaves out its scratch slots."""
         if self.borrowed_count:
             return grouping
         return grouping._replace(offsets=grouping.offsets[: self.own_count + 1])

@@ -173,4 +173,4 @@ class StreamedAllToAll(AllToAll):
 
 def _usual_bytes(tokens: Tensor, top_k: int, ranks: int) -> float:
     """What a rank sends of its `tokens` under even routing."""
-    return tokens.nbytes * ranks * (1 - (1 - 1 / ranks) ** top_k)
+    return tokens.nbytes * ranks * wave_count.chance_of_a_row(top_k, ranks)
