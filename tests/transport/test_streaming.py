@@ -20,7 +20,7 @@ from stand_ins import InlineThreads, LinkOfThreads, StreamedThreads
 from ep_moe import AllToAll, LoraWeight, MoE, MoEConfig, Placement, expert_parallel, simulate
 from ep_moe.cli.measuring import layers
 from ep_moe.kernels import torch_ops
-from ep_moe.kernels.types.streams import ARRIVED
+from ep_moe.kernels.types.streams import ARRIVED, FLAGS
 from ep_moe.testing import on_ranks
 from ep_moe.transport import wave_count
 from ep_moe.transport.peer_access import NoPeerAccess
@@ -98,7 +98,8 @@ def test_ranks_whose_tokens_call_for_different_waves_take_the_fewest(tokens, mon
 def test_rows_leave_before_the_sync_if_all_ranks_have_many(tokens, has_head_start):
     class Watched(LinkOfThreads):
         def await_messages(self):
-            self.has_arrived = bool(self.peers.signals[ARRIVED] >> 32 > self.transfers_before)
+            own_flag = self.peers.signals[self.rank * FLAGS + ARRIVED]  # A peer's thread may still be sending.
+            self.has_arrived = bool(own_flag >> 32 > self.transfers_before)
             return super().await_messages()
 
         def start_swap(self, *args):
