@@ -146,6 +146,23 @@ def test_many_tiles(kind, form, sizes, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize("kind", [Mxfp4Weight, Nvfp4Weight, Int4Weight])
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_group_may_end_anywhere_in_a_tile(kind, top_k):
+    """There are several tiles for each SM, and the last tile of a group is halved once, twice or not at all."""
+    counts = torch.tensor([0, 1, 32, 33, 64, 65, 128, 129, 160, 161, 192, 193] * 4, device=DEVICE)
+    ids = torch.arange(len(counts), device=DEVICE).repeat_interleave(counts).view(top_k, -1).T.contiguous()
+    problem = Packed(kind, len(ids), 1024, 640, len(counts), top_k, torch.bfloat16, biased=True)
+    problem["ids"] = ids
+    with torch.no_grad():
+        out = problem.packing(fused_experts)(**problem.arguments(problem.tensors))
+    want = problem.exact(frozen=MATRICES)["out"]
+    errors = (out - want).norm(dim=1) / want.norm(dim=1)
+    assert errors.max() < 2 * TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.gpu
 @formats
 @pytest.mark.parametrize("tokens", [16, 128, 1000])
 def test_with_the_gpu_full(kind, tokens):

@@ -118,7 +118,7 @@ if __name__ == "__main__":
     cases += [(in_fp8, 304, no_gate)]
     cases += [(streamed, "full"), (streamed, "fp8"), (unpacked,)]
     cases += [(packed_inference, 20, 160, FORMS["paired"]), (packed_inference, 46, 96, FORMS["biased"])]
-    cases += [(packed_inference, 280, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
+    cases += [(packed_inference, 350, 160, dict(interleaved=True, biased=True, activation=GPT_OSS))]
     cases += [(packed_inference, 140, 96, FORMS["biased"], "full", Nvfp4Weight, 2, 2)]  # whose first GEMM gathers
     cases += [(packed_inference, 6, 96, FORMS["biased"], "fp8")]  # whose GEMMs run one by one
     cases += [(lora_on_fp8, 16, {}), (lora_on_fp8, 80, FORMS["paired"])]

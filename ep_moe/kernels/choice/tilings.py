@@ -117,8 +117,10 @@ def four_bit_tiling(form: GemmForm) -> Tiling:
 
 def four_bit_matvec_tiling(form: GemmForm) -> Tiling:
     """More warps read longer runs, but their last step may overshoot the depth by more."""
-    depth = form.weights[0].shape[2]
-    warps = 4 if form.width > 2 * depth else 8  # Many short sums fill the GPU without being split so finely.
+    w = form.weights[0]
+    depth = w.shape[2]
+    # Programs of eight warps fill an SM only with MXFP4's few registers, and many short sums fill the GPU without them.
+    warps = 8 if w.format == "mxfp4" and form.width <= 2 * depth else 4
     while warps > 2 and -depth % (128 * warps) > depth // 8:
         warps //= 2
     return Tiling(8, 32, 128 * warps, warps, 1)

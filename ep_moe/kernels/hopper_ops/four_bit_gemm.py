@@ -3,6 +3,7 @@
 Only the left operand of `wgmma` can come from registers, so the weights go there, and the result is transposed.
 
 Tile      For each consumer, two strips of 64 weight rows, by 16 to 128 sorted rows, 128 deep a stage.
+          A tile of 128 is halved once or twice if its group ends early, since narrower MMAs take less time.
 Warps     One warp loads, and a consumer is a warp group that decodes and multiplies. Short groups have one consumer,
           and two or three programs on an SM. Long groups have two, which share the sorted rows. Their tokens are
           gathered by `cp.async`, and four warps load them.
@@ -38,7 +39,7 @@ from ep_moe.kernels.hopper_ops.four_bit_codes import (
 )
 from ep_moe.kernels.hopper_ops.four_bit_matvec import matvec
 from ep_moe.kernels.hopper_ops.four_bit_rows import STEP, Reordered, await_strips, hand_over, reorder
-from ep_moe.kernels.hopper_ops.producer import SIXTEEN_BYTES_A_THREAD
+from ep_moe.kernels.hopper_ops.producer import token_pointers
 from ep_moe.kernels.integers import cdiv
 from ep_moe.kernels.torch_ops.matmul import await_all_rows
 from ep_moe.kernels.triton_ops import runtime
@@ -134,8 +135,8 @@ def launch(
     )
     programs = plan.row_programs * sizes.column_tiles
     if tiling.persistent:
-        # A short down projection's programs start one by one, as the up projection's end. More of them even that out.
-        turns = 2 if activation is None and tiling.block_m < TALL else 1
+        # A down projection's programs start one by one, as the up projection's end. More of them even that out.
+        turns = 2 if activation is None and not plan.spare_sms else 1
         programs = min(programs, turns * _PROGRAMS_PER_SM[tiling.block_m] * (plan.gpu.sms - plan.spare_sms))
     runtime.launch(
         _four_bit_gemm,
@@ -249,13 +250,14 @@ def _produce(
     ROWS: gl.constexpr = ring.boxes.shape[1]
     STRIPS: gl.constexpr = ring.strips.shape[0] // STAGES
     CONSUMERS: gl.constexpr = STRIPS // 2
+    STEPS: gl.constexpr = (SIZES.depth + STEP - 1) // STEP
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
         for start in range(tile_start, end, ROWS):
             if assignments is not None:
-                tokens = _token_pointers(rows, assignments, start, end, ROWS, SIZES)
-            for turn in range((SIZES.depth + STEP - 1) // STEP):
+                tokens, present = token_pointers(rows, assignments, start, end, SIZES.top_k, STEPS * STEP)
+            for turn in range(STEPS):
                 stage, full, k = step % STAGES, ring.full.index(step % STAGES), STEP * _step_at(turn, SIZES.depth)
                 hopper.mbarrier.wait(ring.empty.index(stage), step // STAGES % 2 ^ 1)
                 hopper.mbarrier.expect(full, STEP * (STRIPS * BOX // 2 + (0 if SIZES.top_k else 2 * ROWS)))
@@ -273,23 +275,11 @@ def _produce(
                     if assignments is None:
                         load_box(rows, sorted_at(start, end, 0, k + half * BOX), box, full)
                     else:
-                        async_load(box, tokens + k + half * BOX)
+                        async_load(box, tokens + k + half * BOX, present)
                 if assignments is not None:
                     hopper.async_copy.mbarrier_arrive(full, increment_count=False)
                 step += 1
     await_previous_kernel()  # even with no tile, since the next kernel waits for this one alone
-
-
-@gluon.jit
-def _token_pointers(
-    rows: gl.tensor, assignments: gl.tensor, start: gl.tensor, end: gl.tensor, ROWS: gl.constexpr, SIZES: gl.constexpr
-) -> gl.tensor:
-    """To the first box of a tile's tokens. Past the group's end the last repeats."""
-    STRIDE: gl.constexpr = (SIZES.depth + STEP - 1) // STEP * STEP
-    row = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, SIXTEEN_BYTES_A_THREAD)), end - 1)
-    token = gl.load(assignments + row) // SIZES.top_k
-    column = gl.arange(0, BOX, gl.SliceLayout(0, SIXTEEN_BYTES_A_THREAD))
-    return rows + token.to(gl.int64)[:, None] * STRIDE + column[None, :]
 
 
 @gluon.jit
@@ -308,8 +298,6 @@ def _consume(
     CONSUMER: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = ring.boxes.shape[1]
-    SUMS: gl.constexpr = accumulator_layout(ROWS)
-    GATED: gl.constexpr = SIZES.apart == 0
     step = 0
     for tile in range(gl.program_id(0), gl.load(table) * SIZES.column_tiles, gl.num_programs(0)):
         expert, tile_start, end, n = _locate(table, tile, SIZES)
@@ -317,34 +305,69 @@ def _consume(
         first_terms = _locate_terms(scales[0], first_extra, expert, n, 0, SIZES, CODING)
         second_terms = _locate_terms(scales[1], second_extra, expert, n, 1, SIZES, CODING)
         for start in range(tile_start, end, ROWS):
-            first, second = _multiply(ring, (first_terms, second_terms), step, SIZES, CODING, CONSUMER)
+            at = expert, start, end, n
+            halvings = (end - start <= ROWS // 2).to(gl.int32) + (end - start <= ROWS // 4).to(gl.int32)
+            for i in gl.static_range(3 if ROWS == _TALL else 1):
+                if ROWS < _TALL or halvings == i:
+                    sums = _multiply(ring, (first_terms, second_terms), step, ROWS >> i, SIZES, CODING, CONSUMER)
+                    _epilogue(sums, at, first_extra, second_extra, bias, out, arrivals, ACTIVATION, SIZES, CODING)
             step += (SIZES.depth + STEP - 1) // STEP
-            first_lines = _lines(n, SUMS, SIZES)
-            second_lines = _lines(n + SIZES.apart, SUMS, SIZES)
-            first = restore(first, first_extra, expert, first_lines, SIZES.height, CODING)
-            second = restore(second, second_extra, expert, SIZES.gap + second_lines, SIZES.height, CODING)
-            if bias is not None:
-                UP: gl.constexpr = 0 if not GATED else 1 if SIZES.stride == 2 else SIZES.width
-                biases = bias + expert * SIZES.width * (2 if GATED else 1)
-                first += gl.load(biases + first_lines).to(gl.float32)
-                second += gl.load(biases + UP + second_lines).to(gl.float32)
-            if not GATED:
-                if ACTIVATION is not None:
-                    first = activate(first, first, ACTIVATION)
-                    second = activate(second, second, ACTIVATION)
-                _store(out, second, (start, end, n + BOX), SIZES.width)
-                _store(out, first, (start, end, n), SIZES.width)
-            elif arrivals is None:
-                _store(out, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
-            else:
-                hand_over(out, arrivals, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
+
+
+@gluon.jit
+def _epilogue(
+    sums: gl.tuple,
+    at: gl.tuple,
+    first_extra: gl.tensor,
+    second_extra: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    arrivals: gl.tensor,
+    ACTIVATION: gl.constexpr,
+    SIZES: gl.constexpr,
+    CODING: gl.constexpr,
+) -> None:
+    GATED: gl.constexpr = SIZES.apart == 0
+    first, second = sums
+    SUMS: gl.constexpr = first.type.layout
+    expert, start, end, n = at
+    first_lines = _lines(n, SUMS, SIZES)
+    second_lines = _lines(n + SIZES.apart, SUMS, SIZES)
+    first = restore(first, first_extra, expert, first_lines, SIZES.height, CODING)
+    second = restore(second, second_extra, expert, SIZES.gap + second_lines, SIZES.height, CODING)
+    if bias is not None:
+        UP: gl.constexpr = 0 if not GATED else 1 if SIZES.stride == 2 else SIZES.width
+        biases = bias + expert * SIZES.width * (2 if GATED else 1)
+        first += gl.load(biases + first_lines).to(gl.float32)
+        second += gl.load(biases + UP + second_lines).to(gl.float32)
+    if not GATED:
+        if ACTIVATION is not None:
+            first = activate(first, first, ACTIVATION)
+            second = activate(second, second, ACTIVATION)
+        _store(out, second, (start, end, n + BOX), SIZES.width)
+        _store(out, first, (start, end, n), SIZES.width)
+    elif arrivals is None:
+        _store(out, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
+    else:
+        hand_over(out, arrivals, activate(first, second, ACTIVATION), (start, end, n), SIZES.width)
 
 
 @gluon.jit
 def _locate(table: gl.tensor, tile: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
     """The tile's expert, its first row and its end, and its first output column."""
+    if SIZES.block_m == _TALL:
+        tile = _shift(tile, gl.load(table) * SIZES.column_tiles)
     expert, start, end, column_tile = locate_tile(table, tile, SIZES.experts, SIZES.column_tiles, SIZES.block_m)
     return expert, start, gl.minimum(end, start + SIZES.block_m), column_tile * SIZES.columns
+
+
+@gluon.jit
+def _shift(tile: gl.tensor, tiles: gl.tensor) -> gl.tensor:
+    """Halved tiles recur with a short period. So each whole lap shifts by one, or some programs would get them all."""
+    programs = gl.num_programs(0)
+    lap = tile // programs
+    first = lap * programs
+    return gl.where(first + programs <= tiles, first + (tile + lap) % programs, tile)
 
 
 @gluon.jit
@@ -363,7 +386,7 @@ def _locate_terms(
     SIZES: gl.constexpr,
     CODING: gl.constexpr,
 ) -> gl.tuple:
-    """Pointers to a strip's. A stage is shorter than a trip to memory, so L2 gets them now."""
+    """Pointers to a strip's. A stage is shorter than a trip to memory, so L2 gets short rows of them now."""
     lines = expert * SIZES.height + STRIP * SIZES.gap + _lines(n + STRIP * SIZES.apart, _WORDS, SIZES)
     terms = locate_terms(scales, extra, lines.to(gl.int64) * CODING.groups, CODING)
     for i in gl.static_range(len(terms)):
@@ -373,10 +396,10 @@ def _locate_terms(
 
 @gluon.jit
 def _prefetch_rows(pointers: gl.tensor, LENGTH: gl.constexpr) -> None:
-    """The four threads of a row each take a sector."""
+    """The four threads of a row each take a sector. Asking for longer rows would hold up the first loads."""
     SECTOR: gl.constexpr = 256 // pointers.dtype.element_ty.primitive_bitwidth
-    for first in range(0, LENGTH + SECTOR - 1, 4 * SECTOR):
-        prefetch(pointers + gl.minimum(first + SECTOR * (_words() // 4), LENGTH - 1))
+    if LENGTH <= 4 * SECTOR:
+        prefetch(pointers + gl.minimum(SECTOR * (_words() // 4), LENGTH - 1))
 
 
 @gluon.jit
@@ -384,16 +407,17 @@ def _multiply(
     ring: _Ring,
     terms: gl.tuple,
     first_step: gl.tensor,
+    ROWS: gl.constexpr,
     SIZES: gl.constexpr,
     CODING: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> gl.tuple:
-    """Each strip's `[64, ROWS]` sums.
+    """Each strip's `[64, ROWS]` sums, for the tile's first `ROWS` rows.
 
     An MMA takes half a step of one strip, and runs while the next is decoded. ptxas serialises MMAs that read registers
     unless all have ended when a loop repeats. So a step ends by decoding the next one's first operand.
     """
-    ROWS: gl.constexpr = ring.boxes.shape[1]
+    IS_TALL: gl.constexpr = ring.boxes.shape[1] == _TALL
     STEPS: gl.constexpr = (SIZES.depth + STEP - 1) // STEP
     first = zeros(ROWS)
     second = zeros(ROWS)
@@ -407,11 +431,11 @@ def _multiply(
         second = _add_product(ring, step, 0, _decode(words[1], prepared[1], 0, ROWS, CODING), second)
         first = _add_product(ring, step, 1, _decode(words[0], prepared[0], 1, ROWS, CODING), first)
         second = _add_product(ring, step, 1, _decode(words[1], prepared[1], 1, ROWS, CODING), second)
-        if ROWS < _TALL:  # Short tiles are bound by the memory, so they hand the stage back at once.
+        if not IS_TALL:  # Short tiles are bound by the memory, so they hand the stage back at once.
             first, second = _finish(ring, step, first, second)
         words, prepared = _receive(ring, step + 1, i + 1 < STEPS, ahead, SIZES, CODING, CONSUMER)
         left = _decode(words[0], prepared[0], 0, ROWS, CODING)
-        if ROWS == _TALL:
+        if IS_TALL:
             first, second = _finish(ring, step, first, second)
     return first, second
 
@@ -440,7 +464,7 @@ def _receive(
 def _add_product(ring: _Ring, step: gl.tensor, HALF: gl.constexpr, left: gl.tensor, sums: gl.tensor) -> gl.tensor:
     """Start an MMA, and wait for the one before."""
     STAGES: gl.constexpr = ring.boxes.shape[0] // 2
-    right = ring.boxes.index(2 * (step % STAGES) + HALF).permute((1, 0))
+    right = ring.boxes.index(2 * (step % STAGES) + HALF).slice(0, sums.shape[1]).permute((1, 0))
     return hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(left, right, sums, is_async=True)])
 
 

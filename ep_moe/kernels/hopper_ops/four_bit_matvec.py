@@ -25,7 +25,8 @@ from ep_moe.kernels.triton_ops.mxfp4 import BLOCK, in_turn
 from ep_moe.kernels.triton_ops.runtime import follow_previous_kernel
 from ep_moe.kernels.types import TilePlan
 
-_MOST_REGISTERS = 80  # An SM then holds 24 warps, whose loads keep the memory busy.
+# With these caps an SM holds 20 to 24 warps, whose loads keep the memory busy. Lower caps make the loop spill.
+_MOST_REGISTERS = {"mxfp4": 80, "int4": 88, "nvfp4": 96}
 _BLOCK_M = gl.constexpr(16)
 _TOKENS = gl.constexpr(8)
 _STRIP = gl.constexpr(16)
@@ -70,7 +71,7 @@ def matvec(
         columns,
         coding_of(first),
         num_warps=tiling.warps,
-        maxnreg=_MOST_REGISTERS,
+        maxnreg=_MOST_REGISTERS[first.format.name],
     )
 
 
