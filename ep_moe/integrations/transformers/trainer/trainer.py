@@ -59,6 +59,9 @@ class Trainer(transformers.Trainer):
         with overriding(transformers.trainer, Accelerator=Accelerator):
             super().__init__(*args, **kwargs)
         self._balance_loss = JointBalanceLoss(self.model, self.args)
+        if self.args.device.type == "cuda" and self.args.dataloader_pin_memory:
+            # A blocking copy would keep the CPU from preparing a step until the last one's optimizer has ended.
+            self.accelerator.dataloader_config.non_blocking = True
 
     @overrides
     def _validate_args(self) -> None:
