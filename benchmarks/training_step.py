@@ -34,17 +34,18 @@ WAYS = {
 
 class Figures(NamedTuple):
     wall_ms: float
-    device_ms: float | None  # This sums the kernels' and copies' times, so a CPU has none.
+    device_ms: float | None  # This sums the kernels' and copies' times, if they were profiled.
     peak_bytes: int
     loss: float
     assignments: int | None  # The experts ran these in each layer and step. Only a transport counts them.
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """It times `steps` steps in a row with no sync between them, and then profiles a few more."""
+    """It times `steps` steps in a row with no sync between them, and then meters a few more."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, profiles: bool) -> None:
         self.steps = steps
+        self.profiles = profiles
         self.total_steps = _WARM_UP_STEPS + steps + _PROFILED_STEPS
         self.profiling = ExitStack()
 
@@ -56,16 +57,17 @@ class Stopwatch(transformers.TrainerCallback):
             moments = (tensor for entry in optimizer.state.values() for tensor in entry.values())
             if _ON_GPU:
                 torch.cuda.reset_peak_memory_stats()
-                meter = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
             else:
-                meter = LiveTensors([*model.parameters(), *moments])
-            self.meter = self.profiling.enter_context(meter)
+                self.meter = self.profiling.enter_context(LiveTensors([*model.parameters(), *moments]))
+            if self.profiles:
+                profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
+                self.meter = self.profiling.enter_context(profile)
         elif state.global_step == self.total_steps:
             _clock()
             self.profiling.close()
 
     def device_ms(self) -> float | None:
-        if not _ON_GPU:
+        if not self.profiles:
             return None
         events = (event for event in self.meter.events() if event.device_type == torch.autograd.DeviceType.CUDA)
         # An annotation, such as the optimizer's or NCCL's, spans kernels that are listed too.
@@ -92,7 +94,7 @@ def samples(count: int, length: int, is_padded: bool, vocabulary: int) -> Iterat
         yield dict(input_ids=tokens, attention_mask=mask.long(), labels=tokens.masked_fill(~mask, -100))
 
 
-def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace) -> Figures:
+def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace, profiles: bool = False) -> Figures:
     gc.collect()
     implementation = "ep_moe" if way == "kernels" else "grouped_mm"
     model = random_model(
@@ -100,7 +102,7 @@ def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace)
     )
     if way == "ours":
         ours.parallelize(model, all_ranks())
-    stopwatch = Stopwatch(args.steps)
+    stopwatch = Stopwatch(1 if profiles else args.steps, profiles)
     data = list(samples(sequences * stopwatch.total_steps, args.length, is_padded, model.config.vocab_size))
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
@@ -125,8 +127,13 @@ def measure(way: str, sequences: int, is_padded: bool, args: argparse.Namespace)
     return Figures(stopwatch.wall_ms, stopwatch.device_ms(), stopwatch.peak_bytes(), loss, assignments)
 
 
-def compare(sequences: int, is_padded: bool, args: argparse.Namespace) -> dict[str, Figures]:
-    results = {way: measure(way, sequences, is_padded, args) for way in WAYS}
+def take_turns(sequences: int, is_padded: bool, args: argparse.Namespace) -> dict[str, Figures]:
+    """The host drifts, so each way gets the figures of its median round."""
+    rounds = [{way: measure(way, sequences, is_padded, args) for way in WAYS} for _ in range(args.rounds)]
+    return {way: sorted(found[way] for found in rounds)[args.rounds // 2] for way in WAYS}
+
+
+def print_table(results: dict[str, Figures], sequences: int, is_padded: bool, args: argparse.Namespace) -> None:
     stock = results["stock"]
     rows = []
     for way, figures in results.items():
@@ -137,23 +144,27 @@ def compare(sequences: int, is_padded: bool, args: argparse.Namespace) -> dict[s
     print(f"\n{sequences} x {args.length} tokens{', half of them padding' * is_padded}")
     header = ["", "wall ms", "speed-up", "device ms", "speed-up", "peak", "mean loss", "assignments per layer"]
     print(report.table(header, rows), flush=True)
-    return results
 
 
-def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="qwen3-30b-a3b")
     parser.add_argument("--length", type=int, default=2048, help="tokens of a sequence")
     parser.add_argument("--batch", type=int, default=8, help="sequences of the large batch, and of the padded one")
     parser.add_argument("--vocabulary", type=int, help="default: the model's own")
     parser.add_argument("--steps", type=int, default=20, help="timed steps")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="shrink the model, for a CPU")
-    return parser.parse_args(argv)
+    args = parser.parse_args()
+    print("\n".join(f"{way}: {meaning}" for way, meaning in WAYS.items()))
+    batches = (1, False), (args.batch, False), (args.batch, True)
+    # The profiler slows all later launches, so the wall comes first.
+    timed = {batch: take_turns(*batch, args) for batch in batches}
+    for batch, results in timed.items():
+        for way in WAYS if _ON_GPU else ():
+            results[way] = results[way]._replace(device_ms=measure(way, *batch, args, profiles=True).device_ms)
+        print_table(results, *batch, args)
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    print("\n".join(f"{way}: {meaning}" for way, meaning in WAYS.items()))
-    compare(1, False, arguments)
-    compare(arguments.batch, False, arguments)
-    compare(arguments.batch, True, arguments)
+    main()

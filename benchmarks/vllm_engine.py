@@ -5,6 +5,7 @@ python benchmarks/vllm_engine.py --ranks 2 --experts triton ep_moe
 
 "triton" is vLLM's Triton kernel, and "auto" its own first choice, which on Hopper is FlashInfer's if that is installed.
 The engines start side by side, in processes of their own. They then take turns, since both the host and the GPU drift.
+A step's device time is the time for which any kernel runs. It leaves out the waits for the engine's work on the host.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from transformers import Qwen3MoeConfig
 EXPERTS = "triton", "auto", "ep_moe"
 BATCHES = 1, 16, 128
 PROMPT_LENGTH = 256
+DEVICE_REPEATS = 3  # A profile takes long to read, and device times vary little.
 CACHE_BYTES = 2**30
 VOCABULARY = 8192  # The real one would make the output layer weigh more than it does among 48 layers.
 
@@ -61,11 +63,24 @@ class Request(NamedTuple):
     batch: int
     length: int
     tokens: int
+    times_the_device: bool = False
 
 
 class Reply(NamedTuple):
     seconds: float
     logprobs: list[float | None]
+
+
+def busy_seconds(profile: torch.profiler.profile) -> float:
+    """Kernels may overlap, so their times do not simply add up."""
+    kernels = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    spans = [(event.time_range.start, event.time_range.end) for event in kernels if not event.is_user_annotation]
+    microseconds = 0.0
+    counted_until = 0.0
+    for start, end in sorted(spans):
+        microseconds += max(end - max(start, counted_until), 0)
+        counted_until = max(counted_until, end)
+    return microseconds / 1e6
 
 
 def serve(experts: str, rank: int, folder: Path, args: argparse.Namespace, parent: Connection) -> None:
@@ -106,12 +121,19 @@ def serve(experts: str, rank: int, folder: Path, args: argparse.Namespace, paren
     engine.apply_model(fill_weights)
     generator = torch.Generator().manual_seed(rank)
     while True:
-        (batch, length, tokens), options = parent.recv()
+        (batch, length, tokens, times_the_device), options = parent.recv()
         prompts = torch.randint(VOCABULARY, (batch, length), generator=generator).tolist()
         sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
-        start = time.perf_counter()
-        results = engine.generate([dict(prompt_token_ids=prompt) for prompt in prompts], sampling, use_tqdm=False)
-        seconds = time.perf_counter() - start
+        inputs = [dict(prompt_token_ids=prompt) for prompt in prompts]
+        if times_the_device:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+                results = engine.generate(inputs, sampling, use_tqdm=False)
+                torch.cuda.synchronize()
+            seconds = busy_seconds(profile)
+        else:
+            start = time.perf_counter()
+            results = engine.generate(inputs, sampling, use_tqdm=False)
+            seconds = time.perf_counter() - start
         parent.send(Reply(seconds, [result.outputs[0].cumulative_logprob for result in results]))
 
 
@@ -139,11 +161,12 @@ class Engine:
             process.kill()
 
 
-def time_steps(engines: dict[str, Engine], args: argparse.Namespace) -> dict[str, dict[str, float]]:
+def time_steps(engines: dict[str, Engine], args: argparse.Namespace, on_device: bool) -> dict[str, dict[str, float]]:
     """For each kind of step, each engine's median seconds."""
 
     def medians(request: Request) -> dict[str, float]:
-        turns = range(1 + args.repeats)
+        request = request._replace(times_the_device=on_device)
+        turns = range(1 + (DEVICE_REPEATS if on_device else args.repeats))
         _, *rounds = [{name: engine.generate(request).seconds for name, engine in engines.items()} for _ in turns]
         return {name: statistics.median(found[name] for found in rounds) for name in engines}
 
@@ -166,9 +189,12 @@ def compare(engines: dict[str, Engine], args: argparse.Namespace) -> None:
     if "ep_moe" not in logprobs:
         sys.exit("There are no times of ours to compare with")
     others = [name for name in logprobs if name != "ep_moe"]
-    for step, seconds in time_steps({name: engines[name] for name in logprobs}, args).items():
-        speed_ups = [f"{seconds[name] / seconds['ep_moe']:.3f} over {name}" for name in others]
-        print(", ".join([f"{step}: {1e3 * seconds['ep_moe']:.3f} ms", *speed_ups]))
+    running = {name: engines[name] for name in logprobs}
+    # The profiler slows all later launches, so the wall comes first.
+    for clock in ("wall", "device") if torch.cuda.is_available() else ("wall",):
+        for step, seconds in time_steps(running, args, on_device=clock == "device").items():
+            speed_ups = [f"{seconds[name] / seconds['ep_moe']:.3f} over {name}" for name in others]
+            print(", ".join([f"{step}, {clock}: {1e3 * seconds['ep_moe']:.3f} ms", *speed_ups]), flush=True)
     for name in others:
         gap = (logprobs["ep_moe"] - logprobs[name]).abs().mean()
         print(f"The logprobs differ from those with {name} by {gap:.4f} on average")
