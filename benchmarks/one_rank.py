@@ -16,18 +16,20 @@ from torch import Tensor
 
 from ep_moe.distributed.pending import Pending
 from ep_moe.kernels import Kernels, torch_ops
-from ep_moe.kernels.types import Buffers, Copy, Peers
+from ep_moe.kernels.types import Buffers, Peers, Target
 from ep_moe.kernels.types.streams import NO_OFFER
 from ep_moe.layout.slots import Slots
+from ep_moe.transport import couriers
 from ep_moe.transport.borrowing.borrower import Borrower
-from ep_moe.transport.borrowing.courier import Loan, list_loans
-from ep_moe.transport.borrowing.rule import ExpertSize, Terms, bytes_per_expert
+from ep_moe.transport.borrowing.courier import Loan, Repayment, list_loans
+from ep_moe.transport.borrowing.rule import Terms
 from ep_moe.transport.header import FIXED_WORDS
-from ep_moe.transport.streaming.memory import Memory, aligned
+from ep_moe.transport.streaming.courier import Move, StreamedCourier
+from ep_moe.transport.streaming.link import Link
+from ep_moe.transport.streaming.memory import Memory
 from ep_moe.transport.streaming.transport import StreamedAllToAll
 from ep_moe.transport.streaming.trial import choice_of
-
-_Copies = tuple[list[Copy], list[tuple[int, int]]]  # These are the items and their targets.
+from ep_moe.transport.traffic import Traffic
 
 
 class _Link(mirror.MirroredLink):
@@ -35,7 +37,6 @@ class _Link(mirror.MirroredLink):
 
     destinations: Sequence[Tensor]  # These are each rank's slots for its assignments.
     loans: Sequence[Loan] = ()
-    stand_ins: dict[int, _Copies]  # These take the place of the peers' lists of copies.
 
     def allocate(self, size: int) -> tuple[Tensor, ...]:
         mine = super().allocate(size)[0]
@@ -74,22 +75,28 @@ class _Link(mirror.MirroredLink):
                 messages, records, FIXED_WORDS, slots.most_on_a_rank, 1, offer, peers, half, 0, unread
             )
 
-    def send_copies(
-        self, items: Sequence[Copy], targets: Sequence[tuple[int, int]], count: int, senders: int
-    ) -> Pending[None]:
-        if senders and not items:
-            items, targets = self.stand_ins[count]
-        return super().send_copies(items, targets, count, senders)
+
+class _Courier(StreamedCourier):
+    """Where the peers would send it experts or gradients, it sends as many as the busiest lender does."""
+
+    def __init__(self, link: Link, borrower: Borrower, traffic: Traffic, loans: Sequence[Loan], terms: Terms) -> None:
+        super().__init__(link, borrower, traffic, loans, terms)
+        rank = link.rank
+        most = max(Counter(loan.lender for loan in loans).values())
+        if not self._lendings:
+            own_slots = [Target(rank, self.first_scratch + slot) for slot in range(self._used_scratch)]
+            targets = own_slots + [Target(rank - 1, 0)] * (most - len(own_slots))
+            self._lendings = [Move(loan % borrower.slots.local_count, target) for loan, target in enumerate(targets)]
+        elif not self._repayments:
+            self._repayments = [Move(lending.expert, Target(rank - 1, 0)) for lending in self._lendings]
+
+    def repay(self, trained: Sequence[Tensor], gradients: Sequence[Tensor]) -> Pending[Repayment]:
+        return super().repay(trained, gradients or trained)
 
 
 class _Borrower(Borrower):
     link: _Link
-    size: ExpertSize
     has_chosen = False
-
-    def terms(self, size: ExpertSize, top_k: int, device: torch.device) -> Terms:
-        self.size = size
-        return super().terms(size, top_k, device)
 
     def choose(
         self, ops: Kernels, ids: Tensor, positions: Tensor, counts: Tensor, terms: Terms
@@ -104,35 +111,14 @@ class _Borrower(Borrower):
                 chosen.append(borrower.choose(ops, its_ids, its_positions, counts, terms)[0])
             self.link.destinations = chosen
             self.link.loans = list_loans(self, super().choose(ops, ids, positions, counts, terms)[1])
-            most = max(Counter(loan.lender for loan in self.link.loans).values(), default=0)
-            self.link.stand_ins = {1: self._loans(most), 2: self._gradients(most)}
         return super().choose(ops, ids, positions, counts, terms)
-
-    def _loans(self, count: int) -> _Copies:
-        """As many as the busiest lender sends. The first ones fill this rank's own scratch slots."""
-        scratch = self.scratch
-        rank = self.link.rank
-        loans = range(max(count, scratch))
-        copies = []
-        offset = 0
-        for tensor in self.size.weights:
-            size = bytes_per_expert(tensor)
-            copies.append(Copy(tensor.detach(), [loan % len(tensor) for loan in loans], offset, size))
-            offset += aligned(scratch * size)
-        return copies, [(rank if loan < scratch else rank - 1, loan % scratch) for loan in loans]
-
-    def _gradients(self, count: int) -> _Copies:
-        copies = [
-            Copy(tensor.detach(), [loan % len(tensor) for loan in range(count)], 0, bytes_per_expert(tensor))
-            for tensor in self.size.trained
-        ]
-        return copies, [(self.link.rank - 1, 0)] * count
 
 
 class OneRank(StreamedAllToAll):
     """It serves one form of call, whose ids are `routings[rank]`."""
 
     def __init__(self, experts: int, routings: Tensor, rank: int, **options: object) -> None:
+        couriers.StreamedCourier = _Courier
         group = Mirror(rank, RANKS)
         self.link = _Link(group, routings.device)
         self.link.timeout = 10

@@ -19,7 +19,9 @@ from ep_moe.pipeline.borrowing.planning import plan_with_loans
 from ep_moe.pipeline.form import Call, Form
 from ep_moe.transport import header
 from ep_moe.transport.base import Plan, Transport
+from ep_moe.transport.borrowing.borrower import Borrower
 from ep_moe.transport.borrowing.courier import Courier
+from ep_moe.transport.borrowing.rule import Terms
 from ep_moe.transport.couriers import choose_courier
 from ep_moe.transport.exchange import Exchange, OneWave
 from ep_moe.transport.handshake import Flagged
@@ -123,8 +125,10 @@ class Chunk:
     def lend(self, courier: Courier | None, form: Form, experts: ExpertWeights) -> ExpertCompute:
         """Start to copy the lent `experts`, after the dispatch. Returns the part that also runs the borrowed ones."""
         part = cast(FusedCompute, form.compute)
-        if courier is not None and courier.borrowed_count and is_cheap_to_join(experts):
-            return Joined(part, courier, experts, self.transport.slots.local_count)
+        borrower = cast(Borrower, self.transport.borrower)
+        terms = cast(Terms, form.loan_terms)
+        if courier is not None and courier.borrowed_count and is_cheap_to_join(borrower, terms, experts.w2.device):
+            return Joined(part, courier, experts)
         return WithLoans(part, courier, experts, form.dtype)
 
     def sum_replicas(self, gradients: Iterable[Tensor | None]) -> None:

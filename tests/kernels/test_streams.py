@@ -6,7 +6,7 @@ from cases import DEVICE, GPU, HALF
 
 from ep_moe import SwiGLU, kernels
 from ep_moe.kernels import torch_ops
-from ep_moe.kernels.types import Copies, Copy, Departures, Peers, Signals, Transfer, UnreducedRows
+from ep_moe.kernels.types import Copies, Copy, Departures, Peers, Signals, Target, Transfer, UnreducedRows
 from ep_moe.kernels.types.streams import (
     ARRIVED,
     COPIED,
@@ -105,13 +105,14 @@ def test_a_copy_of_any_size_writes_its_own_bytes_and_no_others(width, backend):
     ops = kernels.select(backend, torch.device(DEVICE), HALF)
     source = torch.randn(5, width, device=DEVICE).to(HALF)
     size = width * source.itemsize
-    memory, peers = mirrored(3, Room(1, 256, 256, 256, 256 * (4 * size // 256 + 1)))
+    memory, peers = mirrored(3, Room(1, 256, 256, 256, 256 * (6 * size // 256 + 1)))
     transfer = Transfer(number=5, section_size=1, sms=2, timeout=5)
-    ops.send_copies(Copies.of([Copy(source, (4, 1), 0, size)], [(1, 0), (2, 2)], peers), peers, transfer, 1)
+    copies = Copies.of([Copy(source, (4, 1), 0, size)], [Target(1, 0), Target(2, 2, length=3)], peers)
+    ops.send_copies(copies, peers, transfer, 1)
     ops.await_peers(peers, transfer, COPIED, 1, among=0b110)
     want = torch.zeros_like(memory.loans).view(HALF)
     want[:width] = source[4]
-    want[2 * width : 3 * width] = source[1]
+    want[2 * width : 5 * width] = source[1:4].flatten()
     assert torch.equal(memory.loans.view(HALF), want)
 
 

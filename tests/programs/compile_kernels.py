@@ -26,6 +26,7 @@ from ep_moe.kernels.types import (
     Norm,
     Peers,
     Signals,
+    Target,
     Transfer,
     UnreducedRows,
 )
@@ -202,7 +203,7 @@ def streaming_kernels():
     for each in (transfer, transfer._replace(is_inline=True)):
         triton_ops.send_rows(x, Departures(records, starts, 6), peers, each)
         triton_ops.return_rows(UnreducedRows(x, ids, weights), weights, grouping, places, peers, each, True)
-    triton_ops.send_copies(Copies.of([Copy(x, [0], 0, 16)], [(1, 0)], peers), peers, transfer, 1)
+    triton_ops.send_copies(Copies.of([Copy(x, [0], 0, 16)], [Target(1, 0)], peers), peers, transfer, 1)
     triton_ops.await_peers(peers, transfer, 2, 1)
     return peers.signals
 

@@ -223,7 +223,7 @@ def main():
             setattr(ops, name, delayed(getattr(ops, name)))
         ops.send_rows = in_step(ops.send_rows)
         ops.return_rows = in_step(ops.return_rows)
-    chunk.is_cheap_to_join = lambda experts: THREAD.link.rank % 2 == 1
+    chunk.is_cheap_to_join = lambda *_: THREAD.link.rank % 2 == 1
     w13 = torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN, **BF16) * HIDDEN**-0.5
     w2 = torch.randn(EXPERTS, HIDDEN, INTERMEDIATE, **BF16) * INTERMEDIATE**-0.5
     # The rows get a head start only if all ranks have many, as they do in every other problem.

@@ -53,7 +53,7 @@ def borrowing(name="all_to_all", **options):
 @pytest.fixture(params=["apart", "joined"])
 def either_way(request, monkeypatch):
     """A borrower runs its borrowed experts in GEMMs of their own, or in those of its own experts."""
-    monkeypatch.setattr("ep_moe.pipeline.chunk.is_cheap_to_join", lambda experts: request.param == "joined")
+    monkeypatch.setattr("ep_moe.pipeline.chunk.is_cheap_to_join", lambda *_: request.param == "joined")
 
 
 def own_activation(pre):

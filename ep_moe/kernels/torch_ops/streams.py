@@ -152,9 +152,10 @@ def return_rows(
 def send_copies(copies: Copies, peers: Peers, transfer: Transfer, count: int) -> None:
     """Write the `copies`, and then set every peer's `COPIED` to `count`. The transfer's `send_rows` must come first."""
     for source, experts, offset, size in copies.items:
-        for expert, (peer, place) in zip(experts, copies.targets, strict=True):
+        for expert, (peer, place, length) in zip(experts, copies.targets, strict=True):
             start = offset + place * size
-            peers.targets[peer].loans[start : start + size].view(source.dtype).copy_(source[expert].flatten())
+            run = peers.targets[peer].loans[start : start + length * size]
+            run.view(source.dtype).copy_(source[expert : expert + length].flatten())
     for target in peers.targets:
         target.flags[COPIED] = _flag_value(transfer.number, count)
 

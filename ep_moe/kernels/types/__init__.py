@@ -9,7 +9,7 @@ from ep_moe.kernels.types.grouping import Grouping, UnreducedRows
 from ep_moe.kernels.types.hardware import Hardware
 from ep_moe.kernels.types.norm import Norm, ThroughNorm
 from ep_moe.kernels.types.routing import LoanLimits, LoanTables, SplitTables
-from ep_moe.kernels.types.streams import Buffers, Copies, Copy, Departures, Peers, Signals, Transfer
+from ep_moe.kernels.types.streams import Buffers, Copies, Copy, Departures, Peers, Signals, Target, Transfer
 
 __all__ = [
     "BYTE_COUNTERS",
@@ -39,6 +39,7 @@ __all__ = [
     "Signals",
     "SortedRows",
     "SplitTables",
+    "Target",
     "ThroughNorm",
     "TilePlan",
     "Transfer",

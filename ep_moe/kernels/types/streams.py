@@ -82,29 +82,36 @@ class Departures(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Some experts' parts of a tensor, on their way to an area that every rank's `loans` has."""
+    """Some experts' parts of a contiguous tensor, on their way to an area that every rank's `loans` has."""
 
-    source: Tensor  # [any, ...], in which each expert is contiguous
-    experts: Sequence[int]  # There is one for each of the `Copies.targets`.
+    source: Tensor  # [any, ...]
+    experts: Sequence[int]  # This has the first expert for each of the `Copies.targets`.
     offset: int  # This is the area's first byte.
     size: int  # These are the bytes of one expert.
 
 
+class Target(NamedTuple):
+    """A run of `length` places in a peer's areas."""
+
+    peer: int
+    place: int
+    length: int = 1
+
+
 class Copies(NamedTuple):
     items: Sequence[Copy]
-    targets: Sequence[tuple[int, int]]  # Each is a peer, and a place in its areas.
-    addresses: Tensor  # [len(items) * len(targets), 3] int64, each expert's source, target and size
+    targets: Sequence[Target]
+    addresses: Tensor  # [len(items) * len(targets), 3] int64, each run's source, target and size
 
     @classmethod
-    def of(cls, items: Sequence[Copy], targets: Sequence[tuple[int, int]], peers: Peers) -> "Copies":
+    def of(cls, items: Sequence[Copy], targets: Sequence[Target], peers: Peers) -> "Copies":
         """The current stream brings the addresses to the device."""
-        places = [(peers.targets[peer].loans.data_ptr(), place) for peer, place in targets]
+        runs = [(peers.targets[peer].loans.data_ptr(), place, length) for peer, place, length in targets]
         words: list[int] = []
         for source, experts, offset, size in items:
             first = source.data_ptr()
-            stride = source.stride(0) * source.itemsize
-            for expert, (loans, place) in zip(experts, places, strict=True):
-                words += first + expert * stride, loans + offset + place * size, size
+            for expert, (loans, place, length) in zip(experts, runs, strict=True):
+                words += first + expert * size, loans + offset + place * size, length * size
         addresses = torch.from_numpy(np.array(words, dtype=np.int64).reshape(-1, 3))
         return cls(items, targets, addresses.to(peers.signals.device, non_blocking=True))
 

@@ -13,26 +13,23 @@ from ep_moe.experts.weights import ExpertWeights, Needs
 from ep_moe.kernels import Kernels
 from ep_moe.kernels.types import Rows, TilePlan, UnreducedRows
 from ep_moe.pipeline.borrowing.compute import not_none
-from ep_moe.transport.borrowing.courier import Courier, copyable, is_transposed
+from ep_moe.transport.borrowing.borrower import Borrower
+from ep_moe.transport.borrowing.courier import Courier
+from ep_moe.transport.borrowing.rule import Terms
 
-_MOST_JOINED_BYTES = 2**26  # An H100 copies this much in about 50 µs.
 
-
-def is_cheap_to_join(experts: ExpertWeights) -> bool:
+def is_cheap_to_join(borrower: Borrower, terms: Terms, device: torch.device) -> bool:
     """On a CPU, a launch costs next to nothing."""
-    tensors = experts.present_tensors()
-    return tensors[0].is_cuda and sum([tensor.nbytes for tensor in tensors]) <= _MOST_JOINED_BYTES
+    return device.type == "cuda" and borrower.has_small_experts(terms)
 
 
 class Joined(FusedCompute):
-    """One pass of `part` on a borrower with that many `slots`. Building it starts to lend the `experts`."""
+    """One pass of `part` on a borrower. Building it starts to lend the `experts`."""
 
-    def __init__(self, part: FusedCompute, courier: Courier, experts: ExpertWeights, slots: int) -> None:
+    def __init__(self, part: FusedCompute, courier: Courier, experts: ExpertWeights) -> None:
         self.part = part
         self.courier = courier
-        self._slots = slots
-        self._own = experts.present_tensors()
-        self._arrival = courier.lend(self._own)
+        self._arrival = courier.lend_and_join(experts.present_tensors())
         self._for_forward: ExpertWeights | None = None
 
     def forward(
@@ -54,18 +51,7 @@ class Joined(FusedCompute):
         return _JoinedBackward(steps, self.courier, experts.trained_tensors(needs))
 
     def _join(self, experts: ExpertWeights) -> ExpertWeights:
-        pairs = zip(self._own, self._arrival.wait(), strict=True)
-        return experts.with_tensors([_joined(own, borrowed, self._slots) for own, borrowed in pairs])
-
-
-def _joined(own: Tensor, borrowed: Tensor, slots: int) -> Tensor:
-    """A slot that has no loan gets any valid expert."""
-    if is_transposed(own):
-        return _joined(own.mT, borrowed.mT, slots).mT
-    if own.itemsize == 1 and own.is_floating_point():
-        return _joined(copyable(own), copyable(borrowed), slots).view(own.dtype)
-    unused_slots = slots - own.shape[0] - borrowed.shape[0]
-    return torch.cat([own, borrowed, *[borrowed[:1]] * unused_slots])
+        return experts.with_tensors(self._arrival.wait())
 
 
 class _JoinedBackward(Backward):

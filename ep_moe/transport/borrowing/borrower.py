@@ -17,6 +17,7 @@ from ep_moe.transport.borrowing.rule import ExpertSize, Terms
 from ep_moe.transport.constants import constant
 
 _LEAST_SCRATCH = 2
+_MOST_JOINED_BYTES = 2**26  # An H100 copies this much in about 50 µs.
 _MOST_SLOTS_ON_A_NODE = 4096  # One program of the planning kernel holds a node's counts.
 
 
@@ -48,6 +49,10 @@ class Borrower:
 
     def terms(self, size: ExpertSize, top_k: int, device: torch.device) -> Terms:
         return rule.paying_terms(size, top_k, device) if self.is_automatic else rule.free_terms(size)
+
+    def has_small_experts(self, terms: Terms) -> bool:
+        """Whether copying a rank's own experts takes a GPU less time than a second set of launches. All ranks agree."""
+        return self.slots.most_on_a_rank * sum(terms.weight_bytes) <= _MOST_JOINED_BYTES
 
     def choose(
         self, ops: Kernels, ids: Tensor, positions: Tensor, counts: Tensor, terms: Terms

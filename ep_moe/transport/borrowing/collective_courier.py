@@ -20,9 +20,10 @@ _ALIGNMENT = 16  # Each tensor starts at a multiple of this many bytes in its ex
 
 
 class CollectiveCourier(NamedTuple):
-    """A `Courier` whose two methods are collectives.
+    """A `Courier` whose methods are collectives.
 
     Attributes:
+        scratch: The rank's scratch slots.
         send: The experts that this rank sends to each rank.
         receive: The experts that it gets from each rank.
         lent: For each expert sent, its local slot.
@@ -33,6 +34,7 @@ class CollectiveCourier(NamedTuple):
 
     group: ProcessGroup
     traffic: Traffic
+    scratch: int
     send: list[int]
     receive: list[int]
     lent: Tensor
@@ -48,6 +50,9 @@ class CollectiveCourier(NamedTuple):
         rows = _pack(tensors, tensors, self.lent)
         return self._start(rows, self.send, self.receive).then(functools.partial(_unpack, tensors, self.sources))
 
+    def lend_and_join(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
+        return self.lend(tensors).then(lambda borrowed: list(map(self._join, tensors, borrowed)))
+
     def repay(self, trained: Sequence[Tensor], gradients: Sequence[Tensor]) -> Pending[Repayment]:
         rows = _pack(trained, gradients, self.targets)
         arrival = self._start(rows, self.receive, self.send)
@@ -56,6 +61,12 @@ class CollectiveCourier(NamedTuple):
     def _start(self, rows: Tensor, send: list[int], receive: list[int]) -> Pending[Tensor]:
         self.traffic.bytes += (len(rows) - send[self.group.rank()]) * rows.shape[1]
         return start_all_to_all(self.group, rows, send, receive)
+
+    def _join(self, own: Tensor, borrowed: Tensor) -> Tensor:
+        if is_transposed(own):
+            return self._join(own.mT, borrowed.mT).mT
+        parts = own, borrowed, *[borrowed[:1]] * (self.scratch - borrowed.shape[0])
+        return torch.cat(list(map(copyable, parts))).view(own.dtype)
 
     def _add(self, arrived: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         for gradient, terms in zip(gradients, arrived, strict=True):
@@ -83,7 +94,9 @@ def exact_courier(
     lent_indices, source_indices, target_indices = indices.split([len(lent), len(sources), len(targets)])
     send = list(map(borrowers.count, range(slots.world_size)))
     receive = list(map(lenders.count, range(slots.world_size)))
-    return CollectiveCourier(group, traffic, send, receive, lent_indices, None, source_indices, target_indices)
+    return CollectiveCourier(
+        group, traffic, borrower.scratch, send, receive, lent_indices, None, source_indices, target_indices
+    )
 
 
 def static_courier(borrower: Borrower, group: ProcessGroup, traffic: Traffic, loans: Tensor) -> CollectiveCourier:
@@ -100,7 +113,7 @@ def static_courier(borrower: Borrower, group: ProcessGroup, traffic: Traffic, lo
         sources = sources[:0]  # A rank with no expert borrows none.
     splits = [borrower.scratch if rank in node else 0 for rank in range(slots.world_size)]
     return CollectiveCourier(
-        group, traffic, splits, splits, wanted * is_real, is_real, sources, scratch.repeat(len(node))
+        group, traffic, borrower.scratch, splits, splits, wanted * is_real, is_real, sources, scratch.repeat(len(node))
     )
 
 

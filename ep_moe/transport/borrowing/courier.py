@@ -17,7 +17,7 @@ Repayment = Callable[[Sequence[Tensor]], None]
 
 
 class Courier(Protocol):
-    """It serves one table of loans. All ranks call its two methods, in the same order."""
+    """It serves one table of loans. All ranks lend and repay, in the same order."""
 
     @property
     def borrowed_count(self) -> int:
@@ -25,6 +25,9 @@ class Courier(Protocol):
 
     def lend(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
         """Start to send the lent experts of `tensors [local slots, ...]`. The scratch slots' tensors will arrive."""
+
+    def lend_and_join(self, tensors: Sequence[Tensor]) -> Pending[list[Tensor]]:
+        """`lend` on a borrower with small experts. What arrives has all its slots, and a valid expert in each."""
 
     def repay(self, trained: Sequence[Tensor], gradients: Sequence[Tensor]) -> Pending[Repayment]:
         """Start to send the scratch slots' `gradients`, if any, to the owners of the `trained` tensors."""

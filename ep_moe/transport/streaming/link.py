@@ -16,7 +16,7 @@ from ep_moe.distributed.collective import gather_objects, timeout_of
 from ep_moe.distributed.pending import Pending, Ready
 from ep_moe.kernels import Backend, select
 from ep_moe.kernels.memory import lasting_copy
-from ep_moe.kernels.types import Buffers, Copies, Copy, Peers, Transfer
+from ep_moe.kernels.types import Buffers, Copies, Copy, Peers, Target, Transfer
 from ep_moe.kernels.types.streams import ABSENT, COPIED, NO_OFFER
 from ep_moe.layout.slots import Slots
 from ep_moe.transport import peer_access
@@ -165,9 +165,7 @@ class Link:
             self._views[offset, shape, dtype] = view
         return view
 
-    def send_copies(
-        self, items: Sequence[Copy], targets: Sequence[tuple[int, int]], count: int, senders: int
-    ) -> Pending[None]:
+    def send_copies(self, items: Sequence[Copy], targets: Sequence[Target], count: int, senders: int) -> Pending[None]:
         """Start the latest exchange's `count`-th list of copies. The wait is for them and for those of `senders`."""
         copies = None
         if items:
