@@ -119,7 +119,8 @@ def four_bit_matvec_tiling(form: GemmForm) -> Tiling:
     """More warps read longer runs, but their last step may overshoot the depth by more."""
     w = form.weights[0]
     depth = w.shape[2]
-    # Programs of eight warps fill an SM only with MXFP4's few registers, and many short sums fill the GPU without them.
+    # NVFP4 and int4 need more registers, so an SM would hold only two of their programs of eight warps.
+    # Many short sums fill the GPU without being split so finely.
     warps = 8 if w.format == "mxfp4" and form.width <= 2 * depth else 4
     while warps > 2 and -depth % (128 * warps) > depth // 8:
         warps //= 2

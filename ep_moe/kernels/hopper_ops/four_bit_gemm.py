@@ -417,7 +417,7 @@ def _multiply(
     An MMA takes half a step of one strip, and runs while the next is decoded. ptxas serialises MMAs that read registers
     unless all have ended when a loop repeats. So a step ends by decoding the next one's first operand.
     """
-    IS_TALL: gl.constexpr = ring.boxes.shape[1] == _TALL
+    IS_SHORT: gl.constexpr = ring.boxes.shape[1] <= 32
     STEPS: gl.constexpr = (SIZES.depth + STEP - 1) // STEP
     first = zeros(ROWS)
     second = zeros(ROWS)
@@ -431,11 +431,11 @@ def _multiply(
         second = _add_product(ring, step, 0, _decode(words[1], prepared[1], 0, ROWS, CODING), second)
         first = _add_product(ring, step, 1, _decode(words[0], prepared[0], 1, ROWS, CODING), first)
         second = _add_product(ring, step, 1, _decode(words[1], prepared[1], 1, ROWS, CODING), second)
-        if not IS_TALL:  # Short tiles are bound by the memory, so they hand the stage back at once.
+        if IS_SHORT:  # Short tiles are bound by the memory, so they hand the stage back at once.
             first, second = _finish(ring, step, first, second)
         words, prepared = _receive(ring, step + 1, i + 1 < STEPS, ahead, SIZES, CODING, CONSUMER)
         left = _decode(words[0], prepared[0], 0, ROWS, CODING)
-        if IS_TALL:
+        if not IS_SHORT:
             first, second = _finish(ring, step, first, second)
     return first, second
 
@@ -516,7 +516,10 @@ def _load_terms(terms: gl.tuple, turn: gl.tensor, DEPTH: gl.constexpr, CODING: g
     else:
         groups = (16 * step + _words()) // CODING.words_per_group
     groups = gl.minimum(groups, CODING.groups - 1)
-    return [gl.load(term + groups) for term in terms[0]], [gl.load(term + groups) for term in terms[1]]
+    # The next steps read the same cache lines, so L1 should keep them.
+    first = [gl.load(term + groups, eviction_policy="evict_last") for term in terms[0]]
+    second = [gl.load(term + groups, eviction_policy="evict_last") for term in terms[1]]
+    return first, second
 
 
 @gluon.jit
