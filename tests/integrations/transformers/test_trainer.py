@@ -6,7 +6,7 @@ import filelock
 import pytest
 import torch
 from jobs import shared_folder
-from processes import ON_CPUS, PROGRAMS, python, torchrun
+from processes import ON_CPUS, PROGRAMS, python, succeeded, torchrun
 
 pytest.importorskip("trl")
 transformers = pytest.importorskip("transformers")
@@ -173,6 +173,11 @@ def test_a_trainer_equals_one_process(way, case, runs):
 @pytest.mark.parametrize("case", ["full", "sft", "fsdp-full", "fsdp-sft", "fsdp-bf16", "zero2-full", "zero2-bf16"])
 def test_a_trainer_over_nccl_equals_one_process(way, case, gpu_runs):
     assert_equals_one_process(way, case, gpu_runs)
+
+
+@pytest.mark.gpu
+def test_batches_wait_for_the_gpu_only_with_a_collator_of_the_users_own(tmp_path):
+    succeeded(python(PROGRAMS / "trainer_batches.py", tmp_path))
 
 
 def assert_equals_one_process(way, case, runs):

@@ -59,9 +59,6 @@ class Trainer(transformers.Trainer):
         with overriding(transformers.trainer, Accelerator=Accelerator):
             super().__init__(*args, **kwargs)
         self._balance_loss = JointBalanceLoss(self.model, self.args)
-        if self.args.device.type == "cuda" and self.args.dataloader_pin_memory:
-            # A blocking copy would keep the CPU from preparing a step until the last one's optimizer has ended.
-            self.accelerator.dataloader_config.non_blocking = True
 
     @overrides
     def _validate_args(self) -> None:
@@ -120,11 +117,14 @@ class Trainer(transformers.Trainer):
         with overriding(self, optimizer_cls_and_kwargs=choice):
             return super().create_optimizer(*args, **kwargs)
 
-    # The last batch
+    # Batches
 
     @overrides
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        loader = super()._get_dataloader(*args, **kwargs)
+        # A blocking copy would keep the CPU from preparing a step until the last one's optimizer has ended.
+        config = self.accelerator.dataloader_config
+        with overriding(config, non_blocking=config.non_blocking or _has_fresh_pinned_batches(self)):
+            loader = super()._get_dataloader(*args, **kwargs)
         watch(loader)
         return loader
 
@@ -291,6 +291,13 @@ class Trainer(transformers.Trainer):
 
 def _has_transformers_model(model: nn.Module) -> bool:
     return any(isinstance(module, transformers.PreTrainedModel) for module in model.modules())
+
+
+def _has_fresh_pinned_batches(trainer: transformers.Trainer) -> bool:
+    """A collator of the user's own might write the next batch into memory that is still being copied."""
+    library = getattr(trainer.data_collator, "__module__", "").partition(".")[0]
+    is_pinned = trainer.args.device.type == "cuda" and trainer.args.dataloader_pin_memory
+    return is_pinned and library in ("transformers", "trl")
 
 
 def _require_supported(args: transformers.TrainingArguments) -> None:
