@@ -19,6 +19,7 @@ from stand_ins import LinkOfFiles, StreamedProcesses
 
 from ep_moe import AllToAll, expert_parallel
 from ep_moe.kernels import triton_ops
+from ep_moe.pipeline import chunk
 
 
 def delayed(operation):
@@ -41,6 +42,7 @@ group = dist.group.WORLD
 delays = random.Random(group.rank())
 for name in ("swap_messages", "gather_words", "send_rows", "send_copies", "return_rows", "await_peers"):
     setattr(triton_ops, name, delayed(getattr(triton_ops, name)))
+chunk.is_cheap_to_join = lambda *_: True  # A borrower then writes its own experts beside those that its peers write.
 torch.manual_seed(0)
 CASES = [
     ([3, 0, 5], 16, 4, torch.float16, (), dict(borrow=True)),
