@@ -64,9 +64,9 @@ class Problem:
         out.backward(grad.to(out.dtype))
         return {"out": out.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
 
-    def exact(self, **extra):
+    def exact(self, oracle=reference.experts, **extra):
         doubled = {name: t.double() if t.is_floating_point() else t for name, t in self.tensors.items()}
-        return self.solve(reference.experts, doubled, **extra)
+        return self.solve(oracle, doubled, **extra)
 
     def check(self, backend, **extra):
         got = self.solve(fused_experts, backend=backend, **extra)

@@ -38,11 +38,6 @@ def oracle(side, scale, **arguments):
     return reference.experts(**arguments, post_expert=norm)
 
 
-def exact(problem, function, **options):
-    doubled = {name: t.double() if t.is_floating_point() else t for name, t in problem.tensors.items()}
-    return problem.solve(function, doubled, **options)
-
-
 @pytest.mark.usefixtures("poisoned_memory")
 @either_side
 @pytest.mark.parametrize("form", [FORMS["gpt-oss"], dict(activation=ReLU2(), transposed=True)], ids=["biased", "ergo"])
@@ -50,7 +45,7 @@ def test_outputs_and_gradients_equal_the_oracles(backend, form, side):
     tokens, width = (700, 1280) if DEVICE == "cuda" else (30, 48)
     problem = with_scale(Problem(tokens, width, 128, 5, 2, HALF, **form))
     problem["ids"][problem["ids"] == 3] = -1
-    want = exact(problem, functools.partial(oracle, side))
+    want = problem.exact(functools.partial(oracle, side))
     assert_close(problem.solve(functools.partial(fused, side), backend=backend), want, HALF)
     with torch.no_grad():
         out = fused(side, **problem.arguments(problem.tensors), backend=backend)
@@ -69,7 +64,7 @@ def test_lora_on_a_packed_base(backend):
     def merged(a, b, **arguments):
         return oracle("after", w13=w13.decode(a.dtype), w2=w2.decode(a.dtype) + b @ a, **arguments)
 
-    assert_close(problem.solve(ours), exact(problem, merged), HALF)
+    assert_close(problem.solve(ours), problem.exact(merged), HALF)
 
 
 @pytest.mark.usefixtures("poisoned_memory")
@@ -84,14 +79,14 @@ def test_random_calls_across_ranks_equal_the_oracle(seed):
     side = choose(["before", "after"])
     frozen = choose([(), (), ("x",), ("weights",), ("scale",), ("w13", "gate", "up", "w2", "b13", "b2")])
     got, _ = solve(problem, tokens, kind, functools.partial(fused, side), frozen=frozen)
-    assert_close(got, exact(problem, functools.partial(oracle, side), frozen=frozen), problem.dtype)
+    assert_close(got, problem.exact(functools.partial(oracle, side), frozen=frozen), problem.dtype)
 
 
 @pytest.mark.triton
 def test_the_triton_kernels_report_their_progress_to_a_streamed_combine():
     problem = with_scale(uneven(24, 32, 16, 6, 2, HALF))
     got, _ = solve(problem, [10, 14], KINDS["streamed"], functools.partial(fused, "after"), backend="triton")
-    assert_close(got, exact(problem, functools.partial(oracle, "after")), HALF)
+    assert_close(got, problem.exact(functools.partial(oracle, "after")), HALF)
 
 
 def test_it_runs_in_waves(monkeypatch):
@@ -107,7 +102,7 @@ def test_it_runs_in_waves(monkeypatch):
 def test_it_compiles_into_one_graph(side):
     problem = with_scale(Problem(20, 16, 8, 3, 2))
     compiled = torch.compile(functools.partial(fused, side), backend="aot_eager", fullgraph=True)
-    assert_close(problem.solve(compiled), exact(problem, functools.partial(oracle, side)), problem.dtype)
+    assert_close(problem.solve(compiled), problem.exact(functools.partial(oracle, side)), problem.dtype)
 
 
 @pytest.mark.parametrize("option", [dict(invariant=True), dict(precision="fp8")])

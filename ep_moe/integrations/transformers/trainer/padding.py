@@ -11,9 +11,9 @@ from torch import Tensor
 from ep_moe.integrations.transformers.exporting.checkpoint import peft_part
 from ep_moe.integrations.transformers.interface import expert_modules
 from ep_moe.integrations.transformers.routing.padding import SkipPositions
+from ep_moe.integrations.transformers.trainer.stock import is_stock
 
 IGNORED_LABEL = -100
-_KNOWN_LOSSES = "transformers", "trl"
 
 
 class UnusedPadding:
@@ -49,7 +49,7 @@ def _has_known_loss(trainer: transformers.Trainer) -> bool:
         and model.can_generate()
         and not model.config.is_encoder_decoder
         and bool(expert_modules(model))
-        and type(trainer).compute_loss.__module__.partition(".")[0] in _KNOWN_LOSSES
+        and is_stock(type(trainer).compute_loss)
         and trainer.compute_loss_func is None
         and not trainer.args.torch_compile
     )

@@ -28,6 +28,7 @@ from ep_moe.integrations.transformers.trainer.load_report import LoadReport
 from ep_moe.integrations.transformers.trainer.padding import UnusedPadding
 from ep_moe.integrations.transformers.trainer.references import keeping_references_spread, spread_like
 from ep_moe.integrations.transformers.trainer.rollouts import send_all_experts
+from ep_moe.integrations.transformers.trainer.stock import is_stock
 from ep_moe.integrations.transformers.trainer.trl_metrics import JoinedMetrics, unrecorded
 from ep_moe.layer.model import expert_shards, require_expert_shards
 from ep_moe.layer.packed import is_packed
@@ -295,9 +296,8 @@ def _has_transformers_model(model: nn.Module) -> bool:
 
 def _has_fresh_pinned_batches(trainer: transformers.Trainer) -> bool:
     """A collator of the user's own might write the next batch into memory that is still being copied."""
-    library = getattr(trainer.data_collator, "__module__", "").partition(".")[0]
     is_pinned = trainer.args.device.type == "cuda" and trainer.args.dataloader_pin_memory
-    return is_pinned and library in ("transformers", "trl")
+    return is_pinned and is_stock(trainer.data_collator)
 
 
 def _require_supported(args: transformers.TrainingArguments) -> None:
